@@ -1,0 +1,56 @@
+"""``python -m devctx``: report on the devices, or run a program on one."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import runpy
+import sys
+
+from . import DevctxError, info, set_device
+
+_USAGE = """%(prog)s [--json]
+       %(prog)s run DEVICE script.py [ARGS ...]
+       %(prog)s run DEVICE -m module [ARGS ...]"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m devctx",
+        usage=_USAGE,
+        description="List devices, frameworks and contexts, or run a program on a device.",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    # All that follows the program is its own, so argparse must not see it.
+    if sys.argv[1:2] == ["run"]:
+        _run(parser, sys.argv[2:])
+    else:
+        as_json = parser.parse_args().json
+        print(json.dumps(info(), indent=2) if as_json else info())
+
+
+def _run(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    if words[:1] in (["-h"], ["--help"]):
+        parser.parse_args(words[:1])
+    as_module = words[1:2] == ["-m"]
+    if len(words) < 2 + as_module:
+        parser.error("run needs a device, and a script or -m module")
+    program, *arguments = words[1 + as_module :]
+    if not as_module and not os.path.exists(program):
+        parser.exit(2, f"devctx: there is no file {program!r}\n")
+    try:
+        set_device(words[0])  # never undone, so that it holds for the program's exit handlers too
+    except DevctxError as error:
+        parser.exit(2, f"devctx: {error}\n")
+    sys.argv = [program, *arguments]
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(program))
+    if as_module:
+        runpy.run_module(program, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(program, run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,216 @@
+"""A description of strided memory, which can be read from and written to a DLPack capsule.
+
+Every hand-over that is not trivially safe passes through a `Buffer`, so that a layout is
+checked before a framework sees it: several abort the process on one that they do not expect.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ._errors import CopyNeeded, ExchangeError
+
+HOST = (1, 0)  # DLPack's device type and index
+_PINNED_OR_MANAGED = {3: 1, 11: 1, 13: 2}  # and the plain device type that can address each
+_ALIGNMENT = 64  # the strictest that a framework asks for
+
+_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+#: DLPack's type code and width in bits, by the name that NumPy or ml_dtypes gives the type.
+DTYPES: dict[str, tuple[int, int]] = {
+    "bool": (6, 8),
+    **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
+    **{f"complex{bits}": (5, bits) for bits in (32, 64, 128)},
+    "bfloat16": (4, 16),
+    **{f"float8_{name}": (code, 8) for code, name in enumerate(_FLOAT8, 7)},
+}
+_NAMES = {code: name for name, code in DTYPES.items()}
+#: The types that every framework has, and that need no more alignment than NumPy's own.
+PLAIN_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+
+
+class Buffer:
+    """Strided memory and whatever keeps it alive. It is a DLPack producer itself.
+
+    ``strides`` are in bytes, ``dtype`` is a name such as ``"bfloat16"``, and ``device`` is
+    DLPack's pair of device type and index.
+    """
+
+    __slots__ = ("device", "dtype", "itemsize", "owner", "pointer", "readonly", "shape", "strides")
+
+    def __init__(
+        self,
+        pointer: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...] | None,
+        dtype: str,
+        *,
+        owner: object,
+        device: tuple[int, int] = HOST,
+        readonly: bool = False,
+    ) -> None:
+        if dtype not in DTYPES:
+            raise ExchangeError(
+                f"dtype {dtype} cannot be handed to another framework. "
+                "Cast the array to a boolean, integer, floating-point or complex dtype first."
+            )
+        self.pointer, self.shape, self.dtype, self.device = pointer, shape, dtype, device
+        self.owner, self.readonly = owner, readonly
+        self.itemsize = DTYPES[dtype][1] // 8
+        # A stride that is never stepped along may hold anything: give it the compact value.
+        self.strides = self._compact_strides()
+        if strides is not None and 0 not in shape:
+            self.strides = tuple(
+                given if length > 1 else compact
+                for length, given, compact in zip(shape, strides, self.strides, strict=True)
+            )
+
+    @classmethod
+    def from_dlpack(cls, producer: Any, **options: Any) -> Buffer:
+        """Describe any DLPack producer. ``options`` go to its ``__dlpack__``."""
+        from . import _dlpack
+
+        try:
+            try:
+                capsule = producer.__dlpack__(max_version=(1, 1), **options)
+            except TypeError:  # the protocol before version 1
+                capsule = producer.__dlpack__(**options)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise ExchangeError(
+                f"this {type(producer).__name__} cannot be exported through DLPack: {error}"
+            ) from error
+        tensor, readonly = _dlpack.read(capsule)
+        if tensor.lanes != 1 or (tensor.code, tensor.bits) not in _NAMES:
+            raise ExchangeError(
+                f"DLPack dtype {tensor.code} with {tensor.lanes} x {tensor.bits} bits cannot be "
+                "handed to another framework. Cast the array to a dtype of whole bytes first."
+            )
+        strides = None
+        if tensor.strides:
+            # CuPy divides a negative stride as unsigned; wrapping round brings the sign back.
+            strides = tuple(
+                (step * (tensor.bits // 8) + 2**63) % 2**64 - 2**63
+                for step in tensor.strides[: tensor.ndim]
+            )
+        return cls(
+            (tensor.data or 0) + tensor.byte_offset,
+            tuple(tensor.shape[: tensor.ndim]),
+            strides,
+            _NAMES[tensor.code, tensor.bits],
+            owner=(capsule, producer),  # a capsule that nobody consumes calls the deleter itself
+            device=(plain_device_type(tensor.device_type), tensor.device_id),
+            readonly=readonly,
+        )
+
+    def _compact_strides(self) -> tuple[int, ...]:
+        lengths = [max(length, 1) for length in self.shape]
+        return tuple(self.itemsize * math.prod(lengths[i + 1 :]) for i in range(len(lengths)))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> range:
+        """The addresses from the lowest byte to the highest."""
+        if not self.size:
+            return range(0)
+        reach = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(r for r in reach if r < 0), sum(r for r in reach if r > 0)
+        return range(self.pointer + low, self.pointer + high + self.itemsize)
+
+    def require(self, *, forward: bool = True, dense: bool = False, alignment: int = 0) -> None:
+        """Raise `CopyNeeded` unless the memory is aligned and is laid out as asked.
+
+        ``forward`` rules out negative strides, and ``dense`` rules out gaps and overlaps.
+        """
+        if not self.size:
+            return
+        alignment = alignment or self.itemsize
+        if forward and any(step < 0 for step in self.strides):
+            raise CopyNeeded("it has a negative stride")
+        if any(step % self.itemsize for step in self.strides):
+            raise CopyNeeded("its strides are not whole elements")
+        if dense:
+            expected = self.itemsize
+            for step, length in sorted(zip(self.strides, self.shape, strict=True)):
+                if length > 1 and step != expected:
+                    raise CopyNeeded("it is stepped or broadcast")
+                expected *= length
+        if self.pointer % alignment:
+            raise CopyNeeded(f"it is not aligned to {alignment} bytes")
+
+    def retyped(self, dtype: str) -> Buffer:
+        """The same memory, read as another dtype of the same width."""
+        options: dict[str, Any] = {"device": self.device, "readonly": self.readonly}
+        return Buffer(self.pointer, self.shape, self.strides, dtype, owner=self.owner, **options)
+
+    def raw(self, *, writable: bool = False) -> Any:
+        """A NumPy array over these addresses that keeps the owner alive, with a stand-in dtype.
+
+        Its elements may be read only if the memory is on the host.
+        """
+        import numpy
+
+        pointer = self.pointer if self.size else _ALIGNMENT  # NumPy allocates for a null pointer
+        interface = {
+            "version": 3,
+            "data": (pointer, self.readonly and not writable),
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": numpy.dtype("c16" if self.itemsize == 16 else f"u{self.itemsize}").str,
+        }
+        return numpy.asarray(_Memory(interface, self.owner))
+
+    def copy_on_host(self) -> Buffer:
+        """A compact, writable, well-aligned copy of host memory."""
+        import numpy
+
+        source = self.raw()
+        block = numpy.empty(source.nbytes + _ALIGNMENT, "u1")
+        pointer = -(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+        copy = Buffer(pointer, self.shape, None, self.dtype, owner=block)
+        copy.raw()[...] = source
+        return copy
+
+    def compact_on_host(self) -> Buffer:
+        """Itself if it is in C order and aligned for its dtype, and otherwise a copy."""
+        compact = self.strides == self._compact_strides() and not self.pointer % self.itemsize
+        return self if compact else self.copy_on_host()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device
+
+    def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **_: object) -> Any:
+        """A capsule. Streams were ordered, and read-only memory dealt with, by the caller."""
+        from . import _dlpack
+
+        try:
+            # NumPy lends its deleter, which is C and so is safe in any thread and at exit.
+            capsule = self.raw(writable=True).__dlpack__(max_version=max_version)
+        except ImportError:
+            if not isinstance(self.owner, tuple):
+                raise
+            return self.owner[0]  # the producer's own, from from_dlpack()
+        tensor, _writable = _dlpack.read(capsule)
+        tensor.code, tensor.bits = DTYPES[self.dtype]
+        tensor.device_type, tensor.device_id = self.device
+        if not self.size and self.device != HOST:
+            tensor.data = None
+        return capsule
+
+
+class _Memory:
+    __slots__ = ("__array_interface__", "owner")
+
+    def __init__(self, interface: dict[str, object], owner: object) -> None:
+        self.__array_interface__, self.owner = interface, owner
+
+
+def plain_device_type(device_type: int) -> int:
+    """Pinned memory counts as the host's, and managed memory as its GPU's."""
+    return _PINNED_OR_MANAGED.get(device_type, device_type)

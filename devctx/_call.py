@@ -1,0 +1,249 @@
+"""One call of a bridge: carrying arrays to the callee and back, forward and backward."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from . import _registry, _tree
+from ._autodiff import Pullback, Slot, Spec, mismatch
+from ._device import Guard, at, device_guard
+from ._errors import DevctxError, ExchangeError, shorten
+from ._exchange import home, to
+from ._foreign import source_of
+from ._interfaces import ANY, CPU, Framework, Location
+
+if TYPE_CHECKING:
+    from ._bridge import Bridge
+
+#: By key, for compiled graphs, which can hold a string but not a function.
+bridges: weakref.WeakValueDictionary[str, Bridge] = weakref.WeakValueDictionary()
+
+
+class Call:
+    """It works on flat lists of the caller's arrays, and holds none of them.
+
+    ``inputs`` is ``(args, kwargs)`` and ``results`` what ``fn`` returns, with a `Slot` for each
+    array. ``wanted`` lists the positions of the arrays that need a gradient.
+    """
+
+    def __init__(self, bridge: Bridge, caller: Framework, inputs: Any, results: Any = None) -> None:
+        self.bridge, self.caller, self.inputs, self.results = bridge, caller, inputs, results
+        self.callee = _registry.framework(bridge.framework)
+        #: Where the callee runs for arguments that are on the host.
+        self.site: Location | None = None
+        self.narrowed = caller.narrowed
+
+    def on_host(self) -> Call:
+        """The same call, for a caller that passes its arrays through NumPy, in any thread."""
+        call = Call(self.bridge, _registry.framework("numpy"), self.inputs, self.results)
+        call.site = home(self.callee, CPU)
+        call.narrowed = {dtype: self.narrowed(dtype) for dtype in ("int64", "uint64")}.get  # type: ignore[assignment]
+        return call
+
+    def pack(self, outputs: Sequence[Any]) -> Any:
+        return _fill(self.results, outputs)
+
+    def predict(self, arrays: Sequence[Any]) -> list[Spec]:
+        """What ``out_like`` says of the outputs."""
+        assert self.bridge.out_like
+        args, kwargs = _fill(self.inputs, arrays)
+        return list(map(Spec.of, self._unpack(self.bridge.out_like(*args, **kwargs), "out_like")))
+
+    def forward(
+        self, arrays: Sequence[Any], wanted: Sequence[int] = (), expected: list[Spec] | None = None
+    ) -> tuple[list[Any], Pullback | None]:
+        """The outputs, and the callee's own pullback if it has one and one is wanted."""
+        origin, guard = self._place(arrays)
+        with guard:
+            inputs = list(map(self._lend, arrays))
+            outputs, pullback = self._run(inputs, wanted)
+            # The pullback may read the outputs, and the caller may write to what it is given.
+            outputs = self._hand_back(outputs, [origin] * len(outputs), inputs, bool(pullback))
+        if expected is not None:
+            if len(expected) != len(outputs):
+                self._fail(f"out_like has the wrong count: {len(expected)} for {len(outputs)}")
+            for n, (spec, y) in enumerate(zip(expected, outputs, strict=True)):
+                self._fail(mismatch(spec, f"out_like's array {n}", Spec.of(y), "the output"))
+        return outputs, pullback
+
+    def backward(
+        self,
+        arrays: Sequence[Any],
+        wanted: Sequence[int],
+        grads: Sequence[Any],
+        pullback: Pullback | None = None,
+    ) -> list[Any]:
+        """A gradient or None for each wanted array. Without ``pullback``, ``fn`` runs again."""
+        if not (self.bridge.backward or self.callee.autodiff()):
+            self._fail(f"{self.callee.name} has no autodiff, so bridge() needs backward=")
+        with self._place(arrays)[1]:
+            given = [None if grad is None else self._lend(grad) for grad in grads]
+            inputs = [] if pullback else list(map(self._lend, arrays))
+            if self.bridge.backward:
+                found = self._hand_written(inputs, wanted, given)
+            else:
+                pullback = pullback or self._run(inputs, wanted)[1]
+                assert pullback
+                found = list(pullback(given))
+            return self._hand_back(found, [self._locate(arrays[i]) for i in wanted], inputs + given)
+
+    def _locate(self, array: Any) -> Location:
+        where = self.caller.locate(array)
+        return where._replace(index=0) if where.index == ANY else where
+
+    def _place(self, arrays: Sequence[Any]) -> tuple[Location, Guard]:
+        """The arguments' device, and the callee's block there."""
+        origin = next((where for where in map(self._locate, arrays) if where != CPU), CPU)
+        return origin, _guard(self.site or home(self.callee, origin), self.callee.name)
+
+    def _lend(self, x: Any) -> Any:
+        """The callee's view of an array, which only devctx's own code may hold unprotected."""
+        return _convert(x, self.callee, self.callee.narrowed, readonly=True)
+
+    def _protect(self, x: Any) -> Any:
+        trusted = self.bridge.readonly and not self.callee.keeps_readonly
+        return x if x is None or trusted else self.callee.protect(x)
+
+    def _arguments(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        def prepare(leaf: Any) -> Any:
+            if type(leaf) is Slot:
+                return self._protect(inputs[leaf.position])
+            source = source_of(leaf)  # an array of some other framework is a constant
+            if source and source.requires_grad(leaf):
+                self._fail(f"both {self.caller.name} and {source.name} arguments need gradients")
+            return self._protect(self._lend(leaf)) if source else leaf
+
+        args, kwargs = _tree.map_leaves(prepare, self.inputs)
+        return args, kwargs
+
+    def _run(self, inputs: list[Any], wanted: Sequence[int]) -> tuple[list[Any], Pullback | None]:
+        def function(*primals: Any) -> list[Any]:
+            merged = list(inputs)
+            for position, primal in zip(wanted, primals, strict=False):
+                merged[position] = primal
+            args, kwargs = self._arguments(merged)
+            return self._unpack(self.bridge.fn(*args, **kwargs), "it")
+
+        autodiff = None if self.bridge.backward or not wanted else self.callee.autodiff()
+        if autodiff is None:
+            return function(), None
+        return autodiff.vjp(function, [inputs[i] for i in wanted])
+
+    def _unpack(self, result: Any, who: str) -> list[Any]:
+        arrays: list[Any] = []
+
+        def take(leaf: Any) -> Any:
+            if leaf is None:
+                return None
+            arrays.append(self._array(leaf, f"what {who} returned"))
+            return Slot(len(arrays) - 1)
+
+        self.results = _tree.map_leaves(take, result)
+        return arrays
+
+    def _array(self, leaf: Any, what: str) -> Any:
+        leaf = self.callee.adopt(leaf)
+        if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+            self._fail(f"{what} holds {shorten(leaf)}, which is not an array")
+        return leaf
+
+    def _hand_written(
+        self, inputs: list[Any], wanted: Sequence[int], grads: list[Any]
+    ) -> list[Any]:
+        assert self.bridge.backward
+        args, kwargs = self._arguments(inputs)
+        result = self.bridge.backward(self.pack(list(map(self._protect, grads))), *args, **kwargs)
+        templates, found = self.inputs[0], {}
+
+        def match(template: Any, gradient: Any, what: str) -> None:
+            if isinstance(template, _tree.CONTAINERS):
+                keys = list(template) if isinstance(template, dict) else range(len(template))
+                gradient = dict.fromkeys(keys) if gradient is None else gradient
+                count = len(gradient) if isinstance(gradient, _tree.CONTAINERS) else 1
+                if count != len(template) or not isinstance(gradient, _tree.CONTAINERS):
+                    self._fail(
+                        f"backward returned the wrong count: {count} gradients for the "
+                        f"{len(template)} of {what or 'the inputs'}"
+                    )
+                for key in keys:
+                    match(
+                        template[key], gradient[key], f"{what}[{key!r}]" if what else f"input {key}"
+                    )
+            elif type(template) is Slot and template.position in wanted:
+                if gradient is not None:
+                    what = f"backward's gradient for {what}"
+                    gradient, given = self._array(gradient, what), inputs[template.position]
+                    self._fail(mismatch(Spec.of(gradient), what, Spec.of(given), "the input"))
+                found[template.position] = gradient
+
+        match(templates, result if isinstance(result, (tuple, list)) else [result], "")
+        if len(found) < len(wanted):
+            self._fail("backward covers the positional inputs, and a keyword one needs a gradient")
+        return [found[position] for position in wanted]
+
+    def _hand_back(
+        self, results: list[Any], places: list[Location], lent: list[Any], kept: bool = False
+    ) -> list[Any]:
+        """To the caller, sharing only memory that nothing else in this call has."""
+        # An immutable callee's arrays are read-only, so they are copied for whoever could write.
+        aliasing = not (self.callee.immutable or self.caller.immutable)
+        taken = [_span(x) for x in lent if aliasing and not kept and x is not None]
+        handed = []
+        for result, where in zip(results, places, strict=True):
+            if result is not None:
+                copy = aliasing and kept
+                if aliasing and not kept:
+                    span = _span(result)
+                    copy = any(
+                        span.start < other.stop and other.start < span.stop for other in taken
+                    )
+                    taken.append(span)
+                result = _convert(result, self.caller, self.narrowed, where, copy=copy or None)
+            handed.append(result)
+        return handed
+
+    def _fail(self, problem: str | None) -> None:
+        if problem:
+            raise DevctxError(f"the bridge to {self.bridge.__name__}: {problem}.")
+
+
+def _fill(template: Any, arrays: Sequence[Any]) -> Any:
+    return _tree.map_leaves(lambda x: arrays[x.position] if type(x) is Slot else x, template)
+
+
+@functools.cache
+def _guard(where: Location, framework: str) -> Guard:
+    return device_guard(at(where), frameworks=[framework])
+
+
+def _span(x: Any) -> range:
+    source = source_of(x)
+    try:
+        return source.export(source.detach(x), None).span if source else range(0)
+    except ExchangeError:  # it will be copied, or refused, anyway
+        return range(0)
+
+
+def _convert(
+    x: Any, target: Framework, narrowed: Any, where: Location | None = None, **options: Any
+) -> Any:
+    source = source_of(x)
+    if source is None:
+        return to(x, target.name)  # for its error
+    if source.requires_grad(x):
+        x = source.detach(x)
+    origin, dtype = source.locate(x), Spec.of(x).dtype if hasattr(x, "dtype") else ""
+    if (narrowed(dtype) or dtype) != dtype:
+        # Indices are 64-bit in torch, and cannot be in JAX by default. None is lost if all fit.
+        wide = to(x, "numpy")
+        x, where, origin = wide.astype(narrowed(dtype)), where or home(target, origin), CPU
+        if (x != wide).any():
+            raise ExchangeError(
+                f"these {dtype} values do not fit in {x.dtype}; use jax_enable_x64."
+            )
+    if where not in (None, origin):
+        options["device"] = at(where)
+    return to(x, target.name, **options)

@@ -1,0 +1,75 @@
+"""Errors and warnings."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+
+
+class DevctxError(Exception):
+    """The base of every error that devctx defines."""
+
+
+class InvalidDeviceError(DevctxError, ValueError):
+    """The value does not name a device."""
+
+
+class DeviceUnavailableError(DevctxError, RuntimeError):
+    """The device is spelled correctly, but cannot be used here and now."""
+
+
+class ExchangeError(DevctxError, BufferError):
+    """The array cannot be handed over as asked."""
+
+
+class CopyNeeded(ExchangeError):
+    """Raised by a framework for memory that cannot be shared, though a compact copy could be."""
+
+
+class UnknownFrameworkError(DevctxError, ValueError):
+    """The value does not name a framework."""
+
+
+class MissingFrameworkError(DevctxError, ImportError):
+    """The framework is known, but cannot be imported."""
+
+
+class DevctxWarning(RuntimeWarning):
+    """The program goes on, but not everything follows the device that was asked for."""
+
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_said: set[str] = set()
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the nearest line that is not devctx's own."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DevctxWarning, stacklevel=level)
+
+
+def warn_once(message: str) -> None:
+    if message not in _said:
+        warn(message)
+        _said.add(message)
+
+
+def shorten(value: object) -> str:
+    """The user's input, fit for a message. Arrays are not printed: that can start a device."""
+    if isinstance(value, (str, bytes)):
+        return repr(value[:40]) + ("..." if len(value) > 40 else "")
+    if value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e20):
+        return repr(value)
+    return f"an object of type {type(value).__name__}"
+
+
+def suggest(word: str, choices: Iterable[str], suffix: str = "") -> str:
+    """A sentence that offers the nearest of ``choices``, or nothing if none is near."""
+    import difflib
+
+    nearest = difflib.get_close_matches(word[:40], list(choices), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0] + suffix!r}?" if nearest else ""

@@ -1,0 +1,133 @@
+"""Each thread's stack of open blocks."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+
+from . import _plan
+from ._errors import DevctxError, warn
+from ._interfaces import Step, Undo
+from ._plan import Plan
+
+#: Who opened the block, its plan, the asyncio task that holds it if any, and how to undo it.
+Frame = tuple[object, Plan, object, list[Undo]]
+
+#: Opens the frames of `set_device`, which end with the block around them.
+UNSCOPED = object()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.frames: list[Frame] = []
+        stacks[threading.current_thread()] = self.frames
+
+
+#: Every thread's frames, for when one thread imports a framework that the others must follow.
+stacks: weakref.WeakKeyDictionary[threading.Thread, list[Frame]] = weakref.WeakKeyDictionary()
+thread = _Thread()
+
+
+def _first_task() -> object:
+    """Imports asyncio, which is slow, when the first block needs it; then `running_loop` is C."""
+    global running_loop, current_task
+    import asyncio
+
+    current_task, running_loop = asyncio.current_task, asyncio._get_running_loop
+    return running_loop()
+
+
+running_loop: Callable[[], object] = _first_task
+current_task: Callable[[], object]
+
+
+def apply(steps: tuple[Step, ...]) -> list[Undo]:
+    """Take every step, or none."""
+    undos = []
+    try:
+        for step in steps:
+            if (undo := step()) is not None:
+                undos.append(undo)
+    except BaseException:
+        revert(undos)
+        raise
+    return undos
+
+
+def revert(undos: list[Undo]) -> None:
+    """Undo in reverse, to the end even if one fails."""
+    try:
+        while undos:
+            undos.pop()()
+    except BaseException:
+        revert(undos)
+        raise
+
+
+def unwind(depth: int) -> list[Frame]:
+    """Leave the blocks above ``depth``, and return them for `rewind`."""
+    frames = thread.frames
+    left = frames[depth:]
+    del frames[depth:]
+    revert([undo for frame in left for undo in frame[3]])
+    return left
+
+
+def rewind(left: list[Frame]) -> None:
+    """Enter blocks again, all or none."""
+    frames, depth = thread.frames, len(thread.frames)
+    try:
+        for opener, plan, task, _ in left:
+            plan = refreshed(plan)
+            frames.append((opener, plan, task, apply(plan.steps)))
+    except BaseException:
+        unwind(depth)
+        raise
+
+
+def refreshed(plan: Plan) -> Plan:
+    if plan.generation == _plan.generation:
+        return plan
+    return Plan(plan.request, plan.device, entering=False)
+
+
+def check_tasks(plan: Plan, task: object) -> None:
+    """Warn if this task is about to change the device under another that is suspended."""
+    _, held, holder, _ = thread.frames[-1]
+    if holder is not None and holder is not task and held.device is not plan.device:
+        warn(
+            f"one task enters {plan.device} while another holds {held.device} across an await, so "
+            "they can see each other's device. Use the device as a decorator on the coroutine: "
+            f"@devctx.device('{plan.device}')."
+        )
+
+
+def leave(opener: object) -> None:
+    """Leave a block that may not be the innermost, and keep the others as they are."""
+    frames, task = thread.frames, running_loop() and current_task()
+    own = [depth for depth, frame in enumerate(frames) if frame[0] is opener]
+    if not own:
+        raise DevctxError(
+            f"this thread is not in a block of {opener}. A block ends in the thread that began "
+            "it; for a generator that moves between threads, use the device as a decorator."
+        )
+    depth = ([each for each in own if frames[each][2] is task] or own)[-1]
+    above = unwind(depth)[1:]
+    while above and above[0][0] is UNSCOPED:
+        del above[0]
+    rewind(above)
+
+
+def set_unscoped(plan: Plan) -> None:
+    """Put a frame in place of the earlier `set_device` frames that it wholly overrides."""
+    frames, names = thread.frames, set(plan.names)
+    depth = len(frames)
+    while depth and frames[depth - 1][0] is UNSCOPED and names >= set(frames[depth - 1][1].names):
+        depth -= 1
+    replaced = unwind(depth)
+    try:
+        rewind([(UNSCOPED, plan, None, [])])
+    except BaseException:
+        rewind(replaced)
+        raise

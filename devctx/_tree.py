@@ -1,0 +1,79 @@
+"""Dicts, lists and tuples of arrays, rebuilt with their own types."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ._errors import ExchangeError
+
+CONTAINERS = (dict, list, tuple)
+MAX_DEPTH = 100
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, *, once: bool = False) -> Any:
+    """The tree with ``function`` applied to its leaves. An unchanged container is not rebuilt.
+
+    With ``once``, an object that occurs several times is visited once, and its result shared.
+    """
+    return _map(function, tree, set(), {} if once else None)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def collect(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_leaves(collect, tree)
+    return found
+
+
+def _map(
+    function: Callable[[Any], Any], node: Any, path: set[int], done: dict[int, Any] | None
+) -> Any:
+    if done is not None and id(node) in done:
+        return done[id(node)][1]
+    if not isinstance(node, CONTAINERS):
+        result = function(node)
+    elif id(node) in path:
+        raise ExchangeError(f"the {type(node).__name__} is cyclic: it contains itself.")
+    elif len(path) == MAX_DEPTH:
+        raise ExchangeError(f"containers are nested more than {MAX_DEPTH} deep.")
+    else:
+        path.add(id(node))
+        old = list(node.values() if isinstance(node, dict) else node)
+        new = [_map(function, child, path, done) for child in old]
+        path.remove(id(node))
+        changed = any(a is not b for a, b in zip(old, new, strict=True))
+        result = _rebuild(node, new) if changed else node
+    if done is not None:
+        done[id(node)] = (node, result)  # holding the node keeps its id from being reused
+    return result
+
+
+def _rebuild(node: Any, children: list[Any]) -> Any:
+    cls = type(node)
+    if cls is list or cls is tuple:
+        return cls(children)
+    if isinstance(node, tuple):
+        try:
+            new = tuple.__new__(cls, children)  # whatever arguments the subclass takes
+        except TypeError:  # a struct sequence, such as the result of torch.max
+            return cls(children)
+        getattr(new, "__dict__", {}).update(getattr(node, "__dict__", {}))
+        return new
+    import copy
+
+    keys = list(node) if isinstance(node, dict) else range(len(node))
+    items = dict(zip(keys, children, strict=True))
+    try:
+        rebuilt = copy.copy(node)  # keeps a default factory, and attributes
+        if rebuilt is not node:
+            for key, child in items.items():
+                rebuilt[key] = child
+            return rebuilt
+    except (TypeError, NotImplementedError):  # it is immutable
+        pass
+    return cls(items if isinstance(node, dict) else children)

@@ -1,0 +1,127 @@
+"""CuPy: recognising, exporting and importing arrays. Its default device is the current GPU."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import cupy
+
+from ..._buffer import DTYPES, Buffer
+from ..._interfaces import Framework, Location, Stream
+from ...runtimes import cuda
+from ...runtimes.cuda import deferral, driver, lending
+from ..numpy import dtypes
+from .gpu import ROCM, Client, current_stream
+
+
+class Adapter(Framework):
+    api_version = 1
+    name = module = "cupy"
+    kinds = {"cuda": "cuda"}
+    follows = ("cuda",)
+
+    def __init__(self) -> None:
+        deferral.attach(Client())
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, cupy.ndarray)
+
+    def locate(self, array: Any) -> Location:
+        return Location("cuda", array.data.device_id)
+
+    def native(self, where: Location) -> Any:
+        return cupy.cuda.Device(where.index)
+
+    def parse(self, device: object) -> Location | None:
+        return Location("cuda", device.id) if isinstance(device, cupy.cuda.Device) else None
+
+    def lacks(self, kind: str) -> str | None:
+        return (
+            None if ROCM else cuda.too_new(self.name, cupy.cuda.driver.get_build_version() // 1000)
+        )
+
+    def current(self) -> Location:
+        return Location("cuda", deferral.current_without_clients())
+
+    def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        if ROCM:
+            return super().export(array, consumer)
+        data = array.data
+        buffer = Buffer(
+            data.ptr,
+            array.shape,
+            array.strides,
+            array.dtype.name,
+            owner=array,
+            device=(2, data.device_id),
+        )
+        if not array.dtype.isnative:
+            raise self.lack_of(array.dtype.str)
+        return (
+            lending.lend(buffer, current_stream(data.device_id), consumer) if consumer else buffer
+        )
+
+    def wrap(self, buffer: Buffer, where: Location) -> Any:
+        dtype = dtypes.named(buffer.dtype, self.name)
+        buffer.require(forward=False)
+        if not buffer.size:
+            return _allocate(buffer.shape, dtype, where.index)
+        span = buffer.span
+        memory = cupy.cuda.UnownedMemory(span.start, len(span), buffer.owner, where.index)
+        start = cupy.cuda.MemoryPointer(memory, buffer.pointer - span.start)
+        return cupy.ndarray(buffer.shape, dtype, start, buffer.strides)
+
+    def copy(self, array: Any, where: Location) -> Any:
+        origin = array.data.device_id
+        if origin == where.index or ROCM:
+            with deferral.visiting(where.index):
+                return _retyped(_bits(array).copy(order="K"), array)
+        with deferral.visiting(origin):
+            source = array if array.flags.c_contiguous else _bits(array).copy(order="C")
+        target = _allocate(array.shape, array.dtype, where.index)
+        to, from_ = current_stream(where.index), current_stream(origin)
+        driver.copy_between(target.data.ptr, to, source.data.ptr, from_, source.nbytes)
+        return target
+
+    def upload(self, buffer: Buffer, where: Location) -> Any:
+        target = _allocate(buffer.shape, dtypes.named(buffer.dtype, self.name), where.index)
+        source, stream = buffer.compact_on_host(), current_stream(where.index).owner
+        with deferral.visiting(where.index):
+            target.data.copy_from_host_async(source.pointer, target.nbytes, stream)
+            stream.synchronize()  # from pinned memory, the copy would read it later
+        return target
+
+    def download(self, array: Any) -> Buffer:
+        self.export(array, None)  # refuses a dtype that cannot be handed over
+        with deferral.visiting(array.data.device_id):
+            host = _bits(array).get(order="A")
+        return Buffer(host.ctypes.data, host.shape, host.strides, array.dtype.name, owner=host)
+
+    def stream(self, where: Location) -> Stream:
+        return current_stream(where.index)
+
+    def empty_cache(self) -> None:
+        for index in deferral.with_contexts():
+            with deferral.visiting(index):
+                cupy.get_default_memory_pool().free_all_blocks()
+                cupy.get_default_pinned_memory_pool().free_all_blocks()
+
+
+def _bits(array: Any) -> Any:
+    """CuPy can hold ml_dtypes' types but has few kernels for them, so they are copied as bits."""
+    exotic = array.dtype.name in DTYPES and array.dtype.isbuiltin != 1
+    return _view(array, f"u{array.itemsize}") if exotic else array
+
+
+def _retyped(bits: Any, like: Any) -> Any:
+    return bits if bits.dtype == like.dtype else _view(bits, like.dtype)
+
+
+def _view(array: Any, dtype: Any) -> Any:
+    return cupy.ndarray(array.shape, dtype, array.data, array.strides)
+
+
+def _allocate(shape: tuple[int, ...], dtype: Any, index: int) -> Any:
+    with deferral.visiting(index):
+        return cupy.ndarray(shape, dtype, cupy.cuda.alloc(math.prod(shape) * dtype.itemsize))

@@ -1,0 +1,66 @@
+"""A CuPy allocator over torch's caching allocator."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import cupy
+import torch
+
+from ...runtimes.cuda import deferral
+
+
+def _malloc(size: int, gpu: int) -> int:
+    stream = cupy.cuda.get_current_stream(gpu).ptr
+    for last_try in (False, True):
+        try:
+            return int(torch.cuda.caching_allocator_alloc(size, gpu, stream))
+        except torch.OutOfMemoryError:
+            if not last_try:  # arrays from before the block may have been freed since
+                cupy.get_default_memory_pool().free_all_blocks()
+    raise cupy.cuda.memory.OutOfMemoryError(size, torch.cuda.memory_reserved(gpu))
+
+
+def _free(pointer: int, gpu: int, delete: Any = torch.cuda.caching_allocator_delete) -> None:
+    delete(pointer)
+
+
+_pool = cupy.cuda.PythonFunctionAllocator(_malloc, _free)
+
+
+def allocate(size: int) -> Any:
+    deferral.settle()
+    return _pool.malloc(size)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.blocks: list[Any] = []
+
+
+_thread = _Thread()
+_before_enable: list[Any] = []
+
+
+def enter() -> None:
+    block = cupy.cuda.using_allocator(allocate)
+    block.__enter__()
+    _thread.blocks.append(block)
+
+
+def leave() -> None:
+    _thread.blocks.pop().__exit__(None, None, None)
+
+
+def enable() -> None:
+    earlier = cupy.cuda.get_allocator()
+    cupy.cuda.set_allocator(allocate)
+    if earlier is not allocate:
+        _before_enable[:] = [earlier]
+
+
+def disable() -> None:
+    if _before_enable and cupy.cuda.get_allocator() is allocate:
+        cupy.cuda.set_allocator(_before_enable[0])
+    _before_enable.clear()

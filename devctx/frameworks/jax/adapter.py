@@ -1,0 +1,178 @@
+"""JAX: recognising, exporting and importing arrays."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy
+
+from ..._buffer import Buffer
+from ..._errors import DeviceUnavailableError, ExchangeError
+from ..._interfaces import ANY, CPU, Framework, Location, Shortcut, Step, Stream
+from ...runtimes import cuda
+from .. import private
+from ..numpy import dtypes
+from . import build, default_device
+
+if TYPE_CHECKING:
+    from ..._autodiff import Autodiff
+
+WIDE = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
+_ALIGNMENT = 64  # on the CPU, XLA copies anything less without a word
+_from_capsule = private("jax._src.lib:_jax.dlpack_managed_tensor_to_buffer")
+_to_capsule = private("jax._src.lib:_jax.buffer_to_dlpack_managed_tensor")
+_build = functools.cache(build)
+
+
+class Adapter(Framework):
+    api_version = 1
+    name = module = "jax"
+    kinds = {"cpu": "cpu", "cuda": "gpu", "mps": "METAL", "xpu": "sycl"}
+    incidental = keeps_readonly = immutable = True
+
+    def __init__(self) -> None:
+        self.native = functools.cache(self.native)  # type: ignore[method-assign]
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, (jax.Array, jax.core.Tracer))
+
+    def locate(self, array: Any) -> Location:
+        if isinstance(array, jax.core.Tracer):
+            raise ExchangeError(
+                "this JAX array is being traced, by jit, grad or vmap, and has no memory. "
+                "Call other frameworks from there through devctx.bridge."
+            )
+        if array.is_deleted():
+            raise ExchangeError("this JAX array has been deleted or donated.")
+        first, *others = array.devices()
+        where = self.parse(first)
+        assert where is not None
+        return where._replace(index=ANY) if others else where
+
+    def native(self, where: Location) -> Any:
+        found = jax.local_devices(backend=self.kinds[where.kind])
+        for device in found:
+            if self.parse(device) == where:
+                return device
+        hint = " The option jax_num_cpu_devices adds more." if where.kind == "cpu" else ""
+        raise DeviceUnavailableError(
+            f"{where.kind}:{where.index} is unavailable: JAX has only {found}.{hint}"
+        )
+
+    def parse(self, device: object) -> Location | None:
+        if not isinstance(device, jax.Device):
+            return None
+        return Location(self.kind_of(device.platform), device.local_hardware_id or 0)
+
+    def lacks(self, kind: str) -> str | None:
+        built = _build()
+        if kind == "cpu" or kind not in Adapter.kinds or built is None:
+            return None
+        if kind not in built.accelerators:
+            return f"jax {built.version} is a CPU-only build, with no plug-in for {kind}"
+        if jax.config.jax_platforms == "cpu":
+            return "jax is kept to the CPU by JAX_PLATFORMS"
+        return cuda.too_new(self.name, built.cuda) if kind == "cuda" else None
+
+    def guard(self, where: Location) -> Step:
+        return default_device.step(where, self.kinds[where.kind], self.native)
+
+    def current(self) -> Location | None:
+        value = jax.config.jax_default_device
+        if value is None:
+            return CPU if self.lacks("cuda") else Location("cuda", 0)
+        if isinstance(value, str):
+            return getattr(value, "where", Location(self.kind_of(value), 0))
+        return self.parse(value)
+
+    def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
+            raise ExchangeError("a JAX key has no plain dtype; hand over jax.random.key_data(key).")
+        buffer = super().export(array, consumer)
+        buffer.readonly = True
+        return buffer
+
+    def wrap(self, buffer: Buffer, where: Location) -> Any:
+        if buffer.dtype in WIDE and not jax.config.jax_enable_x64:
+            raise ExchangeError(
+                f"JAX would narrow {buffer.dtype} to {WIDE[buffer.dtype]}. Turn on "
+                f"jax_enable_x64, or cast the array to {WIDE[buffer.dtype]} first."
+            )
+        if not hasattr(jax.numpy, buffer.dtype):
+            raise self.lack_of(buffer.dtype)
+        device = self.native(where)
+        if not buffer.size:
+            empty = numpy.empty(buffer.shape, dtypes.named(buffer.dtype, self.name))
+            with jax.ensure_compile_time_eval():
+                return jax.device_put(empty, device)
+        buffer.require(dense=True, alignment=_ALIGNMENT if where.kind == "cpu" else 256)
+        if _from_capsule and where.kind == "cpu":
+            return _from_capsule(buffer.__dlpack__(), device, None)
+        with jax.ensure_compile_time_eval():
+            return jax.dlpack.from_dlpack(buffer, device=device)
+
+    def copy(self, array: Any, where: Location) -> Any:
+        with jax.ensure_compile_time_eval():
+            moved = array if where.index == ANY else jax.device_put(array, self.native(where))
+            # Between CPU devices nothing moves. And the source may be another framework's to
+            # change, as soon as this returns.
+            return moved.copy().block_until_ready()
+
+    def upload(self, buffer: Buffer, where: Location) -> Any:
+        return super().upload(buffer.copy_on_host(), where)
+
+    def stream(self, where: Location) -> Stream | None:
+        if where.kind != "cuda":
+            return None
+        return Stream(where.index, self.native(where).get_stream_for_external_ready_events())
+
+    def shortcut(self, source: str, target: str) -> Shortcut | None:
+        return _to_numpy if target == "numpy" else None
+
+    def plain_capsule(self, array: Any) -> Any:
+        return _to_capsule(array, stream=None) if _to_capsule and _is_plain(array) else None
+
+    def from_plain_capsule(self, capsule: Any) -> Any:
+        if _from_capsule is None:
+            return None
+        try:
+            array = _from_capsule(capsule, self.native(CPU), None, False)
+        except jax.errors.JaxRuntimeError:  # not aligned
+            return None
+        return array if array.dtype not in _WIDE_DTYPES or jax.config.jax_enable_x64 else None
+
+    @functools.cache  # noqa: B019
+    def autodiff(self) -> Autodiff:
+        from .autodiff import JaxAutodiff
+
+        return JaxAutodiff()
+
+    def narrowed(self, dtype: str) -> str:
+        return WIDE[dtype] if dtype.endswith("int64") and not jax.config.jax_enable_x64 else dtype
+
+    def synchronize(self, where: Location) -> None:
+        if default_device.started():
+            for array in jax.live_arrays(self.kinds[where.kind]):
+                if not array.is_deleted() and (
+                    where.kind == "cpu" or where in map(self.parse, array.devices())
+                ):
+                    array.block_until_ready()
+
+
+_WIDE_DTYPES = frozenset(map(numpy.dtype, WIDE))
+
+
+def _is_plain(array: Any) -> bool:
+    if isinstance(array, jax.core.Tracer) or array.dtype not in dtypes.PLAIN or array.is_deleted():
+        return False
+    devices = array.sharding.device_set
+    return len(devices) == 1 and next(iter(devices)).platform == "cpu" and array.size > 0
+
+
+def _to_numpy(array: Any, readonly: bool) -> Any:
+    if not _is_plain(array):
+        return None
+    view = numpy.asarray(array)
+    return view if isinstance(view.base, memoryview) else None  # or else it is a copy

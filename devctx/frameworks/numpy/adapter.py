@@ -1,0 +1,67 @@
+"""NumPy: host memory in any layout, and the one framework with a read-only flag."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy
+
+from ..._buffer import Buffer
+from ..._errors import CopyNeeded, ExchangeError
+from ..._interfaces import CPU, Framework, Location, Stream
+from . import dtypes
+
+
+class Adapter(Framework):
+    api_version = 1
+    name = module = "numpy"
+    kinds = {"cpu": "cpu"}
+    keeps_readonly = True
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, numpy.ndarray)
+
+    def locate(self, array: Any) -> Location:
+        return CPU
+
+    def native(self, where: Location) -> Any:
+        return "cpu"
+
+    def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        if "numpy.ma" in sys.modules and isinstance(array, numpy.ma.MaskedArray):
+            raise ExchangeError(
+                "a masked array would lose its mask. Hand over array.filled(value), "
+                "or array.data and numpy.ma.getmaskarray(array) separately."
+            )
+        # Describe a view of our own: the caller may still change its array's shape in place.
+        view = numpy.ndarray.view(array, numpy.ndarray)
+        pointer, readonly = view.__array_interface__["data"]
+        buffer = Buffer(
+            pointer, view.shape, view.strides, view.dtype.name, owner=view, readonly=readonly
+        )
+        if not view.dtype.isnative:
+            raise CopyNeeded("its bytes are not in this machine's order")
+        return buffer
+
+    def wrap(self, buffer: Buffer, where: Location) -> Any:
+        return buffer.raw().view(dtypes.named(buffer.dtype, self.name))
+
+    def copy(self, array: Any, where: Location) -> Any:
+        return array.copy(order="K")
+
+    def normalize(self, array: Any) -> Any:
+        return array.astype(array.dtype.newbyteorder("="))
+
+    def adopt(self, result: Any) -> Any:
+        return numpy.asarray(result) if isinstance(result, numpy.generic) else result
+
+    def protect(self, array: Any) -> Any:
+        view = array.view()
+        view.flags.writeable = False
+        return view
+
+    def plain_capsule(self, array: Any) -> Any:
+        if type(array) is numpy.ndarray and array.dtype in dtypes.PLAIN and array.flags.carray:
+            return array.__dlpack__()
+        return None

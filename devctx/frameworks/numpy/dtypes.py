@@ -1,0 +1,28 @@
+"""NumPy's dtypes by name, which are CuPy's and JAX's too."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy
+
+from ..._buffer import PLAIN_DTYPES
+from ..._errors import ExchangeError
+
+PLAIN = frozenset(map(numpy.dtype, PLAIN_DTYPES))
+
+
+@functools.cache
+def named(name: str, framework: str) -> Any:
+    if hasattr(numpy, name):
+        return numpy.dtype(name)
+    try:
+        import ml_dtypes
+
+        return numpy.dtype(getattr(ml_dtypes, name))
+    except (ImportError, AttributeError):
+        raise ExchangeError(
+            f"{framework} has no dtype {name} without a recent ml_dtypes. "
+            "Install that package, or cast the array first."
+        ) from None

@@ -1,0 +1,15 @@
+"""PaddlePaddle."""
+
+from __future__ import annotations
+
+from ..._interfaces import Build
+from .. import installed_version
+
+_DISTRIBUTIONS = {"-gpu": {"cuda"}, "-dcu": {"cuda"}, "-xpu": {"xpu"}, "": set()}
+
+
+def build() -> Build | None:
+    for suffix, kinds in _DISTRIBUTIONS.items():
+        if version := installed_version("paddlepaddle" + suffix):
+            return Build(version, frozenset(kinds))
+    return None

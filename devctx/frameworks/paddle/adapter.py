@@ -1,0 +1,152 @@
+"""Paddle: recognising, exporting and importing tensors."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import paddle
+
+from ..._buffer import PLAIN_DTYPES, Buffer
+from ..._errors import ExchangeError
+from ..._interfaces import CPU, Framework, Location, Runtime, Shortcut, Step, Stream
+from ...runtimes.cuda import deferral
+from .. import private
+from . import place
+from .runtime import runtimes
+
+if TYPE_CHECKING:
+    from ..._autodiff import Autodiff
+
+_PLAIN = frozenset(getattr(paddle, name) for name in PLAIN_DTYPES)
+_NO_KERNELS = frozenset((paddle.uint16, paddle.uint32, paddle.uint64))
+_to_capsule = private("paddle.base.core:DenseTensor._to_dlpack")
+_to_versioned = private("paddle.base.core:DenseTensor._to_dlpack_versioned")
+_from_capsule = private("paddle.base.core:from_dlpack")
+
+
+class Adapter(Framework):
+    api_version = 1
+    name = module = "paddle"
+    kinds = {"cpu": "cpu", "cuda": "gpu", "xpu": "xpu", "ipu": "ipu"}
+    follows = ("cuda",)
+    incidental = True
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, paddle.Tensor)
+
+    def locate(self, array: Any) -> Location:
+        return self.parse(array.place) or CPU
+
+    def native(self, where: Location) -> Any:
+        return place.make(self.kinds[where.kind], where.index)
+
+    def parse(self, device: object) -> Location | None:
+        found = place.read(device)
+        return found and Location(self.kind_of(found[0]), found[1])
+
+    def lacks(self, kind: str) -> str | None:
+        if kind in ("cuda", "xpu", "ipu") and not getattr(paddle, f"is_compiled_with_{kind}")():
+            return f"paddle {paddle.__version__} is a CPU-only build, without {kind}"
+        return None
+
+    def runtimes(self) -> list[Runtime]:
+        return runtimes()
+
+    def guard(self, where: Location) -> Step:
+        alone = self.lacks("cuda") and not runtimes()
+        return place.check_mode if alone else place.step(self.native(where))
+
+    def current(self) -> Location | None:
+        return self.parse(place.current())
+
+    def requires_grad(self, array: Any) -> bool:
+        return not array.stop_gradient
+
+    def detach(self, array: Any) -> Any:
+        return array.detach()
+
+    def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        if array.is_dist() or not array.is_dense():
+            raise ExchangeError(
+                "this Paddle tensor is sparse or distributed; make it dense and local first, "
+                "with to_dense() or paddle.distributed.unshard_dtensor()."
+            )
+        if array.size and not array.data_ptr():
+            raise ExchangeError("this Paddle tensor has no data yet, or no longer has.")
+        return super().export(array, consumer)
+
+    def wrap(self, buffer: Buffer, where: Location) -> Any:
+        _check_eager()
+        if not hasattr(paddle, buffer.dtype):
+            raise self.lack_of(buffer.dtype)
+        buffer.require()
+        return paddle.from_dlpack(buffer.__dlpack__())
+
+    def copy(self, array: Any, where: Location) -> Any:
+        origin = self.locate(array)
+        if origin.kind == where.kind == "cpu" and array.dtype in _NO_KERNELS:
+            return self.wrap(self.export(array, None).copy_on_host(), where)
+        # An operation runs on the current place, wherever its input is.
+        with place.visiting(self.native(origin)):
+            if origin == where or origin.kind == where.kind == "cpu":
+                return array.clone()
+            return array.contiguous().to(self.native(where), blocking=True)
+
+    def stream(self, where: Location) -> Stream | None:
+        if where.kind != "cuda":
+            return None
+        stream = paddle.device.current_stream(self.native(where))
+        return Stream(where.index, stream.stream_base.raw_stream, stream)
+
+    def shortcut(self, source: str, target: str) -> Shortcut | None:
+        return _to_numpy if target == "numpy" and _to_versioned else None
+
+    def plain_capsule(self, array: Any) -> Any:
+        return _to_capsule(array.get_tensor()) if _to_capsule and _is_plain(array) else None
+
+    def from_plain_capsule(self, capsule: Any) -> Any:
+        return paddle.from_dlpack(capsule) if paddle.in_dynamic_mode() else None
+
+    @functools.cache  # noqa: B019
+    def autodiff(self) -> Autodiff:
+        from .autodiff import PaddleAutodiff
+
+        return PaddleAutodiff()
+
+    def empty_cache(self) -> None:
+        if not self.lacks("cuda"):
+            for index in deferral.with_contexts():
+                with place.visiting(paddle.CUDAPlace(index)):
+                    paddle.device.cuda.empty_cache()
+
+
+def _check_eager() -> None:
+    if not paddle.in_dynamic_mode():
+        raise ExchangeError("Paddle is in static graph mode; call paddle.disable_static() first.")
+
+
+def _is_plain(x: Any) -> bool:
+    if not (x.stop_gradient and x.is_dense() and x.dtype in _PLAIN and x.is_contiguous()):
+        return False
+    pointer = x.data_ptr()
+    return bool(pointer and not pointer % 8 and not x.is_dist() and x.place.is_cpu_place())
+
+
+class _Versioned:
+    """NumPy takes a producer, not a capsule, and makes an unversioned one's array read-only."""
+
+    __slots__ = ("tensor",)
+    tensor: Any
+
+    def __dlpack__(self, dl_device: None = None, copy: None = None, max_version: Any = None) -> Any:
+        return _to_versioned(self.tensor)
+
+
+def _to_numpy(array: Any, readonly: bool) -> Any:
+    if not _is_plain(array):
+        return None
+    producer = _Versioned()
+    producer.tensor = array.get_tensor()
+    return numpy.from_dlpack(producer)

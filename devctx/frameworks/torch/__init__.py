@@ -1,0 +1,26 @@
+"""PyTorch."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from ..._interfaces import Build
+
+
+def build() -> Build | None:
+    import platform
+    import runpy
+    from importlib.util import find_spec
+
+    spec = find_spec("torch")
+    if spec is None or spec.origin is None:
+        return None
+    facts = runpy.run_path(os.path.join(os.path.dirname(spec.origin), "version.py"))
+    built = {
+        "cuda": facts.get("cuda") or facts.get("hip"),
+        "xpu": facts.get("xpu"),
+        "mps": (sys.platform, platform.machine()) == ("darwin", "arm64"),
+    }
+    cuda = int(facts["cuda"].split(".")[0]) if facts.get("cuda") else None
+    return Build(facts["__version__"], frozenset(filter(built.get, built)), cuda)

@@ -1,0 +1,179 @@
+"""torch: recognising, exporting and importing tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd import forward_ad
+
+from ..._buffer import HOST, Buffer
+from ..._errors import CopyNeeded, ExchangeError
+from ..._interfaces import ANY, Framework, Location, Runtime, Shortcut, Step, Stream
+from ...runtimes import cuda
+from ...runtimes.cuda import deferral
+from .. import private
+from . import default_device, gpu, shortcuts
+from .runtime import runtimes
+
+if TYPE_CHECKING:
+    from ..._autodiff import Autodiff
+
+
+class Adapter(Framework):
+    api_version = 1
+    name = module = "torch"
+    kinds = {kind: kind for kind in ("cpu", "cuda", "meta", "mps", "xpu")}
+    follows = ("cuda",)
+
+    plain_capsule = staticmethod(shortcuts.plain_capsule)
+    from_plain_capsule = staticmethod(shortcuts.from_capsule)
+
+    def __init__(self) -> None:
+        if torch.backends.cuda.is_built():
+            deferral.attach(gpu.Client())
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, torch.Tensor)
+
+    def locate(self, array: Any) -> Location:
+        device = array.device
+        return Location(self.kind_of(device.type), device.index or 0)
+
+    def native(self, where: Location) -> Any:
+        name = self.kinds[where.kind]
+        return torch.device(name) if name in ("cpu", "meta") else torch.device(name, where.index)
+
+    def parse(self, device: object) -> Location | None:
+        if not isinstance(device, torch.device):
+            return None
+        return Location(self.kind_of(device.type), ANY if device.index is None else device.index)
+
+    def lacks(self, kind: str) -> str | None:
+        if kind == "cuda" and torch.backends.cuda.is_built():
+            return cuda.too_new(self.name, int((torch.version.cuda or "0").split(".")[0]))
+        if kind == "cuda" or (kind in ("mps", "xpu") and not getattr(torch, kind).device_count()):
+            sort = "a CPU-only build" if kind == "cuda" else f"a build without {kind}"
+            return f"torch {torch.__version__} is {sort}"
+        return None
+
+    def runtimes(self) -> Iterator[Runtime]:
+        return runtimes()
+
+    def guard(self, where: Location) -> Step:
+        return default_device.step(self.native(where))
+
+    def current(self) -> Location | None:
+        where = self.parse(default_device.current())
+        assert where is not None
+        index = deferral.current() if where.kind == "cuda" else 0
+        return where._replace(index=index) if where.index == ANY else where
+
+    def requires_grad(self, array: Any) -> bool:
+        return bool(array.requires_grad or has_tangent(array))
+
+    def detach(self, array: Any) -> Any:
+        return array.detach()
+
+    def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        tensor = _ordinary(array)
+        if tensor.is_conj() or tensor.is_neg() or _is_zero(tensor):
+            raise CopyNeeded("it is a lazy view, whose values are not the ones in memory")
+        if not tensor.is_cpu and (not tensor.is_cuda or torch.version.hip):
+            return super().export(tensor, consumer)
+        size = tensor.element_size()
+        buffer = Buffer(
+            tensor.data_ptr(),
+            tuple(tensor.shape),
+            tuple(step * size for step in tensor.stride()),
+            str(tensor.dtype).removeprefix("torch."),
+            owner=tensor,
+            device=HOST if tensor.is_cpu else (2, tensor.get_device()),
+        )
+        if buffer.size and not buffer.pointer:
+            raise ExchangeError("this tensor's storage has been freed.")
+        return gpu.lend(buffer, tensor, consumer) if consumer else buffer
+
+    def wrap(self, buffer: Buffer, where: Location) -> Any:
+        dtype = getattr(torch, buffer.dtype, None)
+        if dtype is None:
+            raise self.lack_of(buffer.dtype)
+        buffer.require()
+        if not buffer.size:
+            return torch.empty(buffer.shape, dtype=dtype, device=self.native(where))
+        if not buffer.dtype.startswith("float8"):
+            return torch.from_dlpack(buffer.__dlpack__())
+        # torch has had these types for longer than it has read them from DLPack.
+        return torch.from_dlpack(buffer.retyped("uint8").__dlpack__()).view(dtype)
+
+    def copy(self, array: Any, where: Location) -> Any:
+        device = self.native(where)
+        if array.is_meta and device.type != "meta":
+            raise ExchangeError("a meta tensor has no data to copy.")
+        if array.is_cuda or device.type == "cuda":
+            return gpu.copy(array, device)
+        return array.to(device, copy=True)
+
+    def download(self, array: Any) -> Buffer:
+        return super().download(_ordinary(array))
+
+    def stream(self, where: Location) -> Stream | None:
+        return gpu.current_stream(where.index) if where.kind == "cuda" else None
+
+    def shortcut(self, source: str, target: str) -> Shortcut | None:
+        return shortcuts.between(source, target)
+
+    @functools.cache  # noqa: B019
+    def autodiff(self) -> Autodiff:
+        from .autodiff import TorchAutodiff
+
+        return TorchAutodiff()
+
+    def keep_eager(self, function: Any, reason: str) -> None:
+        """What ``torch.compiler.disable`` does, without a wrapper's cost on every call."""
+        frames = private("torch._C._dynamo.eval_frame")
+        if hasattr(frames, "set_code_exec_strategy"):
+            skip = frames._FrameAction.SKIP
+            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        function._torchdynamo_disable, function._torchdynamo_disable_msg = True, reason
+
+    def empty_cache(self) -> None:
+        for module in (torch.cuda, torch.xpu):
+            module.empty_cache()
+        if not self.lacks("mps"):
+            torch.mps.empty_cache()
+
+
+_is_zero = private("torch:Tensor._is_zerotensor") or (lambda t: t.numel() and not t.data_ptr())
+
+
+def has_tangent(tensor: Any) -> bool:
+    """Whether it carries a forward-mode gradient."""
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _ordinary(tensor: Any) -> Any:
+    """A base-class alias, which keeps the memory whatever later happens to ``tensor``."""
+    problem = None
+    if tensor.is_meta:
+        problem = "a meta tensor has no data"
+    elif tensor.is_nested:
+        problem = "a nested tensor is ragged; pad it with torch.nested.to_padded_tensor()"
+    elif tensor.layout != torch.strided:
+        problem = f"this tensor is sparse or opaque ({tensor.layout}); call to_dense() first"
+    elif tensor.is_quantized:
+        problem = "a quantized tensor would lose its scale; call dequantize() first"
+    elif isinstance(tensor, torch.masked.MaskedTensor):
+        problem = "a masked tensor would lose its mask; call to_tensor(value) first"
+    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        problem = f"a {type(tensor).__name__} decides its own values; make it a plain tensor first"
+    else:
+        try:
+            tensor.untyped_storage()
+        except (RuntimeError, NotImplementedError):
+            problem = "this tensor has no memory of its own, as inside a torch.func transform"
+    if problem:
+        raise ExchangeError(f"{problem}.")
+    return tensor.as_subclass(torch.Tensor).detach()

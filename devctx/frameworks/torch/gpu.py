@@ -1,0 +1,200 @@
+"""torch on CUDA: its part in deferral, its streams, and copies that touch no third GPU.
+
+Once torch has started CUDA, it can hold a current GPU that has no context yet, in a variable
+of its own. The hooks cover the time before that, and threads with no context current, where
+torch's first look-up of a stream would create one on GPU 0.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..._buffer import Buffer
+from ..._interfaces import Stream, Undo
+from ..._patches import Patches
+from ...runtimes.cuda import client, deferral, driver, lending
+from .. import private
+
+MOVES = {torch.Tensor.cuda, torch.Tensor.to, torch.Tensor.pin_memory}
+
+_get = private("torch._C:_cuda_getDevice") or torch.cuda.current_device
+_exchange = private("torch._C:_cuda_exchangeDevice")
+# torch.cuda._maybe_exchange_device is no substitute: it cannot take a deferred GPU back.
+_defer = private("torch._C:_accelerator_maybeExchangeDevice")
+#: The handle of a GPU's current stream. None until `current_stream` has made asking safe.
+raw_stream: Callable[[int], int] | None = None
+
+
+class Client(client.Client):
+    rocm = bool(torch.version.hip)
+    name = "torch"
+
+    def __init__(self) -> None:
+        self.up = False
+        if _defer and not self.rocm:
+            with contextlib.suppress(AttributeError):
+                self.patches = _patches()
+
+    def started(self) -> bool:
+        self.up = torch.cuda.is_initialized()
+        return self.up
+
+    def gpu(self) -> int | None:
+        return int(_get()) if self.started() or self.rocm else None
+
+    def switch(self, index: int) -> int | None:
+        if not (self.up or self.started() or self.rocm):
+            return None
+        if _exchange:
+            return _exchange(index)  # type: ignore[no-any-return]
+        earlier = self.gpu()
+        torch.cuda.set_device(index)
+        return earlier
+
+    def defer(self, index: int) -> bool:
+        if not (_defer and self.started()):
+            return False
+        _defer(index)
+        return True
+
+    def new_stream(self, index: int) -> Stream:
+        return _describe(torch.cuda.Stream(index))
+
+    def parse_stream(self, stream: object, current: int) -> Stream | None:
+        if not isinstance(stream, torch.Stream) or stream.device.type != "cuda":
+            return None
+        parts = {key: getattr(stream, key) for key in ("stream_id", "device_index", "device_type")}
+        return _describe(torch.cuda.Stream(**parts))
+
+    def current_stream(self, index: int) -> Stream:
+        return current_stream(index)
+
+    def use_stream(self, stream: Stream) -> Undo:
+        undo = functools.partial(torch.cuda.set_stream, torch.cuda.current_stream(stream.gpu))
+        if isinstance(stream.owner, torch.cuda.Stream):
+            torch.cuda.set_stream(stream.owner)
+        elif stream.handle in (0, 1):
+            torch.cuda.set_stream(torch.cuda.default_stream(stream.gpu))
+        else:
+            torch.cuda.set_stream(torch.cuda.ExternalStream(stream.handle, stream.gpu))
+        return undo
+
+    def count(self) -> int:
+        return int(torch.cuda.device_count())
+
+    def synchronize(self, index: int) -> None:
+        torch.cuda.synchronize(index)
+
+
+def _patches() -> Patches:
+    cuda = torch.cuda
+    asking = "_accelerator_getDeviceIndex _accelerator_getStream _accelerator_synchronizeDevice"
+    return Patches(
+        [
+            (cuda, "_lazy_init", _start_first),
+            (torch._C, asking, _start_first),
+            (cuda.Stream, "__new__", _before_new_stream),
+            (torch._C, "_cuda_setDevice _accelerator_setDeviceIndex", deferral.switch_first),
+            *deferral.guard_hooks(cuda.device, "idx"),
+            *deferral.guard_hooks(cuda._DeviceGuard, "idx"),
+            *deferral.guard_hooks(torch.accelerator.device_index, "idx"),
+        ]
+    )
+
+
+def _start_first(original: Callable[..., Any]) -> Callable[..., Any]:
+    def hook(*args: Any) -> Any:
+        if deferral.waiting():
+            if driver.current() is None:
+                deferral.settle()
+            _lazy_init()
+            deferral.tell()
+        return original(*args)
+
+    _lazy_init = inspect.unwrap(torch.cuda._lazy_init)
+    return hook
+
+
+def _before_new_stream(original: Callable[..., Any]) -> Callable[..., Any]:
+    def hook(cls: type, device: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if device is None and "stream_id" not in kwargs:  # it reads the GPU before torch starts
+            deferral.settle()
+        return original(cls, device, *args, **kwargs)
+
+    return hook
+
+
+def before_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Give a call that is about to allocate on a GPU that GPU's context, and no other."""
+    if not deferral.waiting():
+        return
+    device = kwargs.get("device", args[1] if func in MOVES and len(args) > 1 else None)
+    pins = func is torch.Tensor.pin_memory or kwargs.get("pin_memory")
+    if pins or (device is None and func is torch.Tensor.cuda):
+        device = "cuda"
+    if isinstance(device, (str, int, torch.device)) and not isinstance(device, bool):
+        device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        if device.type == "cuda":
+            deferral.visit(deferral.current() if device.index is None else device.index)()
+
+
+def _describe(stream: Any) -> Stream:
+    return Stream(stream.device_index, stream.cuda_stream, stream)
+
+
+def current_stream(index: int) -> Stream:
+    global raw_stream
+    if raw_stream is not None:
+        return _describe(torch.cuda.current_stream(index))
+    with deferral.visiting(index):
+        stream = _describe(torch.cuda.current_stream(index))
+    raw_stream = private("torch._C:_cuda_getCurrentRawStream")
+    return stream
+
+
+def lend(buffer: Buffer, tensor: Any, consumer: Stream) -> Buffer:
+    producer = current_stream(consumer.gpu)
+
+    def record() -> None:  # the allocator may have the block down for some third stream
+        tensor.record_stream(producer.owner)
+
+    return lending.lend(buffer, producer, consumer, record)
+
+
+def copy(tensor: Any, device: Any) -> Any:
+    """``tensor.to(device, copy=True)``, where one end or both are on a GPU."""
+    between = tensor.is_cuda and device.type == "cuda" and tensor.device != device
+    ordinary = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    if between and ordinary and not torch.version.hip:
+        return _PeerCopy.apply(tensor, device)
+    with deferral.visiting(device.index if device.type == "cuda" else tensor.get_device()):
+        return tensor.to(device, copy=True)
+
+
+class _PeerCopy(torch.autograd.Function):  # type: ignore[misc]
+    """torch's own copy between two GPUs can create a context on every GPU in the machine."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Any, device: Any) -> Any:
+        ctx.devices = tensor.device, device
+        with deferral.visiting(tensor.get_device()):
+            source = tensor.resolve_conj().resolve_neg().contiguous()
+        with deferral.visiting(device.index):
+            target = torch.empty_like(source, device=device)
+        to, from_ = current_stream(device.index), current_stream(source.get_device())
+        driver.copy_between(target.data_ptr(), to, source.data_ptr(), from_, source.nbytes)
+        return target
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        return _PeerCopy.apply(grad, ctx.devices[0]), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Any, _: None) -> Any:
+        return _PeerCopy.apply(tangent, ctx.devices[1])

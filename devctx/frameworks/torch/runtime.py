@@ -1,0 +1,58 @@
+"""Kinds of device that torch drives: mps, xpu, and a renamed PrivateUse1 backend."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+import torch
+
+from ..._interfaces import Runtime
+from .. import private
+
+_backend_name = private("torch._C:_get_privateuse1_backend_name")
+
+
+class _TorchRuntime(Runtime):
+    api_version = 1
+    priority = 40
+
+    def __init__(self, name: str) -> None:
+        self.name, self.kind, self.names = name, name.lower(), {"torch": name}
+        self.dlpack_types = {"mps": (8,), "xpu": (14,)}.get(name, ())
+
+    def ask(self, function: str, default: object) -> object:
+        """A backend's module need not have every function, or exist at all."""
+        return getattr(getattr(torch, self.name, None), function, lambda: default)()
+
+    def count(self) -> int:
+        return int(self.ask("device_count", 1))  # type: ignore[call-overload,no-any-return]
+
+    def is_initialized(self, index: int) -> bool:
+        if self.name == "mps":
+            return bool(self.count() and torch.mps.driver_allocated_memory())
+        return bool(self.ask("is_initialized", False))
+
+    def activate(self, index: int) -> None:
+        torch.empty(1, device=torch.device(self.name, index))
+
+    def synchronize(self, index: int) -> None:
+        wait = getattr(getattr(torch, self.name, None), "synchronize", None)
+        if wait:
+            wait() if self.name == "mps" else wait(index)
+
+
+_runtime = functools.cache(_TorchRuntime)
+
+
+def runtimes() -> Iterator[Runtime]:
+    if torch.backends.mps.is_built():
+        yield _runtime("mps")
+    if getattr(torch.version, "xpu", None):
+        yield _runtime("xpu")
+    if _backend_name:
+        name = _backend_name()
+    else:
+        name = getattr(torch.accelerator.current_accelerator(), "type", "privateuseone")
+    if name not in ("privateuseone", "cuda", "mps", "xpu"):
+        yield _runtime(name)

@@ -1,0 +1,118 @@
+"""The fastest routes for plain tensors. Each declines, with None, whatever needs a closer look."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import dlpack
+
+from ..._buffer import PLAIN_DTYPES
+from ..._interfaces import Shortcut
+from .. import private
+from . import gpu
+
+_PLAIN = frozenset(getattr(torch, name) for name in PLAIN_DTYPES)
+_to_capsule = dlpack.to_dlpack
+from_capsule = private("torch._C:_from_dlpack") or dlpack.from_dlpack
+# Its _current_level says, for the price of a look-up, whether forward-mode AD is on at all.
+_forward_ad = private("torch.autograd.forward_ad")
+_USABLE = hasattr(_forward_ad, "_current_level")
+
+
+def plain_capsule(array: Any) -> Any:
+    return _capsule(array) if array.is_cpu else None
+
+
+def _capsule(x: Any) -> Any:
+    if not (_USABLE and type(x) is Tensor and _forward_ad._current_level < 0):
+        return None
+    try:
+        if (dtype := x.dtype) in _PLAIN and not x.requires_grad and not x.is_neg():
+            pointer = x.data_ptr()  # raises for a tensor that is sparse or has no storage
+            if pointer and not pointer % dtype.itemsize and x.is_contiguous() and not x.is_nested:
+                return _to_capsule(x)
+    except RuntimeError:
+        pass
+    return None
+
+
+def between(source: str, target: str) -> Shortcut | None:
+    route = {
+        ("numpy", "torch"): _from_numpy,
+        ("torch", "numpy"): _to_numpy,
+        ("cupy", "torch"): _from_cupy,
+        ("torch", "cupy"): _to_cupy,
+    }.get((source, target))
+    return route() if route and _USABLE else None
+
+
+def _from_numpy() -> Shortcut:
+    from numpy import ndarray
+
+    from ..numpy.dtypes import PLAIN
+
+    from_numpy = torch.from_numpy
+
+    def shortcut(x: Any, readonly: bool) -> Any:
+        if type(x) is ndarray and x.dtype in PLAIN and x.flags.carray:
+            try:
+                return from_numpy(x)
+            except ValueError:  # an odd stride on an axis of length one
+                pass
+        return None
+
+    return shortcut
+
+
+def _to_numpy() -> Shortcut:
+    def shortcut(x: Any, readonly: bool) -> Any:
+        if type(x) is Tensor and not x.requires_grad and _forward_ad._current_level < 0:
+            try:
+                if x.data_ptr():
+                    return x.numpy()
+            except (TypeError, RuntimeError):  # it refuses all else that it cannot share
+                pass
+        return None
+
+    return shortcut
+
+
+# Between torch and CuPy on one stream, there is nothing to order and a bare capsule will do.
+
+
+def _to_cupy() -> Shortcut:
+    from cupy import from_dlpack
+    from cupy.cuda import get_current_stream
+
+    def shortcut(x: Any, readonly: bool) -> Any:
+        if x.is_cuda and gpu.raw_stream is not None:
+            index = x.get_device()
+            if gpu.raw_stream(index) == get_current_stream(index).ptr:
+                capsule = _capsule(x)
+                return None if capsule is None else from_dlpack(capsule)
+        return None
+
+    return shortcut
+
+
+def _from_cupy() -> Shortcut:
+    from cupy import ndarray
+    from cupy.cuda import get_current_stream
+
+    from ..numpy.dtypes import PLAIN
+
+    def shortcut(x: Any, readonly: bool) -> Any:
+        if type(x) is ndarray and x.dtype in PLAIN and gpu.raw_stream is not None:
+            data = x.data
+            index, pointer = data.device_id, data.ptr
+            plain = pointer and not pointer % x.itemsize and x.flags.c_contiguous
+            if plain and gpu.raw_stream(index) == get_current_stream(index).ptr:
+                try:
+                    return from_capsule(x.__dlpack__(stream=-1))
+                except (BufferError, RuntimeError):  # managed memory
+                    pass
+        return None
+
+    return shortcut

@@ -1,0 +1,85 @@
+"""Which GPUs CUDA would see, asked of NVML, which does not start the CUDA driver."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Gpu(NamedTuple):
+    number: int
+    uuid: str
+    partitioned: bool
+
+
+def _ask(question: Callable[[Any], T]) -> T | None:
+    """The answer, or None if NVML has none. NVML is shut down again, which keeps forks safe."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            return question(pynvml)
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return None
+
+
+@functools.cache
+def gpus() -> list[Gpu] | None:
+    """Every GPU in the machine, or None without NVML."""
+
+    def gpu(nvml: Any, number: int) -> Gpu:
+        handle = nvml.nvmlDeviceGetHandleByIndex(number)
+        try:
+            partitioned = bool(nvml.nvmlDeviceGetMigMode(handle)[0])
+        except nvml.NVMLError:
+            partitioned = False
+        return Gpu(number, nvml.nvmlDeviceGetUUID(handle), partitioned)
+
+    return _ask(lambda nvml: [gpu(nvml, i) for i in range(nvml.nvmlDeviceGetCount())])
+
+
+def visible() -> list[Gpu] | None:
+    """The GPUs that ``CUDA_VISIBLE_DEVICES`` lets through now, or None if NVML cannot tell."""
+    installed, setting = gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if installed is None or "MIG-" in (setting or ""):
+        return None
+    chosen = installed if setting is None else _choose(installed, setting)
+    return None if any(gpu.partitioned for gpu in chosen) else chosen
+
+
+def _choose(installed: list[Gpu], setting: str) -> list[Gpu]:
+    """As CUDA reads the list: it ends at the first bad entry, and a repeat makes it empty."""
+    import re
+
+    chosen: list[Gpu] = []
+    for entry in map(str.strip, setting.split(",")):
+        if number := re.match(r"\+?[0-9]{1,9}", entry):
+            matches = [gpu for gpu in installed if gpu.number == int(number[0])]
+        else:
+            matches = [
+                gpu for gpu in installed if entry[:4] == "GPU-" and gpu.uuid.startswith(entry)
+            ]
+        if len(matches) != 1:
+            break
+        if matches[0] in chosen:
+            return []
+        chosen += matches
+    return chosen
+
+
+def describe(index: int) -> dict[str, object]:
+    def question(nvml: Any) -> dict[str, object]:
+        handle = nvml.nvmlDeviceGetHandleByIndex(shown[index].number)
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+        name = nvml.nvmlDeviceGetName(handle)
+        return {"name": name, "memory_used": memory.used, "memory_total": memory.total}
+
+    shown = visible() or []
+    return (index < len(shown) and _ask(question)) or {}

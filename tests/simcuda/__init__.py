@@ -1,0 +1,1 @@
+"""Simulated GPUs for the real CUDA builds of torch and CuPy. See README.md."""

@@ -1,0 +1,51 @@
+"""The truth about contexts and pointers, asked of the CUDA driver, real or simulated."""
+
+import ctypes
+import functools
+import os
+
+SIMULATED = "SIMCUDA" in os.environ
+#: A GPU other than 0 where there is one, for tests that are worth running on a single GPU too.
+FAR = min(2, int(os.environ.get("DEVCTX_TEST_GPUS", 1)) - 1)
+
+
+@functools.cache
+def _library():
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _ask(function, *before, after=()):
+    answer = ctypes.c_int()
+    return None if getattr(_library(), function)(*before, ctypes.byref(answer), *after) else answer.value
+
+
+def started():
+    return _ask("cuDeviceGetCount") is not None
+
+
+def count():
+    """Starts the driver."""
+    _library().cuInit(0)
+    return _ask("cuDeviceGetCount") or 0
+
+
+def contexts():
+    flags = ctypes.byref(ctypes.c_uint())
+    gpus = range(_ask("cuDeviceGetCount") or 0)
+    return [gpu for gpu in gpus if _ask("cuDevicePrimaryCtxGetState", gpu, flags)]
+
+
+def pointer(array):
+    return array.data_ptr() if hasattr(array, "data_ptr") else array.data.ptr
+
+
+def gpu_of(array):
+    """The GPU that really holds a tensor, a CuPy array or an address; None for the host."""
+    address = ctypes.c_void_p(array if isinstance(array, int) else pointer(array))
+    on_device = _ask("cuPointerGetAttribute", after=(2, address)) == 2
+    return _ask("cuPointerGetAttribute", after=(9, address)) if on_device else None
+
+
+def host_waits():
+    """How often the host has waited for a GPU. Only the simulator counts them."""
+    return _library().sim_host_syncs() if SIMULATED else 0

@@ -1,0 +1,105 @@
+"""A process that imports one test module, and then forks for each of its tests.
+
+Importing the frameworks is slow and starts no driver, so each fork is a fresh, cold process.
+A test that aborts or hangs takes only its own fork down.
+"""
+
+import ast
+import faulthandler
+import importlib.util
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import traceback
+import warnings
+
+from . import ROOT
+
+TIMEOUT = 900
+
+
+class ForkServer:
+    def __init__(self):
+        self.key = self.process = None
+
+    def run(self, module, env, *request):
+        """Run one test, and return what it printed if it failed."""
+        if self.key != (module, env):
+            self.stop()
+            self.key = module, env
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", __name__, module],
+                cwd=ROOT,
+                env=os.environ | env,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+        pickle.dump(request, self.process.stdin)
+        self.process.stdin.flush()
+        return pickle.load(self.process.stdout)
+
+    def stop(self):
+        if self.process:
+            self.process.kill()
+            self.process.communicate()
+        self.key = self.process = None
+
+
+def _import_with_readable_asserts(name):
+    from _pytest.assertion.rewrite import rewrite_asserts
+
+    spec = importlib.util.find_spec(name)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    source = spec.loader.get_data(spec.origin)
+    tree = ast.parse(source)
+    rewrite_asserts(tree, source, spec.origin)
+    exec(compile(tree, spec.origin, "exec"), vars(module))
+    return module
+
+
+def _run_test(test, arguments, env):
+    from devctx import DevctxWarning
+
+    os.environ.update(env)
+    faulthandler.enable()
+    warnings.simplefilter("error", DevctxWarning)
+    swallowed = []
+    sys.unraisablehook = swallowed.append
+    try:
+        test(**arguments)
+        if swallowed:
+            raise swallowed[0].exc_value
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+def _serve(name):
+    import signal
+
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    module = _import_with_readable_asserts(name)
+    while requests.peek(1):
+        function, arguments, env = pickle.load(requests)
+        with tempfile.TemporaryFile("w+", errors="replace") as output:
+            child = os.fork()
+            if not child:
+                signal.alarm(TIMEOUT)
+                for stream in (1, 2):
+                    os.dup2(output.fileno(), stream)
+                status = _run_test(getattr(module, function), arguments, env)
+                sys.stdout.flush()
+                os._exit(status)
+            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            output.seek(0)
+            pickle.dump(status and f"{output.read()}\nexit status {status}", replies)
+            replies.flush()
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

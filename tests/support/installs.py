@@ -1,0 +1,58 @@
+"""Things that are installed or built for a test, outside the environment that runs it."""
+
+import functools
+import shutil
+import subprocess
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..simcuda.build import cached
+from . import ROOT, missing, python
+
+CPU_TORCH = "torch==2.13.0+cpu"
+
+
+def pip_install(source, target, *options, check=True):
+    return python("-m", "pip", "install", "--no-deps", "--target", target, *options, source, check=check)
+
+
+@functools.cache
+def _scratch():
+    return tempfile.TemporaryDirectory(prefix="devctx-tests-")
+
+
+@functools.cache
+def custom_cpu():
+    """The tutorial's plug-in, installed with pip."""
+    scratch = Path(_scratch().name)
+    source = shutil.copytree(ROOT / "examples" / "custom_cpu", scratch / "source")
+    pip_install(source, scratch / "custom_cpu", "--no-build-isolation")
+    return {"PYTHONPATH": str(scratch / "custom_cpu")}
+
+
+@functools.cache
+def cpu_only_torch():
+    def install(target):
+        if pip_install(CPU_TORCH, target, check=False).returncode:
+            missing(f"pip finds no {CPU_TORCH}; add PyTorch's CPU index to PIP_EXTRA_INDEX_URL")
+
+    return {"PYTHONPATH": str(cached("cpu-torch", install, CPU_TORCH.encode()))}
+
+
+@functools.cache
+def paddle_fakedev():
+    """Two custom devices for Paddle, which log to stderr when they are initialised."""
+    if not (shutil.which("g++") and find_spec("paddle")):
+        missing("Paddle's fake devices need Paddle and g++")
+    folder = Path(_scratch().name, "fakedev")
+    folder.mkdir()
+    include = Path(find_spec("paddle").origin).with_name("include")
+    source = Path(__file__).with_name("paddle_fakedev.cc")
+    flags = ["-std=c++17", "-shared", "-fPIC", "-w", f"-I{include}"]
+    subprocess.run(["g++", *flags, source, "-o", folder / "libfakedev.so"], check=True)
+    return {"CUSTOM_DEVICE_ROOT": str(folder), "FAKEDEV_TRACE": "1"}
+
+
+def public_only():
+    return {"DEVCTX_PUBLIC_ONLY": "1"}
