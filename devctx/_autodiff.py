@@ -25,7 +25,8 @@ class Spec(NamedTuple):
 
     @classmethod
     def of(cls, array: Any) -> Spec:
-        return cls(tuple(array.shape), str(array.dtype).rpartition(".")[2])
+        name = getattr(array.dtype, "name", None) or str(array.dtype).rpartition(".")[2]
+        return cls(tuple(array.shape), name.lower())
 
     @property
     def differentiable(self) -> bool:

@@ -8,6 +8,7 @@ from . import _registry
 from ._errors import DeviceUnavailableError, InvalidDeviceError, shorten, warn
 from ._interfaces import ANY, CPU, Framework, Location, Runtime
 from ._spelling import parse, spell
+from .runtimes import cuda
 
 # The first belongs to torchrun, which may itself run under one of the other two.
 _RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
@@ -90,7 +91,8 @@ def _usable(kind: str) -> bool:
     imported = {each.name: each for each in _registry.loaded()}
     if any(kind in each.kinds and not each.lacks(kind) for each in imported.values()):
         return True
-    return any(name not in imported for name in _built_for(kind))
+    builds = [(name, _registry.build(name)) for name in _built_for(kind) if name not in imported]
+    return any(kind != "cuda" or not cuda.too_new(name, b and b.cuda) for name, b in builds)
 
 
 def _auto() -> Location:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -161,7 +163,8 @@ def convert(x: Any, source: Framework, options: Options) -> Any:
         return target.upload(_host_buffer(x, source), where)
     if not _on_host(where) and _reaches(target, origin):
         return target.copy(_share_on_device(x, source, target, origin, None, True), where)
-    buffer = source.download(x)
+    with _selected(origin):
+        buffer = source.download(x)
     if not _on_host(where):
         return target.upload(buffer, where)
     return _wrap_on_host(buffer, target, where, None, readonly)
@@ -261,9 +264,7 @@ def _wrap_on_host(
 def _share_on_device(
     x: Any, source: Framework, target: Framework, where: Location, copy: bool | None, readonly: bool
 ) -> Any:
-    # Producers export from the current device only, and this one has a context already.
-    undo = _registry.runtimes[where.kind].select(where.index)
-    try:
+    with _selected(where):
         stream = target.stream(where)
         try:
             buffer = source.export(x, stream)
@@ -273,6 +274,14 @@ def _share_on_device(
             x = source.normalize(x)
             return target.wrap((source_of(x) or source).export(x, stream), where)
         return target.copy(result, where) if _must_copy(buffer, target, copy, readonly) else result
+
+
+@contextmanager
+def _selected(where: Location) -> Iterator[None]:
+    """Producers export from the current device only. An array's own has a context already."""
+    undo = _registry.runtimes[where.kind].select(where.index)
+    try:
+        yield
     finally:
         if undo:
             undo()

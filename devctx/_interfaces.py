@@ -23,6 +23,15 @@ Step = Callable[[], "Undo | None"]
 Shortcut = Callable[[Any, bool], Any]
 
 
+class Resume(NamedTuple):
+    """An `Undo` may return one, for state that the block's body set up and still needs.
+
+    It is called once the block is entered again after a suspension, or at once if it has ended.
+    """
+
+    again: Callable[[], object]
+
+
 class Location(NamedTuple):
     """A device as plug-ins see it: a runtime's kind and an index."""
 

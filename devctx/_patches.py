@@ -51,7 +51,9 @@ class _Patch:
         if not callable(function):  # a property
             self.stand_in = property(self.wrap(function.__get__))
             return
-        self.stand_in = functools.wraps(function)(self.wrap(function))
+        self.stand_in = self.wrap(function)
+        if not isinstance(function, type):
+            functools.update_wrapper(self.stand_in, function)
         if self.name == "__new__":
             self.stand_in = staticmethod(self.stand_in)
 

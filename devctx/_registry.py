@@ -47,6 +47,7 @@ listeners: list[Callable[[Framework | None], None]] = []
 
 _lock = threading.RLock()
 _watched: set[str] = set()
+_hooked: set[str] = set()
 _broken: set[str] = set()
 _owners: dict[type, Framework | None] = {}
 _eager: list[tuple[Any, str]] = []
@@ -165,8 +166,11 @@ def runtime(name: str) -> Runtime | None:
 def loaded() -> list[Framework]:
     """The frameworks that the program has imported."""
     for name, entry in known().items():
-        if name not in frameworks and sys.modules.get(entry.module):
-            _load_or_warn(name)
+        module = sys.modules.get(entry.module)
+        if module and name not in frameworks:
+            half_done = getattr(module.__spec__, "_initializing", False)
+            if not (half_done and name in _hooked):  # or else its hook is about to load it
+                _load_or_warn(name)
     return list(frameworks.values())
 
 
@@ -178,6 +182,7 @@ def watch() -> list[Framework]:
             if not sys.modules.get(entry.module):
                 import wrapt
 
+                _hooked.add(name)
                 hook = functools.partial(_load_or_warn, name)
                 wrapt.register_post_import_hook(hook, entry.module)
     return loaded()

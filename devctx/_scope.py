@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from . import _plan
 from ._errors import DevctxError, warn
-from ._interfaces import Step, Undo
+from ._interfaces import Resume, Step, Undo
 from ._plan import Plan
 
 #: Who opened the block, its plan, the asyncio task that holds it if any, and how to undo it.
@@ -59,18 +59,28 @@ def revert(undos: list[Undo]) -> None:
     """Undo in reverse, to the end even if one fails."""
     try:
         while undos:
-            undos.pop()()
+            if type(result := undos.pop()()) is Resume:
+                result.again()
     except BaseException:
         revert(undos)
         raise
 
 
 def unwind(depth: int) -> list[Frame]:
-    """Leave the blocks above ``depth``, and return them for `rewind`."""
+    """Leave the blocks above ``depth``, and return them, with their `Resume`s, for `rewind`."""
     frames = thread.frames
-    left = frames[depth:]
-    del frames[depth:]
-    revert([undo for frame in left for undo in frame[3]])
+    left: list[Frame] = []
+    while len(frames) > depth:
+        opener, plan, task, undos = frames.pop()
+        left.insert(0, (opener, plan, task, []))
+        try:
+            while undos:
+                if type(result := undos.pop()()) is Resume:
+                    left[0][3].append(result.again)
+        except BaseException:
+            revert(undos)
+            unwind(depth)
+            raise
     return left
 
 
@@ -78,9 +88,10 @@ def rewind(left: list[Frame]) -> None:
     """Enter blocks again, all or none."""
     frames, depth = thread.frames, len(thread.frames)
     try:
-        for opener, plan, task, _ in left:
+        for opener, plan, task, resumes in left:
             plan = refreshed(plan)
             frames.append((opener, plan, task, apply(plan.steps)))
+            revert(resumes)
     except BaseException:
         unwind(depth)
         raise
@@ -113,10 +124,11 @@ def leave(opener: object) -> None:
             "it; for a generator that moves between threads, use the device as a decorator."
         )
     depth = ([each for each in own if frames[each][2] is task] or own)[-1]
-    above = unwind(depth)[1:]
-    while above and above[0][0] is UNSCOPED:
-        del above[0]
-    rewind(above)
+    left = unwind(depth)
+    revert(left.pop(0)[3])
+    while left and left[0][0] is UNSCOPED:
+        revert(left.pop(0)[3])
+    rewind(left)
 
 
 def set_unscoped(plan: Plan) -> None:
@@ -131,3 +143,5 @@ def set_unscoped(plan: Plan) -> None:
     except BaseException:
         rewind(replaced)
         raise
+    for frame in replaced:
+        revert(frame[3])

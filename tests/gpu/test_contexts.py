@@ -45,6 +45,7 @@ USES = """
 torch.cuda.Stream().device.index; torch.Stream("cuda").device.index
 torch.cuda.current_stream().device.index; torch.cuda.default_stream().device.index
 torch.accelerator.current_stream().device.index; torch.cuda.current_stream().record_event().device.index
+torch.Stream().device.index; torch.Event().record(); torch.cuda.Event().record()
 torch.cuda.synchronize(); torch.cuda.mem_get_info(); torch.accelerator.synchronize()
 torch.from_numpy(HOST).pin_memory(); torch.empty(3, device="cpu", pin_memory=True)
 cupy.cuda.Stream().device_id; Stream().device_id; cupy.cuda.Event(); Event().record()
@@ -108,7 +109,7 @@ def test_the_first_stream_event_or_wait_is_on_the_blocks_gpu(first):
     with devctx.device(driver.FAR):
         result = eval(first)
     assert driver.contexts() == [driver.FAR]
-    assert result == driver.FAR or not isinstance(result, int)
+    assert not isinstance(result, int) or result == driver.FAR
 
 
 @pytest.mark.parametrize("query", listed(QUERIES))

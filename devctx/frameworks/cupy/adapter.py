@@ -74,7 +74,7 @@ class Adapter(Framework):
 
     def copy(self, array: Any, where: Location) -> Any:
         origin = array.data.device_id
-        if origin == where.index or ROCM:
+        if ROCM or (origin == where.index and not array.flags.c_contiguous):
             with deferral.visiting(where.index):
                 return _retyped(_bits(array).copy(order="K"), array)
         with deferral.visiting(origin):

@@ -72,7 +72,7 @@ def patches() -> Patches:
         (cuda.Device, "use", _use),
         *deferral.guard_hooks(cuda.Device, "id"),
     ]
-    for module in (runtime, cuda.runtime):
+    for module in {runtime, cuda.runtime}:  # one module or two, by release
         table += [
             (module, _RUNTIME_USERS, settle_first),
             (module, "getDevice", _answer(int)),

@@ -16,7 +16,11 @@ def _malloc(size: int, gpu: int) -> int:
     for last_try in (False, True):
         try:
             return int(torch.cuda.caching_allocator_alloc(size, gpu, stream))
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            # torch asks the driver and NVML for the details of its error, and that can fail too.
+            full = isinstance(error, torch.OutOfMemoryError) or torch.cuda.mem_get_info(gpu)[0] < size
+            if not full:
+                raise
             if not last_try:  # arrays from before the block may have been freed since
                 cupy.get_default_memory_pool().free_all_blocks()
     raise cupy.cuda.memory.OutOfMemoryError(size, torch.cuda.memory_reserved(gpu))

@@ -13,7 +13,7 @@ from ..._errors import DeviceUnavailableError, ExchangeError
 from ..._interfaces import ANY, CPU, Framework, Location, Shortcut, Step, Stream
 from ...runtimes import cuda
 from .. import private
-from ..numpy import dtypes
+from ..numpy import capsules, dtypes
 from . import build, default_device
 
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ class Adapter(Framework):
         return Stream(where.index, self.native(where).get_stream_for_external_ready_events())
 
     def shortcut(self, source: str, target: str) -> Shortcut | None:
-        return _to_numpy if target == "numpy" else None
+        return _to_numpy if target == "numpy" and _to_capsule else None
 
     def plain_capsule(self, array: Any) -> Any:
         return _to_capsule(array, stream=None) if _to_capsule and _is_plain(array) else None
@@ -174,5 +174,6 @@ def _is_plain(array: Any) -> bool:
 def _to_numpy(array: Any, readonly: bool) -> Any:
     if not _is_plain(array):
         return None
-    view = numpy.asarray(array)
-    return view if isinstance(view.base, memoryview) else None  # or else it is a copy
+    view = capsules.to_numpy(_to_capsule(array, stream=None))
+    view.setflags(write=False)
+    return view

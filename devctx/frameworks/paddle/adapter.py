@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-import numpy
 import paddle
 
 from ..._buffer import PLAIN_DTYPES, Buffer
@@ -13,6 +12,7 @@ from ..._errors import ExchangeError
 from ..._interfaces import CPU, Framework, Location, Runtime, Shortcut, Step, Stream
 from ...runtimes.cuda import deferral
 from .. import private
+from ..numpy import capsules
 from . import place
 from .runtime import runtimes
 
@@ -24,6 +24,9 @@ _NO_KERNELS = frozenset((paddle.uint16, paddle.uint32, paddle.uint64))
 _to_capsule = private("paddle.base.core:DenseTensor._to_dlpack")
 _to_versioned = private("paddle.base.core:DenseTensor._to_dlpack_versioned")
 _from_capsule = private("paddle.base.core:from_dlpack")
+_share = private("paddle.base.core:DenseTensor._share_data_with")
+_empty = private("paddle._C_ops:empty")
+_HOST = paddle.CPUPlace()
 
 
 class Adapter(Framework):
@@ -82,7 +85,7 @@ class Adapter(Framework):
         if not hasattr(paddle, buffer.dtype):
             raise self.lack_of(buffer.dtype)
         buffer.require()
-        return paddle.from_dlpack(buffer.__dlpack__())
+        return (_on_host if where.kind == "cpu" else paddle.from_dlpack)(buffer.__dlpack__())
 
     def copy(self, array: Any, where: Location) -> Any:
         origin = self.locate(array)
@@ -107,7 +110,7 @@ class Adapter(Framework):
         return _to_capsule(array.get_tensor()) if _to_capsule and _is_plain(array) else None
 
     def from_plain_capsule(self, capsule: Any) -> Any:
-        return paddle.from_dlpack(capsule) if paddle.in_dynamic_mode() else None
+        return _on_host(capsule) if paddle.in_dynamic_mode() else None
 
     @functools.cache  # noqa: B019
     def autodiff(self) -> Autodiff:
@@ -134,19 +137,15 @@ def _is_plain(x: Any) -> bool:
     return bool(pointer and not pointer % 8 and not x.is_dist() and x.place.is_cpu_place())
 
 
-class _Versioned:
-    """NumPy takes a producer, not a capsule, and makes an unversioned one's array read-only."""
-
-    __slots__ = ("tensor",)
-    tensor: Any
-
-    def __dlpack__(self, dl_device: None = None, copy: None = None, max_version: Any = None) -> Any:
-        return _to_versioned(self.tensor)
+def _on_host(capsule: Any) -> Any:
+    """``paddle.from_dlpack`` takes twice as long, and leaks 80 bytes a call in Paddle 3.3."""
+    if not (_from_capsule and _share and _empty):
+        return paddle.from_dlpack(capsule)
+    tensor = _empty([0], paddle.float32, _HOST)
+    _share(tensor.get_tensor(), _from_capsule(capsule))
+    return tensor
 
 
 def _to_numpy(array: Any, readonly: bool) -> Any:
-    if not _is_plain(array):
-        return None
-    producer = _Versioned()
-    producer.tensor = array.get_tensor()
-    return numpy.from_dlpack(producer)
+    # Versioned, or NumPy would make the result read-only.
+    return capsules.to_numpy(_to_versioned(array.get_tensor())) if _is_plain(array) else None

@@ -1,20 +1,21 @@
 """torch's default device: at most one function mode in a thread, at any depth of blocks.
 
-torch keeps a single ``DeviceContext`` at the bottom of its mode stack. Ours is a subclass that
-takes that place, so ``torch.device`` blocks, ``set_default_device``, ``get_default_device`` and
-``torch.compile`` treat it as their own. For the CPU, the place is left empty.
+A block hides every ``DeviceContext`` on torch's mode stack, and puts its own at the bottom, or
+none for the CPU. Being a subclass, it is understood by ``get_default_device``,
+``set_default_device``, checkpointing and ``torch.compile``.
 """
 
 from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ..._interfaces import Step, Undo
+from ..._interfaces import Resume, Step, Undo
 from ...runtimes.cuda import deferral
 from .. import private
 from . import gpu
@@ -30,7 +31,6 @@ _PRIVATE = (
 _DeviceContext, _constructors, _default, _depth, _push, _pop = _PRIVATE
 _USABLE = all(_PRIVATE)
 
-# Plain sets: a frozenset here silently turns torch.compile off.
 _FACTORIES = _constructors() if _USABLE else set()
 _WATCHED = _FACTORIES | gpu.MOVES
 _SEEDS = {torch.empty, torch.as_tensor}
@@ -51,49 +51,63 @@ class _Mode(_DeviceContext if _USABLE else object):  # type: ignore[misc]
         return self.named
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():
+            # The compiler can trace only torch's own set, and guards on a device with an index.
+            kwargs = kwargs or {}
+            if func in _constructors() and kwargs.get("device") is None:
+                generator = kwargs.get("generator")
+                kwargs["device"] = self.named if generator is None else generator.device
+            return func(*args, **kwargs)
         if not kwargs:
             if func not in _WATCHED:
                 return func(*args)
             kwargs = {}
-        compiling = is_dynamo_compiling()
         if func in _FACTORIES and kwargs.get("device") is None:
             if kwargs.get("generator") is not None:
                 kwargs["device"] = kwargs["generator"].device
-            elif compiling:
-                kwargs["device"] = self.named  # with its index, for compiled code to guard on
             # A DataLoader draws its seeds and weights for generators that are on the CPU.
             elif func not in _SEEDS or sys._getframe(1).f_globals.get("__name__") not in _SAMPLING:
                 kwargs["device"] = self.default
-        if not compiling and deferral.claims:
+        if deferral.claims:
             gpu.before_call(func, args, kwargs)
         return func(*args, **kwargs)
 
 
-def _swap(mode: Any) -> Any:
-    """Put a mode, or None, in the device context's place, and return what was there."""
-    earlier, others = None, []
-    for _ in range(_depth()):
-        top = _pop()
-        if isinstance(top, _DeviceContext):
-            earlier = top
-        else:
-            others.append(top)
-    if mode is not None:
-        _push(mode)
-    while others:
-        _push(others.pop())
-    return earlier
+def _take_all() -> list[Any]:
+    """Empty the mode stack, and return it from the bottom up."""
+    return [_pop() for _ in range(_depth())][::-1]
 
 
-def _restore(mode: Any = None, default: Any = None) -> None:
-    if _depth():
-        if getattr(_default, "device_context", None) is not None:
-            torch.set_default_device(None)  # one that was set inside the block
-        _swap(mode)
-    elif mode is not None:
+def _push_all(modes: Iterable[Any]) -> None:
+    for mode in modes:
         _push(mode)
-    if default is not None:
-        _default.device_context = default
+
+
+def _restore(hidden: Sequence[tuple[int, Any]] = (), default: Any = None) -> Resume | None:
+    if not (_depth() or hidden):
+        return None
+    set_inside, _default.device_context = getattr(_default, "device_context", None), default
+    modes, still_open = [], []
+    for mode in _take_all():
+        if not isinstance(mode, _DeviceContext):
+            modes.append(mode)
+        elif mode is set_inside:
+            torch.utils._device.CURRENT_DEVICE = mode.old_device
+        elif type(mode) is not _Mode:
+            still_open.append(mode)  # the user's own `with`, held across a yield
+    for position, mode in hidden:
+        modes.insert(position, mode)
+    _push_all(modes)
+    return Resume(functools.partial(_push_all, still_open)) if still_open else None
+
+
+def _pop_own() -> Resume | None:
+    """`_restore`, for the common case of a stack that was empty and is as the block left it."""
+    if _depth() == 1:
+        if type(mode := _pop()) is _Mode:
+            return None
+        _push(mode)
+    return _restore()
 
 
 @functools.cache
@@ -104,12 +118,17 @@ def step(device: Any) -> Step:
 
     def enter() -> Undo:
         if not _depth():
-            if mode is not None:
-                _push(mode)
-            return _restore
-        # Hidden meanwhile, or set_default_device would take our mode for the one it had set.
+            if mode is None:
+                return _restore
+            _push(mode)
+            return _pop_own
+        # Hidden too, or set_default_device would take our mode for the one that it had set.
         default, _default.device_context = getattr(_default, "device_context", None), None
-        return functools.partial(_restore, _swap(mode), default)
+        modes = _take_all()
+        hidden = [pair for pair in enumerate(modes) if isinstance(pair[1], _DeviceContext)]
+        _push_all([mode] if mode else [])
+        _push_all(each for each in modes if not isinstance(each, _DeviceContext))
+        return functools.partial(_restore, hidden, default)
 
     return enter
 
@@ -124,6 +143,7 @@ def current() -> Any:
     """The default device. For one without an index, ``get_default_device`` would allocate."""
     if not _USABLE:
         return torch.get_default_device()
-    mode = _swap(None)
-    _swap(mode)
-    return torch.device("cpu") if mode is None else mode.device
+    modes = _take_all()
+    _push_all(modes)
+    devices = [mode.device for mode in modes if isinstance(mode, _DeviceContext)]
+    return devices[-1] if devices else torch.device("cpu")

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +38,7 @@ class Client(client.Client):
         self.up = False
         if _defer and not self.rocm:
             with contextlib.suppress(AttributeError):
-                self.patches = _patches()
+                self.patches = _Patches()
 
     def started(self) -> bool:
         self.up = torch.cuda.is_initialized()
@@ -92,33 +91,69 @@ class Client(client.Client):
         torch.cuda.synchronize(index)
 
 
-def _patches() -> Patches:
-    cuda = torch.cuda
-    asking = "_accelerator_getDeviceIndex _accelerator_getStream _accelerator_synchronizeDevice"
-    return Patches(
-        [
-            (cuda, "_lazy_init", _start_first),
-            (torch._C, asking, _start_first),
-            (cuda.Stream, "__new__", _before_new_stream),
-            (torch._C, "_cuda_setDevice _accelerator_setDeviceIndex", deferral.switch_first),
-            *deferral.guard_hooks(cuda.device, "idx"),
-            *deferral.guard_hooks(cuda._DeviceGuard, "idx"),
-            *deferral.guard_hooks(torch.accelerator.device_index, "idx"),
-        ]
-    )
+class _Patches(Patches):
+    def __init__(self) -> None:
+        cuda = torch.cuda
+        asking = "_accelerator_getDeviceIndex _accelerator_getStream _accelerator_synchronizeDevice"
+        self.start = cuda._lazy_init
+        self.until_started = Patches([(torch, "Stream", self.stream_class)])
+        super().__init__(
+            [
+                (cuda, "_lazy_init", self.start_first),
+                (torch._C, asking, self.start_first),
+                (torch.Event, "record wait", self.start_first),
+                (cuda.Stream, "__new__", _before_new_stream),
+                (torch._C, "_cuda_setDevice _accelerator_setDeviceIndex", deferral.switch_first),
+                *deferral.guard_hooks(cuda.device, "idx"),
+                *deferral.guard_hooks(cuda._DeviceGuard, "idx"),
+                *deferral.guard_hooks(torch.accelerator.device_index, "idx"),
+            ]
+        )
 
+    def install(self) -> None:
+        super().install()
+        if not torch.cuda.is_initialized():
+            self.until_started.install()
 
-def _start_first(original: Callable[..., Any]) -> Callable[..., Any]:
-    def hook(*args: Any) -> Any:
+    def remove(self) -> None:
+        super().remove()
+        self.until_started.remove()
+
+    def prepare(self) -> None:
         if deferral.waiting():
             if driver.current() is None:
                 deferral.settle()
-            _lazy_init()
+            self.start()
             deferral.tell()
-        return original(*args)
+            self.until_started.remove()
 
-    _lazy_init = inspect.unwrap(torch.cuda._lazy_init)
-    return hook
+    def start_first(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            self.prepare()
+            return original(*args, **kwargs)
+
+        return hook
+
+    def stream_class(self, original: type) -> type:
+        """``torch.Stream`` never starts CUDA, and its constructor is C: a look-alike does it."""
+        prepare = self.prepare
+
+        class Alike(type):
+            def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+                if cls is not stand_in:
+                    return super().__call__(*args, **kwargs)
+                if "cpu" not in map(str, (*args[:1], kwargs.get("device"))):
+                    prepare()
+                return original(*args, **kwargs)
+
+            def __subclasscheck__(cls, other: type) -> bool:
+                return type.__subclasscheck__(original if cls is stand_in else cls, other)
+
+            def __instancecheck__(cls, other: object) -> bool:
+                return issubclass(type(other), cls)
+
+        stand_in = Alike("Stream", (original,), {"__module__": "torch"})
+        return stand_in
 
 
 def _before_new_stream(original: Callable[..., Any]) -> Callable[..., Any]:

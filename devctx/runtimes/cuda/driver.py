@@ -128,7 +128,7 @@ def order(first: Stream, then: Stream) -> None:
 
 
 def copy_between(target: int, to: Stream, source: int, from_: Stream, size: int) -> None:
-    """Copy from one GPU to another, in order with both streams, touching no third GPU."""
+    """Copy within a GPU or to another, in order with both streams, touching no third GPU."""
     if size:
         order(from_, to)
         ends = (target, _context(to.gpu), source, _context(from_.gpu))

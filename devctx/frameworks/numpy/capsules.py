@@ -1,0 +1,21 @@
+"""NumPy takes a DLPack producer, and not the bare capsule that the fast paths have."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy import from_dlpack
+
+
+class _Producer:
+    __slots__ = ("capsule",)
+    capsule: Any
+
+    def __dlpack__(self, dl_device: None = None, copy: None = None, max_version: Any = None) -> Any:
+        return self.capsule
+
+
+def to_numpy(capsule: Any) -> Any:
+    producer = _Producer()
+    producer.capsule = capsule
+    return from_dlpack(producer)

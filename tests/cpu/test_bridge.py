@@ -1,0 +1,380 @@
+"""`bridge` between every caller and callee on the host."""
+
+import copy
+import gc
+import itertools
+import pickle
+import weakref
+
+import numpy
+import pytest
+from numpy.testing import assert_allclose
+
+import devctx
+from devctx import DevctxError, bridge
+
+from ..support import need
+from ..support.arrays import address, framework_of, make, read, sample
+
+torch, jax, paddle = need("torch"), need("jax"), need("paddle")
+jnp = jax.numpy
+XP = {"torch": torch, "jax": jnp, "paddle": paddle, "numpy": numpy}
+PAIRS = [(a, b) for a, b in itertools.product(["torch", "jax", "paddle"], XP) if a != b]
+X = numpy.array([0.5, -1.0, 2.0], "f")
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+
+
+def gradients(caller, loss, *values):
+    """The gradient of ``loss`` for each of the values, by the caller's own autodiff."""
+    arrays = [make(caller, value.copy()) for value in values]
+    if caller == "jax":
+        return list(map(read, jax.grad(loss, range(len(arrays)))(*arrays)))
+    for array in arrays:
+        array.requires_grad_() if caller == "torch" else setattr(array, "stop_gradient", False)
+    loss(*arrays).backward()
+    return [0 * v if x.grad is None else read(x.grad) for x, v in zip(arrays, values, strict=True)]
+
+
+def square(callee, **options):
+    backward = (lambda grad, x: 2 * x * grad) if callee == "numpy" else None
+    return bridge(lambda x: x * x, callee, **{"backward": backward} | options)
+
+
+@pytest.mark.parametrize(("caller", "callee"), PAIRS)
+def test_several_inputs_and_outputs_of_every_sort(caller, callee):
+    def fn(x, index, y, unused, power, *, label):
+        assert (framework_of(x), framework_of(index), power, label) == (callee, callee, 3, "text")
+        return {"picked": x[index] ** power, "pair": ((x * y).sum(), x + y), "best": x.argmax()}
+
+    def backward(grad, x, index, y, unused, power, *, label):
+        assert grad["best"] is None and not grad["pair"][1].any()
+        for_x = grad["pair"][0] * y
+        numpy.add.at(for_x, index, grad["picked"] * power * x[index] ** (power - 1))
+        return for_x, None, grad["pair"][0] * x, None, None
+
+    bridged = bridge(fn, callee, backward=backward if callee == "numpy" else None)
+
+    def loss(x, y, unused):
+        out = bridged(x, make(caller, numpy.array([2, 0])), y, unused, 3, label="text")
+        assert int(out["best"]) == 2
+        return out["picked"].sum() + 10 * out["pair"][0]
+
+    for_x, for_y, for_unused = gradients(caller, loss, X, X + 1, X)
+    assert_allclose(for_x, 3 * X**2 * [1, 0, 1] + 10 * (X + 1))
+    assert_allclose(for_y, 10 * X)
+    assert not for_unused.any()
+
+
+@pytest.mark.parametrize(("caller", "callee"), PAIRS)
+def test_complex_gradients_follow_the_callers_convention(caller, callee):
+    z = numpy.array([1 + 2j, -0.5j], "F")
+    backward = (lambda grad, z: grad * (2 * z).conj()) if callee == "numpy" else None
+    xp = XP[caller]
+
+    def through(fn):
+        return gradients(caller, lambda z: (xp.real(fn(z)) + 3 * xp.imag(fn(z))).sum(), z)
+
+    assert_allclose(through(square(callee, backward=backward)), through(lambda z: z * z))
+
+
+@pytest.mark.parametrize(("caller", "callee"), [pair for pair in PAIRS if pair[1] != "jax"])
+def test_the_callee_cannot_corrupt_an_input(caller, callee):
+    def fn(x):
+        x[:] = x * 2
+        return x * 1
+
+    bridged = bridge(fn, callee, backward=(lambda g, x: 2 * g) if callee == "numpy" else None)
+
+    def loss(x):
+        if callee == "numpy":
+            with pytest.raises(ValueError, match="read-only"):
+                bridged(x)
+            return (x * x + 2 * x).sum()
+        return (x * x + bridged(x)).sum()
+
+    assert_allclose(gradients(caller, loss, X)[0], 2 * X + 2)
+
+
+@pytest.mark.parametrize("readonly", [False, True])
+@pytest.mark.parametrize(("caller", "callee"), [pair for pair in PAIRS if pair[0] != "jax"])
+def test_outputs_alias_neither_an_input_nor_each_other(caller, callee, readonly):
+    def fn(x):
+        y = x + 1
+        return x, x[1:], y, y
+
+    x = make(caller, sample("float32", (16,)))
+    outputs = bridge(fn, callee, readonly=readonly)(x)
+    for position, output in enumerate(outputs):
+        output[:] = -position - 1
+    assert_allclose(read(x), sample("float32", (16,)))
+    assert [read(y)[0] for y in outputs] == [-1, -2, -3, -4]
+
+
+@pytest.mark.parametrize("callee", ["jax", "paddle"])
+def test_writing_to_an_output_does_not_corrupt_the_gradient(callee):
+    exp = bridge(XP[callee].exp, callee)
+    assert_allclose(gradients("torch", lambda x: exp(x).mul_(2).sum(), X)[0], 2 * numpy.exp(X), 1e-6)
+
+
+@pytest.mark.parametrize("caller", ["torch", "paddle"])
+def test_an_input_changed_before_the_backward_pass_is_an_error(caller):
+    def loss(x):
+        h = x * 1
+        y = square("numpy")(h)
+        h.add_(h)
+        return y.sum()
+
+    with pytest.raises(Exception, match=r"in.?place"):
+        gradients(caller, loss, X)
+
+
+@pytest.mark.parametrize("callee", ["numpy", "jax", "paddle"])
+def test_memory_is_shared_where_that_is_safe(callee):
+    seen = []
+
+    def fn(x):
+        seen.extend([x, x + 1])
+        return seen[-1]
+
+    x = torch.from_numpy(sample("float32"))
+    y = bridge(fn, callee, readonly=callee == "paddle")(x)
+    assert address(seen[0]) == x.data_ptr()
+    assert (address(seen[1]) == y.data_ptr()) == (callee != "jax")
+
+
+@pytest.mark.parametrize("caller", ["torch", "jax"])
+def test_a_random_callee_runs_once_in_eager_code(caller):
+    dropped = []
+
+    def fn(x):
+        dropped.append(paddle.rand([3]))
+        return x * dropped[-1]
+
+    (grad,) = gradients(caller, lambda x: bridge(fn, "paddle")(x).sum(), X)
+    assert len(dropped) == 1
+    assert_allclose(grad, read(dropped[0]))
+
+
+def test_the_callees_graph_is_freed_with_torchs():
+    values = sample("float32")
+    alive = weakref.ref(values.base)
+    constant = [devctx.to(values, "jax")]
+    loss = bridge(lambda x: x * constant.pop(), "jax")(torch.ones(4, 6, requires_grad=True)).sum()
+    del values
+    gc.collect()
+    assert alive() is not None
+    loss.backward()
+    gc.collect(), gc.collect()
+    assert alive() is None
+
+
+def test_integers_are_narrowed_for_jax_only_when_nothing_is_lost():
+    double = bridge(lambda n: n * 2, "jax")
+    assert double(torch.tensor([3])).tolist() == [6]
+    with pytest.raises(devctx.ExchangeError, match="jax_enable_x64"):
+        double(torch.tensor([2**40 + 1]))
+    with pytest.raises(devctx.ExchangeError, match="jax_enable_x64"):
+        double(torch.ones(1, dtype=torch.float64))
+
+
+def test_calls_that_need_no_bridge_or_no_gradient():
+    x = torch.ones(2, requires_grad=True)
+    assert square("torch")(x).grad_fn.name() == "MulBackward0"
+    square("torch", backward=lambda g, x: 7 * g)(x).sum().backward()
+    assert x.grad.tolist() == [7, 7]
+    assert type(square("torch")(X)) is numpy.ndarray
+    with torch.no_grad():
+        assert not square("jax")(x).requires_grad
+    with torch.inference_mode():
+        assert square("paddle")(torch.ones(1)).tolist() == [1]
+    assert bridge(lambda x, c: x * c, "jax")(x, X[:2]).tolist() == [0.5, -1]
+
+
+def test_a_bridge_can_be_copied_and_pickled():
+    bridged = bridge(numpy.negative, "numpy")
+    for twin in (copy.deepcopy(bridged), pickle.loads(pickle.dumps(bridged))):
+        assert twin(torch.ones(1)).tolist() == [-1]
+
+
+def jax_fn(x, scale):
+    return jnp.tanh(x) * scale, x.argmax()
+
+
+TRANSFORMS = {
+    "grad": jax.grad,
+    "vmap": jax.vmap,
+    "vmap grad": lambda f: jax.vmap(jax.grad(f)),
+    "grad vmap": lambda f: jax.grad(lambda x: jax.vmap(f)(x).sum()),
+    "jacrev": lambda f: jax.jacrev(lambda x: jnp.stack([f(x), 2 * f(x)])),
+    "jit": jax.jit,
+    "jit grad": lambda f: jax.jit(jax.grad(f)),
+    "grad jit": lambda f: jax.grad(jax.jit(f)),
+    "jit vmap grad": lambda f: jax.jit(jax.vmap(jax.grad(f))),
+    "jit scan grad": lambda f: jax.grad(lambda x: jax.lax.scan(lambda c, r: (c + f(r), 0), 0.0, x)[0]),
+}
+
+
+@pytest.mark.parametrize("callee", ["torch", "paddle"])
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_under_jaxs_transforms(name, callee):
+    def fn(x, scale):
+        return XP[callee].tanh(x) * scale, x.argmax()
+
+    bridged = bridge(fn, callee, out_like=jax_fn if "jit" in name else None)
+
+    def through(fn):
+        return TRANSFORMS[name](lambda x: fn(x, 2.0)[0].sum() + fn(x, 2.0)[1])(jnp.stack([X, -X]))
+
+    assert_allclose(through(bridged), through(jax_fn), rtol=1e-5)
+
+
+def test_the_callee_is_on_the_device_again_in_jaxs_thread():
+    seen = []
+    bridged = bridge(lambda x: seen.append(torch.ones(1).device) or x, "torch", out_like=lambda x: x)
+    with devctx.device("meta"):
+        jax.jit(bridged)(jnp.ones(2)).block_until_ready()
+    assert seen == [torch.device("cpu")]
+
+
+def test_jit_without_out_like_says_so():
+    with pytest.raises(DevctxError, match="needs out_like"):
+        jax.jit(square("torch"))(jnp.ones(2))
+
+
+def compiled(function, **options):
+    return torch.compile(lambda *args: function(*args), **{"backend": "aot_eager"} | options)
+
+
+def dual(f, x):
+    with torch.autograd.forward_ad.dual_level():
+        return f(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()))
+
+
+def twice(f, x):
+    (grad,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
+    (grad.sum() + x.sum()).backward()
+
+
+TORCH_MODES = {
+    "dual": dual,
+    "jvp": lambda f, x: torch.func.jvp(f, (x,), (x,)),
+    "func.grad": lambda f, x: torch.func.grad(lambda x: f(x).sum())(x),
+    "twice": twice,
+}
+
+
+@pytest.mark.parametrize("how", ["eager", "compiled inside", "compiled around"])
+@pytest.mark.parametrize("mode", TORCH_MODES)
+def test_unsupported_modes_raise_in_torch(mode, how):
+    f, run = square("jax", out_like=lambda x: x), TORCH_MODES[mode]
+    f = compiled(f, backend="eager") if how == "compiled inside" else f
+    run = compiled(run, backend="eager") if how == "compiled around" else run
+    with pytest.raises(DevctxError, match="does not support"):
+        run(f, torch.ones(2, requires_grad=True))
+
+
+@pytest.mark.parametrize("out_like", [None, lambda x: x])
+def test_unsupported_modes_raise_in_jax(out_like):
+    f = square("torch", out_like=out_like)
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(f, (jnp.ones(2),), (jnp.ones(2),))
+    for second in (jax.grad, jax.jacfwd):
+        with pytest.raises(DevctxError, match="second-order"):
+            second(jax.grad(f))(jnp.float32(1))
+
+
+def test_second_order_raises_in_paddle():
+    x = paddle.to_tensor(X, stop_gradient=False)
+    with pytest.raises(Exception, match="second-order"):
+        paddle.grad(square("torch")(x).sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize("caller", ["torch", "jax", "paddle"])
+@pytest.mark.parametrize(
+    ("backward", "message"),
+    [
+        (None, "needs backward="),
+        (lambda g, x, y: g, "wrong count: 1 gradients for the 2"),
+        (lambda g, x, y: (g, g, g), "wrong count: 3 gradients for the 2"),
+        (lambda g, x, y: (g, g[:2]), r"input 1 has the wrong shape: \(2,\), where .* \(3,\)"),
+        (lambda g, x, y: (g.astype("d"), g), "input 0 has the wrong dtype: float64"),
+        (lambda g, x, y: (g, 1.0), "input 1 holds 1.0, which is not an array"),
+    ],
+)
+def test_a_wrong_backward(caller, backward, message):
+    add = bridge(numpy.add, "numpy", backward=backward)
+    with pytest.raises(Exception, match=message):
+        gradients(caller, lambda x, y: add(x, y).sum(), X, X)
+
+
+@pytest.mark.parametrize("caller", ["torch", "jax"])
+@pytest.mark.parametrize(
+    ("out_like", "message"),
+    [
+        (lambda x: (x, x), "out_like has the wrong count: 2 for 1"),
+        (lambda x: x[1:], r"wrong shape: \(2,\), where the output has \(3,\)"),
+        (lambda x: x > 0, "wrong dtype: bool, where the output has float32"),
+    ],
+)
+def test_a_wrong_out_like(caller, out_like, message):
+    f = square("numpy", out_like=out_like)
+    f = compiled(f, fullgraph=True) if caller == "torch" else jax.jit(f)
+    with pytest.raises(Exception, match=message):
+        read(f(make(caller, X)))
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="fn must be callable"):
+        bridge("jax", numpy.add)
+    with pytest.raises(ValueError, match="Did you mean 'jax'"):
+        bridge(numpy.add, "jaks")
+    with pytest.raises(TypeError, match="needs an array"):
+        square("jax")(2.0)
+    with pytest.raises(DevctxError, match="not an array"):
+        bridge(lambda x: 1.0, "jax")(torch.ones(1))
+    by_name = bridge(lambda x, y: x * y, "numpy", backward=lambda g, x, y: g * y)
+    with pytest.raises(DevctxError, match="keyword"):
+        gradients("torch", lambda x: by_name(x, y=x).sum(), X)
+
+
+def test_nested_inputs_with_a_hand_written_backward():
+    def backward(grad, pair, scale):
+        return {"b": grad * pair["a"] * scale, "a": grad * pair["b"] * scale}, None
+
+    product = bridge(lambda pair, scale: pair["a"] * pair["b"] * scale, "numpy", backward=backward)
+    found = gradients("torch", lambda a, b: product({"a": a, "b": b}, 2).sum(), X, X + 1)
+    assert_allclose(found, [2 * (X + 1), 2 * X])
+
+
+def test_compiled_with_python_arguments_and_several_outputs():
+    def fn(x, count, scale, mode, extra):
+        assert (mode, extra) == ("it's", {"k": (None, True)})
+        return {"head": x[:count].T * scale, "best": x.argmax(), "same": x}
+
+    def out_like(x, count, *_):
+        return {"head": x[:count].T, "best": x.new_empty((), dtype=torch.int32), "same": x}
+
+    bridged = bridge(fn, "jax", out_like=out_like)
+
+    @torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    def f(x):
+        out = bridged(x, x.shape[0] - 1, 0.5, "it's", {"k": (None, True)})
+        return out["head"].sum() + out["best"]
+
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for rows in (4, 7):
+            x = torch.ones(rows, 3, requires_grad=True)
+            f(x).backward()
+            assert x.grad[:, 0].tolist() == [0.5] * (rows - 1) + [0]
+
+
+def test_compiled_without_out_like_runs_eagerly_or_says_so():
+    f = square("numpy")
+    assert_allclose(gradients("torch", lambda x: compiled(f)(x).sum(), X)[0], 2 * X)
+    torch.compiler.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="out_like"):
+        compiled(f, fullgraph=True)(torch.ones(2))

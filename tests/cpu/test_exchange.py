@@ -1,0 +1,328 @@
+"""`to` on the host: refusals, peers, containers, lifetimes and the fast paths."""
+
+import collections
+import gc
+import itertools
+import sys
+import tracemalloc
+import weakref
+
+import numpy
+import pytest
+
+import devctx
+from devctx import ExchangeError, _exchange, to
+
+from ..support import need
+from ..support.arrays import HOST_FRAMEWORKS, address, assert_same, make, sample
+
+torch, jax, paddle = need("torch"), need("jax"), need("paddle")
+pyarrow, pydlpack, strict = need("pyarrow"), need("dlpack"), need("array_api_strict")
+PAIRS = list(itertools.permutations(HOST_FRAMEWORKS, 2))
+
+
+def deleted():
+    x = jax.numpy.ones(3)
+    x.delete()
+    return x
+
+
+def freed():
+    x = torch.ones(3)
+    x.untyped_storage().resize_(0)
+    return x
+
+
+def fake():
+    with torch._subclasses.FakeTensorMode():
+        return torch.ones(3)
+
+
+REFUSED = {
+    "masked": (lambda: numpy.ma.masked_array([1.0, 2], [0, 1], "f"), "mask.*filled"),
+    "object": (lambda: numpy.array([object()]), "dtype object.*Cast"),
+    "text": (lambda: numpy.array(["a"]), "dtype str.*Cast"),
+    "dates": (lambda: numpy.zeros(2, "M8[s]"), "dtype datetime64.*Cast"),
+    "records": (lambda: numpy.zeros(2, "f,f"), "dtype void.*Cast"),
+    "torch sparse": (lambda: torch.eye(2).to_sparse(), "sparse.*to_dense"),
+    "torch csr": (lambda: torch.eye(2).to_sparse_csr(), "sparse.*to_dense"),
+    "torch mkldnn": (lambda: torch.eye(2).to_mkldnn(), "opaque.*to_dense"),
+    "torch nested": (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "pad"),
+    "torch masked": (lambda: torch.masked.masked_tensor(torch.ones(1), torch.ones(1) > 0), "mask"),
+    "torch meta": (lambda: torch.ones(2, device="meta"), "no data"),
+    "torch fake": (fake, "plain tensor"),
+    "torch freed": (freed, "freed"),
+    "torch grad": (lambda: torch.ones(2, requires_grad=True), "detach=True"),
+    "torch bits": (lambda: torch.zeros(2, dtype=torch.uint8).view(torch.bits8), "bits8.*Cast"),
+    "paddle sparse": (lambda: paddle.eye(2).to_sparse_coo(2), "sparse.*to_dense"),
+    "paddle grad": (lambda: paddle.to_tensor([1.0], stop_gradient=False), "detach=True"),
+    "jax key": (lambda: jax.random.key(0), "key_data"),
+    "jax deleted": (deleted, "deleted"),
+    "jax int4": (lambda: jax.numpy.zeros(2, "int4"), "DLPack"),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("target", HOST_FRAMEWORKS)
+@pytest.mark.parametrize("case", REFUSED)
+def test_what_cannot_be_represented_is_refused_with_the_remedy(case, target):
+    factory, message = REFUSED[case]
+    x = factory()
+    own = case.split()[0] if " " in case else "numpy"
+    if own == target:
+        assert to(x, target) is x
+        return
+    for copy in (None, True):
+        with pytest.raises(ExchangeError, match=message):
+            to(x, target, copy=copy)
+
+
+@pytest.mark.parametrize("source", ["numpy", "torch", "paddle"])
+@pytest.mark.parametrize("dtype", ["int64", "uint64", "float64", "complex128"])
+def test_64_bits_are_not_narrowed_for_jax(source, dtype):
+    with pytest.raises(ExchangeError, match=r"jax_enable_x64.*cast"):
+        to(make(source, sample(dtype)), "jax")
+
+
+def test_gradients_are_never_dropped_silently():
+    t = torch.ones(2, requires_grad=True)
+    with torch.no_grad(), pytest.raises(ExchangeError, match="requires gradients"):
+        to(t, "numpy")
+    assert address(to(t, "numpy", detach=True)) == t.data_ptr()
+    assert not to(t, "torch", detach=True).requires_grad
+    assert to(t, copy=True).grad_fn is not None
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(torch.ones(2), torch.ones(2))
+        for target in ("numpy", "jax"):
+            with pytest.raises(ExchangeError, match="requires gradients"):
+                to(dual, target)
+
+
+def test_traced_arrays_are_refused():
+    with pytest.raises(ExchangeError, match=r"traced.*bridge"):
+        jax.jit(lambda x: to(x, "torch"))(jax.numpy.ones(2))
+    for target in ("numpy", "jax"):
+        with pytest.raises(ExchangeError, match="no memory of its own"):
+            torch.vmap(lambda x, target=target: to(x, target))(torch.ones(2, 2))
+
+
+def test_a_constant_can_be_converted_while_jax_traces():
+    values = sample("float32")
+    assert_same(jax.jit(lambda x: x + to(values[::-1], "jax"))(0.0), values[::-1])
+
+
+def test_framework_device_and_like():
+    x = sample("float32")
+    assert type(to(x, torch)) is type(to(x, " Torch ")) is torch.Tensor
+    assert to(x) is to(x, "numpy", device="cpu:1") is x
+    there = to(x, jax.numpy, device="cpu:1")
+    assert there.devices() == to(x[::-1], like=there).devices() == {jax.devices("cpu")[1]}
+    assert devctx.device_of(there) is devctx.device("cpu:1")
+    assert address(to(there, "torch", readonly=True)) == address(there) == address(x)
+    assert to(there, device="cpu").devices() == {jax.devices("cpu")[0]}
+    assert to(x, "torch", device="meta").is_meta
+    with devctx.device("meta"):
+        assert to(x[::-1], "torch").is_cpu and to(x[:0], "torch").is_cpu
+    with devctx.device("cpu:1"):
+        assert devctx.device_of(to(x, "jax")) is devctx.device_of(to(x[::2], "jax"))
+        assert devctx.device_of(to(x, "jax")) is devctx.device("cpu")
+
+
+def test_a_sharded_array_is_gathered():
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "i")
+    x = jax.device_put(sample("float32"), jax.NamedSharding(mesh, jax.sharding.PartitionSpec("i")))
+    for target in ("numpy", "torch"):
+        assert_same(to(x, target), sample("float32"))
+    assert to(x, "jax") is x and to(x, copy=True).sharding == x.sharding
+    for attempt in (lambda: to(x, "numpy", copy=False), lambda: devctx.device_of(x)):
+        with pytest.raises(ExchangeError, match="several devices"):
+            attempt()
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: to(3.0, "torch"), TypeError, "not 3.0"),
+        (lambda x: to("text", "torch"), TypeError, "not 'text'"),
+        (lambda x: to({1}, "torch"), TypeError, "type set"),
+        (lambda x: to(x, "troch"), ValueError, "Did you mean 'torch'"),
+        (lambda x: to(x, ["torch"]), TypeError, "name or module"),
+        (lambda x: to(x, "torch", copy=0), TypeError, "copy is True, False or None"),
+        (lambda x: to(x, "torch", like=x), TypeError, "like="),
+        (lambda x: to(x, like=[x]), TypeError, "like="),
+        (lambda x: to(x, device="meta"), ExchangeError, "numpy arrays cannot live on meta"),
+        (lambda x: to(x, "torch", device="meta", copy=False), ExchangeError, "has to move"),
+        (lambda x: to(x, "torch", device="cuda:99"), devctx.DeviceUnavailableError, "cuda:99"),
+        (lambda x: to(x, "torch", device="cdua"), devctx.InvalidDeviceError, "cdua"),
+        (lambda x: devctx.device_of([x]), TypeError, "takes an array"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call(sample("float32"))
+
+
+class Legacy:
+    """A producer from before DLPack 1, with no more than the protocol's first method."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__()
+
+
+PEERS = {
+    "pydlpack": pydlpack.asdlpack,
+    "pyarrow": pyarrow.array,
+    "array-api-strict": strict.asarray,
+    "legacy": Legacy,
+}
+
+
+@pytest.mark.parametrize("target", HOST_FRAMEWORKS)
+@pytest.mark.parametrize("peer", PEERS)
+def test_independent_producers(peer, target):
+    x = sample("float32", (16,))
+    producer = PEERS[peer](x)
+    assert devctx.device_of(producer) is devctx.device("cpu")
+    shared = to(producer, target, readonly=True, copy=False)
+    assert address(shared) == address(x)
+    copied = to(producer, target, copy=True)
+    assert address(copied) != address(x)
+    assert_same(shared, x), assert_same(copied, x)
+    if peer != "pyarrow":
+        assert_same(to(PEERS[peer](x[::-1]), target), x[::-1])
+        assert address(to(producer, target)) == address(x)
+
+
+@pytest.mark.parametrize("target", ["torch", "paddle"])
+@pytest.mark.parametrize("peer", ["pyarrow", "array-api-strict"])
+def test_a_producers_read_only_flag_is_obeyed(peer, target):
+    x = sample("float32", (16,))
+    x.flags.writeable = False
+    assert address(to(PEERS[peer](x), target)) != address(x)
+    assert not to(PEERS[peer](x), "numpy").flags.writeable
+
+
+@pytest.mark.parametrize("source", ["torch", "jax", "paddle"])
+def test_independent_consumers(source):
+    x = make(source, sample("float32"))
+    assert address(numpy.from_dlpack(strict.from_dlpack(to(x, "numpy")))) == address(x)
+    described = pydlpack.todict(to(sample("float32"), source).__dlpack__())["dl_tensor"]
+    assert tuple(described["shape"]) == (4, 6)
+
+
+def test_a_producer_that_refuses_or_lies():
+    with pytest.raises(ExchangeError, match="null"):
+        to(pyarrow.array([1.0, None]), "torch")
+    liar = type("Liar", (), {"__dlpack__": lambda self, **_: "capsule"})()
+    with pytest.raises(ExchangeError, match="not an unused DLPack capsule"):
+        to(liar, "torch")
+
+
+Point = collections.namedtuple("Point", "x y")
+
+
+class Batch(list):
+    pass
+
+
+def test_containers_keep_their_types():
+    x, other = sample("float32"), object()
+    tree = collections.OrderedDict(
+        point=Point(x, other),
+        batch=Batch([x, None, "text", 3]),
+        lists=collections.defaultdict(list, a=(x,)),
+        best=torch.ones(2, 2).max(0),
+        size=torch.Size([1, 2]),
+    )
+    tree["batch"].label = "kept"
+    result = to(tree, "paddle")
+    assert [type(each) for each in (result, *result.values())] == list(map(type, (tree, *tree.values())))
+    assert result["point"].y is other and result["batch"][1:] == [None, "text", 3]
+    assert result["batch"].label == "kept" and result["lists"].default_factory is list
+    assert isinstance(result["best"].values, paddle.Tensor)
+    assert result["point"].x is result["batch"][0] is result["lists"]["a"][0]
+    assert address(result["point"].x) == address(x) and tree["point"].x is x
+    assert to(result, "paddle") is result
+
+
+def test_cyclic_deep_and_wide_containers():
+    cycle = [sample("float32")]
+    cycle.append({"again": cycle})
+    with pytest.raises(ExchangeError, match="cyclic"):
+        to(cycle, "torch")
+    tree = sample("float32")
+    for _ in range(100):
+        tree = [tree, tree]  # 2**100 paths, and 100 lists
+    assert type(to(tree, "torch")) is list
+    with pytest.raises(ExchangeError, match="more than 100 deep"):
+        to([tree], "torch")
+
+
+@pytest.mark.parametrize("layout", ["plain", "transposed"])
+@pytest.mark.parametrize(("first", "second"), PAIRS)
+def test_the_source_lives_exactly_as_long_as_its_views(first, second, layout):
+    x = sample("float32")
+    alive = weakref.ref(x.base)
+    view = to(to(x.T if layout == "transposed" else x, first), second, readonly=True, copy=False)
+    del x
+    gc.collect()
+    assert alive() is not None
+    assert_same(view, sample("float32").T if layout == "transposed" else sample("float32"))
+    del view
+    gc.collect()
+    assert alive() is None
+
+
+def resident_bytes():
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@pytest.mark.isolated
+def test_a_hundred_thousand_hand_overs_do_not_grow_memory():
+    sources = [make(name, sample("float32")) for name in HOST_FRAMEWORKS]
+    sources += [sample("float32")[::-1], sample("bfloat16"), Legacy(sample("int64"))]
+    cases = itertools.cycle(itertools.product(sources, HOST_FRAMEWORKS, (None, False, True)))
+
+    def run(count):
+        failures = 0
+        for x, target, copy in itertools.islice(cases, count):
+            try:
+                to(x, target, copy=copy)
+            except ExchangeError:
+                failures += 1
+        gc.collect()
+        return failures, resident_bytes(), list(map(sys.getrefcount, sources))
+
+    _, before, references = run(84 * 50)
+    failures, after, references_after = run(84 * 1200)
+    assert failures > 5000
+    assert after - before < 2**20  # a leak of one capsule each would be ten times this
+    assert references_after == references
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("target", ["torch", "jax", "paddle"])
+def test_sharing_a_gigabyte_touches_none_of_it(target):
+    import mmap
+
+    to(to(sample("float32").T, target), "numpy")
+    untouched = mmap.mmap(-1, 2**30)
+    x = numpy.frombuffer(untouched, "f").reshape(2**14, 2**14)
+    before = resident_bytes()
+    tracemalloc.start()
+    for layout in (x, x.T):
+        assert address(to(to(layout, target), "numpy")) == address(x)
+    assert tracemalloc.get_traced_memory()[1] < 2**16
+    assert resident_bytes() - before < 2**22
+
+
+@pytest.mark.parametrize(("source", "target"), PAIRS)
+def test_plain_arrays_take_the_fast_path(source, target, monkeypatch):
+    x = make(source, sample("float32"))
+    monkeypatch.delattr(_exchange, "convert")
+    assert address(to(x, target, readonly=source == "jax")) == address(x)

@@ -1,0 +1,113 @@
+"""A CuPy function inside torch's autograd."""
+
+import pytest
+
+import devctx
+from examples import scatter as example
+
+from ..support import driver, need, streams
+from ..support.driver import FAR, gpu_of, pointer
+
+torch, cupy = need("torch"), need("cupy")
+scatter = need("tests.support.scatter")
+pytestmark = pytest.mark.gpu
+
+
+class Identity:
+    """Copies its input forward and its gradient backward, and notes what it saw."""
+
+    def __init__(self, **options):
+        self.seen = []
+        self.bridged = devctx.bridge(self.run, "cupy", backward=self.run, **options)
+
+    def run(self, x, *_):
+        out = cupy.empty_like(x)
+        streams.delay("cupy")
+        streams.copy(out, x)
+        self.seen.append((pointer(x), pointer(out), gpu_of(out), str(devctx.current_device())))
+        return out
+
+
+def floats(value):
+    """Filled late, on torch's current stream."""
+    return streams.late("torch", value).view(torch.float32)
+
+
+@pytest.mark.usefixtures("forgetful")
+@pytest.mark.parametrize("how", ["eager", "compiled"])
+@pytest.mark.parametrize("readonly", [False, True])
+def test_device_sharing_and_contexts(readonly, how):
+    identity = Identity(readonly=readonly, out_like=lambda x: x)
+    function = identity.bridged
+    if how == "compiled":
+        function = torch.compile(function, backend="aot_eager", fullgraph=True)
+    with devctx.device(FAR):
+        x, grad = floats(7).requires_grad_(), floats(8)
+    y = function(x)
+    (result,) = torch.autograd.grad(y, x, grad)
+    for (given, made, gpu, block), source, out in zip(identity.seen, (x, grad), (y, result), strict=True):
+        assert (given == pointer(source)) == readonly
+        assert (made, gpu, block) == (pointer(out), FAR, f"cuda:{FAR}")
+    assert (streams.download(y.detach()).view("u1") == 7).all()
+    assert (streams.download(result).view("u1") == 8).all()
+    assert driver.contexts() == [FAR]
+
+
+@pytest.mark.parametrize("readonly", [False, True])
+def test_stream_order_without_a_host_wait(readonly):
+    identity = Identity(readonly=readonly)
+    with devctx.device(FAR), streams.side("torch"), streams.side("cupy"):
+        x = floats(7).requires_grad_()
+        waits = driver.host_waits()
+        y = identity.bridged(x)
+        assert driver.host_waits() == waits
+        assert (streams.finish(y) == 7).all()
+        grad = floats(8)
+        waits = driver.host_waits()
+        (result,) = torch.autograd.grad(y, x, grad)
+        assert driver.host_waits() == waits
+        assert (streams.finish(result) == 8).all()
+
+
+def test_cupy_cannot_corrupt_an_input_or_alias_it():
+    def vandal(x):
+        streams.fill(x, 1)
+        return x
+
+    with devctx.device(FAR):
+        x = floats(7)
+        assert (streams.finish(devctx.bridge(vandal, "cupy")(x)) == 1).all()
+        assert (streams.finish(x) == 7).all()
+        assert pointer(devctx.bridge(lambda x: x, "cupy", readonly=True)(x)) != pointer(x)
+
+
+def test_a_numpy_callee_gets_host_copies_and_its_results_go_back():
+    double = devctx.bridge(lambda x: 2 * x, "numpy", backward=lambda grad, x: 2 * grad)
+    with devctx.device(FAR):
+        x = torch.tensor([1.0, 2.0], requires_grad=True)
+        y = double(x)
+        (grad,) = torch.autograd.grad(y, x, torch.tensor([3.0, 4.0]))
+    assert (gpu_of(y), y.tolist(), gpu_of(grad), grad.tolist()) == (FAR, [2, 4], FAR, [6, 8])
+    assert driver.contexts() == [FAR]
+
+
+@pytest.mark.parametrize("case", scatter.CASES)
+def test_the_scatter_example_runs_on_its_inputs_gpu(case):
+    operation, keywords, shape, index = scatter.CASES[case]
+    with devctx.device(FAR), devctx.device("cpu"):
+        arguments = scatter.inputs(operation, shape, index, "cuda")
+    y = example.by_hand(cupy)[operation](*arguments, **keywords)
+    grads = torch.autograd.grad(y, arguments[::2], arguments[0].detach())
+    assert [each.device.index for each in (y, *grads)] == [FAR] * 3
+    assert driver.contexts() == [FAR]
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("case", scatter.CASES)
+def test_the_scatter_examples_values(case):
+    operation, keywords, shape, index = scatter.CASES[case]
+    function = example.by_hand(cupy)[operation]
+    arguments = scatter.inputs(operation, shape, index, f"cuda:{FAR}")
+    for each in (function, torch.compile(function, dynamic=True, fullgraph=True)):
+        scatter.assert_matches_torch(each, operation, arguments, keywords)
+    assert torch.autograd.gradcheck(lambda *a: function(*a, **keywords), arguments, fast_mode=True)
