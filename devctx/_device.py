@@ -18,9 +18,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 _plans, _thread = _plan.cache, _scope.thread
 _guards: dict[Request, Guard] = {}
 _by_text: dict[object, Device] = {}
-_eager = _registry.eager(
-    "devctx devices apply to eager code: open the block around the compiled function, not in it"
-)
 
 
 class Guard:
@@ -29,7 +26,7 @@ class Guard:
     __slots__ = ("__weakref__", "_request")
     _request: Request
 
-    @_eager
+    @_scope.eager
     def __enter__(self) -> Device:
         plan = _plans.get(self) or self._plan()
         frames = _thread.frames
@@ -39,7 +36,7 @@ class Guard:
         frames.append((self, plan, task, _scope.apply(plan.steps)))
         return plan.device  # type: ignore[no-any-return]
 
-    @_eager
+    @_scope.eager
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         frames = _thread.frames
         if frames and frames[-1][0] is self and frames[-1][2] is None:
@@ -54,6 +51,7 @@ class Guard:
         decorated: F = decorate(function, self._plan)
         return decorated
 
+    @_scope.eager
     def _plan(self) -> Plan:
         request = self._request
         if request.where.index == ANY:
@@ -154,7 +152,7 @@ def locate(spec: object) -> Location:
     return _availability.resolve(device(spec)._request.where)
 
 
-@_eager
+@_scope.eager
 def device(spec: object) -> Device:
     """The device that ``spec`` names. Only the spelling is checked; nothing is initialised.
 
@@ -176,7 +174,7 @@ def device(spec: object) -> Device:
 device.__module__ = "devctx"  # what pickles name, so it must not follow this file around
 
 
-@_eager
+@_scope.eager
 def device_guard(
     spec: object, *, lazy: bool = True, frameworks: Iterable[str | ModuleType] | None = None
 ) -> Guard:
@@ -191,7 +189,7 @@ def device_guard(
     return _intern(Request(device(spec)._request.where, bool(lazy), only))
 
 
-@_eager
+@_scope.eager
 def set_device(spec: object) -> Device:
     """Set this thread's device until it is set again or the block around the call ends.
 
@@ -202,7 +200,7 @@ def set_device(spec: object) -> Device:
     return current_device()
 
 
-@_eager
+@_scope.eager
 def current_device() -> Device:
     """The device of this thread's innermost block or `set_device`, else ``cpu``."""
     frames = _thread.frames

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from . import _plan
+from . import _plan, _registry
 from ._errors import DevctxError, warn
 from ._interfaces import Resume, Step, Undo
 from ._plan import Plan
@@ -16,6 +16,10 @@ Frame = tuple[object, Plan, object, list[Undo]]
 
 #: Opens the frames of `set_device`, which end with the block around them.
 UNSCOPED = object()
+
+eager = _registry.eager(
+    "devctx devices apply to eager code: open the block around the compiled function, not in it"
+)
 
 
 class _Thread(threading.local):
@@ -66,6 +70,7 @@ def revert(undos: list[Undo]) -> None:
         raise
 
 
+@eager
 def unwind(depth: int) -> list[Frame]:
     """Leave the blocks above ``depth``, and return them, with their `Resume`s, for `rewind`."""
     frames = thread.frames
@@ -84,6 +89,7 @@ def unwind(depth: int) -> list[Frame]:
     return left
 
 
+@eager
 def rewind(left: list[Frame]) -> None:
     """Enter blocks again, all or none."""
     frames, depth = thread.frames, len(thread.frames)

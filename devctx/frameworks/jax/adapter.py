@@ -52,6 +52,8 @@ class Adapter(Framework):
         return where._replace(index=ANY) if others else where
 
     def native(self, where: Location) -> Any:
+        if reason := self.lacks(where.kind):
+            raise DeviceUnavailableError(f"{where.kind} is unavailable: {reason}.")
         found = jax.local_devices(backend=self.kinds[where.kind])
         for device in found:
             if self.parse(device) == where:

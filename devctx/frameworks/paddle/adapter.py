@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import paddle
 
 from ..._buffer import PLAIN_DTYPES, Buffer
-from ..._errors import ExchangeError
+from ..._errors import DeviceUnavailableError, ExchangeError
 from ..._interfaces import CPU, Framework, Location, Runtime, Shortcut, Step, Stream
 from ...runtimes.cuda import deferral
 from .. import private
@@ -43,6 +43,8 @@ class Adapter(Framework):
         return self.parse(array.place) or CPU
 
     def native(self, where: Location) -> Any:
+        if reason := self.lacks(where.kind):  # Paddle would end the process
+            raise DeviceUnavailableError(f"{where.kind} is unavailable: {reason}.")
         return place.make(self.kinds[where.kind], where.index)
 
     def parse(self, device: object) -> Location | None:

@@ -1,0 +1,1 @@
+"""devctx beside the native calls. Run with ``python -m benchmarks``."""

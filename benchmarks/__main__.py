@@ -1,0 +1,94 @@
+"""Measure devctx beside the native calls, and print a table."""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+
+import devctx
+from tests.simcuda import build
+
+GROUPS = ("host", "gpu", "contexts")
+SIMULATED = "simulated GPUs: Python-side overhead only"
+
+
+def measure(group, env, rounds):
+    """Each group has a process of its own, with only its own frameworks imported."""
+    code = (
+        f"import json, benchmarks.timing; benchmarks.timing.ROUNDS = {rounds}\n"
+        f"from benchmarks.{group} import rows; print(json.dumps(list(rows())))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | env, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def find_gpus(report):
+    """What the GPU groups run on, and under which variables; None if on nothing."""
+    if names := [row["name"] or "GPU" for row in report["devices"] if "cuda" in row["device"]]:
+        return (SIMULATED if "SIMCUDA" in os.environ else f"{len(names)} x {names[0]}"), {}
+    try:
+        return SIMULATED, build.environment()
+    except build.CannotBuild as reason:
+        return f"no GPU, and {reason}", None
+
+
+def processor():
+    try:
+        with open("/proc/cpuinfo") as facts:
+            return next(line.split(":")[1].strip() for line in facts if "model name" in line)
+    except (OSError, StopIteration):
+        return platform.processor()
+
+
+def timing_cells(row):
+    limit = row["limit"] and f"{row['limit']}{' MISSED' if row['ratio'] > row['limit'] else ''}"
+    route = "fastest_route" in row and f"`{row['fastest_route']}` {row['fastest_us']:.2f}"
+    return {
+        "Measure": row["measure"],
+        "Beside": row["beside"],
+        "devctx µs": f"{row['devctx_us']:.2f}",
+        "Native µs": f"{row['native_us']:.2f}",
+        "Ratio": f"{row['ratio']:.2f}",
+        "At most": limit or "",
+        "Fastest public route, µs": route or "",
+    }
+
+
+def context_cells(row):
+    cells = {"Block": row["block"], "Makes": row["makes"], "Contexts": str(row["contexts"])}
+    return cells | ({"MiB": str(row["mib"]), "ms": f"{row['ms']:.0f}"} if "ms" in row else {})
+
+
+def markdown(rows):
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print JSON instead")
+    parser.add_argument("--only", choices=GROUPS, action="append", help="run this group; repeatable")
+    parser.add_argument("--rounds", type=int, default=41, help="default: %(default)s")
+    options = parser.parse_args()
+    groups, report = options.only or GROUPS, devctx.info()
+    gpus, env = find_gpus(report) if set(groups) != {"host"} else ("", None)
+    results = {"python": platform.python_version(), "groups": {}}
+    results["frameworks"] = {row["name"]: row["version"] for row in report["frameworks"]}
+    for group in groups:
+        on, variables = (f"the CPU ({processor()})", {}) if group == "host" else (gpus, env)
+        rows = [] if variables is None else measure(group, variables, options.rounds)
+        results["groups"][group] = {"on": on, "rows": rows}
+        if not options.json:
+            cells = context_cells if group == "contexts" else timing_cells
+            print(f"\n{group}, on {on}\n\n{markdown(list(map(cells, rows))) if rows else 'left out'}")
+    versions = ", ".join(f"{name} {version}" for name, version in results["frameworks"].items())
+    print(json.dumps(results, indent=1) if options.json else f"\nPython {results['python']}, {versions}")
+
+
+main()

@@ -1,0 +1,168 @@
+"""Naming devices."""
+
+import copy
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy
+import pytest
+
+import devctx
+from devctx import DeviceUnavailableError, InvalidDeviceError, device
+
+from ..support import need, python
+
+torch, jax, paddle = need("torch"), need("jax"), need("paddle")
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "index", "spellings"),
+    [
+        ("cpu", "cpu", 0, ["cpu:0", " CPU\n", torch.device("cpu"), paddle.CPUPlace()]),
+        ("cpu:3", "cpu", 3, ["Cpu:3"]),
+        ("cuda:1", "cuda", 1, ["GPU:1", "dcu:1", "cuda:01", 1, numpy.int64(1), torch.device("cuda:1")]),
+        ("cuda", "cuda", None, ["gpu", torch.device("cuda")]),
+        ("mps", "mps", 0, ["metal", "mps:0", torch.device("mps")]),
+        ("xpu:0", "xpu", 0, ["xpu", torch.device("xpu", 0)]),
+        ("meta", "meta", 0, [torch.device("meta")]),
+        ("auto", "auto", None, ["AUTO"]),
+        ("local", "local", None, [" local"]),
+    ],
+)
+def test_every_spelling_gives_one_object(text, kind, index, spellings):
+    named = device(text)
+    assert (str(named), named.kind, named.index) == (text, kind, index)
+    assert all(device(each) is named for each in [*spellings, named])
+    assert pickle.loads(pickle.dumps(named)) is copy.deepcopy(named) is eval(repr(named)) is named
+
+
+def test_objects_of_a_running_framework():
+    assert device(jax.devices("cpu")[1]) is device("cpu:1")
+    assert device(paddle.ones([1]).place) is device("cpu")
+
+
+def test_a_pickle_from_the_first_release_still_loads():
+    assert pickle.loads(b"cdevctx\ndevice\np0\n(Vcuda:1\np1\ntp2\nRp3\n.") is device("cuda:1")
+    assert pickle.dumps(device("cuda:1"), 0) == b"cdevctx\ndevice\np0\n(Vcuda:1\np1\ntp2\nRp3\n."
+
+
+def test_racing_threads_get_the_same_object():
+    start = threading.Barrier(8)
+
+    def name_all(_):
+        start.wait()
+        return [id(device(f"cuda:{index}")) for index in range(500, 700)]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(map(tuple, pool.map(name_all, range(8))))) == 1
+
+
+def test_devices_are_immutable():
+    for change in (lambda d: setattr(d, "index", 2), lambda d: delattr(d, "_request")):
+        with pytest.raises(AttributeError):
+            change(device("cuda:1"))
+    with pytest.raises(TypeError, match=r"devctx\.device"):
+        devctx.Device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("cdua:1", "'cdua:1'.*Did you mean 'cuda:1'"),
+        ("cuda1", "Did you mean 'cuda:1'"),
+        ("cuda: 1", "Did you mean 'cuda:1'"),
+        ("cuda:-1", "'cuda:-1'"),
+        ("cuda:", "Did you mean 'cuda'"),
+        ("cuda:1:2", "'cuda:1:2'"),
+        ("cuda:²", "does not name"),
+        ("1", "Did you mean 'cuda:1'"),
+        ("auto:0", "Did you mean 'auto'"),
+        ("", "'' does not name"),
+        ("cuda:" + "9" * 10_000, r"'cuda:9+'\.\.\."),
+        (-1, "-1 is not the index"),
+        (True, "True does not name"),
+        (1.0, "1.0 does not name"),
+        (None, "None does not name"),
+        (b"cpu", "b'cpu' does not name"),
+        (["cpu"], "type list"),
+        (torch.tensor(1), "device_of"),
+        (paddle.ones([1]), "device_of"),
+        (torch.device("xla"), "'xla'"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_what_names_no_device(spec, message):
+    for function in (device, devctx.device_guard, devctx.set_device):
+        with pytest.raises(InvalidDeviceError, match=message) as caught:
+            function(spec)
+        assert isinstance(caught.value, ValueError) and len(str(caught.value)) < 300
+
+
+def test_the_family_of_errors():
+    assert issubclass(DeviceUnavailableError, RuntimeError)
+    assert issubclass(devctx.ExchangeError, BufferError)
+    errors = (InvalidDeviceError, DeviceUnavailableError, devctx.ExchangeError)
+    assert all(issubclass(each, devctx.DevctxError) for each in errors)
+
+
+def test_native_objects_and_xp():
+    assert device("cuda:5").native("torch") == torch.device("cuda:5")
+    assert device("cuda:5").native(torch) is device("gpu:5").native("torch")
+    assert device("mps").native("torch") == torch.device("mps:0")
+    assert device("xpu:1").native("torch") == torch.device("xpu:1")
+    assert device("cpu:1").native("torch") == torch.device("cpu")
+    assert device("cpu:1").native("jax") == jax.devices("cpu")[1]
+    assert isinstance(device("cpu").native("paddle"), paddle.CPUPlace)
+    assert device("cpu").xp is numpy
+    for impossible in (
+        lambda: device("cuda:0").native("numpy"),
+        lambda: device("meta").xp,
+        lambda: device("ipu").native("paddle"),
+    ):
+        with pytest.raises(DeviceUnavailableError):
+            impossible()
+
+
+def test_auto_reads_its_variable_on_entry(monkeypatch):
+    auto = device("auto")
+    for setting in ("meta", "cpu:1"):
+        monkeypatch.setenv("DEVCTX_DEVICE", setting)
+        with auto as entered:
+            assert entered is devctx.current_device() is device(setting)
+    monkeypatch.setenv("DEVCTX_DEVICE", "cdua")
+    with pytest.raises(InvalidDeviceError, match="DEVCTX_DEVICE"), auto:
+        pass
+
+
+@pytest.mark.parametrize(("rank", "message"), [(None, "none of LOCAL_RANK"), ("x", "not a rank")])
+def test_local_without_a_rank(rank, message, monkeypatch):
+    for name in ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"):
+        monkeypatch.delenv(name, raising=False)
+    if rank:
+        monkeypatch.setenv("SLURM_LOCALID", rank)
+    with pytest.raises(DeviceUnavailableError, match=message), device("local"):
+        pass
+
+
+def test_a_kind_that_no_framework_has():
+    with pytest.raises(DeviceUnavailableError, match="no installed framework"), device("ipu"):
+        pass
+    assert not device("ipu").initialized
+
+
+def test_no_driver(tmp_path):
+    for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
+        (tmp_path / name).touch()  # shadows a real one
+    program = """if True:
+        import torch, devctx
+        try:
+            devctx.set_device("cuda:0")
+        except devctx.DeviceUnavailableError as error:
+            print(error, devctx.current_device(), torch.ones(1).device)
+        print(devctx.device("cuda:0").initialized, devctx.info()["problems"][0])
+    """
+    first, second = python("-c", program, env={"LD_LIBRARY_PATH": str(tmp_path)}).stdout.splitlines()
+    assert first.startswith("cuda:0 is unavailable: no NVIDIA driver is installed")
+    assert first.endswith(" cpu cpu")
+    assert second == "False No GPU is usable: no NVIDIA driver is installed."

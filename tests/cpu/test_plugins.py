@@ -1,0 +1,202 @@
+"""Plug-ins: the installed example, faulty ones, and the conformance suites."""
+
+import json
+import sys
+
+import numpy
+import pytest
+
+import devctx
+from devctx import DevctxError, device, testing, to
+
+from ..support import installs, need, python
+
+pytestmark = pytest.mark.isolated(env=installs.custom_cpu)
+
+
+def test_entry_points_are_read_only_for_what_is_unknown():
+    with device("cpu"):
+        to({"x": numpy.ones(2), "label": "text"}, "numpy")
+    assert "custom_cpu" not in sys.modules
+    assert device("custom_cpu") is device("CUSTOM_CPU:0")
+    assert "custom_cpu" in sys.modules
+
+
+def test_an_unknown_array_type_finds_its_plug_in():
+    import custom_cpu
+
+    assert devctx.device_of(custom_cpu.full(2, 1)) is device("custom_cpu:0")
+
+
+def test_the_example_end_to_end():
+    torch = need("torch")
+    t = torch.ones(3)
+    with device("custom_cpu:1") as entered:
+        import custom_cpu
+
+        assert not entered.initialized
+        x, y = to(t, "custom_cpu"), custom_cpu.full(3, 2)
+    assert x.data.ctypes.data == t.data_ptr()
+    result = custom_cpu.axpy(3, x, y)
+    assert devctx.device_of(result) is entered
+    assert to(result, "torch", copy=False).tolist() == [5, 5, 5]
+    assert custom_cpu.driver.initialized == {1}
+    assert to(result, device="custom_cpu:0").device == 0
+    double = devctx.bridge(lambda x: custom_cpu.axpy(1, x, x), custom_cpu, backward=lambda g, x: g)
+    assert double(t.requires_grad_()).tolist() == [2, 2, 2]
+
+
+def test_the_example_conforms():
+    import custom_cpu
+
+    assert len(testing.check_runtime("custom_cpu")) == 6
+    assert len(testing.check_framework("custom_cpu", lambda: custom_cpu.full(2, 0))) == 9
+
+
+@pytest.mark.parametrize("kind", ["cpu", "meta"])
+def test_the_built_in_runtimes_conform(kind):
+    assert testing.check_runtime(kind)
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch", "jax", "paddle"])
+def test_the_built_in_frameworks_conform(name):
+    module = need("jax.numpy" if name == "jax" else name)
+    assert testing.check_framework(name, lambda: module.zeros([2]))
+
+
+def eager_select(self, index, select):
+    self.activate(index)
+    return select(self, index)
+
+
+def forgetful_select(self, index, select):
+    select(self, index)
+
+
+def activate_all(self, index, activate):
+    activate(self, 0), activate(self, 1)
+
+
+def ignore_strides(self, buffer, where, wrap):
+    flat = devctx.Buffer(buffer.span.start, (buffer.size,), None, buffer.dtype, owner=buffer.owner)
+    return wrap(self, flat if buffer.strides == (-4,) else buffer, where)
+
+
+def always_copy(self, buffer, where, wrap):
+    return wrap(self, buffer.copy_on_host(), where)
+
+
+def leak(self, buffer, where, wrap, kept=[]):  # noqa: B006
+    kept.append(buffer)
+    return wrap(self, buffer, where)
+
+
+def share_for_a_copy(self, array, where, copy):
+    return type(array)(array.data, where.index)
+
+
+#: The method that each stands in for, and what the suite must then say.
+FAULTS = {
+    eager_select: ("select", "an empty block initialised a device"),
+    forgetful_select: ("select", "check_blocks_nest"),
+    activate_all: ("activate", "check_activation"),
+    ignore_strides: ("wrap", "reversed"),
+    always_copy: ("wrap", "copy=False made a copy"),
+    leak: ("wrap", "the source outlived its view"),
+    share_for_a_copy: ("copy", "check_copies_are_separate"),
+}
+
+
+@pytest.mark.parametrize("faulty", FAULTS)
+def test_the_suites_fail_a_faulty_plug_in(faulty):
+    from custom_cpu.plugin import CustomCpuFramework, CustomCpuRuntime
+
+    method, complaint = FAULTS[faulty]
+    cls = CustomCpuRuntime if method in ("select", "activate") else CustomCpuFramework
+    sound = getattr(cls, method)
+    setattr(cls, method, lambda *args: faulty(*args, sound))
+    check = testing.check_runtime if cls is CustomCpuRuntime else testing.check_framework
+    with pytest.raises(AssertionError, match=complaint):
+        check("custom_cpu")
+
+
+BAD_PLUG_INS = """
+import devctx
+from custom_cpu.plugin import CustomCpuRuntime as Good
+
+class Incomplete(devctx.Runtime):
+    api_version, kind = 1, "partial"
+
+class Future(Good):
+    api_version, kind = 2, "future"
+
+class Duplicate(Good):
+    kind = "cuda"
+
+class Uncountable(Good):
+    kind = "uncountable"
+
+    def count(self):
+        raise OSError("<b>on fire</b>")
+"""
+
+
+def install_bad_plug_ins(folder):
+    (folder / "bad.py").write_text(BAD_PLUG_INS)
+    (folder / "broken.py").write_text("raise OSError('<script>no driver</script>')")
+    (folder / "bad-1.dist-info").mkdir()
+    (folder / "bad-1.dist-info" / "METADATA").write_text("Name: bad\nVersion: 1\n")
+    (folder / "bad-1.dist-info" / "entry_points.txt").write_text(
+        "[devctx.runtimes]\nbroken = broken:Runtime\nincomplete = bad:Incomplete\n"
+        "future = bad:Future\nduplicate = bad:Duplicate\nuncountable = bad:Uncountable\n"
+        "[devctx.frameworks]\nstranger = json:loads\n"
+    )
+    sys.path.insert(0, str(folder))
+
+
+def test_faulty_plug_ins_are_named_and_the_rest_work(tmp_path):
+    install_bad_plug_ins(tmp_path)
+    with pytest.warns(devctx.DevctxWarning) as caught:
+        assert device("custom_cpu:1") in devctx.devices()
+        report = devctx.info()
+    said = "\n".join(str(warning.message) for warning in caught)
+    for words in (
+        "broken (broken:Runtime) is left out: OSError",
+        "Incomplete is incomplete: it lacks activate, count, is_initialized, synchronize",
+        "Future is written for version 2",
+        "Duplicate is a duplicate: 'cuda' is taken",
+        "stranger (json:loads) is left out",
+        "'uncountable' failed to count",
+    ):
+        assert words in said
+    with pytest.raises(devctx.InvalidDeviceError, match="Plug-ins left out: broken"):
+        device("future")
+    assert "<script>" not in report._repr_html_() and "&lt;script&gt;" in report._repr_html_()
+    assert json.loads(json.dumps(report)) == report
+
+
+def test_register():
+    from custom_cpu.plugin import CustomCpuRuntime
+
+    torch = need("torch")
+
+    @devctx.register
+    class Phantom(CustomCpuRuntime):
+        kind, aliases, names, priority = "phantom", ("ghost",), {"torch": "meta"}, 1000
+
+    assert devctx.register(Phantom) is Phantom
+    with device("auto") as best:
+        assert best is device("ghost:0") and torch.ones(1).is_meta
+    for attributes, message in [
+        ({"kind": "phantom"}, "duplicate"),
+        ({"kind": "auto"}, "duplicate"),
+        ({"kind": "Two words"}, "not a lower-case word"),
+        ({"kind": None}, "lacks kind"),
+    ]:
+        with pytest.raises(DevctxError, match=message):
+            devctx.register(type("Other", (CustomCpuRuntime,), attributes))
+
+
+def test_the_command_line_lists_plug_ins():
+    listing = python("-m", "devctx").stdout
+    assert "custom_cpu:1" in listing and "custom_cpu.plugin:CustomCpuRuntime)" in listing
