@@ -10,6 +10,8 @@ import sys
 import devctx
 from tests.simcuda import build
 
+from . import timing
+
 GROUPS = ("host", "gpu", "contexts")
 SIMULATED = "simulated GPUs: Python-side overhead only"
 
@@ -20,7 +22,9 @@ def measure(group, env, rounds):
         f"import json, benchmarks.timing; benchmarks.timing.ROUNDS = {rounds}\n"
         f"from benchmarks.{group} import rows; print(json.dumps(list(rows())))"
     )
-    done = subprocess.run([sys.executable, "-c", code], env=os.environ | env, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | env, capture_output=True, text=True
+    )
     if done.returncode:
         sys.exit(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
@@ -73,8 +77,10 @@ def markdown(rows):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON instead")
-    parser.add_argument("--only", choices=GROUPS, action="append", help="run this group; repeatable")
-    parser.add_argument("--rounds", type=int, default=41, help="default: %(default)s")
+    parser.add_argument(
+        "--only", choices=GROUPS, action="append", help="run this group; repeatable"
+    )
+    parser.add_argument("--rounds", type=int, default=timing.ROUNDS, help="default: %(default)s")
     options = parser.parse_args()
     groups, report = options.only or GROUPS, devctx.info()
     gpus, env = find_gpus(report) if set(groups) != {"host"} else ("", None)
@@ -86,9 +92,15 @@ def main():
         results["groups"][group] = {"on": on, "rows": rows}
         if not options.json:
             cells = context_cells if group == "contexts" else timing_cells
-            print(f"\n{group}, on {on}\n\n{markdown(list(map(cells, rows))) if rows else 'left out'}")
+            print(
+                f"\n{group}, on {on}\n\n{markdown(list(map(cells, rows))) if rows else 'left out'}"
+            )
     versions = ", ".join(f"{name} {version}" for name, version in results["frameworks"].items())
-    print(json.dumps(results, indent=1) if options.json else f"\nPython {results['python']}, {versions}")
+    print(
+        json.dumps(results, indent=1)
+        if options.json
+        else f"\nPython {results['python']}, {versions}"
+    )
 
 
 main()

@@ -31,7 +31,10 @@ def leftovers(code):
 def rows():
     gpu = min(1, sum(each.kind == "cuda" for each in devctx.devices()) - 1)
     guards = [guard.format(f"'cuda:{gpu}'" if "cuda" not in guard else gpu) for guard in GUARDS]
-    for label, guard in [*zip(guards, guards, strict=True), ("the three stacked", ", ".join(guards[1:]))]:
+    for label, guard in [
+        *zip(guards, guards, strict=True),
+        ("the three stacked", ", ".join(guards[1:])),
+    ]:
         for makes, body in BODIES.items():
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fresh:
                 found = fresh.submit(leftovers, f"with {guard}: {body}").result()

@@ -17,7 +17,9 @@ def serve_cupy(connection):
 
 def rows():
     here, there = multiprocessing.Pipe()
-    multiprocessing.get_context("fork").Process(target=serve_cupy, args=[there], daemon=True).start()
+    multiprocessing.get_context("fork").Process(
+        target=serve_cupy, args=[there], daemon=True
+    ).start()
 
     def without_devctx(count):
         here.send(count)
@@ -32,10 +34,20 @@ def rows():
         on_gpu = {"a": torch.zeros(4), "c": cupy.zeros(4)}
     if gpu:  # before anything gives GPU 0 a context, as torch's guard alone does not
         native = statement(f"with torch.device({name!r}), torch.cuda.device({gpu}): pass", names)
-        yield compare(f"with devctx.device({name!r}), GPU 0 unused", "torch's two guards", enter, native)
+        yield compare(
+            f"with devctx.device({name!r}), GPU 0 unused", "torch's two guards", enter, native
+        )
     after = statement("c + c", {"c": cupy.zeros(4)})
-    stacked = f"with torch.device({name!r}), torch.cuda.device({gpu}), cupy.cuda.Device({gpu}): pass"
-    yield compare(f"with devctx.device({name!r}), contexts live", "three guards stacked", enter, statement(stacked, names), 0.6)
+    stacked = (
+        f"with torch.device({name!r}), torch.cuda.device({gpu}), cupy.cuda.Device({gpu}): pass"
+    )
+    yield compare(
+        f"with devctx.device({name!r}), contexts live",
+        "three guards stacked",
+        enter,
+        statement(stacked, names),
+        0.6,
+    )
     yield from in_blocks(name, names | on_gpu)
     inside = statement("c + c", on_gpu, lambda: devctx.device(gpu))
     yield compare("CuPy's c + c in a block", "devctx not imported", inside, without_devctx, 1.05)

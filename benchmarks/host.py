@@ -16,7 +16,12 @@ import devctx
 from .timing import compare, hand_over, in_blocks, statement
 
 NAMES = {"devctx": devctx, "jax": jax, "numpy": numpy, "paddle": paddle, "torch": torch}
-LIMITS = {("numpy", "torch"): 0.7, ("torch", "numpy"): 0.5, ("torch", "jax"): 0.3, ("paddle", "torch"): 0.5}
+LIMITS = {
+    ("numpy", "torch"): 0.7,
+    ("torch", "numpy"): 0.5,
+    ("torch", "jax"): 0.3,
+    ("paddle", "torch"): 0.5,
+}
 ROUTES = {
     ("numpy", "torch"): ["torch.from_numpy(x)"],
     ("numpy", "jax"): ["jax.device_put(x)"],
@@ -32,7 +37,9 @@ ROUTES = {
 
 
 def blocks():
-    stacked = "with torch.device('cpu'), jax.default_device('cpu'), paddle.device.device_guard('cpu')"
+    stacked = (
+        "with torch.device('cpu'), jax.default_device('cpu'), paddle.device.device_guard('cpu')"
+    )
     yield compare(
         "with devctx.device('cpu')",
         "three guards stacked",
@@ -56,9 +63,18 @@ def exchange():
             names["from_dlpack"] = "jax.numpy.from_dlpack(numpy.from_dlpack(x))"
         extra = ", readonly=True" if pair[0] == "jax" and pair[1] != "numpy" else ""
         yield hand_over(*pair, names, LIMITS.get(pair, 1.0), ROUTES.get(pair, []), extra)
-    names = NAMES | {"x": numpy.ones((8, 8)).T, "large": numpy.empty(2**27), "small": numpy.empty(8)}
+    names = NAMES | {
+        "x": numpy.ones((8, 8), "F"),
+        "large": numpy.empty(2**27),
+        "small": numpy.empty(8),
+    }
     ours = statement("devctx.to(x, 'torch')", names)
-    yield compare("to: numpy to torch, transposed", "from_dlpack", ours, statement("torch.from_dlpack(x)", names))
+    yield compare(
+        "to: numpy to torch, complex (the full route)",
+        "from_dlpack",
+        ours,
+        statement("torch.from_dlpack(x)", names),
+    )
     sizes = (statement(f"devctx.to({name}, 'torch')", names) for name in ("large", "small"))
     yield compare("to: numpy to torch, 1 GiB", "the same for 64 bytes", *sizes)
 
@@ -87,7 +103,10 @@ class InJax(torch.autograd.Function):
 
 def gradients():
     bridges = {
-        "numpy": (devctx.bridge(numpy.sin, "numpy", backward=lambda g, x: g * numpy.cos(x)), InNumpy),
+        "numpy": (
+            devctx.bridge(numpy.sin, "numpy", backward=lambda g, x: g * numpy.cos(x)),
+            InNumpy,
+        ),
         "jax": (devctx.bridge(jax.numpy.sin, "jax"), InJax),
     }
     names = NAMES | {"x": torch.ones(64, requires_grad=True), "grad": torch.ones(64)}
@@ -111,6 +130,10 @@ def importing():
             return lambda _: float(subprocess.check_output(command, env=env))
 
         yield compare("import devctx", "import numpy", contender("devctx"), contender("numpy"), 0.2)
+        first_use = contender("devctx; devctx.device('cpu')")
+        yield compare(
+            "import devctx and name a device", "import numpy", first_use, contender("numpy")
+        )
 
 
 def rows():

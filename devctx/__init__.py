@@ -1,55 +1,25 @@
 """One device string for PyTorch, CuPy, NumPy, JAX and Paddle.
 
-Importing devctx imports no framework and starts no driver.
+Importing devctx imports no framework, starts no driver, and loads its own modules on first use.
 """
-
-from ._bridge import bridge
-from ._buffer import Buffer
-from ._device import Device, Guard, current_device, device, device_guard, devices, set_device
-from ._errors import (
-    CopyNeeded,
-    DevctxError,
-    DevctxWarning,
-    DeviceUnavailableError,
-    ExchangeError,
-    InvalidDeviceError,
-)
-from ._exchange import device_of, to
-from ._interfaces import API_VERSION, Framework, Location, Runtime, Stream
-from ._ipython import load_ipython_extension as load_ipython_extension
-from ._registry import register
-from ._report import info
-from ._sharing import empty_cache, shared_memory_pool, stream, synchronize
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "API_VERSION",
-    "Buffer",
-    "CopyNeeded",
-    "DevctxError",
-    "DevctxWarning",
-    "Device",
-    "DeviceUnavailableError",
-    "ExchangeError",
-    "Framework",
-    "Guard",
-    "InvalidDeviceError",
-    "Location",
-    "Runtime",
-    "Stream",
-    "bridge",
-    "current_device",
-    "device",
-    "device_guard",
-    "device_of",
-    "devices",
-    "empty_cache",
-    "info",
-    "register",
-    "set_device",
-    "shared_memory_pool",
-    "stream",
-    "synchronize",
-    "to",
-]
+TYPE_CHECKING = False  # without the cost of importing typing
+if TYPE_CHECKING:
+    from ._api import *  # noqa: F403
+else:
+
+    def __getattr__(name):
+        from importlib import import_module
+
+        if name == "__all__" or not name.startswith("_"):
+            api = import_module("._api", __name__)
+            globals().update({each: getattr(api, each) for each in (*api.__all__, "__all__")})
+            globals().pop("__getattr__", None)  # while there is one, every look-up is slower
+        if name in globals():
+            return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return [*__import__(__name__).__all__, "__version__"]

@@ -7,6 +7,7 @@ import json
 import os
 import runpy
 import sys
+from importlib.util import find_spec
 
 from . import DevctxError, info, set_device
 
@@ -37,15 +38,16 @@ def _run(parser: argparse.ArgumentParser, words: list[str]) -> None:
     if len(words) < 2 + as_module:
         parser.error("run needs a device, and a script or -m module")
     program, *arguments = words[1 + as_module :]
-    if not as_module and not os.path.exists(program):
-        parser.exit(2, f"devctx: there is no file {program!r}\n")
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(program))
+    # Only the outermost package is looked for: finding one inside it would import it too soon.
+    if not (find_spec(program.partition(".")[0] or "?") if as_module else os.path.exists(program)):
+        parser.exit(2, f"devctx: there is no {'module' if as_module else 'file'} {program!r}\n")
     try:
         set_device(words[0])  # never undone, so that it holds for the program's exit handlers too
     except DevctxError as error:
         parser.exit(2, f"devctx: {error}\n")
     sys.argv = [program, *arguments]
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(program))
     if as_module:
         runpy.run_module(program, run_name="__main__", alter_sys=True)
     else:

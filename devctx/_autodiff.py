@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ._buffer import dtype_name
 from ._errors import DevctxError
 
 if TYPE_CHECKING:
@@ -25,8 +26,7 @@ class Spec(NamedTuple):
 
     @classmethod
     def of(cls, array: Any) -> Spec:
-        name = getattr(array.dtype, "name", None) or str(array.dtype).rpartition(".")[2]
-        return cls(tuple(array.shape), name.lower())
+        return cls(tuple(array.shape), dtype_name(array.dtype))
 
     @property
     def differentiable(self) -> bool:

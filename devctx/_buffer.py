@@ -6,6 +6,7 @@ checked before a framework sees it: several abort the process on one that they d
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -35,7 +36,7 @@ class Buffer:
     """Strided memory and whatever keeps it alive. It is a DLPack producer itself.
 
     ``strides`` are in bytes, ``dtype`` is a name such as ``"bfloat16"``, and ``device`` is
-    DLPack's pair of device type and index.
+    DLPack's pair of device type and index. ``readonly`` is None if the producer could not say.
     """
 
     __slots__ = ("device", "dtype", "itemsize", "owner", "pointer", "readonly", "shape", "strides")
@@ -49,7 +50,7 @@ class Buffer:
         *,
         owner: object,
         device: tuple[int, int] = HOST,
-        readonly: bool = False,
+        readonly: bool | None = False,
     ) -> None:
         if dtype not in DTYPES:
             raise ExchangeError(
@@ -59,13 +60,12 @@ class Buffer:
         self.pointer, self.shape, self.dtype, self.device = pointer, shape, dtype, device
         self.owner, self.readonly = owner, readonly
         self.itemsize = DTYPES[dtype][1] // 8
-        # A stride that is never stepped along may hold anything: give it the compact value.
-        self.strides = self._compact_strides()
-        if strides is not None and 0 not in shape:
-            self.strides = tuple(
-                given if length > 1 else compact
-                for length, given, compact in zip(shape, strides, self.strides, strict=True)
-            )
+        if strides is None or 0 in shape:
+            strides = self._compact_strides()
+        elif 1 in shape:  # a stride that is never stepped along may hold anything
+            both = zip(shape, strides, self._compact_strides(), strict=True)
+            strides = tuple([given if n > 1 else compact for n, given, compact in both])
+        self.strides = strides
 
     @classmethod
     def from_dlpack(cls, producer: Any, **options: Any) -> Buffer:
@@ -107,8 +107,11 @@ class Buffer:
         )
 
     def _compact_strides(self) -> tuple[int, ...]:
-        lengths = [max(length, 1) for length in self.shape]
-        return tuple(self.itemsize * math.prod(lengths[i + 1 :]) for i in range(len(lengths)))
+        strides, step = [], self.itemsize
+        for length in reversed(self.shape):
+            strides.append(step)
+            step *= length or 1
+        return tuple(reversed(strides))
 
     @property
     def size(self) -> int:
@@ -119,9 +122,13 @@ class Buffer:
         """The addresses from the lowest byte to the highest."""
         if not self.size:
             return range(0)
-        reach = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
-        low, high = sum(r for r in reach if r < 0), sum(r for r in reach if r > 0)
-        return range(self.pointer + low, self.pointer + high + self.itemsize)
+        low, high = self.pointer, self.pointer + self.itemsize
+        for length, step in zip(self.shape, self.strides, strict=True):
+            if step < 0:
+                low += (length - 1) * step
+            else:
+                high += (length - 1) * step
+        return range(low, high)
 
     def require(self, *, forward: bool = True, dense: bool = False, alignment: int = 0) -> None:
         """Raise `CopyNeeded` unless the memory is aligned and is laid out as asked.
@@ -131,10 +138,11 @@ class Buffer:
         if not self.size:
             return
         alignment = alignment or self.itemsize
-        if forward and any(step < 0 for step in self.strides):
-            raise CopyNeeded("it has a negative stride")
-        if any(step % self.itemsize for step in self.strides):
-            raise CopyNeeded("its strides are not whole elements")
+        for step in self.strides:
+            if forward and step < 0:
+                raise CopyNeeded("it has a negative stride")
+            if step % self.itemsize:
+                raise CopyNeeded("its strides are not whole elements")
         if dense:
             expected = self.itemsize
             for step, length in sorted(zip(self.strides, self.shape, strict=True)):
@@ -159,10 +167,10 @@ class Buffer:
         pointer = self.pointer if self.size else _ALIGNMENT  # NumPy allocates for a null pointer
         interface = {
             "version": 3,
-            "data": (pointer, self.readonly and not writable),
+            "data": (pointer, self.readonly is not False and not writable),
             "shape": self.shape,
             "strides": self.strides,
-            "typestr": numpy.dtype("c16" if self.itemsize == 16 else f"u{self.itemsize}").str,
+            "typestr": "=c16" if self.itemsize == 16 else f"=u{self.itemsize}",
         }
         return numpy.asarray(_Memory(interface, self.owner))
 
@@ -209,6 +217,12 @@ class _Memory:
 
     def __init__(self, interface: dict[str, object], owner: object) -> None:
         self.__array_interface__, self.owner = interface, owner
+
+
+@functools.lru_cache(256, typed=True)
+def dtype_name(dtype: Any) -> str:
+    """Any framework's dtype by NumPy's name for it, which NumPy is slow to give."""
+    return str(getattr(dtype, "name", dtype)).rpartition(".")[2].lower()
 
 
 def plain_device_type(device_type: int) -> int:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 from . import _availability, _late_import, _plan, _registry, _scope  # noqa: F401
 from ._errors import DeviceUnavailableError
-from ._interfaces import ANY, CPU, Location
+from ._interfaces import ANY, CPU, Location, Resume
 from ._plan import Plan, Request
 from ._spelling import parse, spell
 
@@ -33,16 +33,31 @@ class Guard:
         task = _scope.running_loop() and _scope.current_task()
         if task and frames:
             _scope.check_tasks(plan, task)
-        frames.append((self, plan, task, _scope.apply(plan.steps)))
+        # _scope.apply and _scope.revert are written out here: two calls are a tenth of a block.
+        undos = []
+        try:
+            for step in plan.steps:
+                if undo := step():
+                    undos.append(undo)
+        except BaseException:
+            _scope.revert(undos)
+            raise
+        frames.append((self, plan, task, undos))
         return plan.device  # type: ignore[no-any-return]
 
     @_scope.eager
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         frames = _thread.frames
-        if frames and frames[-1][0] is self and frames[-1][2] is None:
-            _scope.revert(frames.pop()[3])
-        else:
-            _scope.leave(self)
+        if not frames or frames[-1][0] is not self or frames[-1][2] is not None:
+            return _scope.leave(self)
+        undos = frames.pop()[3]
+        try:
+            while undos:
+                if (result := undos.pop()()) is not None and type(result) is Resume:
+                    result.again()
+        except BaseException:
+            _scope.revert(undos)
+            raise
 
     def __call__(self, function: F) -> F:
         """Run a function, generator, coroutine or async generator on the device."""

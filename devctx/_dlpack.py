@@ -46,10 +46,10 @@ class _Versioned(ctypes.Structure):
     )
 
 
-def read(capsule: object) -> tuple[Tensor, bool]:
-    """The capsule's tensor, valid while the capsule lives, and whether it is read-only."""
+def read(capsule: object) -> tuple[Tensor, bool | None]:
+    """The tensor, valid while the capsule lives, and whether it is read-only, if it says."""
     if _is_valid(capsule, b"dltensor"):
-        return Tensor.from_address(_address(capsule, b"dltensor")), False
+        return Tensor.from_address(_address(capsule, b"dltensor")), None
     if not _is_valid(capsule, b"dltensor_versioned"):
         raise ExchangeError(f"__dlpack__ returned {shorten(capsule)}, not an unused DLPack capsule")
     managed = _Versioned.from_address(_address(capsule, b"dltensor_versioned"))

@@ -16,7 +16,7 @@ from ._interfaces import ANY, CPU, Framework, Location, Shortcut
 from ._spelling import spell
 
 #: By the ``framework`` argument and the array's type. A shortcut takes plain arrays only.
-_shortcuts: dict[tuple[object, type], Shortcut | None] = {}
+_shortcuts: dict[object, dict[type, Shortcut | None]] = {}
 
 
 class Options(NamedTuple):
@@ -49,7 +49,7 @@ def to(
     """
     if device is None and like is None and (copy is None or copy is False):
         try:
-            shortcut = _shortcuts[framework, type(x)]
+            shortcut = _shortcuts[framework][type(x)]
         except (KeyError, TypeError):
             shortcut = _find_shortcut(framework, type(x))
         if shortcut is not None and (result := shortcut(x, readonly)) is not None:
@@ -64,9 +64,10 @@ def _find_shortcut(framework: object, cls: type) -> Shortcut | None:
     if source is None:
         return None
     target = _registry.framework(framework)
-    if len(_shortcuts) > 1024:
-        _shortcuts.clear()
-    shortcut = _shortcuts[framework, cls] = _shortcut(source, target)
+    by_type = _shortcuts.setdefault(framework, {})
+    if len(by_type) > 256:  # some programs make types without end
+        by_type.clear()
+    shortcut = by_type[cls] = _shortcut(source, target)
     return shortcut
 
 
@@ -83,7 +84,10 @@ def _shortcut(source: Framework, target: Framework) -> Shortcut | None:
 
     def by_capsule(x: Any, readonly: bool) -> Any:
         capsule = export(x) if safe or readonly else None
-        return None if capsule is None else wrap(capsule)
+        try:
+            return None if capsule is None else wrap(capsule)
+        except (RuntimeError, BufferError, ValueError):  # the full route will say what is wrong
+            return None
 
     return by_capsule
 
@@ -112,12 +116,14 @@ def _to(x: Any, options: Options) -> Any:
         source = source_of(x)
         return x if source is None else convert(x, source, options)
 
-    if not isinstance(x, _tree.CONTAINERS) and source_of(x) is None:
-        raise TypeError(
-            f"to() takes an array, an object with __dlpack__, or a dict, list or tuple of them, "
-            f"not {shorten(x)}"
-        )
-    return _tree.map_leaves(leaf, x, once=True)
+    if isinstance(x, _tree.CONTAINERS):
+        return _tree.map_leaves(leaf, x, once=True)
+    if source := source_of(x):
+        return convert(x, source, options)
+    raise TypeError(
+        "to() takes an array, an object with __dlpack__, or a dict, list or tuple of them, "
+        f"not {shorten(x)}"
+    )
 
 
 def device_of(array: Any) -> Device:

@@ -159,7 +159,10 @@ class Framework(ABC):
 
     def kind_of(self, name: str) -> str:
         """The inverse of `kinds`."""
-        return next((kind for kind, own in self.kinds.items() if own == name), name.lower())
+        for kind, own in self.kinds.items():
+            if own == name:
+                return kind
+        return name.lower()
 
     def lacks(self, kind: str) -> str | None:
         """Why this build cannot use one of its `kinds`, as a clause, or None if it can."""
@@ -243,12 +246,12 @@ class Framework(ABC):
         return None
 
     def plain_capsule(self, array: Any) -> Any:
-        """An unversioned capsule if the array is on the host, compact, aligned, of a common
-        dtype, outside autograd and (unless `immutable`) writable. Otherwise None."""
+        """An unversioned capsule if the array is on the host, aligned, without negative strides,
+        outside autograd and (unless `immutable`) writable. Otherwise None."""
         return None
 
     def from_plain_capsule(self, capsule: Any) -> Any:
-        """An array over another framework's `plain_capsule`, or None to decline."""
+        """An array over another framework's `plain_capsule`. None or an error declines."""
         return None
 
     def adopt(self, result: Any) -> Any:
@@ -267,7 +270,7 @@ class Framework(ABC):
         """The integer dtype that the framework uses in place of this one, as it is set up."""
         return dtype
 
-    def keep_eager(self, function: Callable[..., Any], reason: str) -> None:
+    def keep_eager(self, function: Callable[..., Any]) -> None:
         """Have the framework's compiler, if it traces Python, call this without tracing it."""
         return None
 

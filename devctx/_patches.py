@@ -25,68 +25,69 @@ class Patches:
         self._patches = [
             _Patch(owner, name, wrap) for owner, names, wrap in table for name in names.split()
         ]
+        self._thawed = _Thawed(patch.owner for patch in self._patches)
 
     def install(self) -> None:
-        for patch in self._patches:
-            patch.install()
+        with self._thawed:
+            for patch in self._patches:
+                held = patch.attributes.get(patch.name, _INHERITED)
+                if held is not patch.stand_in:
+                    if held is not patch.original:  # someone else has patched it since
+                        patch.prepare()
+                    setattr(patch.owner, patch.name, patch.stand_in)
 
     def remove(self) -> None:
-        for patch in self._patches:
-            patch.remove()
+        with self._thawed:
+            for patch in self._patches:
+                if patch.attributes.get(patch.name) is not patch.stand_in:
+                    continue
+                if patch.original is _INHERITED:
+                    delattr(patch.owner, patch.name)
+                else:
+                    setattr(patch.owner, patch.name, patch.original)
 
 
 class _Patch:
     def __init__(self, owner: Any, name: str, wrap: Wrap) -> None:
-        self.owner, self.name, self.wrap = owner, name, wrap
-        frozen = isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE
-        self.flags = _flags_of(owner) if frozen else None
+        self.owner, self.attributes, self.name, self.wrap = owner, vars(owner), name, wrap
         self.prepare()
-
-    def held(self) -> Any:
-        return self.owner.__dict__.get(self.name, _INHERITED)
 
     def prepare(self) -> None:
         self.stand_in: Any
-        self.original, function = self.held(), getattr(self.owner, self.name)
+        self.original = self.attributes.get(self.name, _INHERITED)
+        function = getattr(self.owner, self.name)
         if not callable(function):  # a property
             self.stand_in = property(self.wrap(function.__get__))
             return
         self.stand_in = self.wrap(function)
         if not isinstance(function, type):
             functools.update_wrapper(self.stand_in, function)
-        if self.name == "__new__":
+        if self.name == "__new__":  # one written in Python: CPython cannot put back one in C
             self.stand_in = staticmethod(self.stand_in)
 
-    def install(self) -> None:
-        held = self.held()
-        if held is not self.stand_in:
-            if held is not self.original:  # someone else has patched it since
-                self.prepare()
-            self.assign(self.stand_in)
 
-    def remove(self) -> None:
-        if self.held() is self.stand_in:
-            self.assign(self.original)
+class _Thawed:
+    """Lets ``setattr`` work on extension types, for the length of a block.
 
-    def assign(self, value: Any) -> None:
-        if value is _INHERITED:
-            delattr(self.owner, self.name)
-        elif self.flags is None:
-            setattr(self.owner, self.name, value)
-        else:
-            self.flags.value &= ~_IMMUTABLE_TYPE
-            try:
-                setattr(self.owner, self.name, value)
-            finally:
-                self.flags.value |= _IMMUTABLE_TYPE
+    One bit of ``tp_flags`` is all that makes CPython refuse. With it cleared, the interpreter
+    updates the type's slots and caches as it does for any class.
+    """
+
+    def __init__(self, owners: Iterable[Any]) -> None:
+        frozen = {o for o in owners if isinstance(o, type) and o.__flags__ & _IMMUTABLE_TYPE}
+        self.flags = list(map(_flags_of, frozen))
+
+    def __enter__(self) -> None:
+        for flags in self.flags:
+            flags.value &= ~_IMMUTABLE_TYPE
+
+    def __exit__(self, *_: object) -> None:
+        for flags in self.flags:
+            flags.value |= _IMMUTABLE_TYPE
 
 
 def _flags_of(cls: type) -> Any:
-    """An extension type's ``tp_flags``, as a writable integer.
-
-    One bit there is all that makes CPython refuse ``setattr`` on the type. With it cleared for
-    the moment, the interpreter updates the type's slots and caches as it does for any class.
-    """
+    """A type's ``tp_flags``, as a writable integer, once it is seen to be where it should."""
     import ctypes
 
     if sys.implementation.name == "cpython":

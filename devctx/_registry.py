@@ -50,7 +50,7 @@ _watched: set[str] = set()
 _hooked: set[str] = set()
 _broken: set[str] = set()
 _owners: dict[type, Framework | None] = {}
-_eager: list[tuple[Any, str]] = []
+_eager: list[Any] = []
 _plugged: dict[str, _Known] = {}
 _entry_points_read = False
 
@@ -207,8 +207,8 @@ def _load(name: str) -> Framework:
         framework: Framework = adapter.Adapter() if adapter else entry.plugin  # type: ignore[assignment]
         for runtime in runtimes.values():
             _teach(framework, runtime)
-        for function, reason in _eager:
-            framework.keep_eager(function, reason)
+        for function in _eager:
+            framework.keep_eager(function)
         frameworks[name] = framework
     _changed(framework)
     return framework
@@ -218,9 +218,11 @@ def eager(reason: str) -> Callable[[T], T]:
     """Mark a function that no framework's compiler should trace."""
 
     def mark(function: Any) -> Any:
-        _eager.append((function, reason))
+        # What torch's compiler looks for. It may see the function before an adapter is loaded.
+        function._torchdynamo_disable, function._torchdynamo_disable_msg = True, reason
+        _eager.append(function)
         for each in list(frameworks.values()):
-            each.keep_eager(function, reason)
+            each.keep_eager(function)
         return function
 
     return mark

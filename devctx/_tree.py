@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -46,7 +47,7 @@ def _map(
         old = list(node.values() if isinstance(node, dict) else node)
         new = [_map(function, child, path, done) for child in old]
         path.remove(id(node))
-        changed = any(a is not b for a, b in zip(old, new, strict=True))
+        changed = any(map(operator.is_not, old, new))
         result = _rebuild(node, new) if changed else node
     if done is not None:
         done[id(node)] = (node, result)  # holding the node keeps its id from being reused

@@ -10,7 +10,13 @@ import numpy
 
 import devctx
 
-MODULES = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "jax": "jax.numpy", "paddle": "paddle"}
+MODULES = {
+    "numpy": "numpy",
+    "torch": "torch",
+    "cupy": "cupy",
+    "jax": "jax.numpy",
+    "paddle": "paddle",
+}
 
 
 def seconds(work, device):

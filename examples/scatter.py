@@ -60,7 +60,11 @@ def by_hand(xp):
     def scatter_backward(grad, x, index, updates, overwrite=True):
         for_x, for_updates = grad.copy(), grad[index]
         for_x[index] = 0
-        return for_x, None, for_updates * survivors(xp, index, updates) if overwrite else for_updates
+        return (
+            for_x,
+            None,
+            for_updates * survivors(xp, index, updates) if overwrite else for_updates,
+        )
 
     def scatter_nd_add(x, index, updates):
         out = x.copy()
@@ -80,7 +84,11 @@ if __name__ == "__main__":
     import numpy
     import torch
 
-    for name, (scatter, _) in {"jax": in_jax(), "paddle": in_paddle(), "numpy": by_hand(numpy)}.items():
+    for name, (scatter, _) in {
+        "jax": in_jax(),
+        "paddle": in_paddle(),
+        "numpy": by_hand(numpy),
+    }.items():
         x, updates = torch.ones(4, requires_grad=True), torch.ones(3, requires_grad=True)
         scatter(x, torch.tensor([1, 3, 1]), updates, overwrite=True).sum().backward()
         print(f"{name:7} x.grad {x.grad.tolist()}  updates.grad {updates.grad.tolist()}")

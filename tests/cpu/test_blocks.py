@@ -56,7 +56,10 @@ def test_a_framework_without_the_device_is_left_alone():
 
 def test_a_half_failed_entry_changes_nothing():
     with device("meta"):
-        with pytest.raises(devctx.DeviceUnavailableError, match="jax_num_cpu_devices"), device("cpu:9"):
+        with (
+            pytest.raises(devctx.DeviceUnavailableError, match="jax_num_cpu_devices"),
+            device("cpu:9"),
+        ):
             pass
         with pytest.raises(devctx.DeviceUnavailableError):
             devctx.set_device("cpu:9")
@@ -110,7 +113,9 @@ def test_torchs_own_guards_corrupt_nothing(seed):
             if action == "set" and may_set:  # torch itself cannot take this inside its own block
                 torch.set_default_device(expected := name)
             elif action != "set":
-                with {"devctx": device, "torch": torch.device, "mode": lambda _: Counting()}[action](name):
+                with {"devctx": device, "torch": torch.device, "mode": lambda _: Counting()}[
+                    action
+                ](name):
                     run(expected if action == "mode" else name, depth + 1, action == "devctx")
                 assert torch.overrides._get_current_function_mode_stack() == before
             assert torch.empty(1).device.type == torch.get_default_device().type == expected
@@ -248,7 +253,11 @@ def test_torchs_own_block_may_be_held_across_a_yield():
             yield torch.empty(1).is_meta
         yield torch.empty(1).is_meta
 
-    assert [(meta, seen()) for meta in generator()] == [(True, "cpu"), (True, "cpu"), (False, "cpu")]
+    assert [(meta, seen()) for meta in generator()] == [
+        (True, "cpu"),
+        (True, "cpu"),
+        (False, "cpu"),
+    ]
 
 
 def behind_another_decorator(function):

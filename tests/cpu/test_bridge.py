@@ -117,7 +117,9 @@ def test_outputs_alias_neither_an_input_nor_each_other(caller, callee, readonly)
 @pytest.mark.parametrize("callee", ["jax", "paddle"])
 def test_writing_to_an_output_does_not_corrupt_the_gradient(callee):
     exp = bridge(XP[callee].exp, callee)
-    assert_allclose(gradients("torch", lambda x: exp(x).mul_(2).sum(), X)[0], 2 * numpy.exp(X), 1e-6)
+    assert_allclose(
+        gradients("torch", lambda x: exp(x).mul_(2).sum(), X)[0], 2 * numpy.exp(X), 1e-6
+    )
 
 
 @pytest.mark.parametrize("caller", ["torch", "paddle"])
@@ -214,7 +216,9 @@ TRANSFORMS = {
     "jit grad": lambda f: jax.jit(jax.grad(f)),
     "grad jit": lambda f: jax.grad(jax.jit(f)),
     "jit vmap grad": lambda f: jax.jit(jax.vmap(jax.grad(f))),
-    "jit scan grad": lambda f: jax.grad(lambda x: jax.lax.scan(lambda c, r: (c + f(r), 0), 0.0, x)[0]),
+    "jit scan grad": lambda f: jax.grad(
+        lambda x: jax.lax.scan(lambda c, r: (c + f(r), 0), 0.0, x)[0]
+    ),
 }
 
 
@@ -234,7 +238,9 @@ def test_under_jaxs_transforms(name, callee):
 
 def test_the_callee_is_on_the_device_again_in_jaxs_thread():
     seen = []
-    bridged = bridge(lambda x: seen.append(torch.ones(1).device) or x, "torch", out_like=lambda x: x)
+    bridged = bridge(
+        lambda x: seen.append(torch.ones(1).device) or x, "torch", out_like=lambda x: x
+    )
     with devctx.device("meta"):
         jax.jit(bridged)(jnp.ones(2)).block_until_ready()
     assert seen == [torch.device("cpu")]

@@ -21,7 +21,12 @@ torch, jax, paddle = need("torch"), need("jax"), need("paddle")
     [
         ("cpu", "cpu", 0, ["cpu:0", " CPU\n", torch.device("cpu"), paddle.CPUPlace()]),
         ("cpu:3", "cpu", 3, ["Cpu:3"]),
-        ("cuda:1", "cuda", 1, ["GPU:1", "dcu:1", "cuda:01", 1, numpy.int64(1), torch.device("cuda:1")]),
+        (
+            "cuda:1",
+            "cuda",
+            1,
+            ["GPU:1", "dcu:1", "cuda:01", 1, numpy.int64(1), torch.device("cuda:1")],
+        ),
         ("cuda", "cuda", None, ["gpu", torch.device("cuda")]),
         ("mps", "mps", 0, ["metal", "mps:0", torch.device("mps")]),
         ("xpu:0", "xpu", 0, ["xpu", torch.device("xpu", 0)]),
@@ -162,7 +167,9 @@ def test_no_driver(tmp_path):
             print(error, devctx.current_device(), torch.ones(1).device)
         print(devctx.device("cuda:0").initialized, devctx.info()["problems"][0])
     """
-    first, second = python("-c", program, env={"LD_LIBRARY_PATH": str(tmp_path)}).stdout.splitlines()
+    first, second = python(
+        "-c", program, env={"LD_LIBRARY_PATH": str(tmp_path)}
+    ).stdout.splitlines()
     assert first.startswith("cuda:0 is unavailable: no NVIDIA driver is installed")
     assert first.endswith(" cpu cpu")
     assert second == "False No GPU is usable: no NVIDIA driver is installed."

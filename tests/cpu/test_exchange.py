@@ -184,16 +184,21 @@ PEERS = {
 @pytest.mark.parametrize("peer", PEERS)
 def test_independent_producers(peer, target):
     x = sample("float32", (16,))
-    producer = PEERS[peer](x)
-    assert devctx.device_of(producer) is devctx.device("cpu")
-    shared = to(producer, target, readonly=True, copy=False)
+    produce = PEERS[peer]  # afresh each time: pydlpack's objects can be exported only once
+    shared = to(produce(x), target, readonly=True, copy=False)
     assert address(shared) == address(x)
-    copied = to(producer, target, copy=True)
+    copied = to(produce(x), target, copy=True)
     assert address(copied) != address(x)
     assert_same(shared, x), assert_same(copied, x)
     if peer != "pyarrow":
-        assert_same(to(PEERS[peer](x[::-1]), target), x[::-1])
-        assert address(to(producer, target)) == address(x)
+        assert_same(to(produce(x[::-1]), target), x[::-1])
+        assert address(to(produce(x), target)) == address(x)
+
+
+def test_an_older_producers_memory_is_read_only_in_numpy():
+    assert devctx.device_of(Legacy(sample("float32"))) is devctx.device("cpu")
+    view = to(pydlpack.asdlpack(b"immutable"), "numpy")
+    assert view.tobytes() == b"immutable" and not view.flags.writeable
 
 
 @pytest.mark.parametrize("target", ["torch", "paddle"])
@@ -239,7 +244,9 @@ def test_containers_keep_their_types():
     )
     tree["batch"].label = "kept"
     result = to(tree, "paddle")
-    assert [type(each) for each in (result, *result.values())] == list(map(type, (tree, *tree.values())))
+    assert [type(each) for each in (result, *result.values())] == list(
+        map(type, (tree, *tree.values()))
+    )
     assert result["point"].y is other and result["batch"][1:] == [None, "text", 3]
     assert result["batch"].label == "kept" and result["lists"].default_factory is list
     assert isinstance(result["best"].values, paddle.Tensor)
@@ -279,7 +286,9 @@ def test_the_source_lives_exactly_as_long_as_its_views(first, second, layout):
 def resident_bytes():
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 @pytest.mark.isolated

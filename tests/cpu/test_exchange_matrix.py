@@ -42,7 +42,9 @@ def layouts(source, dtype):
         if dtype in arrays.STANDARD:
             yield "transposed", jax.numpy.from_dlpack(sample(dtype).T), values.T
         return
-    if source == "paddle" and (dtype.startswith("float8") or dtype in ("uint16", "uint32", "uint64")):
+    if source == "paddle" and (
+        dtype.startswith("float8") or dtype in ("uint16", "uint32", "uint64")
+    ):
         return  # it has no kernels to make views of these with
     yield "transposed", x.T, values.T
     yield "stepped", x[:, ::2], values[:, ::2]
@@ -88,7 +90,9 @@ def can_share(source, target, layout):
         return False
     if target == "jax":
         return layout not in ("stepped", "broadcast", "offset")
-    read_only = source == "jax" or layout == "read-only" or (source, layout) == ("numpy", "broadcast")
+    read_only = (
+        source == "jax" or layout == "read-only" or (source, layout) == ("numpy", "broadcast")
+    )
     return not read_only
 
 
@@ -102,7 +106,9 @@ def test_matrix(source, target, dtype):
         else:
             assert not hasattr(paddle, dtype)
         return
-    for (layout, x, expected), copy in itertools.product(layouts(source, dtype), (None, False, True)):
+    for (layout, x, expected), copy in itertools.product(
+        layouts(source, dtype), (None, False, True)
+    ):
         print(layout, copy)
         shares = can_share(source, target, layout)
         if copy is False and not shares:

@@ -123,6 +123,23 @@ def test_a_bridge_made_before_torch_is_imported_can_be_compiled():
     assert torch.compile(negative, fullgraph=True, backend="eager")(torch.ones(1)).tolist() == [-1]
 
 
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_the_very_first_block_is_inside_compiled_code(fullgraph):
+    torch = need("torch")
+
+    @torch.compile(backend="eager", fullgraph=fullgraph)
+    def function(x):
+        with device("meta"):
+            return torch.ones(1), x + 1
+
+    if fullgraph:
+        with pytest.raises(torch._dynamo.exc.Unsupported, match="open the block around"):
+            function(torch.ones(1))
+    else:
+        assert function(torch.ones(1))[0].is_meta
+    assert torch.ones(1).is_cpu
+
+
 def test_a_framework_that_is_not_installed():
     numpy = need("numpy")
     sys.modules["paddle"] = None

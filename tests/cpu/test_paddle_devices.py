@@ -55,7 +55,14 @@ def test_lazy_false():
 
 
 def test_every_spelling_of_paddles_own_guard_nests_as_it_does():
-    specs = ["cpu", "CPU", "fakedev", "fakedev:1", paddle.CPUPlace(), paddle.CustomPlace("fakedev", 1)]
+    specs = [
+        "cpu",
+        "CPU",
+        "fakedev",
+        "fakedev:1",
+        paddle.CPUPlace(),
+        paddle.CustomPlace("fakedev", 1),
+    ]
 
     def walk(guard):
         for outer in specs:

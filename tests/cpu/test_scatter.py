@@ -11,7 +11,11 @@ from ..support import need
 
 torch, jax, paddle = need("torch"), need("jax"), need("paddle")
 scatter = need("tests.support.scatter")
-CALLEES = {"jax": example.in_jax, "paddle": example.in_paddle, "numpy": lambda: example.by_hand(numpy)}
+CALLEES = {
+    "jax": example.in_jax,
+    "paddle": example.in_paddle,
+    "numpy": lambda: example.by_hand(numpy),
+}
 OPERATIONS = ["overwrite", "accumulate", "nd"]
 
 
@@ -25,7 +29,12 @@ def fresh():
 
 def prepare(callee, case):
     operation, keywords, shape, index = scatter.CASES[case]
-    return CALLEES[callee]()[operation], operation, scatter.inputs(operation, shape, index), keywords
+    return (
+        CALLEES[callee]()[operation],
+        operation,
+        scatter.inputs(operation, shape, index),
+        keywords,
+    )
 
 
 @pytest.mark.parametrize("case", scatter.CASES)
@@ -34,7 +43,9 @@ def test_gradients_equal_torchs_and_pass_gradcheck(callee, case):
     function, operation, arguments, keywords = prepare(callee, case)
     scatter.assert_matches_torch(function, operation, arguments, keywords)
     large = arguments[0].numel() > 100
-    assert torch.autograd.gradcheck(functools.partial(function, **keywords), arguments, fast_mode=large)
+    assert torch.autograd.gradcheck(
+        functools.partial(function, **keywords), arguments, fast_mode=large
+    )
 
 
 class Operators(torch.utils._python_dispatch.TorchDispatchMode):
@@ -105,7 +116,9 @@ def run_five_shapes(callee, case, backend):
         for rows, count in [(30, 3), (11, 4), (17, 9), (64, 2), (8, 20)]:
             index = [[n * 7 % rows, n % 5] if operation else n * 7 % rows for n in range(count)]
             shape = (rows, 5, 9, 10) if operation else (rows, 50)
-            scatter.assert_matches_torch(compiled, operation, scatter.inputs(operation, shape, index), keywords)
+            scatter.assert_matches_torch(
+                compiled, operation, scatter.inputs(operation, shape, index), keywords
+            )
 
 
 def test_a_bridged_model_trains_like_its_twin():

@@ -45,7 +45,9 @@ def test_device_sharing_and_contexts(readonly, how):
         x, grad = floats(7).requires_grad_(), floats(8)
     y = function(x)
     (result,) = torch.autograd.grad(y, x, grad)
-    for (given, made, gpu, block), source, out in zip(identity.seen, (x, grad), (y, result), strict=True):
+    for (given, made, gpu, block), source, out in zip(
+        identity.seen, (x, grad), (y, result), strict=True
+    ):
         assert (given == pointer(source)) == readonly
         assert (made, gpu, block) == (pointer(out), FAR, f"cuda:{FAR}")
     assert (streams.download(y.detach()).view("u1") == 7).all()

@@ -44,7 +44,8 @@ devctx.to(HOST, "cupy"); devctx.to(HOST, "torch", device="cuda"); devctx.device(
 USES = """
 torch.cuda.Stream().device.index; torch.Stream("cuda").device.index
 torch.cuda.current_stream().device.index; torch.cuda.default_stream().device.index
-torch.accelerator.current_stream().device.index; torch.cuda.current_stream().record_event().device.index
+torch.accelerator.current_stream().device.index
+torch.cuda.current_stream().record_event().device.index
 torch.Stream().device.index; torch.Event().record(); torch.cuda.Event().record()
 torch.cuda.synchronize(); torch.cuda.mem_get_info(); torch.accelerator.synchronize()
 torch.from_numpy(HOST).pin_memory(); torch.empty(3, device="cpu", pin_memory=True)
@@ -54,7 +55,8 @@ Device().mem_info; cupy.cuda.runtime.deviceSynchronize(); cupy.cuda.alloc_pinned
 cupy.random.seed(0); raw_kernel((1,), (1,), ()); cupy.cuda.runtime.memGetInfo()
 """
 QUERIES = """
-torch.cuda.current_device(); torch.accelerator.current_device_index(); torch.get_default_device().index
+torch.cuda.current_device(); torch.accelerator.current_device_index()
+torch.get_default_device().index
 cupy.cuda.Device().id; Device().id; cupy.cuda.runtime.getDevice(); cupy.cuda.get_device_id()
 """
 
@@ -134,7 +136,9 @@ def test_the_first_array_lands_right_when_another_gpu_is_live(first):
 
 
 @pytest.mark.gpu(3)
-@pytest.mark.parametrize("following", ["torch.zeros(3, device='cuda')", "cupy.zeros(3)", "add(1, 2)"])
+@pytest.mark.parametrize(
+    "following", ["torch.zeros(3, device='cuda')", "cupy.zeros(3)", "add(1, 2)"]
+)
 def test_gpu_0_stays_untouched_until_the_next_allocation(following):
     with devctx.device("cuda:2"):
         t, c, side = torch.tensor([1.0, 2.0]), cupy.asarray(HOST), Stream()
@@ -254,7 +258,11 @@ def test_a_users_allocator_stays_in_force(how):
 
 def snapshot():
     owners = (cupy.ufunc, cupy.ndarray, Device, cupy.cuda, cupy.cuda.runtime, torch.cuda.device)
-    return [dict(vars(owner)) for owner in owners], torch.cuda._lazy_init, cupy.ufunc.__flags__ & 256
+    return (
+        [dict(vars(owner)) for owner in owners],
+        torch.cuda._lazy_init,
+        cupy.ufunc.__flags__ & 256,
+    )
 
 
 def test_no_hook_is_left_once_nothing_is_pending():
@@ -309,7 +317,9 @@ def test_set_device_and_a_cpu_block_that_leaves_cupy_alone():
 
 def test_native_device_objects_name_devices():
     gpu = devctx.device(driver.FAR)
-    assert devctx.device(Device(driver.FAR)) is devctx.device(torch.device("cuda", driver.FAR)) is gpu
+    assert (
+        devctx.device(Device(driver.FAR)) is devctx.device(torch.device("cuda", driver.FAR)) is gpu
+    )
     assert gpu.native("cupy") is gpu.native(cupy)
     assert gpu.xp is cupy
     assert not driver.started()

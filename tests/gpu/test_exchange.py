@@ -92,7 +92,11 @@ def test_matrix_between_numpy_and_the_gpu(framework, dtype):
         cases = list(layouts(framework, dtype))
     for layout, x, expected in cases:
         back = to(x, "numpy")
-        assert (back.dtype, back.shape, back.flags.writeable) == (expected.dtype, expected.shape, True)
+        assert (back.dtype, back.shape, back.flags.writeable) == (
+            expected.dtype,
+            expected.shape,
+            True,
+        )
         if not (driver.SIMULATED and needs_kernel(layout)):
             assert_same(back, expected)
         with pytest.raises(ExchangeError, match="has to move"):
@@ -104,7 +108,9 @@ def test_matrix_between_numpy_and_the_gpu(framework, dtype):
 def test_matrix_between_the_gpu_and_jax_or_paddle_on_the_host(host):
     need(host)
     dtypes = [d for d in arrays.STANDARD + arrays.EXOTIC if arrays.has_dtype(host, d)]
-    narrow = [d for d in dtypes if host != "jax" or d not in ("int64", "uint64", "float64", "complex128")]
+    narrow = [
+        d for d in dtypes if host != "jax" or d not in ("int64", "uint64", "float64", "complex128")
+    ]
     for framework, dtype, copy in itertools.product(GPU_FRAMEWORKS, narrow, (None, True)):
         x = to(sample(dtype), host, device="cpu")
         y = to(x, framework, device=FAR, copy=copy)
@@ -152,7 +158,9 @@ def test_moves_give_contexts_only_to_the_gpus_involved(source, target):
 @pytest.mark.gpu(3)
 def test_a_move_between_gpus_keeps_the_gradient():
     x = to(sample("float32"), "torch", device="cuda:1").requires_grad_()
-    (grad,) = torch.autograd.grad(to(x, device="cuda:2"), x, to(sample("float32"), "torch", device=2))
+    (grad,) = torch.autograd.grad(
+        to(x, device="cuda:2"), x, to(sample("float32"), "torch", device=2)
+    )
     assert gpu_of(grad) == 1
     assert_same(download(grad), sample("float32"))
     assert driver.contexts() == [1, 2]
@@ -243,7 +251,11 @@ def test_a_pool_does_not_reuse_what_the_consumer_still_reads(source, target, mad
 @pytest.mark.parametrize("side", [False, True])
 @pytest.mark.parametrize(("source", "target"), BOTH_WAYS)
 def test_gpu_memory_lives_exactly_as_long_as_its_views(source, target, side):
-    used = torch.cuda.memory_allocated if source == "torch" else cupy.get_default_memory_pool().used_bytes
+    used = (
+        torch.cuda.memory_allocated
+        if source == "torch"
+        else cupy.get_default_memory_pool().used_bytes
+    )
     with devctx.device(FAR), streams.side(target) if side else contextlib.nullcontext():
         for _ in range(2):  # the second time by the fast path, if on one stream
             view = to(upload(source, sample("float32")), target)[1:]

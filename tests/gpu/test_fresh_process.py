@@ -149,7 +149,16 @@ def test_a_child_forked_too_late_is_told_why():
 @pytest.mark.gpu(4)
 @pytest.mark.parametrize(
     ("setting", "count"),
-    [("2,0", 2), ("3", 1), ("0,2,-1,1", 2), ("1,99,2", 1), ("1,1", 0), ("", 0), ("-1", 0), ("UUID", 2)],
+    [
+        ("2,0", 2),
+        ("3", 1),
+        ("0,2,-1,1", 2),
+        ("1,99,2", 1),
+        ("1,1", 0),
+        ("", 0),
+        ("-1", 0),
+        ("UUID", 2),
+    ],
 )
 def test_devices_reads_the_visible_ones_afresh(setting, count):
     import pynvml
@@ -198,7 +207,9 @@ def test_each_torchrun_rank_has_a_context_on_its_own_gpu_only(tmp_path):
         "runpy.run_path('examples/distributed.py', run_name='__main__')\n"
         "pathlib.Path(__file__).with_name(os.environ['RANK']).write_text(str(driver.contexts()))\n"
     )
-    launch = "-m torch.distributed.run --nproc-per-node 4 --rdzv-backend c10d --local-addr 127.0.0.1"
+    launch = (
+        "-m torch.distributed.run --nproc-per-node 4 --rdzv-backend c10d --local-addr 127.0.0.1"
+    )
     loopback = {"GLOO_SOCKET_IFNAME": "lo"}
     done = python(*launch.split(), "--rdzv-endpoint", "127.0.0.1:0", script, env=loopback)
     for rank in range(4):
@@ -288,3 +299,14 @@ def test_assert_no_new_contexts():
         cupy.zeros(1)
     with assert_no_new_contexts(driver.FAR), devctx.device(driver.FAR):
         cupy.zeros(1)
+
+
+@pytest.mark.gpu(2)
+def test_the_gpu_benchmarks_run_and_say_what_they_ran_on():
+    done = python(
+        "-m", "benchmarks", "--json", "--rounds", "1", "--only", "gpu", "--only", "contexts"
+    )
+    timed, counted = json.loads(done.stdout)["groups"].values()
+    assert ("simulated" in timed["on"]) == driver.SIMULATED
+    assert sum(row["limit"] is not None for row in timed["rows"]) == 8
+    assert [row["contexts"] for row in counted["rows"][:2]] == [[], [1]]

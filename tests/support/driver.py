@@ -16,7 +16,11 @@ def _library():
 
 def _ask(function, *before, after=()):
     answer = ctypes.c_int()
-    return None if getattr(_library(), function)(*before, ctypes.byref(answer), *after) else answer.value
+    return (
+        None
+        if getattr(_library(), function)(*before, ctypes.byref(answer), *after)
+        else answer.value
+    )
 
 
 def started():

@@ -14,7 +14,9 @@ CPU_TORCH = "torch==2.13.0+cpu"
 
 
 def pip_install(source, target, *options, check=True):
-    return python("-m", "pip", "install", "--no-deps", "--target", target, *options, source, check=check)
+    return python(
+        "-m", "pip", "install", "--no-deps", "--target", target, *options, source, check=check
+    )
 
 
 @functools.cache

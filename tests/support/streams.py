@@ -32,7 +32,9 @@ def download(x):
     block = numpy.empty(high - low + dtype.itemsize, "u1")
     with cupy.cuda.Device(driver.gpu_of(x)):
         runtime.deviceSynchronize()
-        runtime.memcpy(block.ctypes.data, driver.pointer(x) + low, block.size, runtime.memcpyDefault)
+        runtime.memcpy(
+            block.ctypes.data, driver.pointer(x) + low, block.size, runtime.memcpyDefault
+        )
     return numpy.ndarray(x.shape, dtype, block, -low, strides).copy()
 
 
@@ -67,7 +69,9 @@ def copy(out, x):
 def delay(framework):
     if not driver.SIMULATED:
         stream = handle(framework)
-        with torch.cuda.stream(torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()):
+        with torch.cuda.stream(
+            torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()
+        ):
             torch.cuda._sleep(500_000_000)
 
 

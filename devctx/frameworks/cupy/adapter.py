@@ -7,7 +7,7 @@ from typing import Any
 
 import cupy
 
-from ..._buffer import DTYPES, Buffer
+from ..._buffer import DTYPES, Buffer, dtype_name
 from ..._interfaces import Framework, Location, Stream
 from ...runtimes import cuda
 from ...runtimes.cuda import deferral, driver, lending
@@ -52,7 +52,7 @@ class Adapter(Framework):
             data.ptr,
             array.shape,
             array.strides,
-            array.dtype.name,
+            dtype_name(array.dtype),
             owner=array,
             device=(2, data.device_id),
         )

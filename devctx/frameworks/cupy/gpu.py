@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
+from collections.abc import Callable
 
 import cupy
 from cupy.cuda import runtime
@@ -36,12 +37,13 @@ class Client(client.Client):
     def gpu(self) -> int | None:
         return runtime.getDevice() if ROCM else None
 
-    def switch(self, index: int) -> int | None:
-        earlier = self.gpu()
-        if ROCM:
+    def switcher(self) -> Callable[[int], int] | None:
+        def switch(index: int) -> int:
+            earlier, self.used = int(runtime.getDevice()), True
             runtime.setDevice(index)
-            self.used = True
-        return earlier
+            return earlier
+
+        return switch if ROCM else None
 
     def new_stream(self, index: int) -> Stream:
         stream = cupy.cuda.Stream(non_blocking=True)

@@ -18,7 +18,9 @@ def _malloc(size: int, gpu: int) -> int:
             return int(torch.cuda.caching_allocator_alloc(size, gpu, stream))
         except RuntimeError as error:
             # torch asks the driver and NVML for the details of its error, and that can fail too.
-            full = isinstance(error, torch.OutOfMemoryError) or torch.cuda.mem_get_info(gpu)[0] < size
+            full = (
+                isinstance(error, torch.OutOfMemoryError) or torch.cuda.mem_get_info(gpu)[0] < size
+            )
             if not full:
                 raise
             if not last_try:  # arrays from before the block may have been freed since

@@ -139,10 +139,7 @@ class Adapter(Framework):
     def from_plain_capsule(self, capsule: Any) -> Any:
         if _from_capsule is None:
             return None
-        try:
-            array = _from_capsule(capsule, self.native(CPU), None, False)
-        except jax.errors.JaxRuntimeError:  # not aligned
-            return None
+        array = _from_capsule(capsule, self.native(CPU), None, False)  # raises rather than copy
         return array if array.dtype not in _WIDE_DTYPES or jax.config.jax_enable_x64 else None
 
     @functools.cache  # noqa: B019

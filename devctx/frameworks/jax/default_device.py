@@ -64,7 +64,10 @@ def step(where: Location, platform: str, native: Callable[[Location], Any]) -> S
     if not _USABLE:
         return lambda: _enter_publicly(platform if by_name else native(where))
     if by_name:
-        return lambda: partial(_set, _swap(platform))
+        unset = _swap(platform)  # as a rule, what every later entry finds too
+        _set(unset)
+        usual = partial(_set, unset)
+        return lambda: usual if (earlier := _swap(platform)) is unset else partial(_set, earlier)
 
     def enter() -> Undo:
         if _started():

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy
 
-from ..._buffer import Buffer
+from ..._buffer import Buffer, dtype_name
 from ..._errors import CopyNeeded, ExchangeError
 from ..._interfaces import CPU, Framework, Location, Stream
 from . import dtypes
@@ -38,7 +38,7 @@ class Adapter(Framework):
         view = numpy.ndarray.view(array, numpy.ndarray)
         pointer, readonly = view.__array_interface__["data"]
         buffer = Buffer(
-            pointer, view.shape, view.strides, view.dtype.name, owner=view, readonly=readonly
+            pointer, view.shape, view.strides, dtype_name(view.dtype), owner=view, readonly=readonly
         )
         if not view.dtype.isnative:
             raise CopyNeeded("its bytes are not in this machine's order")
@@ -62,6 +62,13 @@ class Adapter(Framework):
         return view
 
     def plain_capsule(self, array: Any) -> Any:
-        if type(array) is numpy.ndarray and array.dtype in dtypes.PLAIN and array.flags.carray:
+        plain = type(array) is numpy.ndarray and array.dtype in dtypes.PLAIN
+        # An axis of length one may have any stride, a negative one too.
+        if (
+            plain
+            and array.flags.behaved
+            and array.flags.forc
+            and min(array.strides, default=0) >= 0
+        ):
             return array.__dlpack__()
         return None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import paddle
 
-from ..._buffer import PLAIN_DTYPES, Buffer
+from ..._buffer import Buffer
 from ..._errors import DeviceUnavailableError, ExchangeError
 from ..._interfaces import CPU, Framework, Location, Runtime, Shortcut, Step, Stream
 from ...runtimes.cuda import deferral
@@ -19,7 +19,7 @@ from .runtime import runtimes
 if TYPE_CHECKING:
     from ..._autodiff import Autodiff
 
-_PLAIN = frozenset(getattr(paddle, name) for name in PLAIN_DTYPES)
+_HOST_ONLY = not (paddle.is_compiled_with_cuda() or runtimes())
 _NO_KERNELS = frozenset((paddle.uint16, paddle.uint32, paddle.uint64))
 _to_capsule = private("paddle.base.core:DenseTensor._to_dlpack")
 _to_versioned = private("paddle.base.core:DenseTensor._to_dlpack_versioned")
@@ -60,8 +60,7 @@ class Adapter(Framework):
         return runtimes()
 
     def guard(self, where: Location) -> Step:
-        alone = self.lacks("cuda") and not runtimes()
-        return place.check_mode if alone else place.step(self.native(where))
+        return place.check_mode if _HOST_ONLY else place.step(self.native(where))
 
     def current(self) -> Location | None:
         return self.parse(place.current())
@@ -133,10 +132,10 @@ def _check_eager() -> None:
 
 
 def _is_plain(x: Any) -> bool:
-    if not (x.stop_gradient and x.is_dense() and x.dtype in _PLAIN and x.is_contiguous()):
-        return False
-    pointer = x.data_ptr()
-    return bool(pointer and not pointer % 8 and not x.is_dist() and x.place.is_cpu_place())
+    if x.stop_gradient and x.is_dense() and x.is_contiguous() and not x.is_dist():
+        pointer = x.data_ptr()
+        return bool(pointer and not pointer % 16 and (_HOST_ONLY or x.place.is_cpu_place()))
+    return False
 
 
 def _on_host(capsule: Any) -> Any:
@@ -149,5 +148,7 @@ def _on_host(capsule: Any) -> Any:
 
 
 def _to_numpy(array: Any, readonly: bool) -> Any:
-    # Versioned, or NumPy would make the result read-only.
-    return capsules.to_numpy(_to_versioned(array.get_tensor())) if _is_plain(array) else None
+    try:  # versioned, or NumPy would make the result read-only
+        return capsules.to_numpy(_to_versioned(array.get_tensor())) if _is_plain(array) else None
+    except (BufferError, RuntimeError):  # one of ml_dtypes' types
+        return None

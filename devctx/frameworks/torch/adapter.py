@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd import forward_ad
 
-from ..._buffer import HOST, Buffer
+from ..._buffer import HOST, Buffer, dtype_name
 from ..._errors import CopyNeeded, ExchangeError
-from ..._interfaces import ANY, Framework, Location, Runtime, Shortcut, Step, Stream
+from ..._interfaces import ANY, CPU, Framework, Location, Runtime, Shortcut, Step, Stream
 from ...runtimes import cuda
 from ...runtimes.cuda import deferral
 from .. import private
@@ -39,6 +39,8 @@ class Adapter(Framework):
         return issubclass(cls, torch.Tensor)
 
     def locate(self, array: Any) -> Location:
+        if array.is_cpu:
+            return CPU
         device = array.device
         return Location(self.kind_of(device.type), device.index or 0)
 
@@ -88,7 +90,7 @@ class Adapter(Framework):
             tensor.data_ptr(),
             tuple(tensor.shape),
             tuple(step * size for step in tensor.stride()),
-            str(tensor.dtype).removeprefix("torch."),
+            dtype_name(tensor.dtype),
             owner=tensor,
             device=HOST if tensor.is_cpu else (2, tensor.get_device()),
         )
@@ -131,13 +133,12 @@ class Adapter(Framework):
 
         return TorchAutodiff()
 
-    def keep_eager(self, function: Any, reason: str) -> None:
+    def keep_eager(self, function: Any) -> None:
         """What ``torch.compiler.disable`` does, without a wrapper's cost on every call."""
         frames = private("torch._C._dynamo.eval_frame")
         if hasattr(frames, "set_code_exec_strategy"):
             skip = frames._FrameAction.SKIP
             frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-        function._torchdynamo_disable, function._torchdynamo_disable_msg = True, reason
 
     def empty_cache(self) -> None:
         for module in (torch.cuda, torch.xpu):

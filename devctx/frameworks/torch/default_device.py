@@ -32,8 +32,9 @@ _DeviceContext, _constructors, _default, _depth, _push, _pop = _PRIVATE
 _USABLE = all(_PRIVATE)
 
 _FACTORIES = _constructors() if _USABLE else set()
-_WATCHED = _FACTORIES | gpu.MOVES
-_SEEDS = {torch.empty, torch.as_tensor}
+_MOVES = gpu.MOVES
+_WATCHED = _FACTORIES | _MOVES
+_SEEDS = {(torch.empty, torch.int64), (torch.as_tensor, torch.float64)}
 _SAMPLING = ("torch.utils.data.sampler", "torch.utils.data.dataloader")
 _CURRENT_GPU = torch.device("cuda")
 
@@ -61,16 +62,23 @@ class _Mode(_DeviceContext if _USABLE else object):  # type: ignore[misc]
         if not kwargs:
             if func not in _WATCHED:
                 return func(*args)
-            kwargs = {}
-        if func in _FACTORIES and kwargs.get("device") is None:
+            if not deferral.claims and func not in _MOVES:
+                return func(*args, device=self.default)
+            kwargs = {} if func in _MOVES else {"device": self.default}
+        elif func in _FACTORIES and kwargs.get("device") is None:
             if kwargs.get("generator") is not None:
                 kwargs["device"] = kwargs["generator"].device
             # A DataLoader draws its seeds and weights for generators that are on the CPU.
-            elif func not in _SEEDS or sys._getframe(1).f_globals.get("__name__") not in _SAMPLING:
+            elif (func, kwargs.get("dtype")) not in _SEEDS or _caller() not in _SAMPLING:
                 kwargs["device"] = self.default
         if deferral.claims:
             gpu.before_call(func, args, kwargs)
         return func(*args, **kwargs)
+
+
+def _caller() -> object:
+    """The module that called the function that the mode is handling."""
+    return sys._getframe(2).f_globals.get("__name__")
 
 
 def _take_all() -> list[Any]:
@@ -86,7 +94,8 @@ def _push_all(modes: Iterable[Any]) -> None:
 def _restore(hidden: Sequence[tuple[int, Any]] = (), default: Any = None) -> Resume | None:
     if not (_depth() or hidden):
         return None
-    set_inside, _default.device_context = getattr(_default, "device_context", None), default
+    set_inside: Any = getattr(_default, "device_context", None)
+    _default.device_context = default
     modes, still_open = [], []
     for mode in _take_all():
         if not isinstance(mode, _DeviceContext):
@@ -103,10 +112,12 @@ def _restore(hidden: Sequence[tuple[int, Any]] = (), default: Any = None) -> Res
 
 def _pop_own() -> Resume | None:
     """`_restore`, for the common case of a stack that was empty and is as the block left it."""
-    if _depth() == 1:
+    try:
         if type(mode := _pop()) is _Mode:
             return None
         _push(mode)
+    except RuntimeError:  # something else has popped it
+        pass
     return _restore()
 
 

@@ -35,26 +35,18 @@ class Client(client.Client):
     name = "torch"
 
     def __init__(self) -> None:
-        self.up = False
         if _defer and not self.rocm:
             with contextlib.suppress(AttributeError):
                 self.patches = _Patches()
 
     def started(self) -> bool:
-        self.up = torch.cuda.is_initialized()
-        return self.up
+        return bool(torch.cuda.is_initialized())
 
     def gpu(self) -> int | None:
         return int(_get()) if self.started() or self.rocm else None
 
-    def switch(self, index: int) -> int | None:
-        if not (self.up or self.started() or self.rocm):
-            return None
-        if _exchange:
-            return _exchange(index)  # type: ignore[no-any-return]
-        earlier = self.gpu()
-        torch.cuda.set_device(index)
-        return earlier
+    def switcher(self) -> Callable[[int], int] | None:
+        return (_exchange or _exchange_publicly) if self.started() or self.rocm else None
 
     def defer(self, index: int) -> bool:
         if not (_defer and self.started()):
@@ -89,6 +81,12 @@ class Client(client.Client):
 
     def synchronize(self, index: int) -> None:
         torch.cuda.synchronize(index)
+
+
+def _exchange_publicly(index: int) -> int:
+    earlier = int(torch.cuda.current_device())
+    torch.cuda.set_device(index)
+    return earlier
 
 
 class _Patches(Patches):

@@ -13,7 +13,7 @@ from ..._interfaces import Shortcut
 from .. import private
 from . import gpu
 
-_PLAIN = frozenset(getattr(torch, name) for name in PLAIN_DTYPES)
+_PLAIN = frozenset(getattr(torch, name) for name in (*PLAIN_DTYPES, "bfloat16"))
 _to_capsule = dlpack.to_dlpack
 from_capsule = private("torch._C:_from_dlpack") or dlpack.from_dlpack
 # Its _current_level says, for the price of a look-up, whether forward-mode AD is on at all.
@@ -31,7 +31,7 @@ def _capsule(x: Any) -> Any:
     try:
         if (dtype := x.dtype) in _PLAIN and not x.requires_grad and not x.is_neg():
             pointer = x.data_ptr()  # raises for a tensor that is sparse or has no storage
-            if pointer and not pointer % dtype.itemsize and x.is_contiguous() and not x.is_nested:
+            if pointer and not pointer % dtype.itemsize and not x.is_nested:
                 return _to_capsule(x)
     except RuntimeError:
         pass
@@ -56,10 +56,10 @@ def _from_numpy() -> Shortcut:
     from_numpy = torch.from_numpy
 
     def shortcut(x: Any, readonly: bool) -> Any:
-        if type(x) is ndarray and x.dtype in PLAIN and x.flags.carray:
+        if type(x) is ndarray and x.dtype in PLAIN and x.flags.behaved:
             try:
                 return from_numpy(x)
-            except ValueError:  # an odd stride on an axis of length one
+            except ValueError:  # a stride that is negative, or not a whole number of elements
                 pass
         return None
 
@@ -91,7 +91,10 @@ def _to_cupy() -> Shortcut:
             index = x.get_device()
             if gpu.raw_stream(index) == get_current_stream(index).ptr:
                 capsule = _capsule(x)
-                return None if capsule is None else from_dlpack(capsule)
+                try:
+                    return None if capsule is None else from_dlpack(capsule)
+                except NotImplementedError:  # bfloat16 without ml_dtypes
+                    pass
         return None
 
     return shortcut
@@ -107,7 +110,11 @@ def _from_cupy() -> Shortcut:
         if type(x) is ndarray and x.dtype in PLAIN and gpu.raw_stream is not None:
             data = x.data
             index, pointer = data.device_id, data.ptr
-            plain = pointer and not pointer % x.itemsize and x.flags.c_contiguous
+            plain = (
+                pointer
+                and not pointer % x.itemsize
+                and (x.flags.c_contiguous or x.flags.f_contiguous)
+            )
             if plain and gpu.raw_stream(index) == get_current_stream(index).ptr:
                 try:
                     return from_capsule(x.__dlpack__(stream=-1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from ..._interfaces import Stream, Undo
 from ..._patches import Patches
@@ -20,8 +21,8 @@ class Client(ABC):
         """The GPU that the framework takes to be current, or None if the driver's word holds."""
 
     @abstractmethod
-    def switch(self, index: int) -> int | None:
-        """If `gpu` has an answer, change to a GPU that has a context and return the old one."""
+    def switcher(self) -> Callable[[int], int] | None:
+        """Once `gpu` has an answer: what changes to a GPU with a context, and returns the old."""
 
     def defer(self, index: int) -> bool:
         """Name the current GPU without creating its context, if the framework can."""

@@ -129,15 +129,14 @@ def activate(index: int) -> None:
     if not rocm_client():
         driver.bind(index)
     _forget()
-    _switch(index)
+    switch(index)
 
 
 def select(index: int) -> Undo:
     """Make the GPU current, for real only if it has a context already."""
-    thread = _thread
-    if thread.wanted is None and index in driver.live:
-        return partial(_restore, _switch(index), False)
-    undo = partial(_restore, current(), thread.wanted is not None)
+    if index in driver.live and _thread.wanted is None:
+        return partial(_restore, switch(index), False)
+    undo = partial(_restore, current(), _thread.wanted is not None)
     _restore(index, True)
     return undo
 
@@ -162,7 +161,7 @@ def _restore(index: int, was_pending: bool, claim: _Claim | None = None) -> None
     if index in driver.live or driver.has_context(index):
         if _thread.wanted is not None:
             _forget()
-        _switch(index)
+        switch(index)
     elif driver.forked:
         _forget()
     elif index == 0 and not was_pending and not rocm_client() and driver.current() is None:
@@ -175,14 +174,19 @@ def _restore(index: int, was_pending: bool, claim: _Claim | None = None) -> None
         activate(index)  # the right device comes before the unused context
 
 
-def _switch(index: int) -> int:
-    """Change to a GPU that has a context, and return the earlier one."""
+def _first_switch(index: int) -> int:
+    global switch
     for client in clients:
-        if (earlier := client.switch(index)) is not None:
-            return earlier  # the others follow, through the driver
+        if own := client.switcher():
+            switch = own  # the others follow, through the driver
+            return own(index)
     earlier = driver.current() or 0
     driver.bind(index)
     return earlier
+
+
+#: Changes to a GPU that has a context, and returns the earlier one.
+switch: Callable[[int], int] = _first_switch
 
 
 def _defer(index: int) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
+from contextlib import nullcontext
 from typing import Any
 
 from ..._errors import DeviceUnavailableError
@@ -36,18 +37,19 @@ def _api() -> Any:
 
 
 def _call(name: str, *args: object) -> Any:
-    if not present():
+    if (api := _api()) is None:
         raise DeviceUnavailableError("CUDA is unavailable: no NVIDIA driver is installed.")
-    status, *results = getattr(_api(), name)(*args)
-    if status:
-        raise DeviceUnavailableError(f"the CUDA driver refused {name}: {status.name}")
-    return results[0] if results else None
+    results = getattr(api, name)(*args)
+    if results[0]:
+        raise DeviceUnavailableError(f"the CUDA driver refused {name}: {results[0].name}")
+    return results[-1]
 
 
 def present() -> bool:
     return _api() is not None
 
 
+@functools.cache
 def version() -> int | None:
     """The newest major version of CUDA that the driver can run."""
     return _call("cuDriverGetVersion") // 1000 if present() else None
@@ -89,28 +91,30 @@ def bind(index: int) -> None:
     _call("cuCtxSetCurrent", _context(index))
 
 
-def _call_on(index: int, name: str, *args: object) -> Any:
-    """Leaves the thread as it was, so it is safe even from a finaliser."""
-    _call("cuCtxPushCurrent", _context(index))
-    try:
-        return _call(name, *args)
-    finally:
+class _On:
+    """A context that is current for a moment, in a way that is safe even from a finaliser."""
+
+    def __init__(self, context: Any) -> None:
+        self.context = context
+
+    def __enter__(self) -> None:
+        _call("cuCtxPushCurrent", self.context)
+
+    def __exit__(self, *_: object) -> None:
         _call("cuCtxPopCurrent")
 
 
 def synchronize(index: int) -> None:
-    _call_on(index, "cuCtxSynchronize")
+    with _On(_context(index)):
+        _call("cuCtxSynchronize")
 
 
 def gpu_of_stream(handle: int, default: int) -> int:
     """The GPU that a stream was made on. The default streams are on any."""
     if handle <= _PER_THREAD_STREAM:
         return default
-    _call("cuCtxPushCurrent", _call("cuStreamGetCtx", handle))
-    try:
+    with _On(_call("cuStreamGetCtx", handle)):
         return int(_call("cuCtxGetDevice"))
-    finally:
-        _call("cuCtxPopCurrent")
 
 
 def order(first: Stream, then: Stream) -> None:
@@ -118,13 +122,15 @@ def order(first: Stream, then: Stream) -> None:
     if forked or first[:2] == then[:2]:
         return
     # This may run in any thread. The legacy stream is ordered with every per-thread stream.
-    source, waiter = (s.handle if s.handle != _PER_THREAD_STREAM else 0 for s in (first, then))
-    event = _call_on(first.gpu, "cuEventCreate", _DISABLE_TIMING)
-    try:
-        _call_on(first.gpu, "cuEventRecord", event, source)
-        _call_on(then.gpu, "cuStreamWaitEvent", waiter, event, 0)
-    finally:
-        _call_on(first.gpu, "cuEventDestroy", event)
+    source, waiter = [s.handle if s.handle != _PER_THREAD_STREAM else 0 for s in (first, then)]
+    with _On(_context(first.gpu)):
+        event = _call("cuEventCreate", _DISABLE_TIMING)
+        try:
+            _call("cuEventRecord", event, source)
+            with _On(_context(then.gpu)) if then.gpu != first.gpu else nullcontext():
+                _call("cuStreamWaitEvent", waiter, event, 0)
+        finally:
+            _call("cuEventDestroy", event)
 
 
 def copy_between(target: int, to: Stream, source: int, from_: Stream, size: int) -> None:
@@ -132,7 +138,8 @@ def copy_between(target: int, to: Stream, source: int, from_: Stream, size: int)
     if size:
         order(from_, to)
         ends = (target, _context(to.gpu), source, _context(from_.gpu))
-        _call_on(to.gpu, "cuMemcpyPeerAsync", *ends, size, to.handle)
+        with _On(_context(to.gpu)):
+            _call("cuMemcpyPeerAsync", *ends, size, to.handle)
         order(to, from_)
 
 

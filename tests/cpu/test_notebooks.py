@@ -1,0 +1,49 @@
+"""The magics and the demo notebook, in a real kernel."""
+
+from ..support import ROOT, need
+
+nbformat, nbclient = need("nbformat"), need("nbclient")
+need("torch"), need("ipykernel")
+
+
+def execute(notebook, **options):
+    resources = {"metadata": {"path": str(ROOT / "examples")}}
+    nbclient.NotebookClient(notebook, timeout=900, resources=resources, **options).execute()
+    return [cell.outputs for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def text(outputs):
+    parts = (each.get("text") or each.get("ename") or each.data["text/plain"] for each in outputs)
+    return "".join(parts).strip()
+
+
+def test_the_magics():
+    where = "str(devctx.current_device()), torch.ones(1).device.type"
+    cells = [
+        ("%load_ext devctx\n%devctx meta\nimport devctx, torch", ""),
+        (where, "('meta', 'meta')"),
+        (f"import asyncio\nawait asyncio.sleep(0)\n{where}", "('meta', 'meta')"),
+        (f"%%devctx cpu\nkept = 1\n{where}", "('cpu', 'cpu')"),
+        ("%%devctx cpu\n%env A=1\nkept;", "env: A=1"),
+        ("%%devctx cpu\n1 / 0", "ZeroDivisionError"),
+        ("%devctx cdua", "Did you mean 'cuda'"),
+        ("%%devctx cuda:99\nkept = 2", "cuda:99 is unavailable"),
+        (f"kept, {where}", "(1, 'meta', 'meta')"),
+        ("%devctx 'cpu'  # back\n" + where, "('cpu', 'cpu')"),
+        ("%devctx", "current device cpu"),
+    ]
+    notebook = nbformat.v4.new_notebook(
+        cells=[nbformat.v4.new_code_cell(code) for code, _ in cells]
+    )
+    outputs = execute(notebook, allow_errors=True)
+    for found, (code, expected) in zip(outputs, cells, strict=True):
+        assert expected in text(found), code
+    assert text(outputs[4]) == "env: A=1"
+    assert "<table>" in outputs[-1][0].data["text/html"]
+
+
+def test_the_tour():
+    outputs = execute(nbformat.read(ROOT / "examples" / "tour.ipynb", 4))
+    said = "\n".join(map(text, outputs))
+    assert "device(type='meta')" in said and "tensor([100.," in said and "jax_enable_x64" in said
+    assert "image/png" in outputs[-1][-1].data
