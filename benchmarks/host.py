@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import types
 
 import jax
 import numpy
@@ -59,8 +60,10 @@ def exchange():
     arrays["paddle"] = paddle.from_dlpack(tensor)
     for pair in itertools.permutations(arrays, 2):
         names = NAMES | {"x": arrays[pair[0]]}
-        if pair == ("paddle", "jax"):  # which JAX refuses directly
-            names["from_dlpack"] = "jax.numpy.from_dlpack(numpy.from_dlpack(x))"
+        if pair == ("paddle", "jax"):  # JAX refuses Paddle's device index, None, so it is given 0
+            methods = {"__dlpack__": names["x"].__dlpack__, "__dlpack_device__": lambda: (1, 0)}
+            names["mended"] = types.SimpleNamespace(**methods)
+            names["from_dlpack"] = "jax.numpy.from_dlpack(mended)"
         extra = ", readonly=True" if pair[0] == "jax" and pair[1] != "numpy" else ""
         yield hand_over(*pair, names, LIMITS.get(pair, 1.0), ROUTES.get(pair, []), extra)
     names = NAMES | {

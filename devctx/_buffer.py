@@ -118,6 +118,10 @@ class Buffer:
         return math.prod(self.shape)
 
     @property
+    def c_ordered(self) -> bool:
+        return self.strides == self._compact_strides()
+
+    @property
     def span(self) -> range:
         """The addresses from the lowest byte to the highest."""
         if not self.size:
@@ -187,8 +191,7 @@ class Buffer:
 
     def compact_on_host(self) -> Buffer:
         """Itself if it is in C order and aligned for its dtype, and otherwise a copy."""
-        compact = self.strides == self._compact_strides() and not self.pointer % self.itemsize
-        return self if compact else self.copy_on_host()
+        return self if self.c_ordered and not self.pointer % self.itemsize else self.copy_on_host()
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.device

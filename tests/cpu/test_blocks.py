@@ -120,8 +120,8 @@ def test_torchs_own_guards_corrupt_nothing(seed):
                 assert torch.overrides._get_current_function_mode_stack() == before
             assert torch.empty(1).device.type == torch.get_default_device().type == expected
 
-    run("cpu", 0, True)
-    torch.set_default_device(None)
+    with device("cpu"):  # which undoes set_default_device
+        run("cpu", 0, True)
 
 
 def test_a_factory_follows_its_generator_and_a_data_loader_works():
@@ -171,7 +171,9 @@ def test_a_block_inside_compiled_code_works_or_says_why_not(function):
         made, moved = torch.compile(lambda x: function(x), backend="eager")(torch.zeros(1))
         assert made.is_meta and moved.tolist() == [1]
     torch.compiler.reset()
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="open the block around the compiled"):
+    with pytest.raises(
+        torch._dynamo.exc.Unsupported, match=r"open the block around the compiled|enter a `Device`"
+    ):
         torch.compile(lambda x: function(x), backend="eager", fullgraph=True)(torch.zeros(1))
 
 

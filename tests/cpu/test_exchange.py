@@ -13,7 +13,7 @@ import pytest
 import devctx
 from devctx import ExchangeError, _exchange, to
 
-from ..support import need
+from ..support import arrays, need
 from ..support.arrays import HOST_FRAMEWORKS, address, assert_same, make, sample
 
 torch, jax, paddle = need("torch"), need("jax"), need("paddle")
@@ -206,6 +206,8 @@ def test_an_older_producers_memory_is_read_only_in_numpy():
 def test_a_producers_read_only_flag_is_obeyed(peer, target):
     x = sample("float32", (16,))
     x.flags.writeable = False
+    if peer == "pyarrow" and "max_version" not in pyarrow.Array.__dlpack__.__doc__:
+        pytest.skip("this pyarrow has the older protocol, with no such flag")
     assert address(to(PEERS[peer](x), target)) != address(x)
     assert not to(PEERS[peer](x), "numpy").flags.writeable
 
@@ -271,6 +273,8 @@ def test_cyclic_deep_and_wide_containers():
 @pytest.mark.parametrize("layout", ["plain", "transposed"])
 @pytest.mark.parametrize(("first", "second"), PAIRS)
 def test_the_source_lives_exactly_as_long_as_its_views(first, second, layout):
+    if layout == "transposed" and "jax" in (first, second) and not arrays.jax_takes_transposes():
+        pytest.skip("this JAX gets a copy")
     x = sample("float32")
     alive = weakref.ref(x.base)
     view = to(to(x.T if layout == "transposed" else x, first), second, readonly=True, copy=False)
@@ -324,7 +328,7 @@ def test_sharing_a_gigabyte_touches_none_of_it(target):
     x = numpy.frombuffer(untouched, "f").reshape(2**14, 2**14)
     before = resident_bytes()
     tracemalloc.start()
-    for layout in (x, x.T):
+    for layout in (x, x.T) if arrays.jax_takes_transposes() else (x,):
         assert address(to(to(layout, target), "numpy")) == address(x)
     assert tracemalloc.get_traced_memory()[1] < 2**16
     assert resident_bytes() - before < 2**22
@@ -332,6 +336,11 @@ def test_sharing_a_gigabyte_touches_none_of_it(target):
 
 @pytest.mark.parametrize(("source", "target"), PAIRS)
 def test_plain_arrays_take_the_fast_path(source, target, monkeypatch):
+    old_numpy = numpy.lib.NumpyVersion(numpy.__version__) < "2.2.5"
+    if (target == "jax" and not arrays.jax_takes_transposes()) or (
+        old_numpy and (source, target) == ("paddle", "numpy")
+    ):
+        pytest.skip("this release allows only the full route")
     x = make(source, sample("float32"))
     monkeypatch.delattr(_exchange, "convert")
     assert address(to(x, target, readonly=source == "jax")) == address(x)

@@ -39,7 +39,7 @@ def layouts(source, dtype):
     yield "0-d", make(source, sample(dtype, ())), sample(dtype, ())
     yield "empty", make(source, sample(dtype, (0, 3))), values[:0, :3]
     if source == "jax":
-        if dtype in arrays.STANDARD:
+        if dtype in arrays.STANDARD and arrays.jax_takes_transposes():
             yield "transposed", jax.numpy.from_dlpack(sample(dtype).T), values.T
         return
     if source == "paddle" and (
@@ -88,6 +88,8 @@ def can_share(source, target, layout):
         return True
     if layout in ("reversed", "unaligned", "field"):
         return False
+    if (target, layout) == ("jax", "transposed"):
+        return arrays.jax_takes_transposes()
     if target == "jax":
         return layout not in ("stepped", "broadcast", "offset")
     read_only = (

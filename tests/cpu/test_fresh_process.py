@@ -157,3 +157,13 @@ def test_the_public_routes_conform_too(name):
     with device("cpu:1"), device("meta"):
         expected = {"torch": "meta", "jax": "cpu:1"}.get(name, "cpu")
         assert devctx.device_of(module.zeros([2])) is device(expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="CuPy is installed on Linux only")
+def test_cupy_can_be_imported_and_hooked_without_a_gpu():
+    from devctx.runtimes.cuda import deferral
+
+    cupy = need("cupy")
+    with device("cpu"):
+        assert device(cupy.cuda.Device(3)) is device("cuda:3")
+    assert [client.name for client in deferral.clients if client.patches] == ["cupy"]

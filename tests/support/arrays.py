@@ -19,6 +19,10 @@ def has_dtype(framework, dtype):
     return framework != "paddle" or dtype not in ("float8_e4m3fnuz", "float8_e8m0fnu")
 
 
+def jax_takes_transposes():
+    return need("jax").__version_info__ >= (0, 8, 1)
+
+
 def aligned(values, offset=0):
     """A copy that starts ``offset`` bytes past a multiple of 64."""
     block = numpy.zeros(values.nbytes + 128, "u1")
@@ -53,6 +57,8 @@ def make(framework, values):
     module = importlib.import_module(framework)
     if framework == "jax":
         return module.numpy.array(values)
+    if framework == "paddle" and values.dtype.name.startswith("float8"):
+        return module.from_dlpack(bits(values)).view(values.dtype.name)
     import torch
 
     tensor = torch.from_numpy(bits(values)).view(getattr(torch, values.dtype.name))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
-from collections.abc import Callable
 
 import cupy
 from cupy.cuda import runtime
@@ -37,13 +36,13 @@ class Client(client.Client):
     def gpu(self) -> int | None:
         return runtime.getDevice() if ROCM else None
 
-    def switcher(self) -> Callable[[int], int] | None:
+    def switchers(self) -> client.Switchers | None:
         def switch(index: int) -> int:
             earlier, self.used = int(runtime.getDevice()), True
             runtime.setDevice(index)
             return earlier
 
-        return switch if ROCM else None
+        return (switch, switch) if ROCM else None
 
     def new_stream(self, index: int) -> Stream:
         stream = cupy.cuda.Stream(non_blocking=True)

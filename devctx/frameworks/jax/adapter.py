@@ -9,7 +9,7 @@ import jax
 import numpy
 
 from ..._buffer import Buffer
-from ..._errors import DeviceUnavailableError, ExchangeError
+from ..._errors import CopyNeeded, DeviceUnavailableError, ExchangeError
 from ..._interfaces import ANY, CPU, Framework, Location, Shortcut, Step, Stream
 from ...runtimes import cuda
 from .. import private
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 WIDE = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 _ALIGNMENT = 64  # on the CPU, XLA copies anything less without a word
+# Older releases take a transposed buffer for a C-ordered one, and cannot be told not to copy.
+_CAREFUL = jax.__version_info__ >= (0, 8, 1)
 _from_capsule = private("jax._src.lib:_jax.dlpack_managed_tensor_to_buffer")
 _to_capsule = private("jax._src.lib:_jax.buffer_to_dlpack_managed_tensor")
 _build = functools.cache(build)
@@ -110,6 +112,8 @@ class Adapter(Framework):
             with jax.ensure_compile_time_eval():
                 return jax.device_put(empty, device)
         buffer.require(dense=True, alignment=_ALIGNMENT if where.kind == "cpu" else 256)
+        if not (_CAREFUL or buffer.c_ordered):
+            raise CopyNeeded(f"JAX {jax.__version__} would misread a transposed array")
         if _from_capsule and where.kind == "cpu":
             return _from_capsule(buffer.__dlpack__(), device, None)
         with jax.ensure_compile_time_eval():
@@ -137,7 +141,7 @@ class Adapter(Framework):
         return _to_capsule(array, stream=None) if _to_capsule and _is_plain(array) else None
 
     def from_plain_capsule(self, capsule: Any) -> Any:
-        if _from_capsule is None:
+        if not (_from_capsule and _CAREFUL):
             return None
         array = _from_capsule(capsule, self.native(CPU), None, False)  # raises rather than copy
         return array if array.dtype not in _WIDE_DTYPES or jax.config.jax_enable_x64 else None

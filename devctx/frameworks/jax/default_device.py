@@ -25,6 +25,17 @@ _placement = private("jax._src.interpreters.pxla")
 _USABLE = _swap and _set and _started and hasattr(_placement, "get_default_device")
 
 
+# Older releases keep a second copy of the setting, in C++, on which jit's cache is keyed.
+if _USABLE and (_mirror := private("jax:default_device._update_thread_local_hook")):
+    _swap_setting = _swap
+
+    def _swap_both(value: Any) -> Any:
+        _mirror(value if isinstance(value, (str, jax.Device)) else None)
+        return _swap_setting(value)
+
+    _swap = _set = _swap_both
+
+
 class _Deferred(str):
     """A platform's name to JAX's checks, but equal only to itself in JAX's caches."""
 

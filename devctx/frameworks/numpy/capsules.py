@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from numpy import from_dlpack
+from numpy import empty, from_dlpack
+
+#: Before NumPy 2.2.5, ``from_dlpack`` made every array read-only.
+KEEPS_WRITABLE = from_dlpack(empty(1)).flags.writeable
 
 
 class _Producer:

@@ -105,7 +105,9 @@ class Adapter(Framework):
         return Stream(where.index, stream.stream_base.raw_stream, stream)
 
     def shortcut(self, source: str, target: str) -> Shortcut | None:
-        return _to_numpy if target == "numpy" and _to_versioned else None
+        return (
+            _to_numpy if target == "numpy" and _to_versioned and capsules.KEEPS_WRITABLE else None
+        )
 
     def plain_capsule(self, array: Any) -> Any:
         return _to_capsule(array.get_tensor()) if _to_capsule and _is_plain(array) else None

@@ -75,6 +75,8 @@ def trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     strays: list[Any] = []
     inputs = _literal((args, kwargs), tensors, ints, floats)
     check_mode(tensors)
+    if getattr(forward_ad, "_current_level", -1) >= 0:  # traced tensors may hide their tangents
+        raise unsupported("forward mode")
     like = bridge.out_like(*args, **kwargs)
     results = _literal(like, likes, strays, strays)
     if strays:

@@ -31,6 +31,9 @@ _PRIVATE = (
 _DeviceContext, _constructors, _default, _depth, _push, _pop = _PRIVATE
 _USABLE = all(_PRIVATE)
 
+# Whether set_default_device takes over from a mode that it finds. If not, it has to exit ours.
+_SUPERSEDES = _USABLE and hasattr(_DeviceContext("cpu"), "prev_mode")
+
 _FACTORIES = _constructors() if _USABLE else set()
 _MOVES = gpu.MOVES
 _WATCHED = _FACTORIES | _MOVES
@@ -44,6 +47,9 @@ class _Mode(_DeviceContext if _USABLE else object):  # type: ignore[misc]
         self.named, self.on_gpu = device, device.type == "cuda"
         # Factories follow the current GPU, as CuPy does, also inside either one's own guard.
         self.default = _CURRENT_GPU if self.on_gpu else device
+
+    def __exit__(self, *_: object) -> None:
+        _push_all([mode for mode in _take_all() if mode is not self])
 
     @property
     def device(self) -> Any:
@@ -91,18 +97,27 @@ def _push_all(modes: Iterable[Any]) -> None:
         _push(mode)
 
 
+def _exchange_default(new: Any) -> Any:
+    """Of the mode that ``set_default_device`` takes for the one that it set last."""
+    old = vars(_default).pop("device_context", None)
+    if new is not None:
+        _default.device_context = new
+    return old
+
+
 def _restore(hidden: Sequence[tuple[int, Any]] = (), default: Any = None) -> Resume | None:
     if not (_depth() or hidden):
         return None
-    set_inside: Any = getattr(_default, "device_context", None)
-    _default.device_context = default
+    set_inside = _exchange_default(default)
     modes, still_open = [], []
     for mode in _take_all():
         if not isinstance(mode, _DeviceContext):
             modes.append(mode)
+        elif type(mode) is _Mode:
+            pass
         elif mode is set_inside:
             torch.utils._device.CURRENT_DEVICE = mode.old_device
-        elif type(mode) is not _Mode:
+        else:
             still_open.append(mode)  # the user's own `with`, held across a yield
     for position, mode in hidden:
         modes.insert(position, mode)
@@ -131,10 +146,10 @@ def step(device: Any) -> Step:
         if not _depth():
             if mode is None:
                 return _restore
-            _push(mode)
-            return _pop_own
-        # Hidden too, or set_default_device would take our mode for the one that it had set.
-        default, _default.device_context = getattr(_default, "device_context", None), None
+            if _SUPERSEDES:
+                _push(mode)
+                return _pop_own
+        default = _exchange_default(None if _SUPERSEDES else mode)
         modes = _take_all()
         hidden = [pair for pair in enumerate(modes) if isinstance(pair[1], _DeviceContext)]
         _push_all([mode] if mode else [])

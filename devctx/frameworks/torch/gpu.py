@@ -23,6 +23,7 @@ from .. import private
 MOVES = {torch.Tensor.cuda, torch.Tensor.to, torch.Tensor.pin_memory}
 
 _get = private("torch._C:_cuda_getDevice") or torch.cuda.current_device
+_set = private("torch._C:_cuda_setDevice") or torch.cuda.set_device
 _exchange = private("torch._C:_cuda_exchangeDevice")
 # torch.cuda._maybe_exchange_device is no substitute: it cannot take a deferred GPU back.
 _defer = private("torch._C:_accelerator_maybeExchangeDevice")
@@ -45,8 +46,8 @@ class Client(client.Client):
     def gpu(self) -> int | None:
         return int(_get()) if self.started() or self.rocm else None
 
-    def switcher(self) -> Callable[[int], int] | None:
-        return (_exchange or _exchange_publicly) if self.started() or self.rocm else None
+    def switchers(self) -> client.Switchers | None:
+        return (_exchange or _exchange_publicly, _set) if self.started() or self.rocm else None
 
     def defer(self, index: int) -> bool:
         if not (_defer and self.started()):

@@ -8,6 +8,9 @@ from collections.abc import Callable
 from ..._interfaces import Stream, Undo
 from ..._patches import Patches
 
+#: Two functions that change to a GPU that has a context. The first returns the earlier one.
+Switchers = tuple[Callable[[int], int], Callable[[int], object]]
+
 
 class Client(ABC):
     name: str
@@ -21,8 +24,8 @@ class Client(ABC):
         """The GPU that the framework takes to be current, or None if the driver's word holds."""
 
     @abstractmethod
-    def switcher(self) -> Callable[[int], int] | None:
-        """Once `gpu` has an answer: what changes to a GPU with a context, and returns the old."""
+    def switchers(self) -> Switchers | None:
+        """The framework's own, once `gpu` has an answer."""
 
     def defer(self, index: int) -> bool:
         """Name the current GPU without creating its context, if the framework can."""

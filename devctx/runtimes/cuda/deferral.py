@@ -129,13 +129,13 @@ def activate(index: int) -> None:
     if not rocm_client():
         driver.bind(index)
     _forget()
-    switch(index)
+    _set(index)
 
 
 def select(index: int) -> Undo:
     """Make the GPU current, for real only if it has a context already."""
     if index in driver.live and _thread.wanted is None:
-        return partial(_restore, switch(index), False)
+        return partial(_restore, _exchange(index), False)
     undo = partial(_restore, current(), _thread.wanted is not None)
     _restore(index, True)
     return undo
@@ -161,7 +161,7 @@ def _restore(index: int, was_pending: bool, claim: _Claim | None = None) -> None
     if index in driver.live or driver.has_context(index):
         if _thread.wanted is not None:
             _forget()
-        switch(index)
+        _set(index)
     elif driver.forked:
         _forget()
     elif index == 0 and not was_pending and not rocm_client() and driver.current() is None:
@@ -175,18 +175,19 @@ def _restore(index: int, was_pending: bool, claim: _Claim | None = None) -> None
 
 
 def _first_switch(index: int) -> int:
-    global switch
+    global _exchange, _set
     for client in clients:
-        if own := client.switcher():
-            switch = own  # the others follow, through the driver
-            return own(index)
+        if own := client.switchers():
+            _exchange, _set = own  # the others follow, through the driver
+            return _exchange(index)
     earlier = driver.current() or 0
     driver.bind(index)
     return earlier
 
 
-#: Changes to a GPU that has a context, and returns the earlier one.
-switch: Callable[[int], int] = _first_switch
+# Both change to a GPU that has a context. They are a client's own, once one has started.
+_exchange: Callable[[int], int] = _first_switch
+_set: Callable[[int], object] = _first_switch
 
 
 def _defer(index: int) -> None:

@@ -1,0 +1,87 @@
+"""The manual is true: its examples run, its table holds, and its reference is complete."""
+
+import re
+
+import pytest
+
+import devctx
+
+from .support import ROOT, installs, need
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples():
+    for page in PAGES:
+        for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)):
+            marks = [
+                pytest.mark.isolated(env=installs.custom_cpu if "custom_cpu" in code else None)
+            ]
+            if "cuda:" in code:
+                marks.append(pytest.mark.gpu(2 if "cuda:1" in code else 1))
+            yield pytest.param(code, id=f"{page.stem}-{number}", marks=marks)
+
+
+@pytest.mark.parametrize("code", list(examples()))
+def test_example(code):
+    exec(code, {"__name__": "example"})
+
+
+def outcome(source, target):
+    from .support.arrays import address
+
+    def where(array):
+        return array.data.ptr if hasattr(array, "get") else address(array)
+
+    try:
+        result = devctx.to(source, target)
+    except devctx.ExchangeError:
+        return "refused"
+    if result is source:
+        return "itself"
+    if where(result) == where(source):
+        return "shared"
+    with pytest.raises(devctx.ExchangeError):
+        devctx.to(source, target, copy=False)
+    return "copied"
+
+
+@pytest.mark.gpu
+def test_the_table_of_what_is_shared():
+    from .support.arrays import make, sample
+
+    names = {name: need(name) for name in ("numpy", "torch", "cupy")}
+    x, jax = sample("float32"), need("jax")
+    with jax.default_device("cpu"):
+        names |= {"x": x, "t": make("torch", x), "j": make("jax", x), "p": make("paddle", x)}
+    names |= {"g": names["t"].cuda(), "c": names["cupy"].asarray(x)}
+    text = (ROOT / "docs" / "exchange.md").read_text()
+    table = text[text.index("| Source |") :].split("\n\n")[0].splitlines()
+    header, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table)
+    assert len(rows) > 20
+    for label, example, *cells in rows:
+        for target, expected in zip(header[2:], cells, strict=True):
+            if expected != "unchecked":
+                assert outcome(eval(example, names), target) == expected, (label, target)
+
+
+def test_the_reference_has_every_public_name_with_its_signature():
+    import inspect
+
+    from devctx import testing
+
+    reference = (ROOT / "docs" / "api.md").read_text()
+    for module in (devctx, testing):
+        for name in module.__all__:
+            value, arguments = getattr(module, name), ""
+            if inspect.isfunction(value):
+                signature = inspect.signature(value)
+                bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+                arguments = str(inspect.Signature(bare))
+            assert f"`{name}{arguments}`" in reference
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\(([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
