@@ -78,12 +78,15 @@ def lacking(kind: str, frameworks: list[Framework]) -> list[str]:
     return [reason for each in frameworks if kind in each.kinds and (reason := each.lacks(kind))]
 
 
-def useless(kind: str, frameworks: list[Framework]) -> bool:
-    """Whether every framework that would use this kind is a build that cannot."""
+def useless(kind: str, frameworks: list[Framework], named: bool = False) -> bool:
+    """Whether every framework that would use this kind is a build that cannot.
+
+    One that is `incidental` is excused, unless it was ``named`` by the user.
+    """
     concerned = [each for each in frameworks if kind in each.kinds]
     if not concerned or len(lacking(kind, concerned)) < len(concerned):
         return False
-    return not (all(each.incidental for each in concerned) and _usable(kind))
+    return named or not (all(each.incidental for each in concerned) and _usable(kind))
 
 
 def _usable(kind: str) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 from . import _registry, _scope
 from ._errors import warn
 from ._interfaces import Framework
+from ._plan import Request
 
 
 def catch_up() -> None:
@@ -31,10 +32,23 @@ def _imported(framework: Framework | None) -> None:
     if framework is None:
         return
     mine = _scope.thread.frames
-    others = [frames for frames in list(_scope.stacks.values()) if frames and frames is not mine]
+    others = [
+        frames
+        for frames in list(_scope.stacks.values())
+        if frames is not mine and any(_needs(framework, frame[1].request) for frame in list(frames))
+    ]
     if others:
         _trap(sys.modules[framework.module], others)
     _catch_up_or_warn(framework.name)
+
+
+def _needs(framework: Framework, request: Request) -> bool:
+    """Whether a block may have a step to take for the framework."""
+    if request.where.kind not in framework.kinds:
+        return False
+    if request.only is not None:
+        return framework.name in request.only
+    return type(framework).guard is not Framework.guard
 
 
 def _catch_up_or_warn(name: str) -> None:

@@ -41,7 +41,7 @@ class Plan:
                 if where.kind in each.kinds and (request.only is None or each.name in request.only)
             ]
             lacking = _availability.lacking(where.kind, frameworks)
-            if entering and _availability.useless(where.kind, frameworks):
+            if entering and _availability.useless(where.kind, frameworks, request.only is not None):
                 raise _availability.unavailable(spell(where), ", and ".join(lacking))
             for reason in lacking:
                 warn_once(f"{reason}, so it does not follow {where.kind} blocks.")

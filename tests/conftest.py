@@ -68,6 +68,8 @@ def process_env(request):
         pytest.skip("needs the simulator" if hardware else "needs real GPUs: pytest --hardware")
     if not (mark("gpu") or mark("isolated")):
         return None
+    if not hasattr(os, "fork"):
+        missing("isolated tests need os.fork")
     env = {}
     if mark("gpu"):
         variables, count = request.getfixturevalue("gpus")

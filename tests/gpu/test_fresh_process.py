@@ -116,6 +116,8 @@ def test_a_cpu_only_jax_warns_and_is_not_started():
 
     with pytest.warns(devctx.DevctxWarning, match="jax .* CPU-only"), devctx.device("cuda:1"):
         assert not jax._src.xla_bridge.backends_are_initialized()
+    with pytest.raises(devctx.DeviceUnavailableError, match="CPU-only"):
+        devctx.device_guard("cuda:1", frameworks=["jax"]).__enter__()
     assert not driver.started()
 
 
@@ -253,6 +255,16 @@ def test_the_command_line():
     done = python("-m", "devctx", "run", f"cuda:{driver.FAR}", "examples/mixed.py", "gpu")
     assert f"contexts: cuda:{driver.FAR}\n" in done.stdout
     assert "cupy" in done.stdout and "shared: True" in done.stdout
+
+
+def test_the_interpreter_exits_quietly_with_everything_still_open():
+    program = f"""if True:
+        import cupy, torch, devctx
+        with devctx.device({driver.FAR}), devctx.shared_memory_pool(), cupy.cuda.Stream():
+            views = devctx.to(torch.zeros(3), "cupy"), devctx.to(cupy.zeros(3), "torch")
+        devctx.set_device(0)
+    """
+    assert python("-c", program).stderr == ""
 
 
 def test_the_benchmark_example():

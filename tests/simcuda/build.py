@@ -82,7 +82,7 @@ def _run(*command, cwd, **env):
         list(map(str, command)), cwd=cwd, env=os.environ | env, capture_output=True, text=True
     )
     if done.returncode:
-        raise RuntimeError(f"{command} failed:\n{done.stdout}{done.stderr}")
+        raise CannotBuild(f"{command} failed:\n{done.stdout}{done.stderr}")
     return done.stdout
 
 

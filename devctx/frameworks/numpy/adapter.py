@@ -28,6 +28,9 @@ class Adapter(Framework):
     def native(self, where: Location) -> Any:
         return "cpu"
 
+    def current(self) -> Location:
+        return CPU
+
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         if "numpy.ma" in sys.modules and isinstance(array, numpy.ma.MaskedArray):
             raise ExchangeError(

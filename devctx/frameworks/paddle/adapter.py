@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from ..._autodiff import Autodiff
 
 _HOST_ONLY = not (paddle.is_compiled_with_cuda() or runtimes())
-_NO_KERNELS = frozenset((paddle.uint16, paddle.uint32, paddle.uint64))
 _to_capsule = private("paddle.base.core:DenseTensor._to_dlpack")
 _to_versioned = private("paddle.base.core:DenseTensor._to_dlpack_versioned")
 _from_capsule = private("paddle.base.core:from_dlpack")
@@ -90,7 +89,8 @@ class Adapter(Framework):
 
     def copy(self, array: Any, where: Location) -> Any:
         origin = self.locate(array)
-        if origin.kind == where.kind == "cpu" and array.dtype in _NO_KERNELS:
+        # Without a kernel, if it can be: Paddle has none for wide unsigned integers.
+        if origin.kind == where.kind == "cpu" and array.stop_gradient and array.is_dense():
             return self.wrap(self.export(array, None).copy_on_host(), where)
         # An operation runs on the current place, wherever its input is.
         with place.visiting(self.native(origin)):

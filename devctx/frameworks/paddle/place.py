@@ -50,14 +50,13 @@ def current() -> Any:
 
 @contextmanager
 def visiting(place: Any) -> Iterator[None]:
-    """For one of devctx's own operations."""
-    with _lock:
-        earlier = current()
-        _set(place)
-        try:
-            yield
-        finally:
-            _set(earlier)
+    """For one of devctx's own operations, which must not disturb another thread either."""
+    undo = _enter(place)
+    try:
+        yield
+    finally:
+        if undo:
+            undo()
 
 
 def check_mode() -> None:
