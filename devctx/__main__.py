@@ -8,6 +8,7 @@ import os
 import runpy
 import sys
 from importlib.util import find_spec
+from types import ModuleType
 
 from . import DevctxError, info, set_device
 
@@ -41,17 +42,22 @@ def _run(parser: argparse.ArgumentParser, words: list[str]) -> None:
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(program))
     # Only the outermost package is looked for: finding one inside it would import it too soon.
-    if not (find_spec(program.partition(".")[0] or "?") if as_module else os.path.exists(program)):
+    if not (find_spec(program.partition(".")[0] or "?") if as_module else os.path.isfile(program)):
         parser.exit(2, f"devctx: there is no {'module' if as_module else 'file'} {program!r}\n")
     try:
         set_device(words[0])  # never undone, so that it holds for the program's exit handlers too
     except DevctxError as error:
         parser.exit(2, f"devctx: {error}\n")
     sys.argv = [program, *arguments]
+    # A __main__ of its own, for good: threads and exit handlers may still pickle from it.
+    module = sys.modules["__main__"] = ModuleType("__main__")
     if as_module:
-        runpy.run_module(program, run_name="__main__", alter_sys=True)
+        runpy._run_module_as_main(program)  # type: ignore[attr-defined]
     else:
-        runpy.run_path(program, run_name="__main__")
+        module.__file__ = path = os.path.abspath(program)
+        with open(path, "rb") as file:
+            code = compile(file.read(), path, "exec", dont_inherit=True)
+        exec(code, vars(module))
 
 
 if __name__ == "__main__":

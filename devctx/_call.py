@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import weakref
 from collections.abc import Sequence
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from . import _registry, _tree
 from ._autodiff import Pullback, Slot, Spec, mismatch
+from ._carry import Claims, carry
 from ._device import Guard, at, device_guard
-from ._errors import DevctxError, ExchangeError, shorten
-from ._exchange import home, to
+from ._errors import DevctxError, shorten
+from ._exchange import home
 from ._foreign import source_of
 from ._interfaces import ANY, CPU, Framework, Location
 
@@ -32,15 +34,15 @@ class Call:
     def __init__(self, bridge: Bridge, caller: Framework, inputs: Any, results: Any = None) -> None:
         self.bridge, self.caller, self.inputs, self.results = bridge, caller, inputs, results
         self.callee = _registry.framework(bridge.framework)
-        #: Where the callee runs for arguments that are on the host.
+        #: Where the callee runs, fixed by the forward pass.
         self.site: Location | None = None
-        self.narrowed = caller.narrowed
+        self.via_host, self.narrowed = False, caller.narrowed()
 
     def on_host(self) -> Call:
         """The same call, for a caller that passes its arrays through NumPy, in any thread."""
-        call = Call(self.bridge, _registry.framework("numpy"), self.inputs, self.results)
-        call.site = home(self.callee, CPU)
-        call.narrowed = {dtype: self.narrowed(dtype) for dtype in ("int64", "uint64")}.get  # type: ignore[assignment]
+        self.site = self.site or home(self.callee, self.caller.current() or CPU)
+        call = copy.copy(self)
+        call.caller, call.via_host = _registry.framework("numpy"), True
         return call
 
     def pack(self, outputs: Sequence[Any]) -> Any:
@@ -50,6 +52,7 @@ class Call:
         """What ``out_like`` says of the outputs."""
         assert self.bridge.out_like
         args, kwargs = _fill(self.inputs, arrays)
+        self.results = None
         return list(map(Spec.of, self._unpack(self.bridge.out_like(*args, **kwargs), "out_like")))
 
     def forward(
@@ -58,13 +61,13 @@ class Call:
         """The outputs, and the callee's own pullback if it has one and one is wanted."""
         origin, guard = self._place(arrays)
         with guard:
+            if wanted:  # nothing watches other frameworks' arrays until the backward pass
+                self.inputs = _tree.map_leaves(lambda x: self._constant(x, True), self.inputs)
             inputs = list(map(self._lend, arrays))
             outputs, pullback = self._run(inputs, wanted)
             # The pullback may read the outputs, and the caller may write to what it is given.
             outputs = self._hand_back(outputs, [origin] * len(outputs), inputs, bool(pullback))
         if expected is not None:
-            if len(expected) != len(outputs):
-                self._fail(f"out_like has the wrong count: {len(expected)} for {len(outputs)}")
             for n, (spec, y) in enumerate(zip(expected, outputs, strict=True)):
                 self._fail(mismatch(spec, f"out_like's array {n}", Spec.of(y), "the output"))
         return outputs, pullback
@@ -97,11 +100,20 @@ class Call:
     def _place(self, arrays: Sequence[Any]) -> tuple[Location, Guard]:
         """The arguments' device, and the callee's block there."""
         origin = next((where for where in map(self._locate, arrays) if where != CPU), CPU)
-        return origin, _guard(self.site or home(self.callee, origin), self.callee.name)
+        self.site = self.site or home(self.callee, origin)
+        return origin, _guard(self.site, self.callee.name)
 
-    def _lend(self, x: Any) -> Any:
+    def _lend(self, x: Any, copy: bool | None = None) -> Any:
         """The callee's view of an array, which only devctx's own code may hold unprotected."""
-        return _convert(x, self.callee, self.callee.narrowed, readonly=True)
+        where = self.site if self.via_host else None
+        return carry(x, self.callee, self.callee.narrowed(), where, readonly=True, copy=copy)
+
+    def _constant(self, leaf: Any, copy: bool | None = None) -> Any:
+        """For the callee, an argument that is an array of some framework other than the caller."""
+        source = None if type(leaf) is Slot else source_of(leaf)
+        if source and source.requires_grad(leaf):
+            self._fail(f"both {self.caller.name} and {source.name} arguments need gradients")
+        return self._lend(leaf, None if source.immutable else copy) if source else leaf
 
     def _protect(self, x: Any) -> Any:
         trusted = self.bridge.readonly and not self.callee.keeps_readonly
@@ -111,10 +123,7 @@ class Call:
         def prepare(leaf: Any) -> Any:
             if type(leaf) is Slot:
                 return self._protect(inputs[leaf.position])
-            source = source_of(leaf)  # an array of some other framework is a constant
-            if source and source.requires_grad(leaf):
-                self._fail(f"both {self.caller.name} and {source.name} arguments need gradients")
-            return self._protect(self._lend(leaf)) if source else leaf
+            return self._protect(self._constant(leaf)) if source_of(leaf) else leaf
 
         args, kwargs = _tree.map_leaves(prepare, self.inputs)
         return args, kwargs
@@ -133,7 +142,15 @@ class Call:
         return autodiff.vjp(function, [inputs[i] for i in wanted])
 
     def _unpack(self, result: Any, who: str) -> list[Any]:
+        """The arrays in a result, in the order of ``results`` if its structure is known."""
         arrays: list[Any] = []
+        if self.results is not None:
+            for path, slot, leaf in self._pairs(self.results, result, "out_like", "the result"):
+                if (slot is None) != (leaf is None):
+                    self._fail(f"out_like and fn disagree on whether the result{path} is None")
+                if leaf is not None:
+                    arrays.append(self._array(leaf, f"what {who} returned"))
+            return arrays
 
         def take(leaf: Any) -> Any:
             if leaf is None:
@@ -143,6 +160,14 @@ class Call:
 
         self.results = _tree.map_leaves(take, result)
         return arrays
+
+    def _pairs(self, template: Any, tree: Any, first: str, second: str) -> list[_tree.Pair]:
+        try:
+            return list(_tree.pairs(template, tree))
+        except _tree.Mismatch as error:
+            path, what, one, other = error.args
+            problem = f"{second}{path} has the wrong {what}: {other}, against {one} for {first}"
+            raise self._error(problem) from None
 
     def _array(self, leaf: Any, what: str) -> Any:
         leaf = self.callee.adopt(leaf)
@@ -156,30 +181,14 @@ class Call:
         assert self.bridge.backward
         args, kwargs = self._arguments(inputs)
         result = self.bridge.backward(self.pack(list(map(self._protect, grads))), *args, **kwargs)
-        templates, found = self.inputs[0], {}
-
-        def match(template: Any, gradient: Any, what: str) -> None:
-            if isinstance(template, _tree.CONTAINERS):
-                keys = list(template) if isinstance(template, dict) else range(len(template))
-                gradient = dict.fromkeys(keys) if gradient is None else gradient
-                count = len(gradient) if isinstance(gradient, _tree.CONTAINERS) else 1
-                if count != len(template) or not isinstance(gradient, _tree.CONTAINERS):
-                    self._fail(
-                        f"backward returned the wrong count: {count} gradients for the "
-                        f"{len(template)} of {what or 'the inputs'}"
-                    )
-                for key in keys:
-                    match(
-                        template[key], gradient[key], f"{what}[{key!r}]" if what else f"input {key}"
-                    )
-            elif type(template) is Slot and template.position in wanted:
-                if gradient is not None:
-                    what = f"backward's gradient for {what}"
-                    gradient, given = self._array(gradient, what), inputs[template.position]
-                    self._fail(mismatch(Spec.of(gradient), what, Spec.of(given), "the input"))
-                found[template.position] = gradient
-
-        match(templates, result if isinstance(result, (tuple, list)) else [result], "")
+        result, found = result if isinstance(result, (tuple, list)) else [result], {}
+        for path, slot, grad in self._pairs(self.inputs[0], result, "the inputs", "backward"):
+            if type(slot) is Slot and slot.position in wanted:
+                if grad is not None:
+                    what = f"backward's gradient for input {path[1:].replace(']', '', 1)}"
+                    grad, given = self._array(grad, what), inputs[slot.position]
+                    self._fail(mismatch(Spec.of(grad), what, Spec.of(given), "the input"))
+                found[slot.position] = grad
         if len(found) < len(wanted):
             self._fail("backward covers the positional inputs, and a keyword one needs a gradient")
         return [found[position] for position in wanted]
@@ -190,24 +199,22 @@ class Call:
         """To the caller, sharing only memory that nothing else in this call has."""
         # An immutable callee's arrays are read-only, so they are copied for whoever could write.
         aliasing = not (self.callee.immutable or self.caller.immutable)
-        taken = [_span(x) for x in lent if aliasing and not kept and x is not None]
-        handed = []
+        claims, handed = Claims(), []
+        for x in lent if aliasing and not kept else ():
+            claims.add(x)
         for result, where in zip(results, places, strict=True):
             if result is not None:
-                copy = aliasing and kept
-                if aliasing and not kept:
-                    span = _span(result)
-                    copy = any(
-                        span.start < other.stop and other.start < span.stop for other in taken
-                    )
-                    taken.append(span)
-                result = _convert(result, self.caller, self.narrowed, where, copy=copy or None)
+                copy = aliasing and (kept or not claims.add(result))
+                result = carry(result, self.caller, self.narrowed, where, copy=copy or None)
             handed.append(result)
         return handed
 
+    def _error(self, problem: str) -> DevctxError:
+        return DevctxError(f"the bridge to {self.bridge.__name__}: {problem}.")
+
     def _fail(self, problem: str | None) -> None:
         if problem:
-            raise DevctxError(f"the bridge to {self.bridge.__name__}: {problem}.")
+            raise self._error(problem)
 
 
 def _fill(template: Any, arrays: Sequence[Any]) -> Any:
@@ -217,33 +224,3 @@ def _fill(template: Any, arrays: Sequence[Any]) -> Any:
 @functools.cache
 def _guard(where: Location, framework: str) -> Guard:
     return device_guard(at(where), frameworks=[framework])
-
-
-def _span(x: Any) -> range:
-    source = source_of(x)
-    try:
-        return source.export(source.detach(x), None).span if source else range(0)
-    except ExchangeError:  # it will be copied, or refused, anyway
-        return range(0)
-
-
-def _convert(
-    x: Any, target: Framework, narrowed: Any, where: Location | None = None, **options: Any
-) -> Any:
-    source = source_of(x)
-    if source is None:
-        return to(x, target.name)  # for its error
-    if source.requires_grad(x):
-        x = source.detach(x)
-    origin, dtype = source.locate(x), Spec.of(x).dtype if hasattr(x, "dtype") else ""
-    if (narrowed(dtype) or dtype) != dtype:
-        # Indices are 64-bit in torch, and cannot be in JAX by default. None is lost if all fit.
-        wide = to(x, "numpy")
-        x, where, origin = wide.astype(narrowed(dtype)), where or home(target, origin), CPU
-        if (x != wide).any():
-            raise ExchangeError(
-                f"these {dtype} values do not fit in {x.dtype}; use jax_enable_x64."
-            )
-    if where not in (None, origin):
-        options["device"] = at(where)
-    return to(x, target.name, **options)

@@ -23,12 +23,23 @@ class _Body:
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         frames = _scope.thread.frames
+        _scope.suspended.pop(self, None)
         _scope.rewind(self.frames or [(self, self.plan(), None, [])])
         try:
             return function(*args, **kwargs)
         finally:
             depth = next(i for i in reversed(range(len(frames))) if frames[i][0] is self)
             self.frames = _scope.unwind(depth)
+            if len(self.frames) > 1:
+                _scope.suspended[self] = self.frames
+
+    def __enter__(self) -> _Body:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Blocks that are still open belong to generators that the body was stepping."""
+        if _scope.suspended.pop(self, None):
+            _scope.rewind([frame for frame in self.frames[1:] if frame[0] is not _scope.UNSCOPED])
 
     def generator(self, inner: Any) -> Generator[Any, Any, Any]:
         """``yield from inner``, with each resumption inside the blocks."""
@@ -63,30 +74,33 @@ def _wrap(function: Any, like: Any, plan: Callable[[], Plan]) -> Any:
     """A function of the same sort as ``like``, which is a function or what one returned."""
 
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        return (yield from _Body(plan).generator(function(*args, **kwargs)))
+        with _Body(plan) as body:
+            return (yield from body.generator(function(*args, **kwargs)))
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        return await _Body(plan).awaitable(function(*args, **kwargs))
+        with _Body(plan) as body:
+            return await body.awaitable(function(*args, **kwargs))
 
     async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        body, inner = _Body(plan), function(*args, **kwargs)
-        step = _first_step(inner)
-        while True:
-            try:
-                value = await body.awaitable(step)
-            except StopAsyncIteration:
-                return
-            try:
-                step = inner.asend((yield value))
-            except GeneratorExit:
-                await body.awaitable(inner.aclose())
-                raise
-            except BaseException as error:
-                step = inner.athrow(error)
+        with _Body(plan) as body:
+            inner = function(*args, **kwargs)
+            step = _first_step(inner)
+            while True:
+                try:
+                    value = await body.awaitable(step)
+                except StopAsyncIteration:
+                    return
+                try:
+                    step = inner.asend((yield value))
+                except GeneratorExit:
+                    await body.awaitable(inner.aclose())
+                    raise
+                except BaseException as error:
+                    step = inner.athrow(error)
 
     def plain(*args: Any, **kwargs: Any) -> Any:
-        body = _Body(plan)
-        result = body.run(function, *args, **kwargs)
+        with _Body(plan) as body:
+            result = body.run(function, *args, **kwargs)
         # Behind another decorator, a coroutine function looks like any other until it is called.
         if isinstance(result, (types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType)):
             return _wrap(lambda: result, result, lambda: body.frames[0][1])()

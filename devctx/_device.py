@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import ModuleType
 from typing import Any, NoReturn, TypeVar
 
@@ -88,6 +89,11 @@ class Guard:
 
     __delattr__ = __setattr__
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        where, lazy, only = self._request
+        options: Any = {"lazy": lazy, "frameworks": None if only is None else sorted(only)}
+        return partial(device_guard, **options), (spell(where),)
+
     def __repr__(self) -> str:
         where, lazy, only = self._request
         names = None if only is None else sorted(only)
@@ -144,7 +150,7 @@ class Device(Guard):
     def __repr__(self) -> str:
         return f"devctx.device({str(self)!r})"
 
-    def __reduce__(self) -> tuple[Callable[[str], Device], tuple[str]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         return device, (str(self),)
 
 
@@ -186,9 +192,6 @@ def device(spec: object) -> Device:
     return found
 
 
-device.__module__ = "devctx"  # what pickles name, so it must not follow this file around
-
-
 @_scope.eager
 def device_guard(
     spec: object, *, lazy: bool = True, frameworks: Iterable[str | ModuleType] | None = None
@@ -202,6 +205,10 @@ def device_guard(
         frameworks = [frameworks]
     only = None if frameworks is None else frozenset(map(_registry.framework_name, frameworks))
     return _intern(Request(device(spec)._request.where, bool(lazy), only))
+
+
+# What pickles name, so it must not follow this file around.
+device.__module__ = device_guard.__module__ = "devctx"
 
 
 @_scope.eager

@@ -266,9 +266,9 @@ class Framework(ABC):
         """What `devctx.bridge` needs of a framework with gradients."""
         return None
 
-    def narrowed(self, dtype: str) -> str:
-        """The integer dtype that the framework uses in place of this one, as it is set up."""
-        return dtype
+    def narrowed(self) -> Mapping[str, str]:
+        """The integer dtypes that the framework, as it is set up, replaces with narrower ones."""
+        return {}
 
     def keep_eager(self, function: Callable[..., Any]) -> None:
         """Have the framework's compiler, if it traces Python, call this without tracing it."""

@@ -15,6 +15,8 @@ from ._spelling import spell
 generation = 0
 #: By guard. Holds only plans that need no checking again.
 cache: dict[Any, Plan] = {}
+#: In `Request.only`, asks for the runtime's current device whichever frameworks are named.
+SELECT = ""
 
 
 class Request(NamedTuple):
@@ -60,7 +62,8 @@ def _steps(request: Request, runtime: Runtime, frameworks: list[Framework]) -> d
     if not request.lazy:
         steps["activate " + kind] = partial(runtime.activate, index)
     selects = type(runtime).select is not Runtime.select
-    if selects and (request.only is None or any(kind in each.follows for each in frameworks)):
+    only = request.only
+    if selects and (only is None or SELECT in only or any(kind in f.follows for f in frameworks)):
         steps["select " + kind] = partial(runtime.select, index)
     return steps | guards
 

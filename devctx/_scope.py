@@ -31,6 +31,8 @@ class _Thread(threading.local):
 #: Every thread's frames, for when one thread imports a framework that the others must follow.
 stacks: weakref.WeakKeyDictionary[threading.Thread, list[Frame]] = weakref.WeakKeyDictionary()
 thread = _Thread()
+#: The frames of decorated bodies that hold blocks open while they are not running.
+suspended: weakref.WeakKeyDictionary[object, list[Frame]] = weakref.WeakKeyDictionary()
 
 
 def _first_task() -> object:
@@ -125,6 +127,11 @@ def leave(opener: object) -> None:
     frames, task = thread.frames, running_loop() and current_task()
     own = [depth for depth, frame in enumerate(frames) if frame[0] is opener]
     if not own:
+        for held in list(suspended.values()):  # a generator that such a body has abandoned
+            for depth in reversed(range(len(held))):
+                if held[depth][0] is opener:
+                    del held[depth]
+                    return
         raise DevctxError(
             f"this thread is not in a block of {opener}. A block ends in the thread that began "
             "it; for a generator that moves between threads, use the device as a decorator."

@@ -7,9 +7,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from . import _availability, _registry, _scope
-from ._device import at, locate
+from ._device import at, current_device, locate
 from ._errors import shorten
 from ._interfaces import ANY, Location, Stream, Undo
+from ._plan import SELECT, Plan, Request
 from .runtimes.cuda import deferral, driver
 from .runtimes.cuda.client import Client
 
@@ -78,12 +79,20 @@ def stream(source: object = None) -> Iterator[SharedStream]:
                 undos.append(_use(client, shared))
 
     with ExitStack() as stack:
-        stack.callback(deferral.select(shared.gpu))
+        _scope.rewind([(stack, _plan_for(shared.gpu), None, [])])
+        stack.callback(_scope.leave, stack)
         stack.callback(_scope.revert, undos)
         join()
         _registry.listeners.append(join)  # for a framework that is first imported in the block
         stack.callback(_registry.listeners.remove, join)
         yield SharedStream(shared)
+
+
+def _plan_for(gpu: int) -> Plan:
+    """Makes the GPU current. If new arrays were going to a GPU, they now go to this one."""
+    where, outer = Location("cuda", gpu), current_device()
+    shown = at(where) if outer.kind == "cuda" else outer
+    return Plan(Request(where, only=frozenset({SELECT})), shown, entering=True)
 
 
 def _use(client: Client, shared: Stream) -> Undo:

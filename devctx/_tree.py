@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ._errors import ExchangeError
 
 CONTAINERS = (dict, list, tuple)
 MAX_DEPTH = 100
+Pair = tuple[str, Any, Any]
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, *, once: bool = False) -> Any:
@@ -29,6 +30,32 @@ def leaves(tree: Any) -> list[Any]:
 
     map_leaves(collect, tree)
     return found
+
+
+class Mismatch(Exception):
+    """Its arguments are a path, what differs there, and the template's and the tree's."""
+
+
+def pairs(template: Any, tree: Any, path: str = "") -> Iterator[Pair]:
+    """Each leaf of the template, with its path and what the tree has there.
+
+    Dicts are matched by key. Lists and tuples match each other, and None matches any container.
+    """
+    nested = isinstance(tree, CONTAINERS)
+    if not isinstance(template, CONTAINERS):
+        if nested:
+            raise Mismatch(path, "count", 1, len(tree))
+        yield path, template, tree
+        return
+    keys = list(template) if isinstance(template, dict) else list(range(len(template)))
+    if tree is not None:
+        if not nested or len(tree) != len(template):
+            raise Mismatch(path, "count", len(template), len(tree) if nested else "a single value")
+        found = list(tree) if isinstance(tree, dict) else list(range(len(tree)))
+        if set(found) != set(keys):
+            raise Mismatch(path, "keys", keys, found)
+    for key in keys:
+        yield from pairs(template[key], None if tree is None else tree[key], f"{path}[{key!r}]")
 
 
 def _map(
@@ -72,6 +99,8 @@ def _rebuild(node: Any, children: list[Any]) -> Any:
     try:
         rebuilt = copy.copy(node)  # keeps a default factory, and attributes
         if rebuilt is not node:
+            if getattr(node, "__dict__", None) is node:  # its items are its attributes
+                rebuilt.__dict__ = rebuilt
             for key, child in items.items():
                 rebuilt[key] = child
             return rebuilt

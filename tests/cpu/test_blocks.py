@@ -366,3 +366,29 @@ def test_synchronize_waits_for_jax_on_the_cpu():
     result = jax.jit(lambda x: jax.lax.fori_loop(0, 30, lambda _, y: y @ x / 600, x))(x)
     devctx.synchronize("cpu")
     assert result.is_ready()
+
+
+def test_a_decorated_function_may_step_a_generator_that_holds_a_block():
+    def generator():
+        with META:
+            yield seen()
+            yield seen()
+
+    stepped = generator()
+    assert [device("cpu")(next)(stepped), *stepped] == ["meta", "meta"]
+
+
+def test_a_decorated_task_may_abandon_a_generator_that_holds_a_block():
+    async def generator():
+        with META:
+            yield
+
+    @device("cpu")
+    async def main():
+        async for _ in generator():
+            break
+        for _ in range(3):  # the loop closes it in a task of its own
+            await asyncio.sleep(0)
+        return seen()
+
+    assert asyncio.run(main()) == "cpu"

@@ -238,12 +238,15 @@ def test_under_jaxs_transforms(name, callee):
 
 def test_the_callee_is_on_the_device_again_in_jaxs_thread():
     seen = []
-    bridged = bridge(
-        lambda x: seen.append(torch.ones(1).device) or x, "torch", out_like=lambda x: x
-    )
-    with devctx.device("meta"):
-        jax.jit(bridged)(jnp.ones(2)).block_until_ready()
-    assert seen == [torch.device("cpu")]
+
+    def fn(x):
+        seen.append(str(devctx.current_device()))
+        return x
+
+    with devctx.device("cpu:1"):
+        f = jax.jit(jax.grad(bridge(fn, "torch", out_like=lambda x: x)))
+        assert f(1.0) == 1
+    assert set(seen) == {"cpu:1"}
 
 
 def test_jit_without_out_like_says_so():
@@ -304,8 +307,8 @@ def test_second_order_raises_in_paddle():
     ("backward", "message"),
     [
         (None, "needs backward="),
-        (lambda g, x, y: g, "wrong count: 1 gradients for the 2"),
-        (lambda g, x, y: (g, g, g), "wrong count: 3 gradients for the 2"),
+        (lambda g, x, y: g, "backward has the wrong count: 1, against 2 for the inputs"),
+        (lambda g, x, y: (g, g, g), "backward has the wrong count: 3, against 2"),
         (lambda g, x, y: (g, g[:2]), r"input 1 has the wrong shape: \(2,\), where .* \(3,\)"),
         (lambda g, x, y: (g.astype("d"), g), "input 0 has the wrong dtype: float64"),
         (lambda g, x, y: (g, 1.0), "input 1 holds 1.0, which is not an array"),
@@ -321,7 +324,7 @@ def test_a_wrong_backward(caller, backward, message):
 @pytest.mark.parametrize(
     ("out_like", "message"),
     [
-        (lambda x: (x, x), "out_like has the wrong count: 2 for 1"),
+        (lambda x: (x, x), "wrong count: a single value, against 2 for out_like"),
         (lambda x: x[1:], r"wrong shape: \(2,\), where the output has \(3,\)"),
         (lambda x: x > 0, "wrong dtype: bool, where the output has float32"),
     ],
@@ -384,3 +387,76 @@ def test_compiled_without_out_like_runs_eagerly_or_says_so():
     torch.compiler.reset()
     with pytest.raises(torch._dynamo.exc.Unsupported, match="out_like"):
         compiled(f, fullgraph=True)(torch.ones(2))
+
+
+@pytest.mark.parametrize("caller", ["torch", "jax"])
+@pytest.mark.parametrize("callee", ["paddle", "numpy"])
+def test_out_like_is_matched_by_key_and_not_by_order(caller, callee):
+    backward = (lambda g, x: 2 * g["a"] + 100 * g["b"]) if callee == "numpy" else None
+
+    def run(out_like):
+        f = bridge(
+            lambda x: {"b": x * 100, "a": x * 2}, callee, backward=backward, out_like=out_like
+        )
+        return compiled(f, fullgraph=True) if caller == "torch" else jax.jit(f)
+
+    f = run(lambda x: {"a": x, "b": x})
+    assert_allclose(read(f(make(caller, X))["a"]), 2 * X)
+    assert_allclose(gradients(caller, lambda x: f(x)["a"].sum(), X)[0], 2)
+    for wrong, message in [
+        (lambda x: {"a": x, "c": x}, "wrong keys"),
+        (lambda x: {"a": x, "b": None}, "None"),
+    ]:
+        with pytest.raises(Exception, match=message):
+            read(run(wrong)(make(caller, X))["a"])
+
+
+def test_saved_tensor_hooks_do_not_make_the_callee_run_again():
+    x = torch.ones(64, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        y = bridge(paddle.nn.functional.dropout, "paddle")(x)
+    y.sum().backward()
+    assert torch.equal(x.grad, y)
+
+
+@pytest.mark.parametrize("callee", ["numpy", "jax"])
+def test_another_frameworks_argument_may_change_before_the_backward_pass(callee):
+    backward = (lambda g, x, w: (g * w, None)) if callee == "numpy" else None
+    x, weights = torch.ones(16, requires_grad=True), sample("float32", (16,))
+    y = bridge(lambda x, w: x * w, callee, backward=backward)(x, weights)
+    weights[:] = 0
+    y.sum().backward()
+    assert_allclose(x.grad, sample("float32", (16,)))
+
+
+def test_a_broadcast_gradient_is_made_dense():
+    x = paddle.to_tensor(X, stop_gradient=False)
+    bridge(lambda x: x.sum(), "torch")(x).backward()
+    assert x.grad.strides == [1]
+
+
+def test_jax_differentiates_python_and_numpy_inputs_also_in_inference_mode():
+    sin = bridge(torch.sin, "torch")
+    with torch.inference_mode():
+        assert jax.grad(sin)(0.0) == 1
+    assert_allclose(jax.grad(lambda x: sin(x).sum())(X), numpy.cos(X), 1e-6)
+    with pytest.raises(DevctxError, match="empty batch"):
+        jax.vmap(sin)(jnp.zeros((0, 2)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchs_other_tracers_never_record_a_constant():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return f(x)
+
+    f, one = square("numpy", out_like=lambda x: x), torch.ones(1)
+    for traced in (make_fx(Model())(one), torch.export.export(Model(), (one,)).module()):
+        assert traced(3 * one).tolist() == [9]
+    with pytest.raises(DevctxError, match=r"torch\.jit"):
+        torch.jit.trace(Model(), one)
+    f = square("numpy")
+    with pytest.raises(DevctxError, match="out_like"):
+        make_fx(Model())(one)

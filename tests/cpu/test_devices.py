@@ -52,6 +52,11 @@ def test_a_pickle_from_the_first_release_still_loads():
     assert pickle.dumps(device("cuda:1"), 0) == b"cdevctx\ndevice\np0\n(Vcuda:1\np1\ntp2\nRp3\n."
 
 
+def test_a_guard_with_options_survives_a_copy():
+    guard = devctx.device_guard("cpu", lazy=False, frameworks=["torch"])
+    assert copy.deepcopy(guard) is pickle.loads(pickle.dumps(guard)) is eval(repr(guard)) is guard
+
+
 def test_racing_threads_get_the_same_object():
     start = threading.Barrier(8)
 

@@ -257,6 +257,17 @@ def test_containers_keep_their_types():
     assert to(result, "paddle") is result
 
 
+def test_a_dict_whose_items_are_its_attributes():
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    source = Attributes(x=sample("float32"))
+    result = to(source, "torch")
+    assert result.x is result["x"] and torch.is_tensor(result.x) and not torch.is_tensor(source.x)
+
+
 def test_cyclic_deep_and_wide_containers():
     cycle = [sample("float32")]
     cycle.append({"again": cycle})

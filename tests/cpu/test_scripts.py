@@ -11,7 +11,10 @@ from ..support import ROOT, need, python
 
 need("torch")
 PROGRAM = """
-import sys, torch, helper
+import atexit, os, pickle, sys, torch, helper
+assert os.path.isabs(__file__)
+class Own: pass
+atexit.register(lambda: pickle.dumps(Own) and print("pickled"))
 print(__name__, sys.argv[1:], torch.ones(1).device, helper.WORD)
 sys.exit(3)
 """
@@ -27,7 +30,10 @@ def test_run_passes_on_arguments_and_the_exit_status(how, tmp_path):
     done = python(
         "-m", "devctx", "run", "meta", *program, "--json", "-h", "a b", check=False, cwd=cwd
     )
-    assert (done.returncode, done.stdout) == (3, "__main__ ['--json', '-h', 'a b'] meta sibling\n")
+    assert (done.returncode, done.stdout) == (
+        3,
+        "__main__ ['--json', '-h', 'a b'] meta sibling\npickled\n",
+    )
 
 
 @pytest.mark.parametrize(

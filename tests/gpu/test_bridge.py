@@ -83,6 +83,14 @@ def test_cupy_cannot_corrupt_an_input_or_alias_it():
         assert pointer(devctx.bridge(lambda x: x, "cupy", readonly=True)(x)) != pointer(x)
 
 
+def test_for_host_arguments_backward_runs_where_forward_did():
+    x = torch.ones(2, requires_grad=True)
+    with devctx.device(FAR):
+        y = devctx.bridge(lambda x: x, "cupy", backward=lambda grad, x: grad)(x)
+    y.sum().backward()
+    assert (y.tolist(), x.grad.tolist(), driver.contexts()) == ([1, 1], [1, 1], [FAR])
+
+
 def test_a_numpy_callee_gets_host_copies_and_its_results_go_back():
     double = devctx.bridge(lambda x: 2 * x, "numpy", backward=lambda grad, x: 2 * grad)
     with devctx.device(FAR):

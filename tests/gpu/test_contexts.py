@@ -1,6 +1,7 @@
 """Nothing before first use, and no stray context."""
 
 import contextlib
+import copy
 import os
 import threading
 
@@ -148,6 +149,7 @@ def test_gpu_0_stays_untouched_until_the_next_allocation(following):
     assert devctx.to(c, "numpy").tolist() == [1, 1, 1]
     assert (str(c), float(c[0]), strided.get().shape) == ("[1. 1. 1.]", 1, (2, 2))
     assert isinstance(c, cupy.ndarray) and c.dtype == cupy.float32
+    assert driver.gpu_of(copy.deepcopy(c)) == driver.gpu_of(cupy.from_dlpack(t)) == 2
     side.synchronize(), c.device.synchronize(), c.set(HOST)
     cupy.get_default_memory_pool().free_all_blocks()
     assert both_say() == (0, 0)

@@ -264,6 +264,28 @@ def test_gpu_memory_lives_exactly_as_long_as_its_views(source, target, side):
             assert used() == 0
 
 
+@pytest.mark.parametrize("route", ["full", "fast"])
+def test_torchs_pool_is_protected_when_both_are_on_one_stream(route):
+    with devctx.device(FAR):
+        if route == "fast":
+            to(streams.empty("torch"), "cupy")
+        with (made_on := streams.side("torch")):
+            x = streams.late("torch", 7)
+        devctx.synchronize()
+        out, view = streams.empty("cupy"), to(x, "cupy")
+        streams.delay("cupy")
+        streams.copy(out, view)
+        del x, view
+        with made_on:
+            streams.overwrite_pool("torch")
+        assert (streams.finish(out) == 7).all()
+
+
+def test_a_reversed_axis_of_length_one_leaves_no_odd_stride():
+    x = upload("cupy", sample("float32", (1, 6)))[::-1]
+    assert [to(x, "torch").stride() for _ in range(2)] == [(6, 1)] * 2
+
+
 def test_managed_memory_is_shared_with_torch():
     with devctx.device(FAR), cupy.cuda.using_allocator(cupy.cuda.malloc_managed):
         x = upload("cupy", sample("float32"))

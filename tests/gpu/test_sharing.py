@@ -77,6 +77,18 @@ def test_a_streams_own_gpu_is_current_in_its_block(kind):
     assert driver.contexts() == [FAR]
 
 
+@pytest.mark.gpu(3)
+def test_a_stream_block_keeps_the_current_device_true():
+    with devctx.device("cuda:1"):
+        source = torch.cuda.Stream()
+    with devctx.device("cuda:2"):
+        with devctx.stream(source):
+            assert devctx.current_device().index == gpu_of(torch.zeros(1)) == 1
+            devctx.set_device("cuda:0")
+        assert devctx.current_device().index == gpu_of(cupy.zeros(1)) == 2
+    assert driver.contexts() == [1, 2]
+
+
 @pytest.mark.parametrize("source", [7, "cuda:0", types.SimpleNamespace(__cuda_stream__=(1, 0))])
 def test_what_is_not_a_stream(source):
     with pytest.raises(TypeError, match="stream"), devctx.stream(source):
@@ -128,6 +140,8 @@ def test_arrays_outlive_the_pool_and_the_allocator_comes_back():
     with devctx.device(FAR), devctx.shared_memory_pool(), devctx.shared_memory_pool():
         assert not driver.started()
         x = cupy.asarray([1.0, 2.0])
+        with pytest.raises(devctx.DevctxError, match="outside"):
+            devctx.shared_memory_pool().enable()
     assert cupy.cuda.get_allocator() == earlier
     assert torch.cuda.memory_allocated(FAR) > 0
     assert x.get().tolist() == [1, 2]

@@ -64,7 +64,8 @@ def patches() -> Patches:
         (cuda.MemoryPool, "used_bytes free_bytes total_bytes n_free_blocks", _answer(lambda _: 0)),
         (cuda.MemoryPool, "free_all_blocks", _answer(lambda _: None)),
         # Working on a GPU of their own
-        (cupy.ndarray, "get set", _visit(lambda array: array.data.device_id)),
+        (cupy.ndarray, "get set __deepcopy__", _visit(lambda array: array.data.device_id)),
+        (cupy, "from_dlpack", _visit(_gpu_of_producer)),
         (stream._BaseStream, "synchronize record wait_event done", _visit(lambda s: s.device_id)),
         (cuda.Device, "synchronize mem_info compute_capability", _visit(lambda gpu: gpu.id)),
         (cuda.Device, "_get_handle", _handle_of_pending),
@@ -150,18 +151,23 @@ def _default_to_pending_gpu(original: Function) -> Function:
     return hook
 
 
-def _visit(gpu_of: Callable[[Any], int]) -> Wrap:
+def _visit(gpu_of: Callable[[Any], int | None]) -> Wrap:
     def wrap(original: Function) -> Function:
         def hook(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not deferral.waiting():
+            if not deferral.waiting() or (index := gpu_of(self)) is None:
                 return original(self, *args, **kwargs)
-            index = gpu_of(self)  # -1 for a default stream, which is the current GPU's
+            # A default stream has -1, and is the current GPU's.
             with deferral.visiting(deferral.current() if index < 0 else index):
                 return original(self, *args, **kwargs)
 
         return hook
 
     return wrap
+
+
+def _gpu_of_producer(producer: Any) -> int | None:
+    kind, index = getattr(producer, "__dlpack_device__", lambda: (None, None))()
+    return index if kind == 2 else None
 
 
 def _handle_of_pending(original: Function) -> Function:

@@ -8,6 +8,7 @@ from typing import Any
 import cupy
 import torch
 
+from ..._errors import DevctxError
 from ...runtimes.cuda import deferral
 
 
@@ -59,7 +60,13 @@ def leave() -> None:
     _thread.blocks.pop().__exit__(None, None, None)
 
 
+def _check_outside_blocks() -> None:
+    if _thread.blocks:
+        raise DevctxError("call enable() and disable() outside a shared_memory_pool() block.")
+
+
 def enable() -> None:
+    _check_outside_blocks()
     earlier = cupy.cuda.get_allocator()
     cupy.cuda.set_allocator(allocate)
     if earlier is not allocate:
@@ -67,6 +74,7 @@ def enable() -> None:
 
 
 def disable() -> None:
+    _check_outside_blocks()
     if _before_enable and cupy.cuda.get_allocator() is allocate:
         cupy.cuda.set_allocator(_before_enable[0])
     _before_enable.clear()

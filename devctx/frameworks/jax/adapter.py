@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -152,8 +153,8 @@ class Adapter(Framework):
 
         return JaxAutodiff()
 
-    def narrowed(self, dtype: str) -> str:
-        return WIDE[dtype] if dtype.endswith("int64") and not jax.config.jax_enable_x64 else dtype
+    def narrowed(self) -> Mapping[str, str]:
+        return {} if jax.config.jax_enable_x64 else {"int64": "int32", "uint64": "uint32"}
 
     def synchronize(self, where: Location) -> None:
         if default_device.started():

@@ -44,7 +44,7 @@ class JaxAutodiff(Autodiff):
             return _callback(lambda *a: on_host.forward(a, expected=specs)[0], specs, xs), None
 
         def forward(*primals: Any) -> tuple[list[Any], Any]:
-            xs = [primal.value for primal in primals]
+            xs = [jax.numpy.asarray(primal.value) for primal in primals]
             wanted = [i for i, primal in enumerate(primals) if primal.perturbed]
             outputs, pullback = run(*xs, wanted=wanted)
             return outputs, (xs, _Static(wanted, pullback))
@@ -95,22 +95,22 @@ def _probe(call: Call, arrays: Sequence[Any]) -> list[Spec]:
     """Under vmap the values are there, so the first example shows what the outputs are like."""
 
     def first(x: Any) -> Any:
-        if hasattr(x, "batch_dim"):
+        if hasattr(x, "batch_dim") and (x.batch_dim is None or x.val.shape[x.batch_dim]):
             inner = first(x.val)
             return inner if x.batch_dim is None else inner.take(0, axis=x.batch_dim)
         if hasattr(x, "primal"):
             return first(x.primal)
         if isinstance(x, jax.core.Tracer):
             raise DevctxError(
-                f"the bridge to {call.bridge.__name__} needs out_like under jax.jit, where "
-                "it cannot be run to see its outputs' shapes."
+                f"the bridge to {call.bridge.__name__} needs out_like: under jax.jit, or with "
+                "an empty batch, it cannot be run to see its outputs' shapes."
             )
         return numpy.asarray(x)
 
     on_host = call.on_host()
     outputs, _ = on_host.forward([numpy.asarray(first(x)) for x in arrays])
     call.results = on_host.results
-    return [Spec(y.shape, call.caller.narrowed(y.dtype.name)) for y in outputs]
+    return list(map(Spec.of, outputs))
 
 
 def _backward_on_host(

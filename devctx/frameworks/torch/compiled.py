@@ -7,6 +7,7 @@ stay symbolic, and a graph from torch's on-disk cache cannot belong to a differe
 # No postponed annotations here: torch reads each operator's schema from them.
 import ast
 import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,14 @@ _in_transform = private("torch._C:_are_functorch_transforms_active") or (lambda:
 _compiled: set[object] = set()  # a backward graph can outlive every other reference to one
 
 
+def tracing() -> bool:
+    """Whether ``torch.compile``, ``torch.export`` or ``make_fx`` is recording this thread."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return proxies is not None and proxies.get_proxy_mode() is not None
+
+
 def check_mode(tensors: Sequence[Tensor]) -> None:
     """A custom operator would give these a zero gradient, without a word."""
     if _in_transform():
@@ -41,7 +50,7 @@ def _literal(tree: Any, tensors: list[Any], ints: list[int], floats: list[float]
         return repr(_TENSOR)
     if tree is None or isinstance(tree, (bool, str)):
         return repr(tree)
-    if isinstance(tree, int):
+    if isinstance(tree, (int, torch.SymInt)):
         ints.append(tree)
         return repr(_INT)
     if isinstance(tree, float):

@@ -194,11 +194,24 @@ def current_stream(index: int) -> Stream:
 
 def lend(buffer: Buffer, tensor: Any, consumer: Stream) -> Buffer:
     producer = current_stream(consumer.gpu)
+    record(tensor, producer.gpu, producer.handle)
+    return lending.lend(buffer, producer, consumer)
 
-    def record() -> None:  # the allocator may have the block down for some third stream
-        tensor.record_stream(producer.owner)
 
-    return lending.lend(buffer, producer, consumer, record)
+_streams: dict[tuple[int, int], Any] = {}
+
+
+def record(tensor: Any, index: int, handle: int) -> None:
+    """Tell the allocator of the current stream: it may have the block down for another."""
+    if (index, handle) not in _streams:
+        stream = torch.cuda.current_stream(index)
+        if handle and stream.stream_id == handle:
+            return  # not one of torch's own, so it might be destroyed before the tensor is
+        _streams[index, handle] = stream
+    try:  # noqa: SIM105
+        tensor.record_stream(_streams[index, handle])
+    except RuntimeError:  # the cudaMallocAsync backend, for memory that is not its own
+        pass
 
 
 def copy(tensor: Any, device: Any) -> Any:

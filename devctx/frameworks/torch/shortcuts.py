@@ -89,10 +89,11 @@ def _to_cupy() -> Shortcut:
     def shortcut(x: Any, readonly: bool) -> Any:
         if x.is_cuda and gpu.raw_stream is not None:
             index = x.get_device()
-            if gpu.raw_stream(index) == get_current_stream(index).ptr:
-                capsule = _capsule(x)
+            handle = gpu.raw_stream(index)
+            if handle == get_current_stream(index).ptr and (capsule := _capsule(x)) is not None:
+                gpu.record(x, index, handle)
                 try:
-                    return None if capsule is None else from_dlpack(capsule)
+                    return from_dlpack(capsule)
                 except NotImplementedError:  # bfloat16 without ml_dtypes
                     pass
         return None
@@ -110,12 +111,10 @@ def _from_cupy() -> Shortcut:
         if type(x) is ndarray and x.dtype in PLAIN and gpu.raw_stream is not None:
             data = x.data
             index, pointer = data.device_id, data.ptr
-            plain = (
-                pointer
-                and not pointer % x.itemsize
-                and (x.flags.c_contiguous or x.flags.f_contiguous)
-            )
-            if plain and gpu.raw_stream(index) == get_current_stream(index).ptr:
+            # CuPy's capsule garbles a negative stride, even on an axis of length one.
+            plain = pointer and not pointer % x.itemsize and min(x.strides, default=0) >= 0
+            dense = plain and (x.flags.c_contiguous or x.flags.f_contiguous)
+            if dense and gpu.raw_stream(index) == get_current_stream(index).ptr:
                 try:
                     return from_capsule(x.__dlpack__(stream=-1))
                 except (BufferError, RuntimeError):  # managed memory
