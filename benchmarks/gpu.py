@@ -1,6 +1,7 @@
 """Measures on GPUs, with torch and CuPy imported."""
 
 import multiprocessing
+import os
 
 import cupy
 import torch
@@ -16,6 +17,8 @@ def serve_cupy(connection):
 
 
 def rows():
+    # Both processes on one core: two cores can differ in speed by more than is being measured.
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     here, there = multiprocessing.Pipe()
     multiprocessing.get_context("fork").Process(
         target=serve_cupy, args=[there], daemon=True

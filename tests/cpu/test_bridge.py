@@ -455,8 +455,9 @@ def test_torchs_other_tracers_never_record_a_constant():
     f, one = square("numpy", out_like=lambda x: x), torch.ones(1)
     for traced in (make_fx(Model())(one), torch.export.export(Model(), (one,)).module()):
         assert traced(3 * one).tolist() == [9]
-    with pytest.raises(DevctxError, match=r"torch\.jit"):
-        torch.jit.trace(Model(), one)
+    if hasattr(torch.jit, "trace"):
+        with pytest.raises(DevctxError, match=r"torch\.jit"):
+            torch.jit.trace(Model(), one)
     f = square("numpy")
     with pytest.raises(DevctxError, match="out_like"):
         make_fx(Model())(one)

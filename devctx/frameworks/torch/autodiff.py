@@ -15,6 +15,7 @@ from . import compiled
 if TYPE_CHECKING:
     from ..._call import Call
 
+_jit_tracing = getattr(getattr(torch, "jit", None), "is_tracing", lambda: False)
 _keeps_graph = private("torch._C:_autograd._get_current_graph_task_keep_graph") or (lambda: True)
 
 
@@ -35,7 +36,7 @@ class TorchAutodiff(Autodiff):
 
     def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
         compiled.check_mode(arrays)
-        if compiled.tracing() or torch.jit.is_tracing():  # which would record a constant
+        if compiled.tracing() or _jit_tracing():  # which would record a constant
             raise DevctxError("a bridge needs out_like to be traced, and cannot be by torch.jit.")
         if not torch.is_grad_enabled() or not any(x.requires_grad for x in arrays):
             return call.forward(arrays)[0]

@@ -110,11 +110,12 @@ def _from_cupy() -> Shortcut:
     def shortcut(x: Any, readonly: bool) -> Any:
         if type(x) is ndarray and x.dtype in PLAIN and gpu.raw_stream is not None:
             data = x.data
-            index, pointer = data.device_id, data.ptr
-            # CuPy's capsule garbles a negative stride, even on an axis of length one.
-            plain = pointer and not pointer % x.itemsize and min(x.strides, default=0) >= 0
-            dense = plain and (x.flags.c_contiguous or x.flags.f_contiguous)
-            if dense and gpu.raw_stream(index) == get_current_stream(index).ptr:
+            index, pointer, size = data.device_id, data.ptr, x.itemsize
+            for step in x.strides:  # CuPy's capsule garbles these, even on an axis of length one
+                if step < 0 or step % size:
+                    return None
+            aligned = pointer and not pointer % size
+            if aligned and gpu.raw_stream(index) == get_current_stream(index).ptr:
                 try:
                     return from_capsule(x.__dlpack__(stream=-1))
                 except (BufferError, RuntimeError):  # managed memory

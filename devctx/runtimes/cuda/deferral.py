@@ -14,7 +14,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from ..._interfaces import Undo
@@ -135,9 +135,20 @@ def activate(index: int) -> None:
 def select(index: int) -> Undo:
     """Make the GPU current, for real only if it has a context already."""
     if index in driver.live and _thread.wanted is None:
-        return partial(_restore, _exchange(index), False)
+        return _way_back(_exchange(index))
     undo = partial(_restore, current(), _thread.wanted is not None)
     _restore(index, True)
+    return undo
+
+
+@cache
+def _way_back(index: int) -> Undo:
+    def undo() -> None:
+        if _thread.wanted is None and index in driver.live:
+            _set(index)
+        else:
+            _restore(index, False)
+
     return undo
 
 
