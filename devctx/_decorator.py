@@ -17,6 +17,7 @@ from ._plan import Plan
 class _Body:
     """One call's blocks: the decorator's, and any that the body holds open while suspended."""
 
+    @_scope.eager
     def __init__(self, plan: Callable[[], Plan]) -> None:
         self.plan = plan
         self.frames: list[_scope.Frame] = []

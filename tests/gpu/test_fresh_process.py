@@ -64,6 +64,7 @@ def test_threads_that_all_import_inside_their_blocks():
     assert type(sys.modules["torch"]) is type(sys)
 
 
+@pytest.mark.usefixtures("forgetful")
 def test_a_gpu_that_is_not_there():
     import torch
 
@@ -75,6 +76,7 @@ def test_a_gpu_that_is_not_there():
 
 
 @pytest.mark.simulator
+@pytest.mark.usefixtures("forgetful")
 def test_a_driver_with_no_gpu():
     os.environ["SIMCUDA_DEVICES"] = "0"
     assert "the NVIDIA driver found no GPU. Available: cpu." in refusal("cuda:0")
@@ -88,6 +90,7 @@ def test_gpus_that_are_hidden():
 
 
 @pytest.mark.isolated(env=installs.cpu_only_torch)
+@pytest.mark.usefixtures("forgetful")
 def test_a_cpu_only_torch_alone_is_an_error():
     import torch
 
