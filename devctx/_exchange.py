@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from ._errors import CopyNeeded, ExchangeError, shorten, warn_once
 from ._foreign import FOREIGN, source_of
 from ._interfaces import ANY, CPU, Framework, Location, Shortcut
 from ._spelling import spell
+from ._undo import undoing
 
 #: By the ``framework`` argument and the array's type. A shortcut takes plain arrays only.
 _shortcuts: dict[object, dict[type, Shortcut | None]] = {}
@@ -282,12 +282,6 @@ def _share_on_device(
         return target.copy(result, where) if _must_copy(buffer, target, copy, readonly) else result
 
 
-@contextmanager
-def _selected(where: Location) -> Iterator[None]:
+def _selected(where: Location) -> AbstractContextManager[None]:
     """Producers export from the current device only. An array's own has a context already."""
-    undo = _registry.runtimes[where.kind].select(where.index)
-    try:
-        yield
-    finally:
-        if undo:
-            undo()
+    return undoing(_registry.runtimes[where.kind].select(where.index))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import types
 
 import cupy
 from cupy.cuda import runtime
 
 from ..._interfaces import Stream, Undo
+from ..._undo import entered
 from ...runtimes.cuda import client
 from .. import private
 
@@ -62,8 +62,7 @@ class Client(client.Client):
             holder = types.SimpleNamespace(__cuda_stream__=lambda: (0, stream.handle))
             own = cupy.cuda.Stream.from_external(holder)
             own.device_id = stream.gpu
-        own.__enter__()
-        return functools.partial(own.__exit__, None, None, None)
+        return entered(own)
 
     def count(self) -> int:
         try:

@@ -9,6 +9,8 @@ import cupy
 import torch
 
 from ..._errors import DevctxError
+from ..._interfaces import Undo
+from ..._undo import entered
 from ...runtimes.cuda import deferral
 
 
@@ -43,7 +45,7 @@ def allocate(size: int) -> Any:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.blocks: list[Any] = []
+        self.blocks: list[Undo] = []
 
 
 _thread = _Thread()
@@ -51,13 +53,11 @@ _before_enable: list[Any] = []
 
 
 def enter() -> None:
-    block = cupy.cuda.using_allocator(allocate)
-    block.__enter__()
-    _thread.blocks.append(block)
+    _thread.blocks.append(entered(cupy.cuda.using_allocator(allocate)))
 
 
 def leave() -> None:
-    _thread.blocks.pop().__exit__(None, None, None)
+    _thread.blocks.pop()()
 
 
 def _check_outside_blocks() -> None:

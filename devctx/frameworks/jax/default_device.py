@@ -16,6 +16,7 @@ import jax
 
 from ..._interfaces import Location, Step, Undo
 from ..._patches import Patches
+from ..._undo import entered
 from .. import private
 
 _swap = private("jax:default_device.swap_local")
@@ -73,7 +74,7 @@ def started() -> bool:
 def step(where: Location, platform: str, native: Callable[[Location], Any]) -> Step:
     by_name = where.index == 0 and platform in ("cpu", "gpu")
     if not _USABLE:
-        return lambda: _enter_publicly(platform if by_name else native(where))
+        return lambda: entered(jax.default_device(platform if by_name else native(where)))
     if by_name:
         unset = _swap(platform)  # as a rule, what every later entry finds too
         _set(unset)
@@ -95,9 +96,3 @@ def step(where: Location, platform: str, native: Callable[[Location], Any]) -> S
         return undo
 
     return enter
-
-
-def _enter_publicly(value: Any) -> Undo:
-    guard = jax.default_device(value)
-    guard.__enter__()
-    return partial(guard.__exit__, None, None, None)

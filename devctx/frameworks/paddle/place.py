@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,7 @@ from paddle.base import core
 
 from ..._errors import DeviceUnavailableError, warn
 from ..._interfaces import Step, Undo
+from ..._undo import undoing
 from .. import private
 
 _get = private("paddle.framework:_current_expected_place_")
@@ -48,15 +48,9 @@ def current() -> Any:
     return make(name, int(index or 0))
 
 
-@contextmanager
-def visiting(place: Any) -> Iterator[None]:
+def visiting(place: Any) -> AbstractContextManager[None]:
     """For one of devctx's own operations, which must not disturb another thread either."""
-    undo = _enter(place)
-    try:
-        yield
-    finally:
-        if undo:
-            undo()
+    return undoing(_enter(place))
 
 
 def check_mode() -> None:

@@ -16,6 +16,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from ..._interfaces import Resume, Step, Undo
+from ..._undo import entered
 from ...runtimes.cuda import deferral
 from .. import private
 from . import gpu
@@ -139,7 +140,7 @@ def _pop_own() -> Resume | None:
 @functools.cache
 def step(device: Any) -> Step:
     if not _USABLE:
-        return functools.partial(_enter_publicly, str(device))
+        return lambda: entered(torch.device(str(device)))
     mode = None if device.type == "cpu" else _Mode(device)
 
     def enter() -> Undo:
@@ -157,12 +158,6 @@ def step(device: Any) -> Step:
         return functools.partial(_restore, hidden, default)
 
     return enter
-
-
-def _enter_publicly(name: str) -> Undo:
-    guard = torch.device(name)
-    guard.__enter__()
-    return functools.partial(guard.__exit__, None, None, None)
 
 
 def current() -> Any:

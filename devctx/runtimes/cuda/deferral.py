@@ -12,13 +12,14 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
 
 from ..._interfaces import Undo
 from ..._patches import Wrap
+from ..._undo import undoing
 from . import driver
 from .client import Client
 
@@ -159,13 +160,8 @@ def visit(index: int) -> Undo:
     return undo
 
 
-@contextmanager
-def visiting(index: int) -> Iterator[None]:
-    undo = visit(index)
-    try:
-        yield
-    finally:
-        undo()
+def visiting(index: int) -> AbstractContextManager[None]:
+    return undoing(visit(index))
 
 
 def _restore(index: int, was_pending: bool, claim: _Claim | None = None) -> None:
