@@ -25,12 +25,21 @@ def _scratch():
 
 
 @functools.cache
+def _plug_in(source):
+    scratch = Path(tempfile.mkdtemp(dir=_scratch().name))
+    pip_install(
+        shutil.copytree(source, scratch / "source"), scratch / "site", "--no-build-isolation"
+    )
+    return {"PYTHONPATH": str(scratch / "site")}
+
+
 def custom_cpu():
     """The tutorial's plug-in, installed with pip."""
-    scratch = Path(_scratch().name)
-    source = shutil.copytree(ROOT / "examples" / "custom_cpu", scratch / "source")
-    pip_install(source, scratch / "custom_cpu", "--no-build-isolation")
-    return {"PYTHONPATH": str(scratch / "custom_cpu")}
+    return _plug_in(ROOT / "examples" / "custom_cpu")
+
+
+def released_custom_cpu():
+    return _plug_in(ROOT / "tests" / "released" / "custom_cpu")
 
 
 @functools.cache
