@@ -1,25 +1,40 @@
 """One device string for PyTorch, CuPy, NumPy, JAX and Paddle.
 
-Importing devctx imports no framework, starts no driver, and loads its own modules on first use.
+Importing devctx imports no framework, starts no driver, and loads each part on its first use.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
-TYPE_CHECKING = False  # without the cost of importing typing
+#: The public names, by the module that each is loaded from.
+_PARTS = {
+    "._blocks.device": "Device Guard current_device device device_guard devices set_device",
+    "._catalog.registry": "register",
+    "._errors": "CopyNeeded DevctxError DevctxWarning DeviceUnavailableError ExchangeError "
+    "InvalidDeviceError",
+    "._exchange": "device_of to",
+    "._gradients.bridge": "Bridge bridge",
+    "._sharing": "SharedMemoryPool SharedStream empty_cache shared_memory_pool stream synchronize",
+    "._tools.ipython": "load_ipython_extension",
+    "._tools.report": "Report info",
+    ".plugin": "API_VERSION Buffer DeviceLike Framework Location Runtime Stream",
+}
+
+TYPE_CHECKING = False  # Importing typing would take longer than all the rest.
 if TYPE_CHECKING:
-    from ._api import *  # noqa: F403
+    from ._names import *  # noqa: F403
 else:
+    __all__ = sorted(" ".join(_PARTS.values()).split())
 
     def __getattr__(name):
         from importlib import import_module
 
-        if name == "__all__" or not name.startswith("_"):
-            api = import_module("._api", __name__)
-            globals().update({each: getattr(api, each) for each in (*api.__all__, "__all__")})
-            globals().pop("__getattr__", None)  # while there is one, every look-up is slower
-        if name in globals():
-            return globals()[name]
+        for part, names in _PARTS.items():
+            if name in names.split():
+                globals()[name] = value = getattr(import_module(part, __name__), name)
+                return value
+        if name in ("cuda", "plugin", "testing"):
+            return import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():
-        return [*__import__(__name__).__all__, "__version__"]
+        return [*__all__, "__version__"]

@@ -45,7 +45,7 @@ def _run(parser: argparse.ArgumentParser, words: list[str]) -> None:
     if not (find_spec(program.partition(".")[0] or "?") if as_module else os.path.isfile(program)):
         parser.exit(2, f"devctx: there is no {'module' if as_module else 'file'} {program!r}\n")
     try:
-        set_device(words[0])  # never undone, so that it holds for the program's exit handlers too
+        set_device(words[0])  # It is never undone, so it holds for exit handlers too.
     except DevctxError as error:
         parser.exit(2, f"devctx: {error}\n")
     sys.argv = [program, *arguments]

@@ -9,23 +9,60 @@ from collections.abc import Iterable
 
 
 class DevctxError(Exception):
-    """The base of every error that devctx defines."""
+    """The base of every error that devctx defines. Its one argument is the message.
+
+    Errors and warnings create no context.
+
+    Example:
+        >>> issubclass(devctx.ExchangeError, devctx.DevctxError)
+        True
+    """
 
 
 class InvalidDeviceError(DevctxError, ValueError):
-    """The value does not name a device."""
+    """The value does not name a device. It is a `DevctxError`, and creates no context.
+
+    Example:
+        >>> devctx.device("0,1")
+        Traceback (most recent call last):
+        devctx.InvalidDeviceError: '0,1' does not name a device. A block has one device; ...
+    """
 
 
 class DeviceUnavailableError(DevctxError, RuntimeError):
-    """The device is spelled correctly, but cannot be used here and now."""
+    """The device is spelled correctly, but cannot be used here and now.
+
+    It is a `DevctxError`. The block has not been entered, and has created no context.
+
+    Example:
+        >>> devctx.set_device("cuda:99")
+        Traceback (most recent call last):
+        devctx.DeviceUnavailableError: cuda:99 is unavailable: ...
+    """
 
 
 class ExchangeError(DevctxError, BufferError):
-    """The array cannot be handed over as asked."""
+    """The array cannot be handed over as asked. It is a `DevctxError`, and creates no context.
+
+    Example:
+        >>> import numpy
+        >>> devctx.to(numpy.ones(2)[::-1], "torch", copy=False)
+        Traceback (most recent call last):
+        devctx.ExchangeError: the array cannot be shared, because it has a negative stride. ...
+    """
 
 
 class CopyNeeded(ExchangeError):
-    """Raised by a framework for memory that cannot be shared, though a compact copy could be."""
+    """Raised by a framework for memory that cannot be shared, though a compact copy could be.
+
+    Its one argument is the reason, as a clause. It creates no context.
+
+    Example:
+        >>> import numpy
+        >>> devctx.Buffer.from_dlpack(numpy.ones(4)[::2]).require(dense=True)
+        Traceback (most recent call last):
+        devctx.CopyNeeded: it is stepped or broadcast
+    """
 
 
 class UnknownFrameworkError(DevctxError, ValueError):
@@ -37,7 +74,26 @@ class MissingFrameworkError(DevctxError, ImportError):
 
 
 class DevctxWarning(RuntimeWarning):
-    """The program goes on, but not everything follows the device that was asked for."""
+    """The program goes on, but not everything follows the device that was asked for.
+
+    Its one argument is the message. It creates no context.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("error", devctx.DevctxWarning)
+    """
+
+
+# Tracebacks then show the name that the user would catch.
+for _public in (
+    DevctxError,
+    InvalidDeviceError,
+    DeviceUnavailableError,
+    ExchangeError,
+    CopyNeeded,
+    DevctxWarning,
+):
+    _public.__module__ = "devctx"
 
 
 _PACKAGE = os.path.dirname(__file__) + os.sep

@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import contextmanager
+from functools import partial
 
-from . import _availability, _registry, _scope
-from ._device import at, current_device, locate
-from ._errors import shorten
-from ._interfaces import ANY, Location, Stream, Undo
-from ._plan import SELECT, Plan, Request
-from .runtimes.cuda import deferral, driver
-from .runtimes.cuda.client import Client
+from ._blocks.device import current_device, device_at, locate
+from ._blocks.plan import Plan, Request
+from ._blocks.stack import forget_suspended, local
+from ._catalog import availability
+from ._catalog.registry import registry
+from .plugin import ANY, DeviceLike, Location, Stream, undoing
+
+_gpu = registry.gpu
 
 
 class SharedStream:
-    """The stream of a `stream` block. Other libraries take it through ``__cuda_stream__``."""
+    """What a `stream` block gives. Other libraries take it through ``__cuda_stream__``.
+
+    It has the driver's ``handle`` and the stream's ``device``. Reading them creates no context.
+
+    Example:
+        >>> import torch
+        >>> with devctx.device("cuda:0"), devctx.stream() as shared:
+        ...     shared.device
+        devctx.device('cuda:0')
+    """
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self.handle, self.device = stream.handle, at(Location("cuda", stream.gpu))
+        self.handle, self.device = stream.handle, device_at(Location(_gpu.kind, stream.gpu))
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
@@ -30,150 +40,137 @@ class SharedStream:
 
 
 def _current_gpu(what: str) -> int:
-    _registry.watch()
-    where = _availability.resolve(Location("cuda", ANY))
-    _availability.check(where)
-    if deferral.rocm_client():
-        raise _availability.unavailable(what, "it needs NVIDIA's driver, and this is ROCm")
-    if not deferral.clients:
-        raise _availability.unavailable(what, "no CUDA build of torch or CuPy has been imported")
+    where = availability.resolve(Location(_gpu.kind, ANY))
+    availability.check(where)
+    _gpu.check_shareable(what)
     return where.index
-
-
-def _parse_stream(source: Any, gpu: int) -> Stream:
-    if isinstance(source, SharedStream):
-        return source._stream
-    for client in deferral.clients:
-        if found := client.parse_stream(source, gpu):
-            return found
-    protocol = source.__cuda_stream__
-    version, handle = protocol() if callable(protocol) else protocol
-    if version != 0 or type(handle) is not int or handle < 0:
-        raise TypeError(f"__cuda_stream__ gave ({version!r}, {shorten(handle)}), not (0, handle)")
-    return Stream(driver.gpu_of_stream(handle, gpu), handle, source)
 
 
 @contextmanager
 def stream(source: object = None) -> Iterator[SharedStream]:
-    """A block in which torch and CuPy share one stream: a new one, or ``source``.
+    """A block in which torch, CuPy and other CUDA libraries share one stream.
 
-    The stream waits for the earlier ones on entry, and they for it on exit; the host does not
+    The stream waits for the earlier ones on entry, and they for it on exit. The host does not
     wait. Its GPU is current in the block, and gets a context on entry.
+
+    Args:
+        source: A library's stream, or any object with ``__cuda_stream__``. By default, a stream
+            that no other block is using, on the current GPU.
+
+    Example:
+        >>> import cupy, torch
+        >>> with devctx.device("cuda:0"), devctx.stream():
+        ...     torch.cuda.current_stream().cuda_stream == cupy.cuda.get_current_stream().ptr
+        True
     """
-    if source is not None and not hasattr(source, "__cuda_stream__"):
-        _registry.loaded()
-        if not any(client.parse_stream(source, 0) for client in deferral.clients):
-            raise TypeError(f"stream() takes a CUDA stream, not {shorten(source)}")
-    gpu = _current_gpu("a stream")
-    if source is None:
-        with deferral.visiting(gpu):
-            shared = deferral.clients[0].new_stream(gpu)
+    registry.watch()
+    source = source._stream if isinstance(source, SharedStream) else source
+    given = None if source is None else _gpu.parse_stream(source)
+    current = _current_gpu("a stream")
+    if given is None:
+        shared, give_back = _gpu.take_stream(current)
     else:
-        shared = _parse_stream(source, gpu)
-    frames, joined, undos = _scope.thread.frames, set(), []
-
-    def join(_: object = None) -> None:
-        for client in deferral.clients:
-            if client not in joined and _scope.thread.frames is frames:
-                joined.add(client)
-                undos.append(_use(client, shared))
-
-    with ExitStack() as stack:
-        _scope.rewind([(stack, _plan_for(shared.gpu), None, [])])
-        stack.callback(_scope.leave, stack)
-        stack.callback(_scope.revert, undos)
-        join()
-        _registry.listeners.append(join)  # for a framework that is first imported in the block
-        stack.callback(_registry.listeners.remove, join)
-        yield SharedStream(shared)
-
-
-def _plan_for(gpu: int) -> Plan:
-    """Makes the GPU current. If new arrays were going to a GPU, they now go to this one."""
-    where, outer = Location("cuda", gpu), current_device()
-    shown = at(where) if outer.kind == "cuda" else outer
-    return Plan(Request(where, only=frozenset({SELECT})), shown, entering=True)
-
-
-def _use(client: Client, shared: Stream) -> Undo:
-    with deferral.visiting(shared.gpu):
-        earlier = client.current_stream(shared.gpu)
-        driver.order(earlier, shared)
-        restore = client.use_stream(shared)
-
-    def undo() -> None:
-        with deferral.visiting(shared.gpu):
-            restore()
-            driver.order(shared, earlier)
-
-    return undo
+        shared, give_back = given._replace(gpu=current) if given.gpu == ANY else given, None
+    # If new arrays were going to a GPU, they now go to this one.
+    where, outer, opener = Location(_gpu.kind, shared.gpu), current_device(), SharedStream(shared)
+    request = Request(where, only=frozenset(), further=partial(_gpu.stream_steps, shared))
+    shown = device_at(where) if outer.kind == where.kind else outer
+    with undoing(give_back):
+        local.stack.push(opener, Plan(request, shown, entering=True))
+        try:
+            yield opener
+        finally:
+            frame = local.stack.find(opener)
+            forget_suspended(opener) if frame is None else local.stack.close(frame)
 
 
 class SharedMemoryPool:
-    """What `shared_memory_pool` returns: a block for this thread, or `enable` for good."""
+    """What `shared_memory_pool` returns: a block for this thread, or `enable` for good.
 
-    def _prepare(self) -> Any:
-        """Imports both frameworks, since the pool is made of them."""
-        torch = _registry.framework("torch")
-        _current_gpu("the shared pool")
-        if reason := torch.lacks("cuda"):
-            raise _availability.unavailable("the shared pool", reason)
-        _registry.framework("cupy").empty_cache()  # or its idle memory would be nobody's
-        from .frameworks.cupy import pool
+    None of its methods creates a context.
 
-        return pool
+    Example:
+        >>> with devctx.device("cuda:0"):
+        ...     devctx.shared_memory_pool().enable()
+        >>> devctx.shared_memory_pool().disable()
+    """
+
+    def _prepare(self) -> None:
+        lender, *borrowers = map(registry.framework, _gpu.pool.members)
+        current = _current_gpu("the shared pool")
+        if reason := lender.lacks(_gpu.kind):
+            raise availability.unavailable("the shared pool", reason)
+        # Their idle memory would be nobody's. But freeing it would spoil a capture.
+        for framework in () if _gpu.capturing(current) else borrowers:
+            framework.empty_cache()
 
     def __enter__(self) -> SharedMemoryPool:
-        self._prepare().enter()
+        self._prepare()
+        _gpu.pool.enter()
         return self
 
     def __exit__(self, *_: object) -> None:
-        from .frameworks.cupy import pool
-
-        pool.leave()
+        _gpu.pool.leave()
 
     def enable(self) -> None:
         """Share the pool in every thread, until `disable`."""
-        self._prepare().enable()
+        self._prepare()
+        _gpu.pool.enable()
 
     def disable(self) -> None:
         """Bring back the allocator that CuPy had before `enable`."""
-        if "cupy" in _registry.frameworks:
-            from .frameworks.cupy import pool
-
-            pool.disable()
+        _gpu.pool.disable()
 
 
 def shared_memory_pool() -> SharedMemoryPool:
-    """A block in which CuPy allocates from torch's caching allocator. It creates no context."""
+    """A block in which CuPy allocates from torch's caching allocator. It creates no context.
+
+    Example:
+        >>> import cupy, torch
+        >>> with devctx.device("cuda:0"), devctx.shared_memory_pool():
+        ...     x = cupy.empty(1024, "uint8")
+        >>> torch.cuda.memory_allocated(0)
+        1024
+    """
     return SharedMemoryPool()
 
 
-def synchronize(device: object = None) -> None:
-    """Wait for every framework's work on a device, or on all. It creates no context."""
+def synchronize(device: DeviceLike | None = None) -> None:
+    """Wait for every framework's work. It creates no context.
+
+    Args:
+        device: The device to wait for. By default, every one that has a context.
+
+    Example:
+        >>> devctx.synchronize("cpu")
+    """
     if device is None:
         places = _in_use()
     else:
         places = [locate(device)]
-        _availability.check(places[0])
+        availability.check(places[0])
     for where in places:
-        runtime = _registry.runtimes[where.kind]
+        runtime = registry.runtimes[where.kind]
         if runtime.is_initialized(where.index):
-            for framework in _registry.loaded():
-                if where.kind in framework.kinds and not framework.lacks(where.kind):
+            for framework in registry.frameworks():
+                if availability.can_use(framework, where.kind):
                     framework.synchronize(where)
             runtime.synchronize(where.index)
+    _gpu.return_loans()
 
 
 def _in_use() -> list[Location]:
-    places = [Location("cuda", index) for index in deferral.with_contexts()]
-    for runtime in _registry.all_runtimes():
-        if runtime.kind != "cuda":
-            places += [Location(runtime.kind, index) for index in range(runtime.count() or 0)]
-    return places
+    others = [runtime for runtime in registry.all_runtimes() if runtime is not _gpu]
+    places = [Location(_gpu.kind, index) for index in _gpu.in_use()]
+    return places + [Location(each.kind, i) for each in others for i in range(each.count() or 0)]
 
 
 def empty_cache() -> None:
-    """Have every imported framework give its idle device memory back. It creates no context."""
-    for framework in _registry.loaded():
+    """Have every imported framework give its idle device memory back. It creates no context.
+
+    Example:
+        >>> devctx.empty_cache()
+    """
+    _gpu.return_loans()
+    for framework in registry.frameworks():
         framework.empty_cache()

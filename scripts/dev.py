@@ -2,7 +2,7 @@
 
 demo [DEVICE]   run examples/mixed.py on the best device there is
 test [ARGS]     run the tests; ARGS go to pytest
-lint            run ruff and mypy
+lint            run ruff, mypy and import-linter
 bench [ARGS]    run the benchmarks
 oldest [ARGS]   run the CPU tests on the oldest supported Python and frameworks
 """
@@ -59,6 +59,7 @@ def test(*arguments):
 def lint():
     for command in ("ruff check .", "ruff format --check .", "mypy"):
         run(development(), "-m", *command.split())
+    run(development().with_name("lint-imports"), "--no-cache")
 
 
 def bench(*arguments):

@@ -7,40 +7,55 @@ import inspect
 import sys
 import types
 from collections.abc import AsyncGenerator, Callable, Generator
-from typing import Any
+from typing import Any, Protocol
 
-from . import _scope
-from ._errors import shorten
-from ._plan import Plan
+from .._errors import shorten
+from .plan import Plan
+from .stack import SET_DEVICE, Frame, eager, local, suspended
+
+
+class _Guard(Protocol):
+    def __call__(self, function: Any) -> Any: ...
+    def _plan(self) -> Plan: ...
 
 
 class _Body:
     """One call's blocks: the decorator's, and any that the body holds open while suspended."""
 
-    @_scope.eager
+    @eager
     def __init__(self, plan: Callable[[], Plan]) -> None:
         self.plan = plan
-        self.frames: list[_scope.Frame] = []
+        self.frames: list[Frame] = []
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        frames = _scope.thread.frames
-        _scope.suspended.pop(self, None)
-        _scope.rewind(self.frames or [(self, self.plan(), None, [])])
+        suspended.pop(self, None)
         try:
+            if self.frames:
+                local.stack.rewind(self.frames)
+            else:
+                local.stack.push(self, self.plan())
             return function(*args, **kwargs)
         finally:
-            depth = next(i for i in reversed(range(len(frames))) if frames[i][0] is self)
-            self.frames = _scope.unwind(depth)
-            if len(self.frames) > 1:
-                _scope.suspended[self] = self.frames
+            self.suspend()
+
+    def suspend(self) -> None:
+        frames = local.stack.frames
+        for depth in reversed(range(len(frames))):
+            if frames[depth].opener is self:
+                self.frames = local.stack.unwind(depth)
+                if len(self.frames) > 1:
+                    suspended[self] = self.frames
+                return
 
     def __enter__(self) -> _Body:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         """Blocks that are still open belong to generators that the body was stepping."""
-        if _scope.suspended.pop(self, None):
-            _scope.rewind([frame for frame in self.frames[1:] if frame[0] is not _scope.UNSCOPED])
+        if kind:  # An interrupt may have cut the last suspension short.
+            self.suspend()
+        if suspended.pop(self, None):
+            local.stack.rewind([each for each in self.frames[1:] if each.opener is not SET_DEVICE])
 
     def generator(self, inner: Any) -> Generator[Any, Any, Any]:
         """``yield from inner``, with each resumption inside the blocks."""
@@ -63,12 +78,45 @@ class _Body:
         return (yield from self.generator(inner))
 
 
-def decorate(function: Any, plan: Callable[[], Plan]) -> Any:
+def decorate(function: Any, guard: _Guard) -> Any:
     if isinstance(function, (staticmethod, classmethod)):
-        return type(function)(decorate(function.__func__, plan))
+        return type(function)(decorate(function.__func__, guard))
     if not callable(function) or isinstance(function, type):
         raise TypeError(f"a device decorates a function, not {shorten(function)}")
-    return functools.wraps(function)(_wrap(function, function, plan))
+    wrapper = functools.wraps(function)(_wrap(function, function, guard._plan))
+    if inspect.isfunction(function) and not _has_its_name(function):
+        return wrapper  # It is being defined, so the wrapper is about to be what its name means.
+    return _Portable(wrapper, guard)
+
+
+def _has_its_name(function: Any) -> bool:
+    """Whether looking it up by name, as pickle does, finds this very object."""
+    found: Any = sys.modules.get(getattr(function, "__module__", ""))
+    for name in getattr(function, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found is function
+
+
+class _Portable(functools.partial[Any]):
+    """A wrapper whose name belongs to the function within, so that it pickles as its two parts."""
+
+    _guard: _Guard
+    __name__: str
+    __qualname__: str
+
+    def __new__(cls, wrapper: Any, guard: _Guard) -> _Portable:
+        self = super().__new__(cls, wrapper)
+        functools.update_wrapper(self, wrapper.__wrapped__)
+        self.__name__, self._guard = wrapper.__name__, guard
+        return self
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        if _has_its_name(self):
+            return self.__qualname__
+        return self._guard, (self.func.__wrapped__,)  # type: ignore[attr-defined]
 
 
 def _wrap(function: Any, like: Any, plan: Callable[[], Plan]) -> Any:
@@ -104,7 +152,7 @@ def _wrap(function: Any, like: Any, plan: Callable[[], Plan]) -> Any:
             result = body.run(function, *args, **kwargs)
         # Behind another decorator, a coroutine function looks like any other until it is called.
         if isinstance(result, (types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType)):
-            return _wrap(lambda: result, result, lambda: body.frames[0][1])()
+            return _wrap(lambda: result, result, lambda: body.frames[0].plan)()
         return result
 
     if inspect.isgeneratorfunction(like) or inspect.isgenerator(like):

@@ -8,77 +8,87 @@ from functools import partial
 from types import ModuleType
 from typing import Any, NoReturn, TypeVar
 
-from . import _availability, _late_import, _plan, _registry, _scope  # noqa: F401
-from ._errors import DeviceUnavailableError
-from ._interfaces import ANY, CPU, Location, Resume
-from ._plan import Plan, Request
-from ._spelling import parse, spell
+from .._catalog import availability
+from .._catalog.registry import registry
+from .._catalog.spelling import parse, spell
+from .._errors import DeviceUnavailableError, InvalidDeviceError, MissingFrameworkError, shorten
+from ..plugin import ANY, CPU, DeviceLike, Location, Runtime
+from . import late_imports
+from .plan import Plan, Request
+from .stack import Frame, eager, finish, forget_suspended, local, revert, running_task
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_plans, _thread = _plan.cache, _scope.thread
 _guards: dict[Request, Guard] = {}
-_by_text: dict[object, Device] = {}
+_by_text: dict[str, Device] = {}
+registry.subscribers.add(late_imports.on_import)
 
 
 class Guard:
-    """A context manager and a decorator. It is immutable, so it can be reused and shared."""
+    """A context manager and a decorator for a device. Get one from `device_guard`.
 
-    __slots__ = ("__weakref__", "_request")
+    It is immutable, so it can be reused, nested and shared between threads. ``with`` gives the
+    resolved `Device`. Entering creates no context, unless the guard has ``lazy=False`` or a CUDA
+    library without hooks is imported.
+
+    Example:
+        >>> guard = devctx.device_guard("meta", frameworks=["torch"])
+        >>> with guard as entered:
+        ...     entered
+        devctx.device('meta')
+    """
+
     _request: Request
+    #: The last plan, if its device needs no checking again.
+    _lasting: Plan | None
 
-    @_scope.eager
+    @eager
     def __enter__(self) -> Device:
-        plan = _plans.get(self) or self._plan()
-        frames = _thread.frames
-        task = _scope.running_loop() and _scope.current_task()
-        if task and frames:
-            _scope.check_tasks(plan, task)
-        # _scope.apply and _scope.revert are written out here: two calls are a tenth of a block.
-        undos = []
-        try:
-            for step in plan.steps:
-                if undo := step():
-                    undos.append(undo)
-        except BaseException:
-            _scope.revert(undos)
-            raise
-        frames.append((self, plan, task, undos))
-        return plan.device  # type: ignore[no-any-return]
+        plan, stack = self._lasting, local.stack
+        if plan is None or plan.generation != registry.generation:
+            plan = self._plan()
+        if (task := running_task()) and stack.frames:
+            stack.check_tasks(plan, task)
+        return stack.push(self, plan, task)  # type: ignore[no-any-return]
 
-    @_scope.eager
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        frames = _thread.frames
-        if not frames or frames[-1][0] is not self or frames[-1][2] is not None:
-            return _scope.leave(self)
-        undos = frames.pop()[3]
+    @eager
+    def __exit__(
+        self, kind: object, error: object, trace: object, _own: Frame | None = None
+    ) -> None:
+        # `_own` is an argument only so that it is bound before the first line can be interrupted.
         try:
-            while undos:
-                if (result := undos.pop()()) is not None and type(result) is Resume:
-                    result.again()
+            frames = local.stack.frames
+            if frames and frames[-1].opener is self and frames[-1].task is None:
+                revert(_own := frames[-1])
+                frames.pop()
+            elif (_own := local.stack.find(self)) is not None:
+                local.stack.close(_own)
+            else:
+                forget_suspended(self)
         except BaseException:
-            _scope.revert(undos)
+            _own = local.stack.find(self) if _own is None else _own
+            if local.stack.frames and local.stack.frames[-1] is _own:
+                finish(_own)
+            local.stack.close(_own)
             raise
 
     def __call__(self, function: F) -> F:
         """Run a function, generator, coroutine or async generator on the device."""
-        from ._decorator import decorate
+        from .decorator import decorate
 
-        decorated: F = decorate(function, self._plan)
+        decorated: F = decorate(function, self)
         return decorated
 
-    @_scope.eager
+    @eager
     def _plan(self) -> Plan:
-        request = self._request
+        request, plan = self._request, self._lasting
         if request.where.index == ANY:
-            return _intern(request._replace(where=_availability.resolve(request.where)))._plan()
-        plan = _plans.get(self)
-        if plan is None:
-            plan = Plan(request, at(request.where), entering=True)
-            if plan.lasting:
-                _plans[self] = plan
-                if plan.generation != _plan.generation:
-                    _plans.pop(self, None)
+            return _intern(request._replace(where=availability.resolve(request.where)))._plan()
+        if plan is None or plan.generation != registry.generation:
+            plan = Plan(request, device_at(request.where), entering=True)
+            # A device that is in use stays there. One that is not may yet be hidden.
+            if registry.runtimes[request.where.kind].is_initialized(request.where.index):
+                object.__setattr__(self, "_lasting", plan)
         return plan
 
     def __init__(self, *_: object) -> None:
@@ -90,62 +100,88 @@ class Guard:
     __delattr__ = __setattr__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        where, lazy, only = self._request
+        where, lazy, only, _ = self._request
         options: Any = {"lazy": lazy, "frameworks": None if only is None else sorted(only)}
         return partial(device_guard, **options), (spell(where),)
 
     def __repr__(self) -> str:
-        where, lazy, only = self._request
+        where, lazy, only, _ = self._request
         names = None if only is None else sorted(only)
         return f"devctx.device_guard({spell(where)!r}, lazy={lazy}, frameworks={names})"
 
 
-class Device(Guard):
-    """One device. There is one such object for each in the process: get it from `device`."""
+class Device(Guard, str):
+    """One device. There is one such object for each in the process: get it from `device`.
 
-    __slots__ = ("_natives",)
+    It is a `Guard`, and it is also its own name, so it goes wherever a device string does.
+    None of its members creates a context, except that `native` has to start JAX for JAX.
+
+    Example:
+        >>> import torch
+        >>> meta = devctx.device("META")
+        >>> meta == "meta" and torch.ones(3, device=meta).is_meta
+        True
+    """
+
     _natives: dict[object, Any]
 
     @property
     def kind(self) -> str:
+        """The name before the colon, such as ``"cuda"``."""
         return self._request.where.kind
 
     @property
-    def index(self) -> int | None:
-        """None for ``cuda``, ``auto`` and ``local``, which are resolved on entry."""
+    def index(self) -> int | None:  # type: ignore[override]
+        """The number after the colon. It is None for a name that is resolved on entry."""
         index = self._request.where.index
         return None if index == ANY else index
 
     def native(self, framework: str | ModuleType) -> Any:
-        """The framework's own object for this device. JAX has to start its backend to make one."""
+        """The framework's own object for this device.
+
+        Args:
+            framework: A framework's name or module, which is imported if need be.
+        """
         if self.index is None:
-            return at(locate(self)).native(framework)
-        adapter = _registry.framework(framework)
+            return device_at(locate(self)).native(framework)
+        adapter = registry.framework(framework)
         if adapter not in self._natives:
             if self.kind not in adapter.kinds:
                 raise DeviceUnavailableError(f"{adapter.name} has no {self.kind} devices.")
             self._natives.setdefault(adapter, adapter.native(self._request.where))
         return self._natives[adapter]
 
+    def supports(self, framework: str | ModuleType) -> bool:
+        """Whether the device is there, and the framework, as installed, can hold arrays on it.
+
+        Args:
+            framework: A framework's name or module. A built-in one is not imported to find out.
+        """
+        name, (kind, index) = registry.name_of(framework), locate(self)
+        registry.all_runtimes()
+        runtime = registry.runtimes[kind]
+        try:
+            present = runtime.count() is None or runtime.has(index)
+            return present and availability.can_use_as_installed(name, kind)
+        except MissingFrameworkError:
+            return False
+
     @property
     def xp(self) -> ModuleType:
         """The NumPy-like module for this device: ``cupy`` on CUDA, ``numpy`` on the CPU."""
         where = locate(self)
-        name = _registry.runtimes[where.kind].array_framework
+        name = registry.runtimes[where.kind].array_framework
         if name is None:
             raise DeviceUnavailableError(f"{spell(where)} has no NumPy-like module.")
-        return importlib.import_module(_registry.framework(name).module)
+        return importlib.import_module(registry.framework(name).module)
 
     @property
     def initialized(self) -> bool:
-        """Whether the device has a live context. Asking creates none."""
+        """Whether the device has a live context."""
         kind, index = locate(self)
-        _registry.all_runtimes()
-        runtime = _registry.runtimes[kind]
+        registry.all_runtimes()
+        runtime = registry.runtimes[kind]
         return runtime.has(index) and runtime.is_initialized(index)
-
-    def __str__(self) -> str:
-        return spell(self._request.where)
 
     def __repr__(self) -> str:
         return f"devctx.device({str(self)!r})"
@@ -156,28 +192,40 @@ class Device(Guard):
 
 def _intern(request: Request) -> Guard:
     if request not in _guards:
-        guard = object.__new__(Device if request == Request(request.where) else Guard)
+        plain = request == Request(request.where)
+        guard = str.__new__(Device, spell(request.where)) if plain else object.__new__(Guard)
         object.__setattr__(guard, "_request", request)
-        if isinstance(guard, Device):
-            object.__setattr__(guard, "_natives", {})
-        _guards.setdefault(request, guard)  # atomic, so racing threads end up with the same one
+        object.__setattr__(guard, "_lasting", None)
+        object.__setattr__(guard, "_natives", {})
+        _guards.setdefault(request, guard)  # This is atomic, so racing threads get the same one.
     return _guards[request]
 
 
-def at(where: Location) -> Device:
+def device_at(where: Location) -> Device:
     return _intern(Request(where))  # type: ignore[return-value]
 
 
-def locate(spec: object) -> Location:
+def locate(spec: DeviceLike) -> Location:
     """What a device's name stands for now."""
-    return _availability.resolve(device(spec)._request.where)
+    return availability.resolve(device(spec)._request.where)
 
 
-@_scope.eager
-def device(spec: object) -> Device:
-    """The device that ``spec`` names. Only the spelling is checked; nothing is initialised.
+@eager
+def device(spec: DeviceLike) -> Device:
+    """The device that ``spec`` names. Only the spelling is checked, and no context is created.
 
-    ``spec`` is a string such as ``"cuda:1"``, a GPU's index, or a framework's device object.
+    Args:
+        spec: A string such as ``"cuda:1"``, a GPU's index or UUID, or a framework's device object.
+
+    Raises:
+        InvalidDeviceError: If that names no device.
+
+    Example:
+        >>> devctx.device("gpu:1")
+        devctx.device('cuda:1')
+        >>> with devctx.device("cpu") as cpu:
+        ...     cpu.xp.zeros(2)
+        array([0., 0.])
     """
     if type(spec) is str:
         try:
@@ -186,50 +234,110 @@ def device(spec: object) -> Device:
             pass
     elif isinstance(spec, Device):
         return spec
-    found = at(parse(spec))
-    if type(spec) is str and len(_by_text) < 1024:
+    found = device_at(parse(spec))
+    # Only a UUID has a hyphen, and its index depends on which GPUs are visible.
+    if type(spec) is str and len(_by_text) < 1024 and "-" not in spec:
         _by_text[spec] = found
     return found
 
 
-@_scope.eager
+_named = device  # The keyword of `device_guard` hides the function.
+
+
+@eager
 def device_guard(
-    spec: object, *, lazy: bool = True, frameworks: Iterable[str | ModuleType] | None = None
+    spec: DeviceLike | None = None,
+    *,
+    lazy: bool = True,
+    frameworks: str | ModuleType | Iterable[str | ModuleType] | None = None,
+    device: DeviceLike | None = None,
 ) -> Guard:
-    """A block on a device, with options.
+    """A block on a device, with options. Making the guard creates no context.
 
-    ``lazy=False`` creates the device's context on entry. ``frameworks`` names the frameworks
-    to guard, and leaves the others alone.
+    Args:
+        spec: Whatever `device` takes.
+        lazy: With False, the device's context is created on entry.
+        frameworks: The names or modules of the libraries to guard. The others are left alone.
+        device: Paddle's name for ``spec``.
+
+    Example:
+        >>> import torch
+        >>> with devctx.device_guard("meta", frameworks=["numpy"]):
+        ...     torch.ones(1).is_meta
+        False
     """
-    if isinstance(frameworks, (str, ModuleType)):
-        frameworks = [frameworks]
-    only = None if frameworks is None else frozenset(map(_registry.framework_name, frameworks))
-    return _intern(Request(device(spec)._request.where, bool(lazy), only))
+    if spec is not None and device is not None:
+        raise TypeError("device_guard() takes spec or device, which mean the same, and not both")
+    names: Any = [frameworks] if isinstance(frameworks, (str, ModuleType)) else frameworks
+    only = None
+    if names is not None:
+        only = frozenset(registry.name_of(each, has_arrays=False) for each in names)
+    named = _named(spec if device is None else device)  # type: ignore[arg-type]
+    return _intern(Request(named._request.where, bool(lazy), only))
 
 
-# What pickles name, so it must not follow this file around.
-device.__module__ = device_guard.__module__ = "devctx"
+@eager
+def set_device(spec: DeviceLike) -> Device:
+    """Set this thread's device, until it is set again or the block around the call ends.
 
+    Like entering a block, it creates no context unless a CUDA library without hooks is imported.
 
-@_scope.eager
-def set_device(spec: object) -> Device:
-    """Set this thread's device until it is set again or the block around the call ends.
+    Args:
+        spec: Whatever `device` takes.
 
-    Returns the resolved device. Like entering a block, it initialises nothing.
+    Returns:
+        The resolved device.
+
+    Example:
+        >>> devctx.set_device("cpu")
+        devctx.device('cpu')
     """
-    plan = device(spec)._plan()
-    _scope.set_unscoped(plan)
+    local.stack.set_device(device(spec)._plan())
     return current_device()
 
 
-@_scope.eager
+@eager
 def current_device() -> Device:
-    """The device of this thread's innermost block or `set_device`, else ``cpu``."""
-    frames = _thread.frames
-    return frames[-1][1].device if frames else at(CPU)
+    """The device of this thread's innermost block or `set_device`, else ``cpu``.
+
+    In a GPU block, it is the GPU where new arrays really go, also after a framework's own guard
+    or setter has changed that. It creates no context.
+
+    Example:
+        >>> with devctx.device("meta"):
+        ...     devctx.current_device()
+        devctx.device('meta')
+    """
+    if not local.stack.frames:
+        return device_at(CPU)
+    plan = local.stack.frames[-1].plan
+    named: Device = plan.device
+    runtime = registry.runtimes[named.kind]
+    # A plug-in's runtime may choose a device and yet be unable to say which.
+    if plan.selects(named.kind) and type(runtime).current is not Runtime.current:
+        return device_at(Location(named.kind, runtime.current()))
+    return named
 
 
-def devices() -> list[Device]:
-    """The devices that are available now, found without starting the CUDA driver."""
-    _registry.read_entry_points()
-    return [at(where) for where in _availability.locations()]
+def devices(kind: str | None = None) -> list[Device]:
+    """The devices that are available now. It creates no context, nor starts the CUDA driver.
+
+    Args:
+        kind: A kind such as ``"cuda"``, to list only those. By default, all but ``meta``.
+
+    Example:
+        >>> devctx.devices("cpu")
+        [devctx.device('cpu')]
+    """
+    if kind is None:
+        registry.read_entry_points()
+        return list(map(device_at, availability.locations()))
+    runtime = registry.runtime(kind.strip().lower()) if isinstance(kind, str) else None
+    if runtime is None:
+        kinds = ", ".join(registry.runtimes)
+        raise InvalidDeviceError(f"{shorten(kind)} is not a kind of device. There are: {kinds}.")
+    return list(map(device_at, availability.locations([runtime.kind])))
+
+
+# Pickles name these, so they must not follow this file around.
+device.__module__ = device_guard.__module__ = set_device.__module__ = "devctx"

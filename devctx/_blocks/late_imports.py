@@ -1,76 +1,71 @@
-"""Bringing a framework that is first imported inside a block into that block.
+"""Bringing a library that is first imported inside a block into that block.
 
 The importing thread catches up as the import ends. Guards are per thread, so any other thread
-with an open block has to do so itself: it does at its next look-up of a name in the module.
+with an open block has to do so itself. It does at its next look-up of a name in the library.
 """
 
 from __future__ import annotations
 
 import sys
+import weakref
+from types import ModuleType
 from typing import Any
 
-from . import _registry, _scope
-from ._errors import warn
-from ._interfaces import Framework
-from ._plan import Request
+from .._errors import warn
+from ..plugin import Framework, Library
+from .plan import Request
+from .stack import Stack, local, stacks
 
 
-def catch_up() -> None:
-    """Take, for each of this thread's blocks, the steps that it did not have on entry."""
-    frames = _scope.thread.frames
-    for depth, (opener, old, task, undos) in enumerate(frames):
-        new = _scope.refreshed(old)
-        if frames[depth][1] is not old:  # refreshing found another framework, and got here first
-            return catch_up()
-        frames[depth] = (opener, new, task, undos)
-        steps = zip(new.names, new.steps, strict=True)
-        undos += _scope.apply(tuple(step for name, step in steps if name not in old.names))
-    return None
+def on_import(library: Library) -> None:
+    behind = []
+    for reference in stacks.valuerefs():
+        stack = reference()
+        if stack is not None and stack is not local.stack:
+            if any(_concerns(library, frame.plan.request) for frame in stack.frames.copy()):
+                stack.behind = True
+                behind.append(weakref.ref(stack))
+    if behind:
+        _trap(library, behind)
+    _catch_up_or_warn(library)
 
 
-def _imported(framework: Framework | None) -> None:
-    if framework is None:
-        return
-    mine = _scope.thread.frames
-    others = [
-        frames
-        for frames in list(_scope.stacks.values())
-        if frames is not mine and any(_needs(framework, frame[1].request) for frame in list(frames))
-    ]
-    if others:
-        _trap(sys.modules[framework.module], others)
-    _catch_up_or_warn(framework.name)
+def _concerns(library: Library, request: Request) -> bool:
+    """Whether a block may have something to do for the library."""
+    kind = request.where.kind
+    if kind in library.follows:
+        return True
+    guards = isinstance(library, Framework) and type(library).guard is not Framework.guard
+    return guards and kind in library.kinds  # type: ignore[attr-defined]
 
 
-def _needs(framework: Framework, request: Request) -> bool:
-    """Whether a block may have a step to take for the framework."""
-    if request.where.kind not in framework.kinds:
-        return False
-    if request.only is not None:
-        return framework.name in request.only
-    return type(framework).guard is not Framework.guard
-
-
-def _catch_up_or_warn(name: str) -> None:
+def _catch_up_or_warn(library: Library) -> None:
     try:
-        catch_up()
-    except Exception as error:  # raising would break the program's import statement
-        warn(f"{name} was imported inside a block, and cannot follow it: {error}")
+        local.stack.catch_up()
+    except Exception as error:  # Raising would break the program's import statement.
+        warn(f"{library.name} was imported inside a block, and cannot follow it: {error}")
 
 
-def _trap(module: Any, behind: list[list[_scope.Frame]]) -> None:
-    plain: Any = type(module)
-    name = module.__name__
-    waiting = {id(frames): frames for frames in behind}
+def _trap(library: Library, behind: list[weakref.ref[Stack]]) -> None:
+    """Watch look-ups in the library's modules, until no thread that is alive is behind."""
 
-    def __getattribute__(self: Any, attribute: str) -> Any:
-        if waiting.pop(id(_scope.thread.frames), None):
-            _catch_up_or_warn(name)
-        if not any(list(waiting.values())):
-            self.__class__ = plain
-        return plain.__getattribute__(self, attribute)
+    def __getattribute__(module: Any, attribute: str) -> Any:
+        if local.stack.behind:
+            _catch_up_or_warn(library)
+        plain = classes[id(module)]
+        if not any((stack := each()) and stack.behind and stack.frames for each in behind):
+            for each in modules:
+                each.__class__ = classes[id(each)]
+        return plain.__getattribute__(module, attribute)
 
-    module.__class__ = type(plain.__name__, (plain,), {"__getattribute__": __getattribute__})
-
-
-_registry.listeners.append(_imported)
+    modules = [
+        module
+        for name, module in sys.modules.copy().items()
+        if name == library.module
+        or (name.startswith(f"{library.module}.") and type(module) is ModuleType)
+    ]
+    classes: dict[int, Any] = {id(module): type(module) for module in modules}
+    members = {"__getattribute__": __getattribute__}
+    traps = {plain: type(plain.__name__, (plain,), members) for plain in set(classes.values())}
+    for module in modules:
+        module.__class__ = traps[classes[id(module)]]

@@ -2,78 +2,72 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from . import _availability, _registry
-from ._errors import warn_once
-from ._interfaces import Framework, Location, Runtime, Step
-from ._spelling import spell
-
-#: Counts the registry's changes. A plan from an earlier generation may lack a framework.
-generation = 0
-#: By guard. Holds only plans that need no checking again.
-cache: dict[Any, Plan] = {}
-#: In `Request.only`, asks for the runtime's current device whichever frameworks are named.
-SELECT = ""
+from .._catalog import availability
+from .._catalog.registry import registry
+from .._catalog.spelling import spell
+from .._errors import warn_once
+from ..plugin import Framework, Library, Location, Runtime, Step
 
 
 class Request(NamedTuple):
+    """What a block is asked to do."""
+
     where: Location
     lazy: bool = True
+    #: The names of the libraries to guard, or None for all.
     only: frozenset[str] | None = None
+    #: Gives further steps by name. They follow the choice of the runtime's current device.
+    further: Callable[[], dict[str, Step]] | None = None
 
 
 class Plan:
-    """``steps`` in order, and ``names`` for whom each one is."""
+    """The ``steps`` of a request, in order, with ``names`` that say whom each one is for."""
 
-    __slots__ = ("device", "generation", "lasting", "names", "request", "steps")
+    __slots__ = ("device", "generation", "names", "request", "steps")
 
     def __init__(self, request: Request, device: Any, *, entering: bool) -> None:
-        """A block that is already open is not ``entering``: it gets warnings, not errors."""
-        self.request, self.device, where = request, device, request.where
-        while True:  # another thread may import a framework meanwhile
-            _registry.watch()
-            runtime = _availability.check(where) if entering else _registry.runtimes[where.kind]
-            self.generation = generation
-            frameworks = [
-                each
-                for each in _registry.loaded()
-                if where.kind in each.kinds and (request.only is None or each.name in request.only)
-            ]
-            lacking = _availability.lacking(where.kind, frameworks)
-            if entering and _availability.useless(where.kind, frameworks, request.only is not None):
-                raise _availability.unavailable(spell(where), ", and ".join(lacking))
-            for reason in lacking:
+        """A block that is already open is not ``entering``, and gets warnings for errors."""
+        self.request, self.device, self.generation = request, device, -1
+        where, only = request.where, request.only
+        while self.generation != registry.generation:  # A thread may import a library meanwhile.
+            registry.watch()
+            runtime = availability.check(where) if entering else registry.runtimes[where.kind]
+            self.generation = registry.generation
+            libraries = [each for each in registry.imported() if only is None or each.name in only]
+            frameworks = [each for each in libraries if isinstance(each, Framework)]
+            reasons = availability.reasons_unable(where.kind, frameworks)
+            if entering and availability.all_unable(where.kind, frameworks, only is not None):
+                raise availability.unavailable(spell(where), ", and ".join(reasons))
+            for reason in reasons:
                 warn_once(f"{reason}, so it does not follow {where.kind} blocks.")
-            steps = _steps(request, runtime, [f for f in frameworks if not f.lacks(where.kind)])
-            if self.generation == generation:
-                break
+            steps = _steps(request, runtime, libraries)
         self.names, self.steps = tuple(steps), tuple(steps.values())
-        # A device that is in use stays there. One that is not may yet be hidden.
-        self.lasting = entering and runtime.is_initialized(where.index)
+
+    def selects(self, kind: str) -> bool:
+        """Whether the plan sets this runtime's current device."""
+        return f"select {kind}" in self.names
+
+    def refreshed(self) -> Plan:
+        if self.generation == registry.generation:
+            return self
+        return Plan(self.request, self.device, entering=False)
 
 
-def _steps(request: Request, runtime: Runtime, frameworks: list[Framework]) -> dict[str, Step]:
+def _steps(request: Request, runtime: Runtime, libraries: list[Library]) -> dict[str, Step]:
     kind, index = request.where
-    guards = {each.name: step for each in frameworks if (step := each.guard(request.where))}
     steps: dict[str, Step] = {}
     if not request.lazy:
-        steps["activate " + kind] = partial(runtime.activate, index)
+        steps[f"activate {kind}"] = lambda: runtime.activate(index)
+    followed = any(kind in each.follows and not each.lacks(kind) for each in libraries)
     selects = type(runtime).select is not Runtime.select
-    only = request.only
-    if selects and (only is None or SELECT in only or any(kind in f.follows for f in frameworks)):
-        steps["select " + kind] = partial(runtime.select, index)
-    return steps | guards
-
-
-def forget(_framework: object = None) -> None:
-    global generation
-    generation += 1
-    cache.clear()
-
-
-_registry.listeners.append(forget)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=forget)
+    if selects and (request.only is None or request.further or followed):
+        steps[f"select {kind}"] = partial(runtime.select, index)
+    for each in libraries:
+        able = isinstance(each, Framework) and availability.can_use(each, kind)
+        if able and (step := each.guard(request.where)):  # type: ignore[attr-defined]
+            steps[each.name] = step
+    return steps | (request.further() if request.further else {})

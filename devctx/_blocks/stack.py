@@ -1,160 +1,218 @@
-"""Each thread's stack of open blocks."""
+"""Each thread's stack of open blocks.
+
+An interrupt can come between any two lines. So a frame stays on the stack, and an undo in its
+frame, until it is done with, and whoever catches the interrupt finishes the rest.
+"""
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
 
-from . import _plan, _registry
-from ._errors import DevctxError, warn
-from ._interfaces import Resume, Step, Undo
-from ._plan import Plan
-
-#: Who opened the block, its plan, the asyncio task that holds it if any, and how to undo it.
-Frame = tuple[object, Plan, object, list[Undo]]
+from .._catalog.registry import registry
+from .._errors import DevctxError, warn
+from ..plugin import Resume, Undo
+from .plan import Plan
 
 #: Opens the frames of `set_device`, which end with the block around them.
-UNSCOPED = object()
+SET_DEVICE = object()
 
-eager = _registry.eager(
+eager = registry.eager(
     "devctx devices apply to eager code: open the block around the compiled function, not in it"
 )
 
 
-class _Thread(threading.local):
+class Frame(list[Undo | None]):
+    """An open block, as the list of the undos of its plan's steps.
+
+    While the block is suspended, the list holds what is to be resumed with it.
+    """
+
+    __slots__ = ("opener", "plan", "task")
+    #: The guard, or whatever else opened the block.
+    opener: object
+    plan: Plan
+    #: The asyncio task that holds it, if any does.
+    task: object
+
+
+def revert(undos: list[Undo | None], resumes: list[Undo | None] | None = None) -> None:
+    """Undo in reverse. What an undo wants resumed is added to ``resumes``, or else is at once."""
+    while undos:
+        try:
+            if (undo := undos[-1]) and type(result := undo()) is Resume:
+                result.again() if resumes is None else resumes.append(result.again)
+        except Exception:
+            undos.pop()
+            raise
+        undos.pop()
+
+
+def finish(undos: list[Undo | None]) -> None:
+    """Go on undoing to the end, while an earlier exception is on its way to the caller."""
+    while undos:
+        with suppress(Exception):
+            revert(undos)
+
+
+class Stack:
     def __init__(self) -> None:
         self.frames: list[Frame] = []
-        stacks[threading.current_thread()] = self.frames
+        #: Whether another thread has imported a library that these blocks are yet to guard.
+        self.behind = False
+
+    def push(self, opener: object, plan: Plan, task: object = None) -> Any:
+        """Take every step of a plan, or none. Returns its device."""
+        if self.behind:
+            self.catch_up()
+        frame = Frame()
+        frame.opener, frame.plan, frame.task = opener, plan, task
+        try:
+            for step in plan.steps:
+                frame.append(step())
+            self.frames.append(frame)
+            return plan.device
+        except BaseException:
+            finish(frame)
+            if self.frames and self.frames[-1] is frame:
+                self.frames.pop()
+            raise
+
+    def find(self, opener: object) -> Frame | None:
+        """The innermost frame that this opener has open, in the running task if there is one."""
+        own = [frame for frame in self.frames if frame.opener is opener]
+        task = running_task()
+        return next(reversed([frame for frame in own if frame.task is task] or own), None)
+
+    def close(self, frame: Frame | None) -> None:
+        """End a block that may not be the innermost, and keep the others as they are."""
+        if depths := [depth for depth, each in enumerate(self.frames) if each is frame]:
+            left = self.unwind(depths[0])
+            revert(left.pop(0))
+            while left and left[0].opener is SET_DEVICE:
+                revert(left.pop(0))
+            self.rewind(left)
+
+    @eager
+    def unwind(self, depth: int) -> list[Frame]:
+        """Suspend the blocks above ``depth``, and return them for `rewind`."""
+        left: list[Frame] = []
+        try:
+            while len(self.frames) > depth:
+                frame, paused = self.frames[-1], Frame()
+                paused.opener, paused.plan, paused.task = frame.opener, frame.plan, frame.task
+                revert(frame, paused)
+                left.insert(0, paused)
+                self.frames.pop()
+            return left
+        except BaseException:
+            self.abandon(depth)
+            raise
+
+    def abandon(self, depth: int) -> None:
+        """End the blocks above ``depth``, while an exception is on its way to the caller."""
+        while len(self.frames) > depth:
+            finish(self.frames[-1])
+            self.frames.pop()
+
+    @eager
+    def rewind(self, left: list[Frame]) -> None:
+        """Enter suspended blocks again, all or none."""
+        depth = len(self.frames)
+        try:
+            for paused in left:
+                self.push(paused.opener, paused.plan.refreshed(), paused.task)
+                revert(paused)
+        except BaseException:
+            self.abandon(depth)
+            raise
+
+    def set_device(self, plan: Plan) -> None:
+        """Add a frame, in place of one for the same kind that this block has set before."""
+        self.push(SET_DEVICE, plan)
+        for depth in reversed(range(len(self.frames) - 1)):
+            earlier = self.frames[depth]
+            if earlier.opener is not SET_DEVICE:
+                break
+            if earlier.plan.request.where.kind == plan.request.where.kind:
+                self._lift(earlier.plan.names, depth)
+                del self.frames[depth]
+                self._retake(earlier.plan.names, depth)
+
+    def catch_up(self) -> None:
+        """Give each block the steps for the libraries that were imported since it began."""
+        self.behind = False
+        plans = [frame.plan.refreshed() for frame in self.frames]
+        if any(plan.generation != registry.generation for plan in plans):
+            return self.catch_up()  # Refreshing them found yet another library.
+        first: dict[str, int] = {}
+        for depth, (frame, plan) in enumerate(zip(self.frames, plans, strict=True)):
+            for name in set(plan.names) ^ set(frame.plan.names):
+                first.setdefault(name, depth)
+        for name, depth in first.items():
+            self._lift([name], depth)
+        for frame, plan in zip(self.frames, plans, strict=True):
+            undos = dict(zip(frame.plan.names, frame, strict=False))
+            frame.plan, frame[:] = plan, map(undos.get, plan.names)
+        for name, depth in first.items():
+            self._retake([name], depth)
+        return registry.gpu.catch_up()
+
+    def _lift(self, names: Collection[str], depth: int) -> None:
+        """Undo only these steps, in the frames from ``depth`` up, to make room beneath them."""
+        for frame in reversed(self.frames[depth:]):
+            for position in reversed(range(len(frame))):
+                if frame.plan.names[position] in names:
+                    revert([frame[position]])
+                    frame[position] = None
+
+    def _retake(self, names: Collection[str], depth: int) -> None:
+        for frame in self.frames[depth:]:
+            for position in range(len(frame)):
+                if frame.plan.names[position] in names:
+                    frame[position] = frame.plan.steps[position]()
+
+    def check_tasks(self, plan: Plan, task: object) -> None:
+        """Warn if this task is about to change the device under another that is suspended."""
+        top = self.frames[-1]
+        if top.task not in (None, task) and top.plan.device is not plan.device:
+            warn(
+                f"one task enters {plan.device} while another holds {top.plan.device} across an "
+                "await, so they can see each other's device. Use the device as a decorator on the "
+                f"coroutine: @devctx.device('{plan.device}')."
+            )
 
 
-#: Every thread's frames, for when one thread imports a framework that the others must follow.
-stacks: weakref.WeakKeyDictionary[threading.Thread, list[Frame]] = weakref.WeakKeyDictionary()
-thread = _Thread()
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.stack = stacks[id(self.__dict__)] = Stack()
+
+
+#: The stack of every thread that is alive.
+stacks: weakref.WeakValueDictionary[int, Stack] = weakref.WeakValueDictionary()
+local = _Local()
 #: The frames of decorated bodies that hold blocks open while they are not running.
 suspended: weakref.WeakKeyDictionary[object, list[Frame]] = weakref.WeakKeyDictionary()
 
 
-def _first_task() -> object:
-    """Imports asyncio, which is slow, when the first block needs it; then `running_loop` is C."""
-    global running_loop, current_task
-    import asyncio
-
-    current_task, running_loop = asyncio.current_task, asyncio._get_running_loop
-    return running_loop()
+def running_task() -> object:
+    """The asyncio task that is running, found without importing asyncio, which is slow."""
+    loops = sys.modules.get("_asyncio")
+    return sys.modules["asyncio"].current_task() if loops and loops._get_running_loop() else None
 
 
-running_loop: Callable[[], object] = _first_task
-current_task: Callable[[], object]
-
-
-def apply(steps: tuple[Step, ...]) -> list[Undo]:
-    """Take every step, or none."""
-    undos = []
-    try:
-        for step in steps:
-            if (undo := step()) is not None:
-                undos.append(undo)
-    except BaseException:
-        revert(undos)
-        raise
-    return undos
-
-
-def revert(undos: list[Undo]) -> None:
-    """Undo in reverse, to the end even if one fails."""
-    try:
-        while undos:
-            if type(result := undos.pop()()) is Resume:
-                result.again()
-    except BaseException:
-        revert(undos)
-        raise
-
-
-@eager
-def unwind(depth: int) -> list[Frame]:
-    """Leave the blocks above ``depth``, and return them, with their `Resume`s, for `rewind`."""
-    frames = thread.frames
-    left: list[Frame] = []
-    while len(frames) > depth:
-        opener, plan, task, undos = frames.pop()
-        left.insert(0, (opener, plan, task, []))
-        try:
-            while undos:
-                if type(result := undos.pop()()) is Resume:
-                    left[0][3].append(result.again)
-        except BaseException:
-            revert(undos)
-            unwind(depth)
-            raise
-    return left
-
-
-@eager
-def rewind(left: list[Frame]) -> None:
-    """Enter blocks again, all or none."""
-    frames, depth = thread.frames, len(thread.frames)
-    try:
-        for opener, plan, task, resumes in left:
-            plan = refreshed(plan)
-            frames.append((opener, plan, task, apply(plan.steps)))
-            revert(resumes)
-    except BaseException:
-        unwind(depth)
-        raise
-
-
-def refreshed(plan: Plan) -> Plan:
-    if plan.generation == _plan.generation:
-        return plan
-    return Plan(plan.request, plan.device, entering=False)
-
-
-def check_tasks(plan: Plan, task: object) -> None:
-    """Warn if this task is about to change the device under another that is suspended."""
-    _, held, holder, _ = thread.frames[-1]
-    if holder is not None and holder is not task and held.device is not plan.device:
-        warn(
-            f"one task enters {plan.device} while another holds {held.device} across an await, so "
-            "they can see each other's device. Use the device as a decorator on the coroutine: "
-            f"@devctx.device('{plan.device}')."
-        )
-
-
-def leave(opener: object) -> None:
-    """Leave a block that may not be the innermost, and keep the others as they are."""
-    frames, task = thread.frames, running_loop() and current_task()
-    own = [depth for depth, frame in enumerate(frames) if frame[0] is opener]
-    if not own:
-        for held in list(suspended.values()):  # a generator that such a body has abandoned
-            for depth in reversed(range(len(held))):
-                if held[depth][0] is opener:
-                    del held[depth]
-                    return
-        raise DevctxError(
-            f"this thread is not in a block of {opener}. A block ends in the thread that began "
-            "it; for a generator that moves between threads, use the device as a decorator."
-        )
-    depth = ([each for each in own if frames[each][2] is task] or own)[-1]
-    left = unwind(depth)
-    revert(left.pop(0)[3])
-    while left and left[0][0] is UNSCOPED:
-        revert(left.pop(0)[3])
-    rewind(left)
-
-
-def set_unscoped(plan: Plan) -> None:
-    """Put a frame in place of the earlier `set_device` frames that it wholly overrides."""
-    frames, names = thread.frames, set(plan.names)
-    depth = len(frames)
-    while depth and frames[depth - 1][0] is UNSCOPED and names >= set(frames[depth - 1][1].names):
-        depth -= 1
-    replaced = unwind(depth)
-    try:
-        rewind([(UNSCOPED, plan, None, [])])
-    except BaseException:
-        rewind(replaced)
-        raise
-    for frame in replaced:
-        revert(frame[3])
+def forget_suspended(opener: object) -> None:
+    """End a block that belongs to a generator which a suspended body has abandoned."""
+    for held in list(suspended.values()):
+        for depth in reversed(range(len(held))):
+            if held[depth].opener is opener:
+                del held[depth]
+                return
+    raise DevctxError(
+        f"this thread is not in a block of {opener}. A block ends in the thread that began "
+        "it; for a generator that moves between threads, use the device as a decorator."
+    )

@@ -3,38 +3,36 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 
-from . import _registry
-from ._errors import DeviceUnavailableError, InvalidDeviceError, shorten, warn
-from ._interfaces import ANY, CPU, Framework, Location, Runtime
-from ._spelling import parse, spell
-from .runtimes import cuda
+from .._errors import DeviceUnavailableError, InvalidDeviceError, shorten, warn
+from ..plugin import ANY, CPU, Framework, Location, Runtime
+from .registry import registry
+from .spelling import parse, spell
 
-# The first belongs to torchrun, which may itself run under one of the other two.
+#: The first belongs to torchrun, which may itself run under one of the two schedulers.
 _RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
 
 def runtime_of(kind: str, *, counted: bool = True) -> Runtime:
     """The runtime of a kind. To be ``counted``, it may have to bring in a framework."""
-    runtime = _registry.runtime(kind)
+    runtime = registry.runtime(kind)
     if runtime is None:
         raise InvalidDeviceError(f"devctx has no runtime for {kind!r} devices; a plug-in adds one.")
     if counted and runtime.count() is None:
-        for name in _built_for(kind):
-            _registry.framework(name)
-        _registry.all_runtimes()
-    return _registry.runtimes[kind]
+        for name in registry.framework_names():
+            if (build := registry.build(name)) and kind in build.kinds:
+                registry.framework(name)
+        registry.all_runtimes()
+    return registry.runtimes[runtime.kind]
 
 
-def _built_for(kind: str) -> list[str]:
-    builds = {name: _registry.build(name) for name in _registry.known()}
-    return [name for name, build in builds.items() if build and kind in build.accelerators]
-
-
-def locations() -> list[Location]:
-    """Every device of the runtimes known so far that can hold data."""
+def locations(kinds: Iterable[str] | None = None) -> list[Location]:
+    """Every device of these kinds, or else of all that are known so far and can hold data."""
+    if kinds is None:
+        kinds = [runtime.kind for runtime in registry.all_runtimes() if runtime.kind != "meta"]
     found = []
-    for kind in [runtime.kind for runtime in _registry.all_runtimes() if runtime.kind != "meta"]:
+    for kind in kinds:
         try:
             found += [Location(kind, index) for index in range(runtime_of(kind).count() or 0)]
         except Exception as error:
@@ -55,13 +53,13 @@ def resolve(where: Location) -> Location:
         return resolve(_auto())
     if where.kind == "local":
         return _local()
-    _registry.loaded()  # a framework may have chosen the current device
-    return Location(where.kind, _registry.runtimes[where.kind].current())
+    registry.imported()  # A library may have chosen the current device.
+    return Location(where.kind, registry.runtimes[where.kind].current())
 
 
 def check(where: Location) -> Runtime:
     """The device's runtime, or an error that says why the device is not there."""
-    runtime = _registry.runtimes.get(where.kind)
+    runtime = registry.runtimes.get(where.kind)
     if runtime and runtime.has(where.index):
         return runtime
     runtime = runtime_of(where.kind)
@@ -69,33 +67,45 @@ def check(where: Location) -> Runtime:
         return runtime
     reasons = [runtime.why_missing(where.index)]
     if not runtime.count():
-        reasons += lacking(where.kind, _registry.loaded())
+        reasons += reasons_unable(where.kind, registry.frameworks())
     raise unavailable(spell(where), ", and ".join(reasons))
 
 
-def lacking(kind: str, frameworks: list[Framework]) -> list[str]:
+def can_use(framework: Framework, kind: str) -> bool:
+    return kind in framework.kinds and not framework.lacks(kind)
+
+
+def can_use_as_installed(name: str, kind: str) -> bool:
+    """As `can_use`, for a framework that need not be imported."""
+    if registry.listings[name].build is None or name in registry.libraries:
+        return can_use(registry.framework(name), kind)
+    build = registry.build(name)
+    if build is None or not (kind in build.kinds or name in registry.runtimes[kind].names):
+        return False
+    return kind != registry.gpu.kind or not registry.gpu.cannot_run(name, build.kinds[kind])
+
+
+def reasons_unable(kind: str, frameworks: list[Framework]) -> list[str]:
     """What is wrong with those of the frameworks that could have this kind but cannot use it."""
     return [reason for each in frameworks if kind in each.kinds and (reason := each.lacks(kind))]
 
 
-def useless(kind: str, frameworks: list[Framework], named: bool = False) -> bool:
+def all_unable(kind: str, frameworks: list[Framework], named: bool = False) -> bool:
     """Whether every framework that would use this kind is a build that cannot.
 
     One that is `incidental` is excused, unless it was ``named`` by the user.
     """
     concerned = [each for each in frameworks if kind in each.kinds]
-    if not concerned or len(lacking(kind, concerned)) < len(concerned):
+    if not concerned or any(can_use(each, kind) for each in concerned):
         return False
-    return named or not (all(each.incidental for each in concerned) and _usable(kind))
+    return named or not (all(each.incidental for each in concerned) and _anyone_can_use(kind))
 
 
-def _usable(kind: str) -> bool:
-    """Whether an installed framework can use this kind."""
-    imported = {each.name: each for each in _registry.loaded()}
-    if any(kind in each.kinds and not each.lacks(kind) for each in imported.values()):
+def _anyone_can_use(kind: str) -> bool:
+    if any(can_use(each, kind) for each in registry.frameworks()):
         return True
-    builds = [(name, _registry.build(name)) for name in _built_for(kind) if name not in imported]
-    return any(kind != "cuda" or not cuda.too_new(name, b and b.cuda) for name, b in builds)
+    built_in = [name for name in registry.framework_names() if registry.listings[name].build]
+    return any(can_use_as_installed(name, kind) for name in built_in)
 
 
 def _auto() -> Location:
@@ -107,12 +117,12 @@ def _auto() -> Location:
         if where.kind != "auto":
             return where
     for _ in range(2):
-        for runtime in sorted(_registry.all_runtimes(), key=lambda each: -each.priority):
+        for runtime in sorted(registry.all_runtimes(), key=lambda each: -each.priority):
             kind = runtime.kind
             present = runtime.priority > 0 and runtime_of(kind).count()
-            if present and _usable(kind) and not useless(kind, _registry.loaded()):
+            if present and _anyone_can_use(kind) and not all_unable(kind, registry.frameworks()):
                 return Location(kind, runtime.default_index)
-        _registry.read_entry_points()
+        registry.read_entry_points()
     return CPU
 
 
@@ -123,6 +133,6 @@ def _local() -> Location:
     rank = os.environ[variable].strip()
     if not (rank.isascii() and rank.isdigit() and len(rank) < 7):
         raise unavailable("local", f"{variable} is {shorten(rank)}, which is not a rank")
-    # A scheduler that binds GPUs to tasks shows each rank its own GPU only.
-    bound = variable != "LOCAL_RANK" and "CUDA_VISIBLE_DEVICES" in os.environ
-    return Location("cuda", 0 if bound and runtime_of("cuda").count() == 1 else int(rank))
+    gpu = registry.gpu
+    runtime_of(gpu.kind)
+    return Location(gpu.kind, gpu.index_for_rank(int(rank), scheduled=variable != "LOCAL_RANK"))

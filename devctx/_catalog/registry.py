@@ -1,22 +1,22 @@
-"""The runtimes and frameworks that this process knows, built in or plugged in.
+"""The runtimes and libraries that this process knows, built in or plugged in.
 
-No lock is held while anything is imported: a framework's own import ends in a call to `_load`,
+No lock is held while anything is imported. A library's own import ends in a call to `_load`,
 and would deadlock with a thread that held the lock and waited for that import.
 """
 
 from __future__ import annotations
 
-import functools
 import importlib
+import os
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _plugins
-from . import frameworks as built_in_frameworks
-from ._errors import (
+from .. import frameworks, runtimes
+from .._errors import (
     DevctxError,
     MissingFrameworkError,
     UnknownFrameworkError,
@@ -24,275 +24,323 @@ from ._errors import (
     suggest,
     warn,
 )
-from ._interfaces import Build, Framework, Runtime
-from .runtimes import built_in
-from .runtimes.simple import Placeholder
+from ..plugin import Build, Framework, Library, Listing, Runtime
+from . import plugins
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 T = TypeVar("T")
 
 
-class _Known(NamedTuple):
-    module: str
-    plugin: Framework | None = None  # None for a built-in, whose adapter is imported late
+class Registry:
+    def __init__(self) -> None:
+        self.gpu, built_in = runtimes.built_in()
+        #: By kind and by alias.
+        self.runtimes = {name: each for each in built_in for name in plugins.names_of(each)}
+        #: Every library that has a name, imported or not.
+        self.listings = {each.name: each for each in frameworks.built_in()}
+        #: The adapters of those that are imported.
+        self.libraries: dict[str, Library] = {}
+        #: Each plug-in's label, with "ok" or what is wrong with it.
+        self.plugins: dict[str, str] = {}
+        #: Counts the changes. What was worked out in an earlier generation may be out of date.
+        self.generation = 0
+        #: Each is called with every library as it is imported. None depends on another.
+        self.subscribers: set[Callable[[Library], None]] = set()
+        self._lock = threading.RLock()
+        self._plugged: dict[str, Library] = {}
+        self._watched: set[str] = set()
+        self._broken: set[str] = set()
+        self._owners: dict[type, Framework | None] = {}
+        self._eager: list[Any] = []
+        self._all_plugins_read = False
 
+    # Adding
 
-#: By kind and by alias.
-runtimes = {name: runtime for runtime in built_in() for name in _plugins.names_of(runtime)}
-#: The frameworks whose module has been imported.
-frameworks: dict[str, Framework] = {}
-#: Each plug-in's label, with "ok" or what is wrong with it.
-plugins: dict[str, str] = {}
-#: Called after any change, with the framework if the change is that one was imported.
-listeners: list[Callable[[Framework | None], None]] = []
+    def add(self, plugin: Any) -> None:
+        new = plugins.checked(plugin)
+        with self._lock:
+            for name in plugins.names_of(new):
+                held = self._holder(name, new)
+                if held is plugin or type(held) is plugin:
+                    return
+                if held is not None:
+                    raise DevctxError(f"{type(new).__name__} is a duplicate: {name!r} is taken")
+            self._add_runtime(new) if isinstance(new, Runtime) else self._add_library(new)
+            self.plugins.setdefault(plugins.label(new), "ok")
+        self.note_change()
+        if self._watched:
+            self.watch()
 
-_lock = threading.RLock()
-_watched: set[str] = set()
-_hooked: set[str] = set()
-_broken: set[str] = set()
-_owners: dict[type, Framework | None] = {}
-_eager: list[Any] = []
-_plugged: dict[str, _Known] = {}
-_entry_points_read = False
-
-
-@functools.cache
-def _built_in() -> dict[str, _Known]:
-    return {name: _Known(name) for name in built_in_frameworks.names()}
-
-
-def known() -> dict[str, _Known]:
-    """Every framework that has a name, imported or not."""
-    return _built_in() | _plugged
-
-
-def register(plugin: T) -> T:
-    """Add a `Runtime` or a `Framework`, given as a class or an instance. Returns it.
-
-    Raises `DevctxError` if it is incomplete, of another interface version, or takes a name
-    that is in use. Registering the same plug-in again does nothing.
-    """
-    instance = _add(plugin)
-    plugins.setdefault(_label(instance), "ok")
-    return plugin
-
-
-def _label(plugin: Runtime | Framework) -> str:
-    return f"{_plugins.names_of(plugin)[0]} ({type(plugin).__module__}:{type(plugin).__name__})"
-
-
-def _add(plugin: object) -> Runtime | Framework:
-    new, names = _plugins.checked(plugin), known()
-    with _lock:
-        taken: dict[str, Any]
+    def _holder(self, name: str, new: Runtime | Library) -> object:
+        """What stands in the way of a plug-in that wants this name, or None."""
         if isinstance(new, Runtime):
-            taken = runtimes | dict.fromkeys(_plugins.RESOLVED_ON_ENTRY)
-        else:
-            taken = {name: entry.plugin for name, entry in (names | _plugged).items()}
-        for name in _plugins.names_of(new):
-            if name in taken and not isinstance(taken[name], Placeholder):
-                if taken[name] is plugin or type(taken[name]) is plugin:
-                    return new
-                raise DevctxError(f"{type(new).__name__} is a duplicate: {name!r} is taken")
-        if isinstance(new, Runtime):
-            _add_runtime(new)
-        else:
-            _plugged[new.name] = _Known(new.module, new)
-    _changed(None)
-    if _watched:
-        watch()
-    return new
+            held = name if name in plugins.RESOLVED_ON_ENTRY else self.runtimes.get(name)
+            return None if isinstance(held, runtimes.Placeholder) else held
+        listing = self.listings.get(name)
+        return None if not listing or listing.replaceable else self._plugged.get(name, listing)
 
+    def _add_runtime(self, runtime: Runtime) -> None:
+        held = self.runtimes.get(runtime.kind)
+        if isinstance(held, runtimes.Placeholder):
+            runtime.aliases, runtime.bare, runtime.priority = held.aliases, held.bare, held.priority
+        self.runtimes.update(dict.fromkeys(plugins.names_of(runtime), runtime))
+        for library in self.libraries.values():
+            _teach(library, runtime)
 
-def _add_runtime(runtime: Runtime) -> None:
-    held = runtimes.get(runtime.kind)
-    if isinstance(held, Placeholder):
-        runtime.aliases, runtime.bare, runtime.priority = held.aliases, held.bare, held.priority
-    runtimes.update(dict.fromkeys(_plugins.names_of(runtime), runtime))
-    for framework in frameworks.values():
-        _teach(framework, runtime)
+    def _add_library(self, library: Library) -> None:
+        listings = dict(self.listings)  # Other threads may be reading the old one.
+        for old in self.listings.values():
+            if old.replaceable and (old.name == library.name or old.module == library.module):
+                del listings[old.name]
+                self.libraries.pop(old.name, None)
+                self._watched.discard(old.name)
+        has_arrays = isinstance(library, Framework)
+        listings[library.name] = Listing(library.name, library.module, lambda: library, has_arrays)
+        self.listings, self._plugged[library.name] = listings, library
 
+    def note_change(self) -> None:
+        self._owners.clear()
+        self.generation += 1
 
-def _teach(framework: Framework, runtime: Runtime) -> None:
-    if framework.name in runtime.names and runtime.kind not in framework.kinds:
-        framework.kinds = {**framework.kinds, runtime.kind: runtime.names[framework.name]}
+    # Entry points
 
+    def read_entry_points(self) -> None:
+        """Load every installed plug-in, once."""
+        if not self._all_plugins_read:
+            self._load_plugins(plugins.entry_points(), everything=True)
 
-def _changed(framework: Framework | None) -> None:
-    _owners.clear()
-    for listener in tuple(listeners):
-        listener(framework)
+    def _load_plugins(self, points: list[EntryPoint], everything: bool = False) -> None:
+        """A faulty plug-in is reported, and left out."""
+        faults = []
+        for point in points:
+            label = f"{point.name} ({point.value})"
+            if self.plugins.get(label, "ok") == "ok":
+                try:
+                    self.add(point.load())
+                except Exception as error:
+                    self.plugins[label] = f"{type(error).__name__}: {error}"
+                    faults.append(label)
+        self._all_plugins_read |= everything
+        for label in faults:
+            warn(f"the plug-in {label} is left out: {self.plugins[label]}")
 
+    def _watch_entry_points(self) -> None:
+        """Load a package's plug-ins when it, or the module that one is named for, is imported."""
 
-def read_entry_points() -> None:
-    """Once. A faulty plug-in is reported, and left out."""
-    global _entry_points_read
-    if _entry_points_read:
-        return
-    faults = []
-    for label, load in _plugins.entry_points():
-        if plugins.get(label, "ok") == "ok":
+        def load(points: list[EntryPoint], done: str) -> None:
+            ready = [p for p in points if p.module == done or not _half_imported(p.module)]
+            self._load_plugins(ready)
+
+        points = plugins.entry_points()
+        for point in points:
+            if point.group == plugins.LIBRARIES:
+                package = plugins.package_of(point)
+                own = [each for each in points if plugins.package_of(each) == package]
+                for module in {point.name, package, point.module}:
+                    _when_imported(module, partial(load, own, module))
+
+    def faults(self) -> str:
+        """A sentence on the plug-ins that were left out, for errors that they might explain."""
+        left_out = [f"{label}: {state}" for label, state in self.plugins.items() if state != "ok"]
+        return f" Plug-ins left out: {'; '.join(left_out)}." if left_out else ""
+
+    # Runtimes
+
+    def all_runtimes(self) -> list[Runtime]:
+        """Each runtime once, with those that only an imported framework knows about."""
+        for framework in self.frameworks():
+            for runtime in framework.runtimes():
+                with self._lock:
+                    held, kinds = self.runtimes.get(runtime.kind), framework.kinds
+                    if held is None or isinstance(held, runtimes.Placeholder):
+                        self._add_runtime(runtime)
+                    _teach(framework, runtime)
+                if framework.kinds is not kinds:
+                    self.note_change()
+        return list(dict.fromkeys(self.runtimes.values()))
+
+    def runtime(self, name: str) -> Runtime | None:
+        if name not in self.runtimes:
+            self.all_runtimes()
+        if name not in self.runtimes:
+            self.read_entry_points()
+        return self.runtimes.get(name, self.gpu if name in self.gpu.other_names else None)
+
+    # Libraries
+
+    def imported(self) -> list[Library]:
+        """The libraries that the program has imported."""
+        for name, listing in self.listings.items():
+            if name not in self.libraries and sys.modules.get(listing.module):
+                # If its import is under way and is being watched, that is about to load it.
+                if not (name in self._watched and _half_imported(listing.module)):
+                    self._load_or_warn(name)
+        return list(self.libraries.values())
+
+    def frameworks(self) -> list[Framework]:
+        """Those of the imported libraries that have arrays."""
+        return [each for each in self.imported() if isinstance(each, Framework)]
+
+    def watch(self) -> list[Library]:
+        """As `imported`, and from now on the subscribers hear of each library's import."""
+        first = not self._watched
+        for name, listing in self.listings.items():
+            if name not in self._watched:
+                if sys.modules.get(listing.module):
+                    self._load_or_warn(name)
+                else:
+                    _when_imported(listing.module, partial(self._load_or_warn, name))
+                self._watched.add(name)
+        if first and not self._all_plugins_read:
+            self._watch_entry_points()
+        return self.imported()
+
+    def _load_or_warn(self, name: str) -> None:
+        if name in self.listings and name not in self._broken:
             try:
-                register(load())
+                self._load(name)
             except Exception as error:
-                plugins[label] = f"{type(error).__name__}: {error}"
-                faults.append(label)
-    _entry_points_read = True
-    for label in faults:
-        warn(f"the plug-in {label} is left out: {plugins[label]}")
+                self._broken.add(name)
+                warn(f"devctx cannot drive this {name}, and leaves it alone: {error!r}")
 
+    def _load(self, name: str) -> Library:
+        if name in self.libraries:
+            return self.libraries[name]
+        listing = self.listings[name]
+        importlib.import_module(listing.module)  # This waits, if another thread is importing it.
+        library = listing.load()
+        with self._lock:
+            if name in self.libraries:
+                return self.libraries[name]
+            for runtime in self.runtimes.values():
+                _teach(library, runtime)
+            for function in self._eager:
+                _keep_eager(library, function)
+            self.libraries[name] = library
+        self.gpu.adopt(self.libraries.values())
+        self.note_change()
+        for subscriber in self.subscribers.copy():
+            subscriber(library)
+        return library
 
-def all_runtimes() -> list[Runtime]:
-    """Each runtime once, with those that only an imported framework knows about."""
-    for framework in loaded():
-        for runtime in framework.runtimes():
-            with _lock:
-                held, kinds = runtimes.get(runtime.kind), framework.kinds
-                if held is None or isinstance(held, Placeholder):
-                    _add_runtime(runtime)
-                _teach(framework, runtime)
-            if framework.kinds is not kinds:
-                _changed(None)
-    return list(dict.fromkeys(runtimes.values()))
+    def eager(self, reason: str) -> Callable[[T], T]:
+        """Mark a function that no framework's compiler should trace."""
 
+        def mark(function: Any) -> Any:
+            frameworks.keep_eager(function, reason)  # A compiler may see it before any adapter.
+            self._eager.append(function)
+            for library in list(self.libraries.values()):
+                _keep_eager(library, function)
+            return function
 
-def runtime(name: str) -> Runtime | None:
-    if name not in runtimes:
-        all_runtimes()
-    if name not in runtimes:
-        read_entry_points()
-    return runtimes.get(name)
+        return mark
 
+    def build(self, name: str) -> Build | None:
+        """What a built-in framework is installed as, or None if it is not. Does not import it."""
+        find = self.listings[name].build
+        return find() if find else None
 
-def loaded() -> list[Framework]:
-    """The frameworks that the program has imported."""
-    for name, entry in known().items():
-        module = sys.modules.get(entry.module)
-        if module and name not in frameworks:
-            half_done = getattr(module.__spec__, "_initializing", False)
-            if not (half_done and name in _hooked):  # or else its hook is about to load it
-                _load_or_warn(name)
-    return list(frameworks.values())
+    def framework_names(self) -> list[str]:
+        return [name for name, listing in self.listings.items() if listing.has_arrays]
 
+    def name_of(self, spec: object, *, has_arrays: bool = True) -> str:
+        """The name of a framework, or else of any library, given that name or its module."""
+        if isinstance(spec, ModuleType):
+            word = spec.__name__
+        elif isinstance(spec, str):
+            word = spec.strip().lower()
+        else:
+            raise TypeError(f"a framework is given by its name or module, not by {shorten(spec)}")
+        for _ in range(2):
+            for name in self.framework_names() if has_arrays else self.listings:
+                if word == name or f"{word}.".startswith(f"{self.listings[name].module}."):
+                    return name
+            self.read_entry_points()
+        raise UnknownFrameworkError(
+            f"{shorten(word)} is not a framework.{suggest(word, self.framework_names())} "
+            f"There are: {', '.join(self.framework_names())}.{self.faults()}"
+        )
 
-def watch() -> list[Framework]:
-    """As `loaded`, and from now on the listeners hear of each framework as it is imported."""
-    for name, entry in known().items():
-        if name not in _watched:
-            _watched.add(name)
-            if not sys.modules.get(entry.module):
-                import wrapt
-
-                _hooked.add(name)
-                hook = functools.partial(_load_or_warn, name)
-                wrapt.register_post_import_hook(hook, entry.module)
-    return loaded()
-
-
-def _load_or_warn(name: str, _module: object = None) -> None:
-    if name not in _broken:
+    def framework(self, spec: object) -> Framework:
+        """A framework by its name or module, imported if it is not yet."""
+        if isinstance(spec, str) and isinstance(found := self.libraries.get(spec), Framework):
+            return found
+        name = self.name_of(spec)
         try:
-            _load(name)
-        except Exception as error:
-            _broken.add(name)
-            warn(f"devctx cannot drive this {name}, and leaves it alone: {error!r}")
+            return self._load(name)  # type: ignore[return-value]
+        except ImportError as error:
+            raise MissingFrameworkError(
+                f"{name} cannot be imported; install it: {error}"
+            ) from error
+
+    def owner(self, cls: type) -> Framework | None:
+        """The framework whose arrays are of this type."""
+        try:
+            return self._owners[cls]
+        except KeyError:
+            found = next((each for each in self.frameworks() if _owns(each, cls)), None)
+        if found is None and cls.__module__ != "builtins" and not self._all_plugins_read:
+            self.read_entry_points()
+            return self.owner(cls)
+        if len(self._owners) > 1024:  # Some programs make types without end.
+            self._owners.clear()
+        self._owners[cls] = found
+        return found
 
 
-def _load(name: str) -> Framework:
-    entry = known()[name]
-    importlib.import_module(entry.module)  # waits, if another thread is half-way through it
-    adapter = None if entry.plugin else _package(name, ".adapter")
-    with _lock:
-        if name in frameworks:
-            return frameworks[name]
-        framework: Framework = adapter.Adapter() if adapter else entry.plugin  # type: ignore[assignment]
-        for runtime in runtimes.values():
-            _teach(framework, runtime)
-        for function in _eager:
-            framework.keep_eager(function)
-        frameworks[name] = framework
-    _changed(framework)
-    return framework
+def _teach(library: Library, runtime: Runtime) -> None:
+    """Give a framework the name that a plug-in's runtime has for it."""
+    if isinstance(library, Framework) and library.name in runtime.names:
+        if runtime.kind not in library.kinds:
+            library.kinds = {**library.kinds, runtime.kind: runtime.names[library.name]}
 
 
-def eager(reason: str) -> Callable[[T], T]:
-    """Mark a function that no framework's compiler should trace."""
-
-    def mark(function: Any) -> Any:
-        # What torch's compiler looks for. It may see the function before an adapter is loaded.
-        function._torchdynamo_disable, function._torchdynamo_disable_msg = True, reason
-        _eager.append(function)
-        for each in list(frameworks.values()):
-            each.keep_eager(function)
-        return function
-
-    return mark
-
-
-def _package(name: str, module: str = "") -> ModuleType:
-    return importlib.import_module(f"{built_in_frameworks.__name__}.{name}{module}")
-
-
-@functools.cache
-def build(name: str) -> Build | None:
-    """What a built-in framework is installed as, or None if it is not. Does not import it."""
-    found: Build | None = _package(name).build() if name in _built_in() else None
-    return found
-
-
-def framework_name(spec: object) -> str:
-    """The name of a framework, given it or its module."""
-    if isinstance(spec, ModuleType):
-        word = spec.__name__
-    elif isinstance(spec, str):
-        word = spec.strip().lower()
-    else:
-        raise TypeError(f"a framework is given by its name or module, not by {shorten(spec)}")
-    for _ in range(2):
-        for name, entry in known().items():
-            if word == name or f"{word}.".startswith(f"{entry.module}."):
-                return name
-        read_entry_points()
-    raise UnknownFrameworkError(
-        f"{shorten(word)} is not a framework.{suggest(word, known())} "
-        f"There are: {', '.join(known())}.{faults()}"
-    )
-
-
-def framework(spec: object) -> Framework:
-    """A framework by its name or module, imported if it is not yet."""
-    if isinstance(spec, str) and spec in frameworks:
-        return frameworks[spec]
-    name = framework_name(spec)
-    try:
-        return frameworks.get(name) or _load(name)
-    except ImportError as error:
-        raise MissingFrameworkError(f"{name} cannot be imported; install it: {error}") from error
-
-
-def owner(cls: type) -> Framework | None:
-    """The framework whose arrays are of this type."""
-    try:
-        return _owners[cls]
-    except KeyError:
-        found = next((each for each in loaded() if _owns(each, cls)), None)
-    if found is None and cls.__module__ != "builtins" and not _entry_points_read:
-        read_entry_points()
-        return owner(cls)
-    if len(_owners) > 1024:  # some programs make types without end
-        _owners.clear()
-    _owners[cls] = found
-    return found
+def _keep_eager(library: Library, function: Callable[..., Any]) -> None:
+    if isinstance(library, Framework):
+        library.keep_eager(function)
 
 
 def _owns(framework: Framework, cls: type) -> bool:
     try:
         return framework.owns(cls)
     except Exception as error:
-        warn(f"the plug-in {_label(framework)} failed on {cls.__name__}: {error!r}")
+        warn(f"the plug-in {plugins.label(framework)} failed on {cls.__name__}: {error!r}")
         return False
 
 
-def faults() -> str:
-    """A sentence on the plug-ins that were left out, for errors that they might explain."""
-    left_out = [f"{label}: {state}" for label, state in plugins.items() if state != "ok"]
-    return f" Plug-ins left out: {'; '.join(left_out)}." if left_out else ""
+def _half_imported(module: str) -> bool:
+    return getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False)
+
+
+def _when_imported(module: str, callback: Callable[[], object]) -> None:
+    import wrapt
+
+    wrapt.register_post_import_hook(lambda _: callback(), module)
+
+
+registry = Registry()
+if hasattr(os, "register_at_fork"):  # A child may have lost the devices that its parent had.
+    os.register_at_fork(after_in_child=registry.note_change)
+
+
+def register(plugin: T) -> T:
+    """Add a plug-in. It creates no context, and registering the same one again does nothing.
+
+    Args:
+        plugin: A `Runtime`, a `Framework` or a `devctx.cuda.Library`, as a class or an instance.
+
+    Returns:
+        The argument, so that this can decorate a class.
+
+    Raises:
+        DevctxError: If it is incomplete, of another interface version, or takes a name in use.
+
+    Example:
+        >>> @devctx.register
+        ... class Extension(devctx.cuda.Library):
+        ...     api_version, name, module = 1, "extension", "my_extension"
+    """
+    registry.add(plugin)
+    return plugin

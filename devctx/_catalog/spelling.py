@@ -1,13 +1,18 @@
-"""From whatever names a device to its `Location`, and back to text. No device is looked at."""
+"""From whatever names a device to its `Location`, and back to text."""
 
 from __future__ import annotations
 
-from . import _registry
-from ._errors import InvalidDeviceError, shorten, suggest
-from ._interfaces import ANY, Location
-from ._plugins import RESOLVED_ON_ENTRY
+import re
+from collections.abc import Iterable
+
+from .._errors import InvalidDeviceError, shorten, suggest
+from ..plugin import ANY, Location
+from .plugins import RESOLVED_ON_ENTRY
+from .registry import registry
 
 _MAX_DIGITS = 6
+#: What TensorFlow writes before a device's kind.
+_PATHS = ("/job:localhost/replica:0/task:0/device:", "/physical_device:", "/device:", "/")
 
 
 def parse(spec: object) -> Location:
@@ -17,56 +22,67 @@ def parse(spec: object) -> Location:
 
     if isinstance(spec, numbers.Integral) and not isinstance(spec, bool):
         if 0 <= int(spec) < 10**_MAX_DIGITS:
-            return Location("cuda", int(spec))
-        raise InvalidDeviceError(f"{shorten(int(spec))} is not the index of a GPU, such as 0.")
+            return Location(registry.gpu.kind, int(spec))
+        raise InvalidDeviceError(
+            f"{shorten(int(spec))} is not the index of a GPU, such as 0. The CPU is 'cpu'."
+        )
     if where := _parse_object(spec):
         return _parse_text(where.kind if where.index == ANY else f"{where.kind}:{where.index}")
-    is_array = hasattr(spec, "__dlpack__")
-    raise InvalidDeviceError(
-        f"{shorten(spec)} does not name a device. "
-        + (
-            "For an array's device, use devctx.device_of(array)."
-            if is_array
-            else "Give a string such as 'cuda:0', a GPU's index, or a framework's device object."
-        )
-    )
+    advice = "Give a string such as 'cuda:0', a GPU's index, or a framework's device object."
+    if hasattr(spec, "__dlpack__"):
+        advice = "For an array's device, use devctx.device_of(array)."
+    raise InvalidDeviceError(f"{shorten(spec)} does not name a device. {advice}")
 
 
 def _parse_object(spec: object) -> Location | None:
     for _ in range(2):
-        for framework in _registry.loaded():
+        for framework in registry.frameworks():
             if where := framework.parse(spec):
                 return where
-        _registry.read_entry_points()
+        registry.read_entry_points()
     return None
 
 
 def _parse_text(spec: str) -> Location:
     text = spec.strip().lower()
+    text = next((text.removeprefix(path) for path in _PATHS if text.startswith(path)), text)
     name, colon, index = text.partition(":")
     if name in RESOLVED_ON_ENTRY and not colon:
         return Location(name, ANY)
-    if not colon or (index.isascii() and index.isdigit() and len(index) <= _MAX_DIGITS):
-        runtime = _registry.runtime(name)
-        if runtime:
-            return Location(runtime.kind, int(index) if colon else runtime.default_index)
-    raise InvalidDeviceError(
-        f"{shorten(spec)} does not name a device.{_nearest(text[:40])} Write kind or kind:index; "
-        f"the kinds are {', '.join([*_registry.runtimes, *RESOLVED_ON_ENTRY])}.{_registry.faults()}"
+    if _is_index(spec.strip()):
+        return Location(registry.gpu.kind, int(text))
+    if (found := registry.gpu.index_of(text)) is not None:
+        return Location(registry.gpu.kind, found)
+    if (not colon or _is_index(index)) and (runtime := registry.runtime(name)):
+        return Location(runtime.kind, int(index) if colon else runtime.default_index)
+    raise InvalidDeviceError(f"{shorten(spec)} does not name a device.{_advice(text[:40])}")
+
+
+def _is_index(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS
+
+
+def _advice(text: str) -> str:
+    if re.fullmatch(r"(\w+:)?-[0-9]+", text):
+        return " No GPU has a negative index; the CPU is 'cpu'."
+    if re.search(r"\w *, *\w", text):
+        return " A block has one device; open a block for each."
+    kinds = [*registry.runtimes, *RESOLVED_ON_ENTRY]
+    return (
+        f"{_nearest(text, kinds)} Write kind or kind:index; "
+        f"the kinds are {', '.join(kinds)}.{registry.faults()}"
     )
 
 
-def _nearest(text: str) -> str:
-    import re
-
+def _nearest(text: str, kinds: Iterable[str]) -> str:
     word = re.sub("[^a-z_]", "", text).strip("_")
     number = re.search("[0-9]{1,6}", text)
     if number and word not in RESOLVED_ON_ENTRY:
-        return suggest(word or "cuda", _registry.runtimes, f":{int(number[0])}")
-    return suggest(word, [*_registry.runtimes, *RESOLVED_ON_ENTRY])
+        return suggest(word or registry.gpu.kind, registry.runtimes, f":{int(number[0])}")
+    return suggest(word, kinds)
 
 
 def spell(where: Location) -> str:
-    if where.index == ANY or (where.index == 0 and _registry.runtimes[where.kind].bare):
+    if where.index == ANY or (where.index == 0 and registry.runtimes[where.kind].bare):
         return where.kind
     return f"{where.kind}:{where.index}"

@@ -1,22 +1,16 @@
-"""`to`: handing arrays from one framework, or device, to another."""
+"""The full route of one array, which checks everything."""
 
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from types import ModuleType
 from typing import Any, NamedTuple
 
-from . import _availability, _registry, _tree
-from ._buffer import Buffer
-from ._device import Device, at, locate
-from ._errors import CopyNeeded, ExchangeError, shorten, warn_once
-from ._foreign import FOREIGN, source_of
-from ._interfaces import ANY, CPU, Framework, Location, Shortcut
-from ._spelling import spell
-from ._undo import undoing
-
-#: By the ``framework`` argument and the array's type. A shortcut takes plain arrays only.
-_shortcuts: dict[object, dict[type, Shortcut | None]] = {}
+from .._catalog import availability
+from .._catalog.registry import registry
+from .._catalog.spelling import spell
+from .._errors import CopyNeeded, ExchangeError, warn_once
+from ..plugin import ANY, CPU, Buffer, Framework, Location, undoing
+from .foreign import FOREIGN, export_on_device, source_of
 
 
 class Options(NamedTuple):
@@ -27,119 +21,8 @@ class Options(NamedTuple):
     detach: bool = False
 
 
-@_registry.eager("devctx.to needs real memory: in compiled code, use devctx.bridge")
-def to(
-    x: Any,
-    framework: str | ModuleType | None = None,
-    *,
-    device: object = None,
-    like: Any = None,
-    copy: bool | None = None,
-    readonly: bool = False,
-    detach: bool = False,
-) -> Any:
-    """``x`` as an array of another framework, or on another device, sharing memory where safe.
-
-    ``x`` is an array, any DLPack producer, or dicts, lists and tuples of them. ``like`` takes
-    framework and device from another array. ``copy=None`` shares when that is safe, ``False``
-    shares or raises, and ``True`` copies. ``readonly=True`` promises not to write to the result,
-    and ``detach=True`` lets an array leave its autograd graph.
-
-    Only the devices that the data is on, or goes to, are initialised.
-    """
-    if device is None and like is None and (copy is None or copy is False):
-        try:
-            shortcut = _shortcuts[framework][type(x)]
-        except (KeyError, TypeError):
-            shortcut = _find_shortcut(framework, type(x))
-        if shortcut is not None and (result := shortcut(x, readonly)) is not None:
-            return result
-    return _to(x, _options(framework, device, like, copy, readonly, detach))
-
-
-def _find_shortcut(framework: object, cls: type) -> Shortcut | None:
-    source = (
-        None if framework is None or issubclass(cls, _tree.CONTAINERS) else _registry.owner(cls)
-    )
-    if source is None:
-        return None
-    target = _registry.framework(framework)
-    by_type = _shortcuts.setdefault(framework, {})
-    if len(by_type) > 256:  # some programs make types without end
-        by_type.clear()
-    shortcut = by_type[cls] = _shortcut(source, target)
-    return shortcut
-
-
-def _shortcut(source: Framework, target: Framework) -> Shortcut | None:
-    if source is target:
-        return lambda x, readonly: None if source.requires_grad(x) else x
-    pair = source.name, target.name
-    if direct := source.shortcut(*pair) or target.shortcut(*pair):
-        return direct
-    if type(target).from_plain_capsule is Framework.from_plain_capsule:
-        return None
-    export, wrap = source.plain_capsule, target.from_plain_capsule
-    safe = target.keeps_readonly or not source.immutable
-
-    def by_capsule(x: Any, readonly: bool) -> Any:
-        capsule = export(x) if safe or readonly else None
-        try:
-            return None if capsule is None else wrap(capsule)
-        except (RuntimeError, BufferError, ValueError):  # the full route will say what is wrong
-            return None
-
-    return by_capsule
-
-
-def _options(
-    framework: object, device: object, like: Any, copy: object, readonly: bool, detach: bool
-) -> Options:
-    if not (copy is None or isinstance(copy, bool)):
-        raise TypeError(f"copy is True, False or None, not {shorten(copy)}")
-    if like is None:
-        where = None if device is None else locate(device)
-        target = None if framework is None else _registry.framework(framework)
-    elif framework is not None or device is not None:
-        raise TypeError("like= gives both framework and device, so neither can be given with it")
-    elif target := _registry.owner(type(like)):
-        where = locate(device_of(like))
-    else:
-        raise TypeError(f"like= takes an array of a known framework, not {shorten(like)}")
-    if where is not None:
-        _availability.check(where)
-    return Options(target, where, copy, readonly, detach)
-
-
-def _to(x: Any, options: Options) -> Any:
-    def leaf(x: Any) -> Any:
-        source = source_of(x)
-        return x if source is None else convert(x, source, options)
-
-    if isinstance(x, _tree.CONTAINERS):
-        return _tree.map_leaves(leaf, x, once=True)
-    if source := source_of(x):
-        return convert(x, source, options)
-    raise TypeError(
-        "to() takes an array, an object with __dlpack__, or a dict, list or tuple of them, "
-        f"not {shorten(x)}"
-    )
-
-
-def device_of(array: Any) -> Device:
-    """The device that an array lives on. Asking initialises nothing."""
-    source = source_of(array)
-    if source is None:
-        raise TypeError(f"device_of() takes an array, not {shorten(array)}")
-    where = source.locate(array)
-    if where.index == ANY:
-        raise ExchangeError(f"this {source.name} array is spread over several devices.")
-    _availability.runtime_of(where.kind, counted=False)
-    return at(where)
-
-
 def convert(x: Any, source: Framework, options: Options) -> Any:
-    """One array, by the route that checks everything."""
+    """One array, as the options ask."""
     target, where, copy, readonly, detach = options
     if source.requires_grad(x):
         if detach:
@@ -157,20 +40,22 @@ def convert(x: Any, source: Framework, options: Options) -> Any:
         origin = Location(origin.kind, 0)
         x, copy = source.copy(x, origin), None
     if where is None:
-        where = home(target, origin)
+        where = landing_place(target, origin)
     else:
         _check_reach(target, where)
     if _on_host(origin) and _on_host(where):
         return _wrap_on_host(_host_buffer(x, source, copy), target, where, copy, readonly)
+    _refuse_to_spoil_a_capture(source, origin, target, where)
     if origin == where:
         return _share_on_device(x, source, target, where, copy, readonly)
     _refuse_copy(copy, f"it has to move from {spell(origin)} to {spell(where)}")
     if _on_host(origin):
         return target.upload(_host_buffer(x, source), where)
-    if not _on_host(where) and _reaches(target, origin):
+    if not _on_host(where) and availability.can_use(target, origin.kind):
         return target.copy(_share_on_device(x, source, target, origin, None, True), where)
     with _selected(origin):
         buffer = source.download(x)
+    buffer.trusting = True
     if not _on_host(where):
         return target.upload(buffer, where)
     return _wrap_on_host(buffer, target, where, None, readonly)
@@ -184,40 +69,61 @@ def _move(x: Any, owner: Framework, origin: Location, where: Location, copy: boo
         return x
     if where != origin:
         _check_reach(owner, where)
-        # cpu:N is one place to a framework that has no virtual devices.
+        # To a framework that has no virtual devices, every cpu:N is one place.
         alike = where.kind == origin.kind and origin.index != ANY
         if not (alike and owner.native(where) == owner.native(origin)):
             _refuse_copy(copy, f"it has to move from {spell(origin)} to {spell(where)}")
+            _refuse_to_spoil_a_capture(owner, origin, owner, where)
             return owner.copy(x, where)
+    if copy:
+        _refuse_to_spoil_a_capture(owner, origin, owner, origin)
     return owner.copy(x, origin) if copy else x
 
 
+def _refuse_to_spoil_a_capture(
+    source: Framework, origin: Location, target: Framework, where: Location
+) -> None:
+    """While a graph is being captured, only what stays on its GPU and in its streams is safe."""
+    gpu = registry.gpu
+    indices = {each.index for each in (origin, where) if each.kind == gpu.kind} - {ANY}
+    for index in indices and indices | {gpu.current()}:
+        if not (captured := gpu.capturing(index)):
+            continue
+        if not origin == where == (gpu.kind, index):
+            raise ExchangeError(
+                f"an array cannot go from {spell(origin)} to {spell(where)} while a graph is being "
+                f"captured on {spell(Location(gpu.kind, index))}. Move it before the capture."
+            )
+        for name in {source.name, target.name} - captured.keys():
+            raise ExchangeError(
+                f"a graph is being captured, and {name} is not part of it. For a library that has "
+                "streams, open `with devctx.stream():` inside the capture."
+            )
+
+
 def _on_host(where: Location) -> bool:
-    return _availability.runtime_of(where.kind, counted=False).host_memory
-
-
-def _reaches(framework: Framework, where: Location) -> bool:
-    return where.kind in framework.kinds and not framework.lacks(where.kind)
+    return availability.runtime_of(where.kind, counted=False).host_memory
 
 
 def _check_reach(framework: Framework, where: Location) -> None:
     if where.kind not in framework.kinds:
-        other = _registry.runtimes[where.kind].array_framework
+        other = registry.runtimes[where.kind].array_framework
         raise ExchangeError(
             f"{framework.name} arrays cannot live on {spell(where)}. "
             f"Name a framework that can{f', such as {other!r}' if other else ''}."
         )
     if reason := framework.lacks(where.kind):
-        raise _availability.unavailable(spell(where), reason)
+        raise availability.unavailable(spell(where), reason)
 
 
-def home(framework: Framework, origin: Location) -> Location:
+def landing_place(framework: Framework, origin: Location) -> Location:
     """Where the framework takes data from ``origin``: there, the host, or its current device."""
-    if _reaches(framework, origin):
+    if availability.can_use(framework, origin.kind):
         return origin
-    if "cpu" not in framework.kinds:
-        where = _availability.resolve(Location(next(iter(framework.kinds)), ANY))
-        _availability.check(where)
+    if not availability.can_use(framework, "cpu"):
+        able = [kind for kind in framework.kinds if not framework.lacks(kind)]
+        where = availability.resolve(Location(next(iter(able or framework.kinds)), ANY))
+        availability.check(where)
         return where
     if origin.kind in framework.kinds:
         warn_once(
@@ -246,10 +152,12 @@ def _must_copy(buffer: Buffer, target: Framework, copy: bool | None, readonly: b
 
 def _host_buffer(x: Any, source: Framework, copy: bool | None = None) -> Buffer:
     try:
-        return source.export(x, None)
+        buffer = source.export(x, None)
     except CopyNeeded as reason:
         _refuse_copy(copy, reason)
-    return source.export(source.normalize(x), None)
+        buffer = source.export(source.normalize(x), None)
+    buffer.trusting = True
+    return buffer
 
 
 def _wrap_on_host(
@@ -262,7 +170,7 @@ def _wrap_on_host(
     else:
         if not _must_copy(buffer, target, copy, readonly):
             return result
-        if not target.immutable:  # its own copy is an ordinary array of its own
+        if not target.immutable:  # Its own copy is an ordinary array of its own.
             return target.copy(result, where)
     return target.wrap(buffer.copy_on_host(), where)
 
@@ -271,17 +179,16 @@ def _share_on_device(
     x: Any, source: Framework, target: Framework, where: Location, copy: bool | None, readonly: bool
 ) -> Any:
     with _selected(where):
-        stream = target.stream(where)
         try:
-            buffer = source.export(x, stream)
+            buffer = export_on_device(source, x, target, where)
             result = target.wrap(buffer, where)
         except CopyNeeded as reason:
             _refuse_copy(copy, reason)
             x = source.normalize(x)
-            return target.wrap((source_of(x) or source).export(x, stream), where)
+            return target.wrap(export_on_device(source_of(x) or source, x, target, where), where)
         return target.copy(result, where) if _must_copy(buffer, target, copy, readonly) else result
 
 
 def _selected(where: Location) -> AbstractContextManager[None]:
     """Producers export from the current device only. An array's own has a context already."""
-    return undoing(_registry.runtimes[where.kind].select(where.index))
+    return undoing(registry.runtimes[where.kind].select(where.index))

@@ -7,17 +7,17 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from . import _registry, _tree
-from ._autodiff import Autodiff, Slot
-from ._call import Call, bridges
-from ._errors import shorten
-from ._interfaces import Framework
+from .._catalog.registry import registry
+from .._errors import shorten
+from ..plugin import Framework, Library, trees
+from ..plugin.autodiff import Autodiff, Slot, bridges
+from .call import Call
 
 Function = Callable[..., Any]
 
 _keys = itertools.count()
 _compilers: list[Autodiff] = []
-_eager = _registry.eager("make a bridge outside compiled code, and give it out_like")
+_eager = registry.eager("make a bridge outside compiled code, and give it out_like")
 
 
 @_eager
@@ -31,28 +31,51 @@ def bridge(
 ) -> Bridge:
     """Make ``fn``, written in ``framework``, callable and differentiable from the others.
 
-    ``backward(grad_out, *inputs)`` returns a gradient or None for each input; without it, the
-    framework's own autodiff is used. ``out_like(*inputs)`` returns arrays of the caller's with
-    the outputs' shapes and dtypes, for ``torch.compile`` and ``jax.jit``. ``readonly=True``
-    promises that neither function writes to its inputs, so that they need no protective copy.
+    Making a bridge imports no framework and creates no context.
 
-    Making a bridge imports and initialises nothing.
+    Args:
+        fn: A function of arrays, which may be nested in dicts, lists and tuples.
+        framework: The name or module of the framework that ``fn`` is written in.
+        backward: ``backward(grad_out, *inputs)`` returns a gradient or None for each input.
+            Without it, the framework's own autodiff is used.
+        out_like: ``out_like(*inputs)`` returns arrays of the caller's with the outputs' shapes
+            and dtypes, for a compiler.
+        readonly: A promise that neither function writes to its inputs, so that they need no
+            protective copy.
+
+    Example:
+        >>> import jax, torch
+        >>> x = torch.zeros(2, requires_grad=True)
+        >>> devctx.bridge(jax.numpy.sin, "jax")(x).sum().backward()
+        >>> x.grad
+        tensor([1., 1.])
     """
     for name, function in {"fn": fn, "backward": backward, "out_like": out_like}.items():
         if not callable(function) and (function is not None or name == "fn"):
             raise TypeError(f"{name} must be callable, not {shorten(function)}")
-    return Bridge(fn, _registry.framework_name(framework), backward, out_like, readonly)
+    return Bridge(fn, registry.name_of(framework), backward, out_like, readonly)
 
 
-def _note_compiler(framework: Framework | None) -> None:
+def _note_compiler(library: Library) -> None:
     """A compiler cannot trace an import, so its support is loaded before the first call."""
-    autodiff = framework and framework.autodiff()
+    autodiff = library.autodiff() if isinstance(library, Framework) else None
     if autodiff and autodiff.compiles and autodiff not in _compilers:
         _compilers.append(autodiff)
 
 
 class Bridge:
-    """What `bridge` returns."""
+    """What `bridge` returns. It has that function's arguments as attributes, and can be pickled.
+
+    A call can create a context where the callee runs, which is on its arguments' device if the
+    callee's framework can be there.
+
+    Example:
+        >>> import numpy, torch
+        >>> devctx.bridge(numpy.negative, "numpy")(torch.ones(1))
+        tensor([-1.])
+    """
+
+    __module__ = "devctx"  # Pickles name it, so it must not follow this file around.
 
     def __init__(
         self,
@@ -67,9 +90,8 @@ class Bridge:
         self.__name__, self.__doc__ = getattr(fn, "__name__", type(fn).__name__), fn.__doc__
         self.key = f"{self.__name__}#{next(_keys)}"
         bridges[self.key] = self
-        if _note_compiler not in _registry.listeners:
-            _registry.listeners.append(_note_compiler)
-        for each in _registry.watch():
+        registry.subscribers.add(_note_compiler)
+        for each in registry.watch():
             _note_compiler(each)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -77,6 +99,10 @@ class Bridge:
             if compiler.compiling() and self.out_like is not None:
                 return compiler.trace(self, args, kwargs)
         return _call_eagerly(self, args, kwargs)
+
+    def start(self, caller: str, inputs: Any, results: Any = None) -> Call:
+        """For a framework's adapter: begin a call from that framework."""
+        return Call(self, registry.framework(caller), inputs, results)
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return Bridge, (self.fn, self.framework, self.backward, self.out_like, self.readonly)
@@ -87,9 +113,9 @@ class Bridge:
 
 @_eager
 def _call_eagerly(bridge: Bridge, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    callee = _registry.framework(bridge.framework)
+    callee = registry.framework(bridge.framework)
     owners = [
-        owner for leaf in _tree.leaves((args, kwargs)) if (owner := _registry.owner(type(leaf)))
+        owner for leaf in trees.leaves((args, kwargs)) if (owner := registry.owner(type(leaf)))
     ]
     if not owners:
         raise TypeError(f"{bridge.__name__} needs an array argument, to tell who is calling it")
@@ -99,12 +125,12 @@ def _call_eagerly(bridge: Bridge, args: tuple[Any, ...], kwargs: dict[str, Any])
     arrays: list[Any] = []
 
     def take(leaf: Any) -> Any:
-        if _registry.owner(type(leaf)) is not caller:
+        if registry.owner(type(leaf)) is not caller:
             return leaf
         arrays.append(leaf)
         return Slot(len(arrays) - 1)
 
-    call = Call(bridge, caller, _tree.map_leaves(take, (args, kwargs)))
+    call = Call(bridge, caller, trees.map_leaves(take, (args, kwargs)))
     if autodiff := caller.autodiff():
         return call.pack(autodiff.call(call, arrays))
     return call.pack(call.forward(arrays)[0])

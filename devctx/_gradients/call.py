@@ -4,52 +4,50 @@ from __future__ import annotations
 
 import copy
 import functools
-import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
 
-from . import _registry, _tree
-from ._autodiff import Pullback, Slot, Spec, mismatch
-from ._carry import Claims, carry
-from ._device import Guard, at, device_guard
-from ._errors import DevctxError, shorten
-from ._exchange import home
-from ._foreign import source_of
-from ._interfaces import ANY, CPU, Framework, Location
+from .._blocks.device import Guard, device_at, device_guard
+from .._catalog.registry import registry
+from .._errors import DevctxError, shorten
+from .._exchange.foreign import source_of
+from .._exchange.routes import landing_place
+from .._sharing import stream
+from ..plugin import ANY, CPU, Framework, Location, Stream, autodiff, trees
+from ..plugin.autodiff import Pullback, Slot, Spec, mismatch
+from .carry import Footprint, Narrowing, carry
 
-if TYPE_CHECKING:
-    from ._bridge import Bridge
 
-#: By key, for compiled graphs, which can hold a string but not a function.
-bridges: weakref.WeakValueDictionary[str, Bridge] = weakref.WeakValueDictionary()
+class Bridge(autodiff.Bridge, Protocol):
+    """What a call needs of its bridge."""
+
+    fn: Callable[..., Any]
+    framework: str
+    backward: Callable[..., Any] | None
+    readonly: bool
 
 
 class Call:
-    """It works on flat lists of the caller's arrays, and holds none of them.
-
-    ``inputs`` is ``(args, kwargs)`` and ``results`` what ``fn`` returns, with a `Slot` for each
-    array. ``wanted`` lists the positions of the arrays that need a gradient.
-    """
+    """The implementation of `devctx.plugin.autodiff.Call`, which describes its methods."""
 
     def __init__(self, bridge: Bridge, caller: Framework, inputs: Any, results: Any = None) -> None:
         self.bridge, self.caller, self.inputs, self.results = bridge, caller, inputs, results
-        self.callee = _registry.framework(bridge.framework)
+        self.callee = registry.framework(bridge.framework)
         #: Where the callee runs, fixed by the forward pass.
         self.site: Location | None = None
-        self.via_host, self.narrowed = False, caller.narrowed()
+        self.via_host, self.narrowing = False, Narrowing.of(caller)
 
     def on_host(self) -> Call:
-        """The same call, for a caller that passes its arrays through NumPy, in any thread."""
-        self.site = self.site or home(self.callee, self.caller.current() or CPU)
+        self.site = self.site or landing_place(self.callee, self.caller.current() or CPU)
         call = copy.copy(self)
-        call.caller, call.via_host = _registry.framework("numpy"), True
+        call.caller, call.via_host = registry.framework("numpy"), True
         return call
 
     def pack(self, outputs: Sequence[Any]) -> Any:
         return _fill(self.results, outputs)
 
     def predict(self, arrays: Sequence[Any]) -> list[Spec]:
-        """What ``out_like`` says of the outputs."""
         assert self.bridge.out_like
         args, kwargs = _fill(self.inputs, arrays)
         self.results = None
@@ -58,11 +56,10 @@ class Call:
     def forward(
         self, arrays: Sequence[Any], wanted: Sequence[int] = (), expected: list[Spec] | None = None
     ) -> tuple[list[Any], Pullback | None]:
-        """The outputs, and the callee's own pullback if it has one and one is wanted."""
         origin, guard = self._place(arrays)
         with guard:
-            if wanted:  # nothing watches other frameworks' arrays until the backward pass
-                self.inputs = _tree.map_leaves(lambda x: self._constant(x, True), self.inputs)
+            if wanted:  # Nothing watches other frameworks' arrays until the backward pass.
+                self.inputs = trees.map_leaves(lambda x: self._constant(x, True), self.inputs)
             inputs = list(map(self._lend, arrays))
             outputs, pullback = self._run(inputs, wanted)
             # The pullback may read the outputs, and the caller may write to what it is given.
@@ -79,7 +76,6 @@ class Call:
         grads: Sequence[Any],
         pullback: Pullback | None = None,
     ) -> list[Any]:
-        """A gradient or None for each wanted array. Without ``pullback``, ``fn`` runs again."""
         if not (self.bridge.backward or self.callee.autodiff()):
             self._fail(f"{self.callee.name} has no autodiff, so bridge() needs backward=")
         with self._place(arrays)[1]:
@@ -97,16 +93,20 @@ class Call:
         where = self.caller.locate(array)
         return where._replace(index=0) if where.index == ANY else where
 
-    def _place(self, arrays: Sequence[Any]) -> tuple[Location, Guard]:
+    def _place(self, arrays: Sequence[Any]) -> tuple[Location, AbstractContextManager[Any]]:
         """The arguments' device, and the callee's block there."""
         origin = next((where for where in map(self._locate, arrays) if where != CPU), CPU)
-        self.site = self.site or home(self.callee, origin)
-        return origin, _guard(self.site, self.callee.name)
+        self.site = self.site or landing_place(self.callee, origin)
+        guard = _guard(self.site, self.callee.name)
+        if origin.kind == registry.gpu.kind and origin == self.site:
+            if captured := registry.gpu.capturing(origin.index).get(self.caller.name):
+                return origin, _in_capture(guard, captured)
+        return origin, guard
 
     def _lend(self, x: Any, copy: bool | None = None) -> Any:
         """The callee's view of an array, which only devctx's own code may hold unprotected."""
         where = self.site if self.via_host else None
-        return carry(x, self.callee, self.callee.narrowed(), where, readonly=True, copy=copy)
+        return carry(x, self.callee, Narrowing.of(self.callee), where, readonly=True, copy=copy)
 
     def _constant(self, leaf: Any, copy: bool | None = None) -> Any:
         """For the callee, an argument that is an array of some framework other than the caller."""
@@ -125,7 +125,7 @@ class Call:
                 return self._protect(inputs[leaf.position])
             return self._protect(self._constant(leaf)) if source_of(leaf) else leaf
 
-        args, kwargs = _tree.map_leaves(prepare, self.inputs)
+        args, kwargs = trees.map_leaves(prepare, self.inputs)
         return args, kwargs
 
     def _run(self, inputs: list[Any], wanted: Sequence[int]) -> tuple[list[Any], Pullback | None]:
@@ -136,10 +136,10 @@ class Call:
             args, kwargs = self._arguments(merged)
             return self._unpack(self.bridge.fn(*args, **kwargs), "it")
 
-        autodiff = None if self.bridge.backward or not wanted else self.callee.autodiff()
-        if autodiff is None:
+        own = None if self.bridge.backward or not wanted else self.callee.autodiff()
+        if own is None:
             return function(), None
-        return autodiff.vjp(function, [inputs[i] for i in wanted])
+        return own.vjp(function, [inputs[i] for i in wanted])
 
     def _unpack(self, result: Any, who: str) -> list[Any]:
         """The arrays in a result, in the order of ``results`` if its structure is known."""
@@ -158,13 +158,13 @@ class Call:
             arrays.append(self._array(leaf, f"what {who} returned"))
             return Slot(len(arrays) - 1)
 
-        self.results = _tree.map_leaves(take, result)
+        self.results = trees.map_leaves(take, result)
         return arrays
 
-    def _pairs(self, template: Any, tree: Any, first: str, second: str) -> list[_tree.Pair]:
+    def _pairs(self, template: Any, tree: Any, first: str, second: str) -> list[trees.Pair]:
         try:
-            return list(_tree.pairs(template, tree))
-        except _tree.Mismatch as error:
+            return list(trees.pairs(template, tree))
+        except trees.Mismatch as error:
             path, what, one, other = error.args
             problem = f"{second}{path} has the wrong {what}: {other}, against {one} for {first}"
             raise self._error(problem) from None
@@ -199,13 +199,13 @@ class Call:
         """To the caller, sharing only memory that nothing else in this call has."""
         # An immutable callee's arrays are read-only, so they are copied for whoever could write.
         aliasing = not (self.callee.immutable or self.caller.immutable)
-        claims, handed = Claims(), []
+        footprint, handed = Footprint(), []
         for x in lent if aliasing and not kept else ():
-            claims.add(x)
+            footprint.add(x)
         for result, where in zip(results, places, strict=True):
             if result is not None:
-                copy = aliasing and (kept or not claims.add(result))
-                result = carry(result, self.caller, self.narrowed, where, copy=copy or None)
+                copy = aliasing and (kept or not footprint.add(result))
+                result = carry(result, self.caller, self.narrowing, where, copy=copy or None)
             handed.append(result)
         return handed
 
@@ -218,9 +218,16 @@ class Call:
 
 
 def _fill(template: Any, arrays: Sequence[Any]) -> Any:
-    return _tree.map_leaves(lambda x: arrays[x.position] if type(x) is Slot else x, template)
+    return trees.map_leaves(lambda x: arrays[x.position] if type(x) is Slot else x, template)
+
+
+@contextmanager
+def _in_capture(guard: Guard, captured: Stream) -> Iterator[None]:
+    """The callee's block, with its work recorded in the graph that the caller is capturing."""
+    with guard, stream(captured):
+        yield
 
 
 @functools.cache
 def _guard(where: Location, framework: str) -> Guard:
-    return device_guard(at(where), frameworks=[framework])
+    return device_guard(device_at(where), frameworks=[framework])

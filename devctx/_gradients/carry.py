@@ -3,43 +3,52 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from ._buffer import dtype_name
-from ._device import at
-from ._errors import ExchangeError
-from ._exchange import home, to
-from ._foreign import source_of
-from ._interfaces import CPU, Framework, Location
+from .._blocks.device import device_at
+from .._errors import ExchangeError
+from .._exchange.convert import to
+from .._exchange.foreign import source_of
+from .._exchange.routes import landing_place
+from ..plugin import CPU, Framework, Location, dtype_name
+
+
+class Narrowing(NamedTuple):
+    """The integer dtypes that a framework replaces with narrower ones, and how to stop that."""
+
+    dtypes: Mapping[str, str]
+    remedy: str
+
+    @classmethod
+    def of(cls, framework: Framework) -> Narrowing:
+        return cls(framework.narrowed(), framework.why_narrowed())
 
 
 def carry(
     x: Any,
     target: Framework,
-    narrowed: Mapping[str, str],
+    narrowing: Narrowing,
     where: Location | None = None,
     **options: Any,
 ) -> Any:
-    """`to`, but outside autograd, and with integers ``narrowed`` if that loses nothing."""
-    source = source_of(x)
+    """`to`, but outside autograd, and with integers narrowed if that loses nothing."""
+    source, (narrowed, remedy) = source_of(x), narrowing
     if source is None:
-        return to(x, target.name)  # for its error
+        return to(x, target.name)  # This raises the usual error.
     if source.requires_grad(x):
         x = source.detach(x)
     origin = source.locate(x)
     if narrowed and (dtype := dtype_name(getattr(x, "dtype", None))) in narrowed:
         wide = to(x, "numpy")
-        x, where, origin = wide.astype(narrowed[dtype]), where or home(target, origin), CPU
+        x, where, origin = wide.astype(narrowed[dtype]), where or landing_place(target, origin), CPU
         if (x != wide).any():
-            raise ExchangeError(
-                f"these {dtype} values do not fit in {x.dtype}; use jax_enable_x64."
-            )
+            raise ExchangeError(f"these {dtype} values do not fit in {x.dtype}; {remedy}.")
     if where is not None and where != origin:
-        options["device"] = at(where)
+        options["device"] = device_at(where)
     return to(x, target.name, **options)
 
 
-class Claims:
+class Footprint:
     """The memory that the arrays of one call have so far."""
 
     def __init__(self) -> None:
@@ -52,7 +61,7 @@ class Claims:
             buffer = source.export(source.detach(x), None) if source else None
         except ExchangeError:
             buffer = None
-        if buffer is None:  # it will be copied, or refused, anyway
+        if buffer is None:  # It will be copied, or refused, anyway.
             return True
         span = buffer.span
         apart = all(span.stop <= other.start or other.stop <= span.start for other in self.spans)

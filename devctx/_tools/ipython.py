@@ -4,12 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from ._device import device, set_device
-from ._errors import DevctxError
-from ._report import info
+from .._blocks.device import device, set_device
+from .._errors import DevctxError
+from .report import info
 
 
 def load_ipython_extension(shell: Any) -> None:
+    """Add the magics. ``%load_ext devctx`` calls this, and it creates no context.
+
+    Args:
+        shell: The running IPython shell.
+
+    Example:
+        >>> from IPython.core.interactiveshell import InteractiveShell
+        >>> devctx.load_ipython_extension(InteractiveShell.instance())
+    """
     from IPython.core.error import UsageError
 
     def devctx(line: str, cell: str | None = None) -> Any:

@@ -5,18 +5,26 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from . import _availability, _registry, _scope
-from ._device import current_device, locate
-from ._interfaces import Location
-from ._spelling import spell
-from .runtimes import cuda
-from .runtimes.cuda import deferral
+from .._blocks.device import current_device, locate
+from .._blocks.stack import local
+from .._catalog import availability
+from .._catalog.registry import registry
+from .._catalog.spelling import spell
+from ..plugin import Build, Framework, Location
 
-Table = tuple[list[str], list[list[str]]]  # a header and rows
+#: A header and rows.
+Table = tuple[list[str], list[list[str]]]
 
 
 class Report(dict[str, Any]):
-    """A dict that `json.dumps` takes, which prints, and shows in a notebook, as tables."""
+    """A dict that `json.dumps` takes, which prints, and shows in a notebook, as tables.
+
+    `info` makes it. Showing it creates no context.
+
+    Example:
+        >>> list(devctx.info())
+        ['version', 'current_device', 'devices', 'frameworks', 'plugins', 'problems']
+    """
 
     def _tables(self) -> list[Table]:
         devices = [
@@ -82,20 +90,26 @@ def _memory(row: dict[str, Any]) -> str:
 
 
 def info() -> Report:
-    """Report devices, memory, contexts, frameworks and plug-ins. It creates no context."""
-    _registry.read_entry_points()
+    """Report devices, memory, contexts, frameworks and plug-ins. It creates no context.
+
+    Example:
+        >>> devctx.info()["current_device"]
+        'cpu'
+    """
+    registry.read_entry_points()
+    registry.imported()
     return Report(
         version=sys.modules["devctx"].__version__,
         current_device=str(current_device()),
-        devices=list(map(_device, _availability.locations())),
-        frameworks=list(map(_framework, _registry.known())),
-        plugins=[{"name": name, "state": state} for name, state in _registry.plugins.items()],
-        problems=_unusable() + _disagreements(),
+        devices=list(map(_device, availability.locations())),
+        frameworks=list(map(_framework, registry.framework_names())),
+        plugins=[{"name": name, "state": state} for name, state in registry.plugins.items()],
+        problems=registry.gpu.problems() + _unable() + _disagreements(),
     )
 
 
 def _device(where: Location) -> dict[str, Any]:
-    runtime = _registry.runtimes[where.kind]
+    runtime = registry.runtimes[where.kind]
     facts = runtime.describe(where.index)
     return {
         "device": spell(where),
@@ -105,62 +119,48 @@ def _device(where: Location) -> dict[str, Any]:
 
 
 def _framework(name: str) -> dict[str, Any]:
-    build, adapter = _registry.build(name), _registry.frameworks.get(name)
-    module = sys.modules.get(_registry.known()[name].module)
+    build, adapter = registry.build(name), registry.libraries.get(name)
+    module = sys.modules.get(registry.listings[name].module)
     version = getattr(module, "__version__", None) or (build and build.version)
-    kinds = (
-        sorted(build.accelerators) or ["cpu"] if build else list(adapter.kinds if adapter else ())
-    )
-    where = adapter and adapter.current()
+    where = adapter.current() if isinstance(adapter, Framework) else None
     return {
         "name": name,
         "version": version and str(version),
-        "built_for": [
-            f"cuda {build.cuda}" if k == "cuda" and build and build.cuda else k for k in kinds
-        ],
+        "built_for": _accelerators(build) or ["cpu"]
+        if build
+        else list(getattr(adapter, "kinds", ())),
         "imported": adapter is not None,
         "device": where and spell(where),
     }
 
 
-def _unusable() -> list[str]:
-    """Why there is no GPU, or fewer than there might be, and which frameworks cannot use one."""
-    runtime = _registry.runtimes["cuda"]
-    count = runtime.count() or 0
-    problems = []
-    if not count:
-        problems.append(f"No GPU is usable: {runtime.why_missing(0)}.")
-    elif reason := cuda.hidden(count):
-        problems.append(f"Some GPUs are hidden: {reason}.")
-    for name in _registry.known():
-        adapter, build = _registry.frameworks.get(name), _registry.build(name)
-        if adapter:
-            problems += [f"{each}." for each in _availability.lacking("cuda", [adapter])]
-        elif build and "cuda" in build.accelerators:
-            problems += [f"{each}." for each in [cuda.too_new(name, build.cuda)] if each]
-        elif build and name != _registry.runtimes["cpu"].array_framework:
-            problems.append(f"{name} {build.version} is a CPU-only build.")
-    return problems
+def _accelerators(build: Build) -> list[str]:
+    kinds = sorted(build.kinds.keys() - {"cpu", "meta"})
+    return [f"{kind} {build.kinds[kind]}" if build.kinds[kind] else kind for kind in kinds]
+
+
+def _unable() -> list[str]:
+    """Which frameworks cannot use a GPU."""
+    gpu, reasons = registry.gpu, []
+    for name in registry.framework_names():
+        adapter, build = registry.libraries.get(name), registry.build(name)
+        if isinstance(adapter, Framework):
+            reasons += availability.reasons_unable(gpu.kind, [adapter])
+        elif build and gpu.kind in build.kinds:
+            reasons += filter(None, [gpu.cannot_run(name, build.kinds[gpu.kind])])
+        elif build and name != registry.runtimes["cpu"].array_framework:
+            reasons.append(f"{name} {build.version} is a CPU-only build")
+    return [f"{reason}." for reason in reasons]
 
 
 def _disagreements() -> list[str]:
-    problems = []
-    if _scope.thread.frames:
-        here = locate(current_device())
-        for each in _registry.loaded():
-            able = here.kind in each.kinds and not each.lacks(here.kind)
-            where = each.current() if able else None
-            if (
-                where
-                and where != here
-                and not (where.kind == here.kind == "cpu" and not where.index)
-            ):
-                problems.append(
-                    f"{each.name} disagrees with devctx: {spell(where)}, not {spell(here)}."
-                )
-    follower = deferral.current_without_clients() if len(deferral.clients) > 1 else None
-    gpus = {c.name: follower if c.gpu() is None else c.gpu() for c in deferral.clients}
-    if follower is not None and len(set(gpus.values())) > 1:
-        said = ", ".join(f"{name} says {index}" for name, index in gpus.items())
-        problems.append(f"The frameworks disagree on the current GPU: {said}.")
+    """Which frameworks would put a new array somewhere other than on the block's device."""
+    here, problems = locate(current_device()), []
+    for each in registry.frameworks() if local.stack.frames else ():
+        where = each.current() if availability.can_use(each, here.kind) else None
+        plain_cpu = where and where.kind == here.kind == "cpu" and not where.index
+        if where and where != here and not plain_cpu:
+            problems.append(
+                f"{each.name} disagrees with devctx: {spell(where)}, not {spell(here)}."
+            )
     return problems

@@ -1,41 +1,52 @@
-"""The built-in frameworks, one folder each, named for the module that it adapts.
+"""The built-in libraries: a folder or a file for each.
 
-A folder's ``__init__`` has ``build()``, which must not import the framework. Its ``adapter``
-module has the `Framework` subclass ``Adapter``, and is imported only after the framework is.
+They import only `devctx.plugin`, `devctx.cuda` and each other, as an outside plug-in could. An
+adapter is imported only after its library is. A folder's ``__init__`` has ``build()``, which must
+not import the library.
 """
 
 from __future__ import annotations
 
-import os
-from functools import reduce
+from collections.abc import Iterator
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
+from ..plugin import Build, Library, Listing, installed_version
+from .torch import keep_eager
 
-def names() -> list[str]:
-    import pkgutil
+__all__ = ["built_in", "keep_eager"]
 
-    return [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
-
-
-def installed_version(distribution: str) -> str | None:
-    from importlib import metadata
-
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
+#: Well-known libraries that work on the current GPU, and that devctx has no hooks for.
+_UNHOOKED = """
+    pycuda tensorrt tensorrt_rtx rmm warp cudf pylibraft cuvs cuquantum nvmath nvidia.dali taichi
+"""
 
 
-def private(path: str) -> Any:
-    """A framework's private ``module:name.name``, or None, and then the public route is taken.
+def built_in() -> Iterator[Listing]:
+    for name in ("cupy", "jax", "numpy", "paddle", "torch"):
+        load = partial(_call, f".{name}.adapter", "Adapter")
+        yield Listing(name, name, load, build=cache(partial(_call, f".{name}", "build")))
+    # Plug-ins may have had these names before devctx did, so they give way.
+    later = partial(Listing, has_arrays=False, replaceable=True)
+    load = partial(_call, ".numba", "Adapter")
+    yield later("numba", "numba.cuda", load, has_arrays=True, build=cache(_numba_build))
+    yield later("cuda_core", "cuda.core", partial(_call, ".cuda_core", "Adapter"))
+    yield later("triton", "triton", partial(_call, ".triton", "Adapter"))
+    for module in _UNHOOKED.split():
+        yield later(module, module, partial(_unhooked, module))
 
-    ``DEVCTX_PUBLIC_ONLY=1`` turns all of them off, in case one misbehaves in a new release.
-    """
-    module, _, attributes = path.partition(":")
-    if os.environ.get("DEVCTX_PUBLIC_ONLY") == "1":
-        return None
-    try:
-        return reduce(getattr, filter(None, attributes.split(".")), import_module(module))
-    except (ImportError, AttributeError):
-        return None
+
+def _call(module: str, function: str) -> Any:
+    return getattr(import_module(module, __name__), function)()
+
+
+def _numba_build() -> Build | None:
+    version, bindings = installed_version("numba-cuda"), installed_version("cuda-bindings")
+    return Build(version, {"cuda": int(bindings.split(".")[0])}) if version and bindings else None
+
+
+def _unhooked(module: str) -> Library:
+    library = Library()
+    library.name, library.module, library.follows = module, module, ("cuda",)
+    return library

@@ -5,16 +5,13 @@ Complex gradients follow torch's convention; an adapter whose framework differs 
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from ._buffer import dtype_name
-from ._errors import DevctxError
-
-if TYPE_CHECKING:
-    from ._bridge import Bridge
-    from ._call import Call
+from .._errors import DevctxError
+from .buffer import dtype_name
 
 #: From a gradient or None for each output, to a gradient or None for each primal.
 Pullback = Callable[[Sequence[Any]], Sequence[Any]]
@@ -47,7 +44,59 @@ def mismatch(found: Spec, what: str, right: Spec, whose: str) -> str | None:
     return None
 
 
+class Bridge(Protocol):
+    """A bridge, as an `Autodiff` sees it."""
+
+    __name__: str
+    #: Stands for the bridge in a compiled graph, which can hold a string but not a function.
+    key: str
+    out_like: Callable[..., Any] | None
+
+    def start(self, caller: str, inputs: Any, results: Any = None) -> Call:
+        """A call from the named framework, with the structures that `Call` describes."""
+
+
+#: Every bridge that is alive, by its key.
+bridges: weakref.WeakValueDictionary[str, Bridge] = weakref.WeakValueDictionary()
+
+
+class Call(Protocol):
+    """One call of a bridge. It works on flat lists of the caller's arrays, and holds none.
+
+    ``wanted`` always lists the positions of the arrays that need a gradient.
+    """
+
+    @property
+    def bridge(self) -> Bridge: ...
+
+    #: ``(args, kwargs)``, and what the function returns, each with a `Slot` for every array.
+    inputs: Any
+    results: Any
+
+    def on_host(self) -> Call:
+        """The same call, for a caller that passes its arrays through NumPy, in any thread."""
+
+    def predict(self, arrays: Sequence[Any]) -> list[Spec]:
+        """What ``out_like`` says of the outputs."""
+
+    def forward(
+        self, arrays: Sequence[Any], wanted: Sequence[int] = (), expected: list[Spec] | None = None
+    ) -> tuple[list[Any], Pullback | None]:
+        """The outputs, and the callee's own pullback if it has one and one is wanted."""
+
+    def backward(
+        self,
+        arrays: Sequence[Any],
+        wanted: Sequence[int],
+        grads: Sequence[Any],
+        pullback: Pullback | None = None,
+    ) -> list[Any]:
+        """A gradient or None for each wanted array. Without ``pullback``, ``fn`` runs again."""
+
+
 class Autodiff(ABC):
+    """A framework's part in a bridge, as its caller and as its callee."""
+
     #: Whether the framework has a compiler that traces Python, and so `compiling` and `trace`.
     compiles = False
 

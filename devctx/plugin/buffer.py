@@ -8,13 +8,18 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
+from collections.abc import Callable
 from typing import Any
 
-from ._errors import CopyNeeded, ExchangeError
+from .._errors import CopyNeeded, ExchangeError
 
-HOST = (1, 0)  # DLPack's device type and index
-_PINNED_OR_MANAGED = {3: 1, 11: 1, 13: 2}  # and the plain device type that can address each
-_ALIGNMENT = 64  # the strictest that a framework asks for
+#: DLPack's device type and index for the host.
+HOST = (1, 0)
+#: DLPack's types for pinned and managed memory, with the plain type that can address each.
+_PINNED_OR_MANAGED = {3: 1, 11: 1, 13: 2}
+#: The strictest alignment that a framework asks for on the host.
+_ALIGNMENT = 64
 
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 #: DLPack's type code and width in bits, by the name that NumPy or ml_dtypes gives the type.
@@ -35,11 +40,31 @@ PLAIN_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "
 class Buffer:
     """Strided memory and whatever keeps it alive. It is a DLPack producer itself.
 
-    ``strides`` are in bytes, ``dtype`` is a name such as ``"bfloat16"``, and ``device`` is
-    DLPack's pair of device type and index. ``readonly`` is None if the producer could not say.
+    Describing memory creates no context.
+
+    Args:
+        pointer: The address of the first element.
+        shape: The length of each axis.
+        strides: The step along each axis in bytes, or None for C order.
+        dtype: NumPy's or ml_dtypes' name for the type, such as ``"bfloat16"``.
+        owner: An object that keeps the memory alive.
+        device: DLPack's pair of device type and index.
+        readonly: Whether the memory must not be written to, or None if nobody can say.
+
+    Example:
+        >>> import numpy
+        >>> buffer = devctx.Buffer.from_dlpack(numpy.ones((2, 3), "float32"))
+        >>> buffer.dtype, buffer.strides
+        ('float32', (12, 4))
     """
 
-    __slots__ = ("device", "dtype", "itemsize", "owner", "pointer", "readonly", "shape", "strides")
+    #: The object that this was exported from, if it was.
+    producer: Any = None
+    #: Given a stream as DLPack numbers them, has it wait until the memory holds its values.
+    make_ready: Callable[[int | None], object] | None = None
+    #: Set for the buffer that a framework's ``wrap`` gets. Its capsules are not marked read-only,
+    #: since devctx has seen to it that nothing is written, or copies the result.
+    trusting = False
 
     def __init__(
         self,
@@ -62,7 +87,7 @@ class Buffer:
         self.itemsize = DTYPES[dtype][1] // 8
         if strides is None or 0 in shape:
             strides = self._compact_strides()
-        elif 1 in shape:  # a stride that is never stepped along may hold anything
+        elif 1 in shape:  # A stride that is never stepped along may hold anything.
             both = zip(shape, strides, self._compact_strides(), strict=True)
             strides = tuple([given if n > 1 else compact for n, given, compact in both])
         self.strides = strides
@@ -70,12 +95,12 @@ class Buffer:
     @classmethod
     def from_dlpack(cls, producer: Any, **options: Any) -> Buffer:
         """Describe any DLPack producer. ``options`` go to its ``__dlpack__``."""
-        from . import _dlpack
+        from . import dlpack
 
         try:
             try:
                 capsule = producer.__dlpack__(max_version=(1, 1), **options)
-            except TypeError:  # the protocol before version 1
+            except TypeError:  # It speaks the protocol from before version 1.
                 capsule = producer.__dlpack__(**options)
         except MemoryError:
             raise
@@ -83,7 +108,7 @@ class Buffer:
             raise ExchangeError(
                 f"this {type(producer).__name__} cannot be exported through DLPack: {error}"
             ) from error
-        tensor, readonly = _dlpack.read(capsule)
+        tensor, readonly = dlpack.read(capsule)
         if tensor.lanes != 1 or (tensor.code, tensor.bits) not in _NAMES:
             raise ExchangeError(
                 f"DLPack dtype {tensor.code} with {tensor.lanes} x {tensor.bits} bits cannot be "
@@ -91,20 +116,25 @@ class Buffer:
             )
         strides = None
         if tensor.strides:
-            # CuPy divides a negative stride as unsigned; wrapping round brings the sign back.
+            # Some producers divide a negative stride as unsigned. Wrapping restores the sign.
             strides = tuple(
                 (step * (tensor.bits // 8) + 2**63) % 2**64 - 2**63
                 for step in tensor.strides[: tensor.ndim]
             )
-        return cls(
+        buffer = cls(
             (tensor.data or 0) + tensor.byte_offset,
             tuple(tensor.shape[: tensor.ndim]),
             strides,
             _NAMES[tensor.code, tensor.bits],
-            owner=(capsule, producer),  # a capsule that nobody consumes calls the deleter itself
+            owner=(capsule, producer),  # A capsule that nobody consumes calls the deleter itself.
             device=(plain_device_type(tensor.device_type), tensor.device_id),
             readonly=readonly,
         )
+        if not options.get("copy") and "dl_device" not in options:
+            buffer.producer = producer
+            if buffer.device != HOST:
+                buffer.make_ready = lambda stream: producer.__dlpack__(stream=stream)
+        return buffer
 
     def _compact_strides(self) -> tuple[int, ...]:
         strides, step = [], self.itemsize
@@ -159,7 +189,14 @@ class Buffer:
     def retyped(self, dtype: str) -> Buffer:
         """The same memory, read as another dtype of the same width."""
         options: dict[str, Any] = {"device": self.device, "readonly": self.readonly}
-        return Buffer(self.pointer, self.shape, self.strides, dtype, owner=self.owner, **options)
+        same = Buffer(self.pointer, self.shape, self.strides, dtype, owner=self.owner, **options)
+        same.make_ready, same.trusting = self.make_ready, self.trusting
+        return same
+
+    def capsule(self) -> Any:
+        """A writable, unversioned capsule, for a consumer that devctx has already put in order."""
+        self.trusting = True
+        return self._capsule(None, False)
 
     def raw(self, *, writable: bool = False) -> Any:
         """A NumPy array over these addresses that keeps the owner alive, with a stand-in dtype.
@@ -168,7 +205,7 @@ class Buffer:
         """
         import numpy
 
-        pointer = self.pointer if self.size else _ALIGNMENT  # NumPy allocates for a null pointer
+        pointer = self.pointer if self.size else _ALIGNMENT  # NumPy allocates for a null pointer.
         interface = {
             "version": 3,
             "data": (pointer, self.readonly is not False and not writable),
@@ -196,23 +233,65 @@ class Buffer:
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.device
 
-    def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **_: object) -> Any:
-        """A capsule. Streams were ordered, and read-only memory dealt with, by the caller."""
-        from . import _dlpack
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """A capsule, as the array API standard describes."""
+        moves = dl_device is not None and tuple(dl_device) != self.device
+        if moves and copy is False:
+            raise ExchangeError(
+                f"memory on DLPack device {self.device} cannot be shared elsewhere."
+            )
+        if moves or (copy and self.device != HOST):
+            if self.producer is None:
+                raise ExchangeError("a Buffer can copy only within the host; use devctx.to.")
+            options = {"max_version": max_version, "dl_device": dl_device, "copy": copy}
+            return self.producer.__dlpack__(stream=stream, **options)
+        if self.device == HOST and stream not in (None, -1) and not self.trusting:
+            raise ExchangeError(f"host memory has no stream, and {stream!r} was given.")
+        if self.make_ready and stream != -1:
+            self.make_ready(stream)
+        return (self.copy_on_host() if copy else self)._capsule(max_version, bool(copy))
 
+    def _capsule(self, max_version: tuple[int, int] | None, copied: bool) -> Any:
+        from . import dlpack
+
+        readonly = bool(self.readonly and not self.trusting)
+        if readonly and (max_version is None or max_version[0] < 1):
+            raise ExchangeError("read-only memory needs DLPack 1, which can say so, or copy=True.")
         try:
             # NumPy lends its deleter, which is C and so is safe in any thread and at exit.
             capsule = self.raw(writable=True).__dlpack__(max_version=max_version)
         except ImportError:
-            if not isinstance(self.owner, tuple):
+            if self.producer is None:
                 raise
-            return self.owner[0]  # the producer's own, from from_dlpack()
-        tensor, _writable = _dlpack.read(capsule)
+            return self.producer.__dlpack__(**({"max_version": max_version} if max_version else {}))
+        tensor, _ = dlpack.read(capsule)
         tensor.code, tensor.bits = DTYPES[self.dtype]
         tensor.device_type, tensor.device_id = self.device
         if not self.size and self.device != HOST:
             tensor.data = None
+        if readonly or copied:
+            dlpack.flag(capsule, readonly=readonly, copied=copied)
         return capsule
+
+
+class Lease:
+    """Keeps borrowed memory alive, and calls ``release`` before it lets go."""
+
+    __slots__ = ("owner", "release")
+
+    def __init__(self, owner: object, release: Callable[[], object]) -> None:
+        self.owner, self.release = owner, release
+
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing():
+            self.release()
 
 
 class _Memory:

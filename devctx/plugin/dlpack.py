@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 
-from ._errors import ExchangeError, shorten
+from .._errors import ExchangeError, shorten
 
-_READ_ONLY = 1
+_READ_ONLY, _COPIED = 1, 2
 
 # Prototypes of our own: the ones in ctypes.pythonapi are shared, and other packages retype them.
 _is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, c_char_p)(
@@ -56,3 +56,10 @@ def read(capsule: object) -> tuple[Tensor, bool | None]:
     if managed.major != 1:
         raise ExchangeError(f"the producer speaks DLPack {managed.major}, and devctx version 1")
     return managed.tensor, bool(managed.flags & _READ_ONLY)
+
+
+def flag(capsule: object, *, readonly: bool, copied: bool) -> None:
+    """Set the flags of a capsule, if its version has any."""
+    if _is_valid(capsule, b"dltensor_versioned"):
+        managed = _Versioned.from_address(_address(capsule, b"dltensor_versioned"))
+        managed.flags |= readonly * _READ_ONLY | copied * _COPIED

@@ -1,89 +1,196 @@
-"""Attributes of other libraries that are wrapped for a while, and then put back exactly."""
+"""Functions of other libraries that are wrapped for a while, and then put back exactly."""
 
 from __future__ import annotations
 
 import functools
+import os
 import sys
+import threading
 from collections.abc import Callable, Iterable
-from typing import Any
-
-#: Takes the original function and returns the one to stand in for it.
-Wrap = Callable[[Any], Any]
+from types import ModuleType
+from typing import Any, NamedTuple
 
 _IMMUTABLE_TYPE = 1 << 8
 _INHERITED = object()
+#: Removing and installing the hooks costs about as much as this many needless calls of them.
+_PATIENCE = 500
 
 
-class Patches:
-    """A set of wrappers, installed and removed together.
+class Hook(NamedTuple):
+    """Functions, methods or properties to be wrapped in one way.
 
+    A module's function is also replaced wherever another module has imported it by name.
     A stand-in may be kept by whoever looked it up, so it must behave at any later time.
-    Raises `AttributeError` at once if an attribute is missing or cannot be replaced.
     """
 
-    def __init__(self, table: Iterable[tuple[Any, str, Wrap]]) -> None:
-        self._patches = [
-            _Patch(owner, name, wrap) for owner, names, wrap in table for name in names.split()
-        ]
-        self._thawed = _Thawed(patch.owner for patch in self._patches)
+    #: A module or a class.
+    owner: Any
+    #: The attributes, separated by spaces.
+    names: str
+    #: Takes the original function, and returns the one to stand in for it.
+    wrap: Callable[[Any], Any]
+    #: Asked each time that the hooks are installed. While it says no, this one is left out.
+    needed: Callable[[], bool] = lambda: True
 
-    def install(self) -> None:
-        with self._thawed:
-            for patch in self._patches:
-                held = patch.attributes.get(patch.name, _INHERITED)
-                if held is not patch.stand_in:
-                    if held is not patch.original:  # someone else has patched it since
-                        patch.prepare()
-                    setattr(patch.owner, patch.name, patch.stand_in)
 
-    def remove(self) -> None:
-        with self._thawed:
-            for patch in self._patches:
-                if patch.attributes.get(patch.name) is not patch.stand_in:
+class Hooks:
+    """A set of hooks, which is installed for as long as anybody holds it.
+
+    Every method may be interrupted at any point. The next call finishes what was left.
+    """
+
+    def __init__(self) -> None:
+        self._patches: dict[tuple[int, str], _Patch] = {}
+        #: While this is empty, no hook has anything to do.
+        self.holders: set[object] = set()
+        self._searched: set[str] = set()
+        self._complete = self._partly = False
+        self._needless_calls = 0
+        self._lock = lock = threading.RLock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+            )
+
+    def add(self, hooks: Iterable[Hook]) -> None:
+        """Add all or none. Of two hooks on one attribute, the first counts.
+
+        Raises `AttributeError` if an attribute is missing or cannot be replaced.
+        """
+        patches = [_Patch(hook, name) for hook in hooks for name in hook.names.split()]
+        with self._lock:
+            for patch in patches:
+                self._patches.setdefault((id(patch.hook.owner), patch.name), patch)
+            self._searched.clear()
+            self.reinstall()
+
+    def hold(self, holder: object) -> None:
+        """Have the hooks installed until ``holder`` is released."""
+        self.holders.add(holder)
+        if not self._complete:
+            with self._lock:
+                self._install()
+
+    def release(self, holder: object, *, linger: bool = False) -> None:
+        """With ``linger``, the hooks will soon be needed again, and stay until `idle` objects."""
+        self.holders.discard(holder)
+        self._needless_calls = 0
+        if self._partly and not linger:
+            with self._lock:
+                self._remove_if_unheld()
+
+    def idle(self) -> None:
+        """For a hook to call when it finds that it has nothing to do."""
+        self._needless_calls += 1
+        if self._needless_calls > _PATIENCE:
+            self.release(None)
+
+    def reinstall(self) -> None:
+        """Take account of a change in what is `Hook.needed`."""
+        with self._lock:
+            self._complete = False
+            self._install() if self.holders else self._remove_if_unheld()
+
+    def _install(self) -> None:
+        if not self._complete:
+            self._partly = True
+            self._find_other_names()
+            for patch in self._patches.values():
+                patch.install() if patch.hook.needed() else patch.remove()
+            self._complete = True
+
+    def _remove_if_unheld(self) -> None:
+        # Cleared before the holders are read, so that a thread that joins now takes the lock.
+        complete, self._complete = self._complete, False
+        if self.holders:
+            self._complete = complete
+            return
+        for patch in self._patches.values():
+            patch.remove()
+        self._partly = False
+
+    def _find_other_names(self) -> None:
+        """Search each module once, and ``__main__``, which a notebook goes on adding to, always."""
+        functions = {key: each for each in self._patches.values() for key in each.identities()}
+        for name in sys.modules.copy().keys() - self._searched:
+            module = sys.modules.get(name)
+            if issubclass(type(module), ModuleType) and name.partition(".")[0] != "devctx":
+                # A lazy module would load itself at an ordinary look-up.
+                namespace = object.__getattribute__(module, "__dict__")
+                items = namespace.copy()
+                if not functions.keys().isdisjoint(map(id, items.values())):
+                    for key, value in items.items():
+                        if id(value) in functions:
+                            functions[id(value)].aliases[name, key] = namespace
+                if getattr(items.get("__spec__"), "_initializing", False) or name == "__main__":
                     continue
-                if patch.original is _INHERITED:
-                    delattr(patch.owner, patch.name)
-                else:
-                    setattr(patch.owner, patch.name, patch.original)
+            self._searched.add(name)
 
 
 class _Patch:
-    def __init__(self, owner: Any, name: str, wrap: Wrap) -> None:
-        self.owner, self.attributes, self.name, self.wrap = owner, vars(owner), name, wrap
+    """One attribute, with its original and its stand-in."""
+
+    def __init__(self, hook: Hook, name: str) -> None:
+        self.hook, self.name, self.attributes = hook, name, vars(hook.owner)
+        #: The namespaces that have the function too, by their module's name and its name there.
+        self.aliases: dict[tuple[str, str], dict[str, Any]] = {}
+        frozen = isinstance(hook.owner, type) and hook.owner.__flags__ & _IMMUTABLE_TYPE
+        self.flags = _flags_of(hook.owner) if frozen else None
         self.prepare()
 
     def prepare(self) -> None:
-        self.stand_in: Any
-        self.original = self.attributes.get(self.name, _INHERITED)
-        function = getattr(self.owner, self.name)
-        if not callable(function):  # a property
-            self.stand_in = property(self.wrap(function.__get__))
-            return
-        self.stand_in = self.wrap(function)
-        if not isinstance(function, type):
-            functools.update_wrapper(self.stand_in, function)
-        if self.name == "__new__":  # one written in Python: CPython cannot put back one in C
-            self.stand_in = staticmethod(self.stand_in)
+        original = self.attributes.get(self.name, _INHERITED)
+        function = getattr(self.hook.owner, self.name)
+        stand_in: Any
+        if not callable(function):
+            stand_in = property(self.hook.wrap(function.__get__), getattr(function, "fset", None))
+        else:
+            stand_in = self.hook.wrap(function)
+            if not isinstance(function, type):
+                functools.update_wrapper(stand_in, function)
+            # Only a __new__ that is written in Python will do: CPython cannot put back one in C.
+            if self.name == "__new__" or isinstance(original, (staticmethod, classmethod)):
+                stand_in = staticmethod(stand_in)
+        self.original, self.stand_in = original, stand_in
 
+    def identities(self) -> tuple[int, ...]:
+        """What to look for in other modules."""
+        plain = isinstance(self.hook.owner, ModuleType) and not isinstance(self.original, type)
+        return (id(self.original), id(self.stand_in)) if plain else ()
 
-class _Thawed:
-    """Lets ``setattr`` work on extension types, for the length of a block.
+    def install(self) -> None:
+        held = self.attributes.get(self.name, _INHERITED)
+        if held is not self.stand_in:
+            if held is not self.original:  # Someone else has patched it since.
+                self.prepare()
+            self.put(self.stand_in)
+        self.rename(self.original, self.stand_in)
 
-    One bit of ``tp_flags`` is all that makes CPython refuse. With it cleared, the interpreter
-    updates the type's slots and caches as it does for any class.
-    """
+    def remove(self) -> None:
+        if self.attributes.get(self.name) is self.stand_in:
+            self.put(self.original)
+        self.rename(self.stand_in, self.original)
 
-    def __init__(self, owners: Iterable[Any]) -> None:
-        frozen = {o for o in owners if isinstance(o, type) and o.__flags__ & _IMMUTABLE_TYPE}
-        self.flags = list(map(_flags_of, frozen))
+    def rename(self, old: object, new: object) -> None:
+        for (_, key), namespace in self.aliases.items():
+            if namespace.get(key) is old:
+                namespace[key] = new
 
-    def __enter__(self) -> None:
-        for flags in self.flags:
-            flags.value &= ~_IMMUTABLE_TYPE
+    def put(self, value: object) -> None:
+        """One bit of ``tp_flags`` is all that makes CPython refuse to change an extension type.
 
-    def __exit__(self, *_: object) -> None:
-        for flags in self.flags:
-            flags.value |= _IMMUTABLE_TYPE
+        With it cleared, the interpreter updates the type's slots and caches as for any class.
+        """
+        try:
+            if self.flags is not None:
+                self.flags.value &= ~_IMMUTABLE_TYPE
+            if value is _INHERITED:
+                delattr(self.hook.owner, self.name)
+            else:
+                setattr(self.hook.owner, self.name, value)
+        finally:
+            if self.flags is not None:
+                self.flags.value |= _IMMUTABLE_TYPE
 
 
 def _flags_of(cls: type) -> Any:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ._errors import ExchangeError
+from .._errors import ExchangeError
 
 CONTAINERS = (dict, list, tuple)
 MAX_DEPTH = 100

@@ -1,18 +1,31 @@
-"""Between the two forms that a temporary change takes: a context manager, and an `Undo`."""
+"""Temporary changes: a step makes one, and returns the function that undoes it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from typing import NamedTuple
 
-from ._interfaces import Undo
+#: Puts back what was there before. If it is interrupted, as by Ctrl-C, it is called once more.
+Undo = Callable[[], object]
+#: Makes one change, or none if it fails. It returns its `Undo`, or None if there is nothing to do.
+Step = Callable[[], Undo | None]
+
+
+class Resume(NamedTuple):
+    """An `Undo` may return one, for state that the block's body set up and still needs.
+
+    It is called once the block is entered again after a suspension, or at once if it has ended.
+    """
+
+    again: Callable[[], object]
 
 
 def entered(guard: AbstractContextManager[object]) -> Undo:
-    """Enter a context manager now, and return what leaves it."""
+    """Enter a context manager now, and return what leaves it, once."""
+    unleft = [guard]
     guard.__enter__()
-    return partial(guard.__exit__, None, None, None)
+    return lambda: unleft and unleft.pop().__exit__(None, None, None)
 
 
 @contextmanager

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from .._interfaces import Runtime
-from .cuda import Cuda
+from ..plugin import Runtime
+from ..plugin.gpu_runtime import GpuRuntime
+from .cuda.runtime import CUDA
 from .simple import Cpu, Meta, Placeholder
 
+__all__ = ["Placeholder", "built_in"]
 
-def built_in() -> list[Runtime]:
-    return [
+
+def built_in() -> tuple[GpuRuntime, list[Runtime]]:
+    """The runtime that a bare number means, and all of them."""
+    return CUDA, [
         Cpu(),
-        Cuda(),
+        CUDA,
         Meta(),
         Placeholder("mps", aliases=("metal",), bare=True, priority=50),
         Placeholder("xpu", priority=60),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._interfaces import Runtime
+from ..plugin import Runtime
 
 
 class _AlwaysReady(Runtime):
@@ -29,7 +29,7 @@ class Cpu(_AlwaysReady):
     array_framework = "numpy"
 
     def has(self, index: int) -> bool:
-        return True  # cpu:N is the plain CPU to a framework without virtual devices
+        return True  # To a framework without virtual devices, cpu:N is the plain CPU.
 
 
 class Meta(_AlwaysReady):

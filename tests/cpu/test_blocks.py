@@ -78,7 +78,7 @@ def test_set_device_lasts_until_the_block_around_it_ends():
     with device("cpu:1"):
         for name in NAMES * 100:
             assert devctx.set_device(name) is device(seen())
-        assert len(devctx._scope.thread.frames) <= 3
+        assert len(devctx._blocks.stack.local.stack.frames) <= 3
     assert seen() == "cpu"
 
 

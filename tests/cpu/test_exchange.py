@@ -11,7 +11,8 @@ import numpy
 import pytest
 
 import devctx
-from devctx import ExchangeError, _exchange, to
+from devctx import ExchangeError, to
+from devctx._exchange import routes
 
 from ..support import arrays, need
 from ..support.arrays import HOST_FRAMEWORKS, address, assert_same, make, sample
@@ -353,5 +354,5 @@ def test_plain_arrays_take_the_fast_path(source, target, monkeypatch):
     ):
         pytest.skip("this release allows only the full route")
     x = make(source, sample("float32"))
-    monkeypatch.delattr(_exchange, "convert")
+    monkeypatch.delattr(routes, "convert")
     assert address(to(x, target, readonly=source == "jax")) == address(x)

@@ -161,9 +161,11 @@ def test_the_public_routes_conform_too(name):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="CuPy is installed on Linux only")
 def test_cupy_can_be_imported_and_hooked_without_a_gpu():
-    from devctx.runtimes.cuda import deferral
+    from devctx.runtimes.cuda.roster import roster
 
     cupy = need("cupy")
     with device("cpu"):
         assert device(cupy.cuda.Device(3)) is device("cuda:3")
-    assert [client.name for client in deferral.clients if client.patches] == ["cupy"]
+    roster.update(start=False)
+    assert [each.name for each in roster.libraries] == ["cupy"]
+    assert (roster.broken, roster.unhooked) == ({}, [])

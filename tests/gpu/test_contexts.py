@@ -9,7 +9,6 @@ import numpy
 import pytest
 
 import devctx
-from devctx.runtimes.cuda import deferral
 
 from ..support import driver, need
 
@@ -282,10 +281,11 @@ def test_no_hook_is_left_once_nothing_is_pending():
 
 
 def test_a_thread_that_ends_takes_its_pending_switch_with_it():
+    pristine = snapshot()
     thread = threading.Thread(target=devctx.set_device, args=[driver.FAR])
     thread.start()
     thread.join()
-    assert deferral.claims == 0
+    assert snapshot() == pristine
 
 
 def test_lazy_false_creates_the_context_on_entry():

@@ -9,7 +9,8 @@ import numpy
 import pytest
 
 import devctx
-from devctx import ExchangeError, _exchange, to
+from devctx import ExchangeError, to
+from devctx._exchange import routes
 
 from ..support import arrays, driver, need, streams
 from ..support.arrays import assert_same, sample
@@ -190,7 +191,7 @@ def test_one_stream_takes_the_fast_path(source, target):
     with devctx.device(FAR):
         x = upload(source, sample("float32"))
     to(x, target)
-    del _exchange.convert
+    del routes.convert
     assert pointer(to(x, target)) == pointer(x)
     with devctx.device(FAR), devctx.stream():
         assert pointer(to(x, target)) == pointer(x)

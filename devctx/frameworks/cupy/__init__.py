@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from ..._interfaces import Build
-from .. import installed_version
+from ...plugin import Build, installed_version
 
 
 def build() -> Build | None:
@@ -16,8 +15,8 @@ def build() -> Build | None:
         return None
     for cuda in (13, 12):
         if version := installed_version(f"cupy-cuda{cuda}x"):
-            return Build(version, frozenset({"cuda"}), cuda)
+            return Build(version, {"cuda": cuda})
     name = metadata.packages_distributions().get("cupy", ["cupy"])[0]
     major = re.search(r"cuda(\d\d)", name)
     version = installed_version(name) or "unknown"
-    return Build(version, frozenset({"cuda"}), int(major[1]) if major else None)
+    return Build(version, {"cuda": int(major[1]) if major else None})

@@ -7,22 +7,16 @@ from typing import Any
 
 import cupy
 
-from ..._buffer import DTYPES, Buffer, dtype_name
-from ..._interfaces import Framework, Location, Stream
-from ...runtimes import cuda
-from ...runtimes.cuda import deferral, driver, lending
+from ... import cuda
+from ...plugin import DTYPES, Buffer, Framework, Location, Stream, dtype_name
 from ..numpy import dtypes
-from .gpu import ROCM, Client, current_stream
+from .gpu import ROCM, Gpu, current_stream
 
 
-class Adapter(Framework):
+class Adapter(Gpu, Framework):
     api_version = 1
     name = module = "cupy"
     kinds = {"cuda": "cuda"}
-    follows = ("cuda",)
-
-    def __init__(self) -> None:
-        deferral.attach(Client())
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, cupy.ndarray)
@@ -36,13 +30,8 @@ class Adapter(Framework):
     def parse(self, device: object) -> Location | None:
         return Location("cuda", device.id) if isinstance(device, cupy.cuda.Device) else None
 
-    def lacks(self, kind: str) -> str | None:
-        return (
-            None if ROCM else cuda.too_new(self.name, cupy.cuda.driver.get_build_version() // 1000)
-        )
-
     def current(self) -> Location:
-        return Location("cuda", deferral.current_without_clients())
+        return Location("cuda", cuda.current_gpu())
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         if ROCM:
@@ -58,9 +47,7 @@ class Adapter(Framework):
         )
         if not array.dtype.isnative:
             raise self.lack_of(array.dtype.str)
-        return (
-            lending.lend(buffer, current_stream(data.device_id), consumer) if consumer else buffer
-        )
+        return buffer
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         dtype = dtypes.named(buffer.dtype, self.name)
@@ -75,35 +62,32 @@ class Adapter(Framework):
     def copy(self, array: Any, where: Location) -> Any:
         origin = array.data.device_id
         if ROCM or (origin == where.index and not array.flags.c_contiguous):
-            with deferral.visiting(where.index):
+            with cuda.on_gpu(where.index):
                 return _retyped(_bits(array).copy(order="K"), array)
-        with deferral.visiting(origin):
+        with cuda.on_gpu(origin):
             source = array if array.flags.c_contiguous else _bits(array).copy(order="C")
         target = _allocate(array.shape, array.dtype, where.index)
         to, from_ = current_stream(where.index), current_stream(origin)
-        driver.copy_between(target.data.ptr, to, source.data.ptr, from_, source.nbytes)
+        cuda.copy(target.data.ptr, to, source.data.ptr, from_, source.nbytes)
         return target
 
     def upload(self, buffer: Buffer, where: Location) -> Any:
         target = _allocate(buffer.shape, dtypes.named(buffer.dtype, self.name), where.index)
         source, stream = buffer.compact_on_host(), current_stream(where.index).owner
-        with deferral.visiting(where.index):
+        with cuda.on_gpu(where.index):
             target.data.copy_from_host_async(source.pointer, target.nbytes, stream)
-            stream.synchronize()  # from pinned memory, the copy would read it later
+            stream.synchronize()  # From pinned memory, the copy would read it later.
         return target
 
     def download(self, array: Any) -> Buffer:
-        self.export(array, None)  # refuses a dtype that cannot be handed over
-        with deferral.visiting(array.data.device_id):
+        self.export(array, None)  # This refuses a dtype that cannot be handed over.
+        with cuda.on_gpu(array.data.device_id):
             host = _bits(array).get(order="A")
         return Buffer(host.ctypes.data, host.shape, host.strides, array.dtype.name, owner=host)
 
-    def stream(self, where: Location) -> Stream:
-        return current_stream(where.index)
-
     def empty_cache(self) -> None:
-        for index in deferral.with_contexts():
-            with deferral.visiting(index):
+        for index in cuda.gpus_in_use():
+            with cuda.on_gpu(index):
                 cupy.get_default_memory_pool().free_all_blocks()
                 cupy.get_default_pinned_memory_pool().free_all_blocks()
 
@@ -123,5 +107,5 @@ def _view(array: Any, dtype: Any) -> Any:
 
 
 def _allocate(shape: tuple[int, ...], dtype: Any, index: int) -> Any:
-    with deferral.visiting(index):
+    with cuda.on_gpu(index):
         return cupy.ndarray(shape, dtype, cupy.cuda.alloc(math.prod(shape) * dtype.itemsize))

@@ -1,17 +1,17 @@
-"""CuPy as a client of the CUDA runtime. It has no current GPU of its own: the driver's is it."""
+"""CuPy as a CUDA library. It has no current GPU of its own, and follows the driver's."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import types
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import cupy
 from cupy.cuda import runtime
 
-from ..._interfaces import Stream, Undo
-from ..._undo import entered
-from ...runtimes.cuda import client
-from .. import private
+from ... import cuda
+from ...plugin import ANY, Location, Stream, Undo, entered, private
 
 ROCM = bool(runtime.is_hip)
 
@@ -21,57 +21,76 @@ def current_stream(index: int) -> Stream:
     return Stream(index, stream.ptr, stream)
 
 
-class Client(client.Client):
-    rocm = ROCM
-    name = "cupy"
+class Gpu(cuda.Library):
+    def lacks(self, kind: str) -> str | None:
+        return (
+            None if ROCM else cuda.cannot_run("cupy", cupy.cuda.driver.get_build_version() // 1000)
+        )
 
-    def __init__(self) -> None:
-        self.used = False
-        if private("cupy._core") and not ROCM:
-            with contextlib.suppress(ImportError, AttributeError):
-                from .hooks import patches
+    def hooks(self) -> Iterable[cuda.Hook]:
+        if not private("cupy._core"):
+            raise RuntimeError("its private API is turned off")
+        from .hooks import hooks
 
-                self.patches = patches()
+        return hooks()
 
-    def gpu(self) -> int | None:
-        return runtime.getDevice() if ROCM else None
+    def hip(self) -> cuda.Hip | None:
+        def count() -> int:
+            try:
+                return int(runtime.getDeviceCount())
+            except runtime.CUDARuntimeError:
+                return 0
 
-    def switchers(self) -> client.Switchers | None:
-        def switch(index: int) -> int:
-            earlier, self.used = int(runtime.getDevice()), True
-            runtime.setDevice(index)
-            return earlier
+        def synchronize(index: int) -> None:
+            cupy.cuda.Device(index).synchronize()
 
-        return (switch, switch) if ROCM else None
+        return (
+            cuda.Hip(count, runtime.getDevice, runtime.setDevice, synchronize, bool)
+            if ROCM
+            else None
+        )
 
-    def new_stream(self, index: int) -> Stream:
-        stream = cupy.cuda.Stream(non_blocking=True)
-        return Stream(index, stream.ptr, stream)
+    def stream(self, where: Location) -> Stream:
+        return current_stream(where.index)
 
-    def parse_stream(self, stream: object, current: int) -> Stream | None:
+    def parse_stream(self, stream: object) -> Stream | None:
         if not isinstance(stream, (cupy.cuda.Stream, cupy.cuda.ExternalStream)):
             return None
-        return Stream(current if stream.device_id < 0 else stream.device_id, stream.ptr, stream)
-
-    def current_stream(self, index: int) -> Stream:
-        return current_stream(index)
+        return Stream(ANY if stream.device_id < 0 else stream.device_id, stream.ptr, stream)
 
     def use_stream(self, stream: Stream) -> Undo:
         own = stream.owner
-        if not self.parse_stream(own, stream.gpu):
+        if not self.parse_stream(own):
             holder = types.SimpleNamespace(__cuda_stream__=lambda: (0, stream.handle))
             own = cupy.cuda.Stream.from_external(holder)
             own.device_id = stream.gpu
         return entered(own)
 
-    def count(self) -> int:
-        try:
-            return int(runtime.getDeviceCount())
-        except runtime.CUDARuntimeError:
-            return 0
+    def use_allocator(self, allocator: cuda.Allocator, *, everywhere: bool) -> Undo:
+        allocate = _adapt(allocator)
+        if not everywhere:
+            return entered(cupy.cuda.using_allocator(allocate))
+        earlier = cupy.cuda.get_allocator()
+        cupy.cuda.set_allocator(allocate)
+        # If the user has set another since, that one stays.
+        return lambda: cupy.cuda.get_allocator() is allocate and cupy.cuda.set_allocator(earlier)
 
-    def started(self) -> bool:
-        return self.used
 
-    def synchronize(self, index: int) -> None:
-        cupy.cuda.Device(index).synchronize()
+@functools.cache
+def _adapt(allocator: cuda.Allocator) -> Callable[[int], Any]:
+    def malloc(size: int, gpu: int) -> int:
+        for last_try in (False, True):
+            try:
+                return allocator.allocate(size, current_stream(gpu))
+            except MemoryError:
+                if not last_try:  # Arrays from before the block may have been freed since.
+                    cupy.get_default_memory_pool().free_all_blocks()
+        raise cupy.cuda.memory.OutOfMemoryError(size, allocator.reserved(gpu))
+
+    pool = cupy.cuda.PythonFunctionAllocator(malloc, lambda address, gpu: allocator.free(address))
+
+    def allocate(size: int) -> Any:
+        cuda.settle()
+        return pool.malloc(size)
+
+    return allocate

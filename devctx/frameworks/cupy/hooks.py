@@ -1,193 +1,164 @@
 """Deferral for CuPy, which cannot name a GPU without creating its context.
 
-While a switch is pending, every way into CuPy that depends on the current GPU is wrapped:
+Every function and constructor in CuPy's compiled wrappers of CUDA counts as a use of the current
+GPU, unless it is known to be none. So one that a new release adds creates the block's context, and
+does not run on another GPU. The table has the rest:
 
-- What *uses* the GPU carries out the switch first. It has to be first: a kernel reads the GPU
-  before it allocates, and switching under it would file it in the wrong GPU's cache. So the
-  hooks are on the kernels' types, which also catches names that were bound earlier.
+- Kernels carry out the switch before anything else. A kernel reads the GPU before it allocates,
+  and switching under it would file it in the wrong GPU's cache.
 - What only *asks* is answered for the pending GPU, which stays without a context.
 - What works on an array's or a stream's *own* GPU visits that one, and leaves the switch pending.
-
-Allocations deep inside compiled code are caught by a thread-local allocator. It is armed only
-as an array is being made, and steps aside for anything that reads or sets the allocator.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import cupy
-from cupy import _core, cuda
-from cupy.cuda import device, memory, pinned_memory, stream
-from cupy.random import _bit_generator
+import cupy_backends.cuda.libs
+import wrapt
+from cupy import _core
+from cupy.cuda import device, memory, stream
 from cupy_backends.cuda.api import runtime
 
-from ..._patches import Patches, Wrap
-from ...runtimes.cuda import deferral
-from ...runtimes.cuda.deferral import settle_first
+from ... import cuda
+from ...cuda import Hook, asks_gpu, sets_gpu, uses_gpu, visits_gpu
+from . import allocation
 
 Function = Callable[..., Any]
 
-_RUNTIME_USERS = """
-    deviceSynchronize deviceGetLimit deviceSetLimit deviceEnablePeerAccess memGetInfo malloc
-    mallocManaged mallocAsync mallocArray hostAlloc hostRegister streamCreate streamCreateWithFlags
-    streamCreateWithPriority eventCreate eventCreateWithFlags ipcOpenMemHandle
-"""
-_get_local, _set_local = memory._get_thread_local_allocator, memory._set_thread_local_allocator
+_PACKAGES = (cupy.cuda, cupy.fft, cupy.random, cupy_backends.cuda.api, cupy_backends.cuda.libs)
+#: The modules that never touch a GPU, and the names that need none or that are told which.
+_HOST_MODULES = re.compile(r"nvrtc|nvtx|jitify|common|memory_hook|enum")
+_NO_USE = re.compile(
+    r"""(?x) ^_ | Error$ | [vV]ersion | (?i:destroy|free|release|unload) | check_status
+    | ^(getDeviceCount|getDeviceProperties|device(GetAttribute|GetBy|GetPCI|CanAccess))
+    | ^(pointerGet|from_pointer|is_memory_pinned|set_pinned_memory_allocator|get_cache_dir)
+    | ^(eventQuery|eventSynchronize|eventElapsedTime|get_elapsed_time|get_current_callback)
+    | ^(BaseMemory|Unowned|Pooled|(Pinned)?MemoryPo|SingleDevice|CPointer|Handle|ExternalStream)
+    | (Allocator|Descriptor|Props|Attributes)$ | ^Generator$"""
+)
 _really_current = runtime.getDevice
 
 
-def patches() -> Patches:
-    table: list[tuple[Any, str, Wrap]] = [
+def hooks() -> Iterator[Hook]:
+    yield from _table()
+    for package in _PACKAGES:
+        for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            if module := sys.modules.get(found.name):
+                yield from _uses(module)
+            else:  # CuPy imports cuFFT, cuBLAS and the like only when they are needed.
+                wrapt.register_post_import_hook(lambda m: cuda.hooks.add(_uses(m)), found.name)
+
+
+def _uses(module: ModuleType) -> Iterator[Hook]:
+    compiled = not getattr(module, "__file__", ".py").endswith(".py")
+    if compiled and not _HOST_MODULES.search(module.__name__):
+        for name, value in list(vars(module).items()):
+            if getattr(value, "__module__", None) == module.__name__ and not _NO_USE.search(name):
+                if inspect.isroutine(value):
+                    yield Hook(module, name, uses_gpu)
+                elif isinstance(value, type) and "__init__" in vars(value):
+                    yield Hook(value, "__init__", uses_gpu)
+
+
+def _table() -> list[Hook]:
+    own_memory = visits_gpu(lambda array, *_, **__: _gpu_of(array.data))
+    pointer_calls = " ".join(x for x in vars(memory.MemoryPointer) if x.startswith(("copy", "mem")))
+    return [
         # Using the GPU
-        (cupy.ufunc, "__call__", settle_first),
-        (cupy.ElementwiseKernel, "__call__", settle_first),
-        (cupy.ReductionKernel, "__call__", settle_first),
-        (_core._reduction._SimpleReductionKernel, "__call__", settle_first),
-        (cupy.RawKernel, "__call__ compile kernel", settle_first),
-        (cupy.RawModule, "compile get_function get_global module", settle_first),
-        (cuda.Module, "load load_file", settle_first),
-        (_core, "array", settle_first),
-        (cupy.ndarray, "copy", settle_first),
-        (cupy.random.RandomState, "__init__", settle_first),
-        (_bit_generator.BitGenerator, "__init__", settle_first),
-        (cuda.Stream, "__init__", settle_first),
-        (cuda.Event, "__init__", settle_first),
-        (stream._BaseStream, "__enter__ use", settle_first),
-        (cuda.MemoryPool, "malloc set_limit get_limit", settle_first),
-        (cuda.PinnedMemory, "__init__", settle_first),
-        (cupy.ndarray, "__new__", _arm_allocator),
-        (memory, "_get_thread_local_allocator _set_thread_local_allocator", _disarm_first),
+        Hook(cupy.ufunc, "__call__", uses_gpu),
+        Hook(cupy.ElementwiseKernel, "__call__", uses_gpu),
+        Hook(cupy.ReductionKernel, "__call__", uses_gpu),
+        Hook(_core._reduction._SimpleReductionKernel, "__call__", uses_gpu),
+        Hook(cupy.RawKernel, "__call__ compile kernel", uses_gpu),
+        Hook(cupy.RawModule, "compile get_function get_global module", uses_gpu),
+        Hook(cupy.cuda.Module, "load load_file", uses_gpu),
+        Hook(cupy.cuda.Function, "__call__", uses_gpu),
+        Hook(cupy.cuda.Graph, "launch upload", uses_gpu),
+        Hook(_core.core, "array ascontiguousarray asfortranarray compile_with_cache", uses_gpu),
+        Hook(cupy.ndarray, "copy", uses_gpu),
+        Hook(cupy.random.RandomState, "__init__", uses_gpu),
+        Hook(stream._BaseStream, "__enter__ use", uses_gpu),
+        Hook(memory.MemoryPool, "malloc set_limit get_limit", uses_gpu),
+        Hook(memory.MemoryAsyncPool, "malloc", uses_gpu),
+        Hook(cupy.cuda.PinnedMemoryPool, "malloc", uses_gpu),
+        *allocation.hooks(),
         # Asking
-        (cuda.Device, "__init__", _default_to_pending),
-        (cuda.MemoryPool, "used_bytes free_bytes total_bytes n_free_blocks", _answer(lambda _: 0)),
-        (cuda.MemoryPool, "free_all_blocks", _answer(lambda _: None)),
+        Hook(runtime, "getDevice", asks_gpu(int)),
+        Hook(device, "get_device_id", asks_gpu(int)),
+        Hook(device.Device, "__init__", _device_of_pending_gpu),
+        Hook(stream, "get_current_stream", _stream_of_pending_gpu),
+        Hook(memory.MemoryPool, "used_bytes free_bytes total_bytes", asks_gpu(lambda _: 0)),
+        Hook(memory.MemoryPool, "n_free_blocks", asks_gpu(lambda _: 0)),
+        Hook(memory.MemoryPool, "free_all_blocks", asks_gpu(lambda _: None)),
         # Working on a GPU of their own
-        (cupy.ndarray, "get set __deepcopy__", _visit(lambda array: array.data.device_id)),
-        (cupy, "from_dlpack", _visit(_gpu_of_producer)),
-        (stream._BaseStream, "synchronize record wait_event done", _visit(lambda s: s.device_id)),
-        (cuda.Device, "synchronize mem_info compute_capability", _visit(lambda gpu: gpu.id)),
-        (cuda.Device, "_get_handle", _handle_of_pending),
+        Hook(cupy.ndarray, "get set fill __deepcopy__ __dlpack__", own_memory),
+        Hook(memory.MemoryPointer, pointer_calls, visits_gpu(lambda p, *_, **__: _gpu_of(p))),
+        Hook(_core.dlpack, "from_dlpack", visits_gpu(_gpu_of_producer)),
+        Hook(stream._BaseStream, "synchronize record wait_event done", visits_gpu(_gpu_of_stream)),
+        Hook(stream._BaseStream, "begin_capture launch_host_func", visits_gpu(_gpu_of_stream)),
+        Hook(stream.Event, "record", visits_gpu(lambda _, stream=None: _gpu_of_stream(stream))),
+        Hook(device.Device, "synchronize mem_info compute_capability", visits_gpu(_own_id)),
+        Hook(device.Device, "_get_handle", _handle_of_pending_gpu),
         # Setting it
-        (cuda.Device, "use", _use),
-        *deferral.guard_hooks(cuda.Device, "id"),
+        Hook(runtime, "setDevice", sets_gpu(lambda device: device)),
+        Hook(device.Device, "use", sets_gpu(_own_id)),
+        *cuda.guard_hooks(device.Device, "id"),
     ]
-    for module in {runtime, cuda.runtime}:  # one module or two, by release
-        table += [
-            (module, _RUNTIME_USERS, settle_first),
-            (module, "getDevice", _answer(int)),
-            (module, "setDevice", deferral.switch_first),
-        ]
-    for inner, names, wrap in (
-        (memory, "alloc malloc_managed malloc_async", settle_first),
-        (memory, "get_allocator set_allocator", _disarm_first),
-        (pinned_memory, "alloc_pinned_memory", settle_first),
-        (device, "get_device_id", _answer(int)),
-        (stream, "get_current_stream", _default_to_pending_gpu),
-    ):
-        table += [(inner, names, wrap), (cuda, names, wrap)]
-    return Patches(table)
 
 
-class _Allocator:
-    """Stands in front of the thread's own allocator, if it has one, for one allocation."""
-
-    def __init__(self) -> None:
-        self.earlier = _get_local()
-
-    def __call__(self, size: int) -> Any:
-        _disarm()
-        deferral.settle()
-        return memory.alloc(size)
+def _own_id(gpu: Any, *_: object) -> int:
+    return int(gpu.id)
 
 
-def _disarm() -> None:
-    if isinstance(armed := _get_local(), _Allocator):
-        _set_local(armed.earlier)
+def _gpu_of(pointer: Any) -> int:
+    """An empty array has no memory, and needs no GPU."""
+    return int(pointer.device_id) if pointer.ptr else -1
 
 
-def _arm_allocator(original: Function) -> Function:
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        if deferral.waiting() and not isinstance(_get_local(), _Allocator):
-            _set_local(_Allocator())  # a view allocates nothing, so it cannot simply switch here
-            deferral.on_forget(_disarm)
-        return original(*args, **kwargs)
-
-    return hook
+def _gpu_of_stream(stream: Any, *_: object, **__: object) -> int | None:
+    """A default stream has -1, and is the current GPU's."""
+    return None if stream is None or stream.device_id < 0 else int(stream.device_id)
 
 
-def _disarm_first(original: Function) -> Function:
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        _disarm()
-        return original(*args, **kwargs)
-
-    return hook
+def _gpu_of_producer(producer: Any, **_: object) -> int | None:
+    kind, index = getattr(producer, "__dlpack_device__", lambda: (None, -1))()
+    return index if kind in (2, 13, None) else None
 
 
-def _answer(for_gpu: Callable[[int], object]) -> Wrap:
-    def wrap(original: Function) -> Function:
-        def hook(*args: Any, **kwargs: Any) -> Any:
-            index = deferral.pending()
-            return original(*args, **kwargs) if index is None else for_gpu(index)
-
-        return hook
-
-    return wrap
-
-
-def _default_to_pending(original: Function) -> Function:
+def _device_of_pending_gpu(original: Function) -> Function:
     def hook(self: Any, device: Any = None) -> None:
-        original(self, deferral.pending() if device is None else device)
+        original(self, cuda.pending_gpu() if device is None else device)
 
     return hook
 
 
-def _default_to_pending_gpu(original: Function) -> Function:
+def _stream_of_pending_gpu(original: Function) -> Function:
     def hook(device_id: int = -1) -> Any:
-        index = deferral.pending() if device_id == -1 else device_id
+        index = cuda.pending_gpu() if device_id == -1 else device_id
         return original(-1 if index is None else index)
 
     return hook
 
 
-def _visit(gpu_of: Callable[[Any], int | None]) -> Wrap:
-    def wrap(original: Function) -> Function:
-        def hook(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not deferral.waiting() or (index := gpu_of(self)) is None:
-                return original(self, *args, **kwargs)
-            # A default stream has -1, and is the current GPU's.
-            with deferral.visiting(deferral.current() if index < 0 else index):
-                return original(self, *args, **kwargs)
-
-        return hook
-
-    return wrap
-
-
-def _gpu_of_producer(producer: Any) -> int | None:
-    kind, index = getattr(producer, "__dlpack_device__", lambda: (None, None))()
-    return index if kind == 2 else None
-
-
-def _handle_of_pending(original: Function) -> Function:
+def _handle_of_pending_gpu(original: Function) -> Function:
     """Library handles come from a `Device` that CuPy keeps for the GPU that is really current."""
-    visiting = _visit(lambda gpu: gpu.id)(original)
+    visiting = visits_gpu(_own_id)(original)
 
     def hook(self: Any, *args: Any) -> Any:
-        if deferral.waiting():
+        if cuda.is_watched():
             kept = device._get_device()
-            kept.id = _really_current()  # it may have just been made, and so been given the other
+            kept.id = _really_current()  # If it has just been made, it was given the pending GPU.
             if self is kept:
-                deferral.settle()
+                cuda.settle()
                 self = device._get_device()
         return visiting(self, *args)
-
-    return hook
-
-
-def _use(original: Function) -> Function:
-    def hook(self: Any) -> Any:
-        return deferral.switch_first(lambda _: original(self))(self.id)
 
     return hook

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from ..._interfaces import Build
-from .. import installed_version
+from ...plugin import Build, installed_version
 
 _PLUGINS = {"xla_cuda": "cuda", "xla_rocm": "cuda", "metal": "mps", "intel": "xpu"}
 
@@ -21,4 +20,5 @@ def build() -> Build | None:
     found = [module.name for module in pkgutil.iter_modules(paths)]
     kinds = {kind for prefix, kind in _PLUGINS.items() for name in found if name.startswith(prefix)}
     cuda = [int(name[8:]) for name in found if name.startswith("xla_cuda") and name[8:].isdigit()]
-    return Build(version, frozenset(kinds), min(cuda, default=None))
+    toolkits = {kind: min(cuda, default=None) if kind == "cuda" else None for kind in kinds}
+    return Build(version, {"cpu": None} | toolkits)

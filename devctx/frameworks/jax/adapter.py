@@ -9,19 +9,30 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy
 
-from ..._buffer import Buffer
-from ..._errors import CopyNeeded, DeviceUnavailableError, ExchangeError
-from ..._interfaces import ANY, CPU, Framework, Location, Shortcut, Step, Stream
-from ...runtimes import cuda
-from .. import private
+from ... import cuda
+from ...plugin import (
+    ANY,
+    CAPSULE,
+    CPU,
+    Buffer,
+    CopyNeeded,
+    DeviceUnavailableError,
+    ExchangeError,
+    Framework,
+    Location,
+    Shortcut,
+    Step,
+    Stream,
+    private,
+)
 from ..numpy import capsules, dtypes
-from . import build, default_device
+from . import build, default_device, gpu
 
 if TYPE_CHECKING:
-    from ..._autodiff import Autodiff
+    from ...plugin.autodiff import Autodiff
 
 WIDE = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
-_ALIGNMENT = 64  # on the CPU, XLA copies anything less without a word
+_ALIGNMENT = 64  # On the CPU, XLA copies anything less without a word.
 # Older releases take a transposed buffer for a C-ordered one, and cannot be told not to copy.
 _CAREFUL = jax.__version_info__ >= (0, 8, 1)
 _from_capsule = private("jax._src.lib:_jax.dlpack_managed_tensor_to_buffer")
@@ -29,11 +40,13 @@ _to_capsule = private("jax._src.lib:_jax.buffer_to_dlpack_managed_tensor")
 _build = functools.cache(build)
 
 
-class Adapter(Framework):
+class Adapter(Framework, cuda.Library):
     api_version = 1
     name = module = "jax"
     kinds = {"cpu": "cpu", "cuda": "gpu", "mps": "METAL", "xpu": "sycl"}
     incidental = keeps_readonly = immutable = True
+    # JAX pays no heed to the current GPU, and leaves the last one that it used current.
+    follows, leaves_context = (), True
 
     def __init__(self) -> None:
         self.native = functools.cache(self.native)  # type: ignore[method-assign]
@@ -72,14 +85,16 @@ class Adapter(Framework):
         return Location(self.kind_of(device.platform), device.local_hardware_id or 0)
 
     def lacks(self, kind: str) -> str | None:
-        built = _build()
+        built, platforms = _build(), jax.config.jax_platforms
+        if kind == "cpu" and platforms and "cpu" not in platforms.split(","):
+            return "jax is kept off the CPU by JAX_PLATFORMS"
         if kind == "cpu" or kind not in Adapter.kinds or built is None:
             return None
-        if kind not in built.accelerators:
+        if kind not in built.kinds:
             return f"jax {built.version} is a CPU-only build, with no plug-in for {kind}"
-        if jax.config.jax_platforms == "cpu":
+        if platforms == "cpu":
             return "jax is kept to the CPU by JAX_PLATFORMS"
-        return cuda.too_new(self.name, built.cuda) if kind == "cuda" else None
+        return cuda.cannot_run(self.name, built.kinds[kind]) if kind == "cuda" else None
 
     def guard(self, where: Location) -> Step:
         return default_device.step(where, self.kinds[where.kind], self.native)
@@ -93,13 +108,24 @@ class Adapter(Framework):
         return self.parse(value)
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
-            raise ExchangeError("a JAX key has no plain dtype; hand over jax.random.key_data(key).")
+        _refuse_keys(array)
         buffer = super().export(array, consumer)
         buffer.readonly = True
         return buffer
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
+        dtype, device = self._dtype(buffer), self.native(where)
+        if not buffer.size:
+            return _put(numpy.empty(buffer.shape, dtype), device)
+        buffer.require(dense=True, alignment=_ALIGNMENT if where.kind == "cpu" else 256)
+        if not (_CAREFUL or buffer.c_ordered):
+            raise CopyNeeded(f"JAX {jax.__version__} would misread a transposed array")
+        if _from_capsule and where.kind == "cpu":
+            return _from_capsule(buffer.capsule(), device, None)
+        with jax.ensure_compile_time_eval():
+            return jax.dlpack.from_dlpack(buffer, device=device)
+
+    def _dtype(self, buffer: Buffer) -> Any:
         if buffer.dtype in WIDE and not jax.config.jax_enable_x64:
             raise ExchangeError(
                 f"JAX would narrow {buffer.dtype} to {WIDE[buffer.dtype]}. Turn on "
@@ -107,44 +133,43 @@ class Adapter(Framework):
             )
         if not hasattr(jax.numpy, buffer.dtype):
             raise self.lack_of(buffer.dtype)
-        device = self.native(where)
-        if not buffer.size:
-            empty = numpy.empty(buffer.shape, dtypes.named(buffer.dtype, self.name))
-            with jax.ensure_compile_time_eval():
-                return jax.device_put(empty, device)
-        buffer.require(dense=True, alignment=_ALIGNMENT if where.kind == "cpu" else 256)
-        if not (_CAREFUL or buffer.c_ordered):
-            raise CopyNeeded(f"JAX {jax.__version__} would misread a transposed array")
-        if _from_capsule and where.kind == "cpu":
-            return _from_capsule(buffer.__dlpack__(), device, None)
-        with jax.ensure_compile_time_eval():
-            return jax.dlpack.from_dlpack(buffer, device=device)
+        return dtypes.named(buffer.dtype, self.name)
 
     def copy(self, array: Any, where: Location) -> Any:
+        if where.index != ANY and len(array.devices()) > 1:
+            return _put(numpy.asarray(array), self.native(where))
         with jax.ensure_compile_time_eval():
             moved = array if where.index == ANY else jax.device_put(array, self.native(where))
             # Between CPU devices nothing moves. And the source may be another framework's to
             # change, as soon as this returns.
             return moved.copy().block_until_ready()
 
+    # Neither of these goes by way of JAX's CPU backend, which may be turned off.
+
     def upload(self, buffer: Buffer, where: Location) -> Any:
-        return super().upload(buffer.copy_on_host(), where)
+        return _put(buffer.copy_on_host().raw().view(self._dtype(buffer)), self.native(where))
+
+    def download(self, array: Any) -> Buffer:
+        _refuse_keys(array)
+        host = numpy.array(array)
+        return Buffer(host.ctypes.data, host.shape, host.strides, host.dtype.name, owner=host)
 
     def stream(self, where: Location) -> Stream | None:
         if where.kind != "cuda":
             return None
-        return Stream(where.index, self.native(where).get_stream_for_external_ready_events())
+        device = self.native(where)
+        if "rocm" in device.client.platform_version:
+            return Stream(where.index, device.get_stream_for_external_ready_events())
+        return Stream(where.index, gpu.compute_stream(device))
 
-    def shortcut(self, source: str, target: str) -> Shortcut | None:
-        return _to_numpy if target == "numpy" and _to_capsule else None
+    def exporter(self, form: str) -> Shortcut | None:
+        return {CAPSULE: _plain_capsule, "numpy": _to_numpy}.get(form) if _to_capsule else None
 
-    def plain_capsule(self, array: Any) -> Any:
-        return _to_capsule(array, stream=None) if _to_capsule and _is_plain(array) else None
+    def importer(self, form: str) -> Shortcut | None:
+        return self._from_plain_capsule if form == CAPSULE and _from_capsule and _CAREFUL else None
 
-    def from_plain_capsule(self, capsule: Any) -> Any:
-        if not (_from_capsule and _CAREFUL):
-            return None
-        array = _from_capsule(capsule, self.native(CPU), None, False)  # raises rather than copy
+    def _from_plain_capsule(self, capsule: Any, readonly: bool) -> Any:
+        array = _from_capsule(capsule, self.native(CPU), None, False)  # It raises rather than copy.
         return array if array.dtype not in _WIDE_DTYPES or jax.config.jax_enable_x64 else None
 
     @functools.cache  # noqa: B019
@@ -155,6 +180,9 @@ class Adapter(Framework):
 
     def narrowed(self) -> Mapping[str, str]:
         return {} if jax.config.jax_enable_x64 else {"int64": "int32", "uint64": "uint32"}
+
+    def why_narrowed(self) -> str:
+        return "use jax_enable_x64"
 
     def synchronize(self, where: Location) -> None:
         if default_device.started():
@@ -168,11 +196,25 @@ class Adapter(Framework):
 _WIDE_DTYPES = frozenset(map(numpy.dtype, WIDE))
 
 
+def _refuse_keys(array: Any) -> None:
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
+        raise ExchangeError("a JAX key has no plain dtype; hand over jax.random.key_data(key).")
+
+
+def _put(host: Any, device: Any) -> Any:
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(host, device).block_until_ready()
+
+
 def _is_plain(array: Any) -> bool:
     if isinstance(array, jax.core.Tracer) or array.dtype not in dtypes.PLAIN or array.is_deleted():
         return False
     devices = array.sharding.device_set
     return len(devices) == 1 and next(iter(devices)).platform == "cpu" and array.size > 0
+
+
+def _plain_capsule(array: Any, readonly: bool) -> Any:
+    return _to_capsule(array, stream=None) if _is_plain(array) else None
 
 
 def _to_numpy(array: Any, readonly: bool) -> Any:

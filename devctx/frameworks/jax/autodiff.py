@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy
 from jax.custom_derivatives import SymbolicZero
 
-from ..._autodiff import Autodiff, Pullback, Spec, spread, unsupported
-from ..._errors import DevctxError
-
-if TYPE_CHECKING:
-    from ..._call import Call
+from ...plugin import DevctxError
+from ...plugin.autodiff import Autodiff, Call, Pullback, Spec, spread, unsupported
 
 
 class JaxAutodiff(Autodiff):

@@ -7,34 +7,34 @@ to swap in the real one. By then JAX is starting its backend anyway.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 
-from ..._interfaces import Location, Step, Undo
-from ..._patches import Patches
-from ..._undo import entered
-from .. import private
+from ...plugin import Hook, Hooks, Location, Step, Undo, entered, private
 
-_swap = private("jax:default_device.swap_local")
+_get = private("jax:default_device.get_local")
 _set = private("jax:default_device.set_local")
 _started = private("jax._src.xla_bridge:backends_are_initialized")
 _placement = private("jax._src.interpreters.pxla")
-_USABLE = _swap and _set and _started and hasattr(_placement, "get_default_device")
+_USABLE = _get and _set and _started and hasattr(_placement, "get_default_device")
 
 
 # Older releases keep a second copy of the setting, in C++, on which jit's cache is keyed.
 if _USABLE and (_mirror := private("jax:default_device._update_thread_local_hook")):
-    _swap_setting = _swap
+    _set_setting = _set
 
-    def _swap_both(value: Any) -> Any:
+    def _set_both(value: Any) -> None:
         _mirror(value if isinstance(value, (str, jax.Device)) else None)
-        return _swap_setting(value)
+        _set_setting(value)
 
-    _swap = _set = _swap_both
+    _set = _set_both
+
+#: What a thread has that has set no default device, which is the usual case.
+_UNSET = private("jax._src.config:config_ext.unset")
+_unset = partial(_set, _UNSET) if _USABLE else _set
 
 
 class _Deferred(str):
@@ -54,16 +54,8 @@ def _resolve_first(original: Callable[[], Any]) -> Callable[[], Any]:
     return hook
 
 
-_patches = Patches([(_placement, "get_default_device", _resolve_first)] if _USABLE else [])
-_lock = threading.Lock()
-_deferring = 0
-
-
-def _count(change: int) -> None:
-    global _deferring
-    with _lock:
-        _deferring += change
-        _patches.install() if _deferring else _patches.remove()
+_hooks = Hooks()
+_hooks.add([Hook(_placement, "get_default_device", _resolve_first)] if _USABLE else [])
 
 
 def started() -> bool:
@@ -72,27 +64,38 @@ def started() -> bool:
 
 
 def step(where: Location, platform: str, native: Callable[[Location], Any]) -> Step:
-    by_name = where.index == 0 and platform in ("cpu", "gpu")
+    # The name "gpu" means the first GPU that JAX may see, which need not be GPU 0.
+    sees_all = jax.config.read("jax_cuda_visible_devices") == "all" and not _USABLE
+    by_name = where.index == 0 and (platform == "cpu" or (platform == "gpu" and sees_all))
     if not _USABLE:
         return lambda: entered(jax.default_device(platform if by_name else native(where)))
-    if by_name:
-        unset = _swap(platform)  # as a rule, what every later entry finds too
-        _set(unset)
-        usual = partial(_set, unset)
-        return lambda: usual if (earlier := _swap(platform)) is unset else partial(_set, earlier)
 
-    def enter() -> Undo:
+    def enter(value: Any = platform) -> Undo:
+        earlier = _get()
+        try:
+            _set(value)
+            return _unset if earlier is _UNSET else partial(_set, earlier)
+        except BaseException:
+            _set(earlier)
+            raise
+
+    def enter_deferred() -> Undo:
         if _started():
-            return partial(_set, _swap(native(where)))
+            return enter(native(where))
         deferred = _Deferred(platform)
         deferred.where, deferred.resolve = where, partial(native, where)
-        _count(+1)
-        earlier = _swap(deferred)
+        earlier = _get()
 
         def undo() -> None:
             _set(earlier)
-            _count(-1)
+            _hooks.release(deferred)
 
-        return undo
+        try:
+            _hooks.hold(deferred)
+            _set(deferred)
+            return undo
+        except BaseException:
+            undo()
+            raise
 
-    return enter
+    return enter if by_name else enter_deferred

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from ..._interfaces import Build
-from .. import installed_version
+from ...plugin import Build, installed_version
 
 
 def build() -> Build | None:
     version = installed_version("numpy")
-    return Build(version) if version else None
+    return Build(version, {"cpu": None}) if version else None

@@ -7,9 +7,18 @@ from typing import Any
 
 import numpy
 
-from ..._buffer import Buffer, dtype_name
-from ..._errors import CopyNeeded, ExchangeError
-from ..._interfaces import CPU, Framework, Location, Stream
+from ...plugin import (
+    CAPSULE,
+    CPU,
+    Buffer,
+    CopyNeeded,
+    ExchangeError,
+    Framework,
+    Location,
+    Shortcut,
+    Stream,
+    dtype_name,
+)
 from . import dtypes
 
 
@@ -64,14 +73,13 @@ class Adapter(Framework):
         view.flags.writeable = False
         return view
 
-    def plain_capsule(self, array: Any) -> Any:
-        plain = type(array) is numpy.ndarray and array.dtype in dtypes.PLAIN
-        # An axis of length one may have any stride, a negative one too.
-        if (
-            plain
-            and array.flags.behaved
-            and array.flags.forc
-            and min(array.strides, default=0) >= 0
-        ):
-            return array.__dlpack__()
-        return None
+    def exporter(self, form: str) -> Shortcut | None:
+        return _plain_capsule if form == CAPSULE else None
+
+
+def _plain_capsule(array: Any, readonly: bool) -> Any:
+    plain = type(array) is numpy.ndarray and array.dtype in dtypes.PLAIN and array.flags.behaved
+    # An axis of length one may have any stride, a negative one too.
+    if plain and array.flags.forc and min(array.strides, default=0) >= 0:
+        return array.__dlpack__()
+    return None

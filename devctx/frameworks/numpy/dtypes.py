@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy
 
-from ..._buffer import PLAIN_DTYPES
-from ..._errors import ExchangeError
+from ...plugin import PLAIN_DTYPES, ExchangeError
 
 PLAIN = frozenset(map(numpy.dtype, PLAIN_DTYPES))
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from ..._interfaces import Build
-from .. import installed_version
+from ...plugin import Build, installed_version
 
 _DISTRIBUTIONS = {"-gpu": {"cuda"}, "-dcu": {"cuda"}, "-xpu": {"xpu"}, "": set()}
 
@@ -11,5 +10,5 @@ _DISTRIBUTIONS = {"-gpu": {"cuda"}, "-dcu": {"cuda"}, "-xpu": {"xpu"}, "": set()
 def build() -> Build | None:
     for suffix, kinds in _DISTRIBUTIONS.items():
         if version := installed_version("paddlepaddle" + suffix):
-            return Build(version, frozenset(kinds))
+            return Build(version, dict.fromkeys({"cpu", *kinds}))
     return None

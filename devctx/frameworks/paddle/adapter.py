@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import TYPE_CHECKING, Any
 
 import paddle
 
-from ..._buffer import Buffer
-from ..._errors import DeviceUnavailableError, ExchangeError
-from ..._interfaces import CPU, Framework, Location, Runtime, Shortcut, Step, Stream
-from ...runtimes.cuda import deferral
-from .. import private
+from ... import cuda
+from ...plugin import (
+    CAPSULE,
+    CPU,
+    Buffer,
+    DeviceUnavailableError,
+    ExchangeError,
+    Framework,
+    Location,
+    Runtime,
+    Shortcut,
+    Step,
+    Stream,
+    private,
+    warn,
+)
 from ..numpy import capsules
 from . import place
 from .runtime import runtimes
 
 if TYPE_CHECKING:
-    from ..._autodiff import Autodiff
+    from ...plugin.autodiff import Autodiff
 
 _HOST_ONLY = not (paddle.is_compiled_with_cuda() or runtimes())
 _to_capsule = private("paddle.base.core:DenseTensor._to_dlpack")
@@ -28,12 +40,11 @@ _empty = private("paddle._C_ops:empty")
 _HOST = paddle.CPUPlace()
 
 
-class Adapter(Framework):
+class Adapter(Framework, cuda.Library):
     api_version = 1
     name = module = "paddle"
     kinds = {"cpu": "cpu", "cuda": "gpu", "xpu": "xpu", "ipu": "ipu"}
-    follows = ("cuda",)
-    incidental = True
+    incidental = leaves_context = True
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, paddle.Tensor)
@@ -42,7 +53,7 @@ class Adapter(Framework):
         return self.parse(array.place) or CPU
 
     def native(self, where: Location) -> Any:
-        if reason := self.lacks(where.kind):  # Paddle would end the process
+        if reason := self.lacks(where.kind):  # Paddle would end the process.
             raise DeviceUnavailableError(f"{where.kind} is unavailable: {reason}.")
         return place.make(self.kinds[where.kind], where.index)
 
@@ -78,14 +89,18 @@ class Adapter(Framework):
             )
         if array.size and not array.data_ptr():
             raise ExchangeError("this Paddle tensor has no data yet, or no longer has.")
-        return super().export(array, consumer)
+        if consumer is None:
+            return super().export(array, consumer)
+        # Paddle records its event on the current place's stream, wherever the tensor is.
+        with place.visiting(self.native(self.locate(array))):
+            return super().export(array, consumer)
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         _check_eager()
         if not hasattr(paddle, buffer.dtype):
             raise self.lack_of(buffer.dtype)
         buffer.require()
-        return (_on_host if where.kind == "cpu" else paddle.from_dlpack)(buffer.__dlpack__())
+        return (_on_host if where.kind == "cpu" else paddle.from_dlpack)(buffer.capsule())
 
     def copy(self, array: Any, where: Location) -> Any:
         origin = self.locate(array)
@@ -96,6 +111,9 @@ class Adapter(Framework):
         with place.visiting(self.native(origin)):
             if origin == where or origin.kind == where.kind == "cpu":
                 return array.clone()
+            if origin.kind == "cuda":  # When memory is short there, Tensor.to clears its source.
+                dense = array.contiguous()
+                return dense.cpu() if where.kind == "cpu" else dense.cuda(where.index)
             return array.contiguous().to(self.native(where), blocking=True)
 
     def stream(self, where: Location) -> Stream | None:
@@ -104,16 +122,13 @@ class Adapter(Framework):
         stream = paddle.device.current_stream(self.native(where))
         return Stream(where.index, stream.stream_base.raw_stream, stream)
 
-    def shortcut(self, source: str, target: str) -> Shortcut | None:
-        return (
-            _to_numpy if target == "numpy" and _to_versioned and capsules.KEEPS_WRITABLE else None
-        )
+    def exporter(self, form: str) -> Shortcut | None:
+        if form == "numpy" and _to_versioned and capsules.KEEPS_WRITABLE:
+            return _to_numpy
+        return _plain_capsule if form == CAPSULE and _to_capsule else None
 
-    def plain_capsule(self, array: Any) -> Any:
-        return _to_capsule(array.get_tensor()) if _to_capsule and _is_plain(array) else None
-
-    def from_plain_capsule(self, capsule: Any) -> Any:
-        return _on_host(capsule) if paddle.in_dynamic_mode() else None
+    def importer(self, form: str) -> Shortcut | None:
+        return _from_plain_capsule if form == CAPSULE else None
 
     @functools.cache  # noqa: B019
     def autodiff(self) -> Autodiff:
@@ -122,10 +137,19 @@ class Adapter(Framework):
         return PaddleAutodiff()
 
     def empty_cache(self) -> None:
-        if not self.lacks("cuda"):
-            for index in deferral.with_contexts():
-                with place.visiting(paddle.CUDAPlace(index)):
-                    paddle.device.cuda.empty_cache()
+        """Paddle can empty only the caches of all its GPUs together, and that visits each."""
+        if self.lacks("cuda") or not (used := cuda.gpus_in_use()):
+            return
+        named = os.environ.get("FLAGS_selected_gpus")  # noqa: SIM112
+        selected = map(int, named.split(",")) if named else range(paddle.device.cuda.device_count())
+        if set(selected) <= set(used):
+            with cuda.on_gpu(used[0]):
+                paddle.device.cuda.empty_cache()
+        elif any(map(paddle.device.cuda.memory_reserved, used)):
+            warn(
+                "Paddle's cache is kept, since emptying it would give every GPU a context. "
+                "Set FLAGS_selected_gpus to those in use before Paddle is imported."
+            )
 
 
 def _check_eager() -> None:
@@ -140,6 +164,14 @@ def _is_plain(x: Any) -> bool:
     return False
 
 
+def _plain_capsule(array: Any, readonly: bool) -> Any:
+    return _to_capsule(array.get_tensor()) if _is_plain(array) else None
+
+
+def _from_plain_capsule(capsule: Any, readonly: bool) -> Any:
+    return _on_host(capsule) if paddle.in_dynamic_mode() else None
+
+
 def _on_host(capsule: Any) -> Any:
     """``paddle.from_dlpack`` takes twice as long, and leaks 80 bytes a call in Paddle 3.3."""
     if not (_from_capsule and _share and _empty):
@@ -150,7 +182,7 @@ def _on_host(capsule: Any) -> Any:
 
 
 def _to_numpy(array: Any, readonly: bool) -> Any:
-    try:  # versioned, or NumPy would make the result read-only
+    try:  # With an unversioned capsule, NumPy would make the result read-only.
         return capsules.to_numpy(_to_versioned(array.get_tensor())) if _is_plain(array) else None
-    except (BufferError, RuntimeError):  # one of ml_dtypes' types
+    except (BufferError, RuntimeError):  # It has one of ml_dtypes' types.
         return None

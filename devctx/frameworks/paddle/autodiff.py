@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 
-from ..._autodiff import Autodiff, Pullback, Spec, spread, tape, unsupported
-from ..._errors import DevctxError
-
-if TYPE_CHECKING:
-    from ..._call import Call
+from ...plugin import DevctxError
+from ...plugin.autodiff import Autodiff, Call, Pullback, Spec, spread, tape, unsupported
 
 
 class PaddleAutodiff(Autodiff):

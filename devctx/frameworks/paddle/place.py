@@ -5,15 +5,12 @@ from __future__ import annotations
 import threading
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle.base import core
 
-from ..._errors import DeviceUnavailableError, warn
-from ..._interfaces import Step, Undo
-from ..._undo import undoing
-from .. import private
+from ...plugin import DeviceUnavailableError, Step, Undo, private, undoing, warn
 
 _get = private("paddle.framework:_current_expected_place_")
 _set = private("paddle.framework:_set_expected_place") or paddle.device.set_device
@@ -38,7 +35,7 @@ def read(place: Any) -> tuple[str, int] | None:
         return "xpu", place.xpu_device_id()
     if place.is_custom_place():
         return place.custom_device_type(), place.custom_device_id()
-    return ("ipu" if place.is_ipu_place() else "cpu"), 0  # pinned places are host memory too
+    return ("ipu" if place.is_ipu_place() else "cpu"), 0  # Pinned places are host memory too.
 
 
 def current() -> Any:
@@ -50,7 +47,7 @@ def current() -> Any:
 
 def visiting(place: Any) -> AbstractContextManager[None]:
     """For one of devctx's own operations, which must not disturb another thread either."""
-    return undoing(_enter(place))
+    return undoing(_claims.enter(place))
 
 
 def check_mode() -> None:
@@ -58,59 +55,64 @@ def check_mode() -> None:
         warn("Paddle is in static graph mode, where blocks do not apply; it is left alone.")
 
 
-_lock = threading.RLock()
-#: The places that each thread's open blocks ask for, innermost last.
-_held: dict[threading.Thread, list[Any]] = {}
+class _Claim(NamedTuple):
+    """What one open block asks for, and what was there before it."""
+
+    thread: threading.Thread
+    place: Any
+    earlier: Any
 
 
-def _others(me: threading.Thread) -> dict[threading.Thread, Any]:
-    for thread in [thread for thread in _held if not thread.is_alive()]:
-        del _held[thread]
-    return {thread: places[-1] for thread, places in _held.items() if thread is not me}
+class _Claims:
+    """The open blocks of every thread, the latest last."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.open: list[_Claim] = []
+        #: The place before the first of them.
+        self.before: Any = None
+
+    def enter(self, place: Any) -> Undo | None:
+        if not _eager():
+            return check_mode()  # type: ignore[func-returns-value]
+        claim = _Claim(threading.current_thread(), place, current())
+        try:
+            with self.lock:
+                self.before = self.before if self.open else current()
+                if conflict := self.conflict(claim):
+                    raise DeviceUnavailableError(conflict)
+                self.open.append(claim)
+                _set(place)
+            return partial(self.leave, claim)
+        except BaseException:
+            if any(each is claim for each in self.open):
+                self.leave(claim)
+            raise
+
+    def leave(self, claim: _Claim) -> None:
+        with self.lock:
+            self.open = [x for x in self.open if x is not claim and x.thread.is_alive()]
+            mine = [each for each in self.open if each.thread is claim.thread]
+            if len(mine) == len(self.open):
+                _set(claim.earlier if mine else self.before)
+            conflict = mine and self.conflict(mine[-1])
+        if conflict:
+            warn(conflict)
+
+    def conflict(self, claim: _Claim) -> str | None:
+        innermost = {each.thread: each.place for each in self.open if each.thread.is_alive()}
+        for thread, place in innermost.items():
+            if thread is not claim.thread and read(place) != read(claim.place):
+                return (
+                    f"Paddle has one device for the whole process: this thread needs {claim.place} "
+                    f"while {thread.name} holds {place}. Use a process for each, or leave Paddle "
+                    "out with device_guard(..., frameworks=[...])."
+                )
+        return None
 
 
-def _conflict(wanted: Any, others: dict[threading.Thread, Any]) -> str | None:
-    for thread, place in others.items():
-        if read(place) != read(wanted):
-            return (
-                f"Paddle has one device for the whole process: this thread needs {wanted} while "
-                f"{thread.name} holds {place}. Use a process for each, or leave Paddle out with "
-                "device_guard(..., frameworks=[...])."
-            )
-    return None
+_claims = _Claims()
 
 
 def step(place: Any) -> Step:
-    return partial(_enter, place)
-
-
-def _enter(place: Any) -> Undo | None:
-    global _before
-    if not _eager():
-        return check_mode()  # type: ignore[func-returns-value]
-    me = threading.current_thread()
-    with _lock:
-        earlier = current()
-        if not _held:
-            _before = earlier
-        elif conflict := _conflict(place, _others(me)):
-            raise DeviceUnavailableError(conflict)
-        _set(place)
-        _held.setdefault(me, []).append(place)
-    return partial(_leave, me, earlier)
-
-
-def _leave(me: threading.Thread, earlier: Any) -> None:
-    with _lock:
-        _held[me].pop()
-        if not _held[me]:
-            del _held[me]
-        others = _others(me) if _held else {}
-        if not others:
-            _set(earlier if me in _held else _before)
-        conflict = me in _held and _conflict(_held[me][-1], others)
-    if conflict:
-        warn(conflict)
-
-
-_before: Any = None  # the place before the first of the open blocks, in whichever thread
+    return lambda: _claims.enter(place)

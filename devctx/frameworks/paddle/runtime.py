@@ -7,7 +7,7 @@ import os
 
 import paddle
 
-from ..._interfaces import Runtime
+from ...plugin import Runtime
 from . import place
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import Any
 
-from ..._interfaces import Build
+from ...plugin import Build
 
 
 def build() -> Build | None:
@@ -23,4 +24,10 @@ def build() -> Build | None:
         "mps": (sys.platform, platform.machine()) == ("darwin", "arm64"),
     }
     cuda = int(facts["cuda"].split(".")[0]) if facts.get("cuda") else None
-    return Build(facts["__version__"], frozenset(filter(built.get, built)), cuda)
+    kinds = {kind: cuda if kind == "cuda" else None for kind in built if built[kind]}
+    return Build(facts["__version__"], {"cpu": None, "meta": None} | kinds)
+
+
+def keep_eager(function: Any, reason: str) -> None:
+    """Set what torch's compiler looks for on a function that it must not trace."""
+    function._torchdynamo_disable, function._torchdynamo_disable_msg = True, reason

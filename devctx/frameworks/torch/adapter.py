@@ -9,31 +9,34 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd import forward_ad
 
-from ..._buffer import HOST, Buffer, dtype_name
-from ..._errors import CopyNeeded, ExchangeError
-from ..._interfaces import ANY, CPU, Framework, Location, Runtime, Shortcut, Step, Stream
-from ...runtimes import cuda
-from ...runtimes.cuda import deferral
-from .. import private
+from ... import cuda
+from ...plugin import (
+    ANY,
+    CPU,
+    HOST,
+    Buffer,
+    CopyNeeded,
+    ExchangeError,
+    Framework,
+    Location,
+    Runtime,
+    Shortcut,
+    Step,
+    Stream,
+    dtype_name,
+    private,
+)
 from . import default_device, gpu, shortcuts
 from .runtime import runtimes
 
 if TYPE_CHECKING:
-    from ..._autodiff import Autodiff
+    from ...plugin.autodiff import Autodiff
 
 
-class Adapter(Framework):
+class Adapter(gpu.Gpu, Framework):
     api_version = 1
     name = module = "torch"
     kinds = {kind: kind for kind in ("cpu", "cuda", "meta", "mps", "xpu")}
-    follows = ("cuda",)
-
-    plain_capsule = staticmethod(shortcuts.plain_capsule)
-    from_plain_capsule = staticmethod(shortcuts.from_capsule)
-
-    def __init__(self) -> None:
-        if torch.backends.cuda.is_built():
-            deferral.attach(gpu.Client())
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, torch.Tensor)
@@ -53,14 +56,6 @@ class Adapter(Framework):
             return None
         return Location(self.kind_of(device.type), ANY if device.index is None else device.index)
 
-    def lacks(self, kind: str) -> str | None:
-        if kind == "cuda" and torch.backends.cuda.is_built():
-            return cuda.too_new(self.name, int((torch.version.cuda or "0").split(".")[0]))
-        if kind == "cuda" or (kind in ("mps", "xpu") and not getattr(torch, kind).device_count()):
-            sort = "a CPU-only build" if kind == "cuda" else f"a build without {kind}"
-            return f"torch {torch.__version__} is {sort}"
-        return None
-
     def runtimes(self) -> Iterator[Runtime]:
         return runtimes()
 
@@ -70,7 +65,7 @@ class Adapter(Framework):
     def current(self) -> Location | None:
         where = self.parse(default_device.current())
         assert where is not None
-        index = deferral.current() if where.kind == "cuda" else 0
+        index = cuda.current_gpu() if where.kind == "cuda" else 0
         return where._replace(index=index) if where.index == ANY else where
 
     def requires_grad(self, array: Any) -> bool:
@@ -83,7 +78,7 @@ class Adapter(Framework):
         tensor = _ordinary(array)
         if tensor.is_conj() or tensor.is_neg() or _is_zero(tensor):
             raise CopyNeeded("it is a lazy view, whose values are not the ones in memory")
-        if not tensor.is_cpu and (not tensor.is_cuda or torch.version.hip):
+        if not tensor.is_cpu and (not tensor.is_cuda or gpu.ROCM):
             return super().export(tensor, consumer)
         size = tensor.element_size()
         buffer = Buffer(
@@ -96,7 +91,7 @@ class Adapter(Framework):
         )
         if buffer.size and not buffer.pointer:
             raise ExchangeError("this tensor's storage has been freed.")
-        return gpu.lend(buffer, tensor, consumer) if consumer else buffer
+        return buffer
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         dtype = getattr(torch, buffer.dtype, None)
@@ -106,9 +101,9 @@ class Adapter(Framework):
         if not buffer.size:
             return torch.empty(buffer.shape, dtype=dtype, device=self.native(where))
         if not buffer.dtype.startswith("float8"):
-            return torch.from_dlpack(buffer.__dlpack__())
+            return torch.from_dlpack(buffer.capsule())
         # torch has had these types for longer than it has read them from DLPack.
-        return torch.from_dlpack(buffer.retyped("uint8").__dlpack__()).view(dtype)
+        return torch.from_dlpack(buffer.retyped("uint8").capsule()).view(dtype)
 
     def copy(self, array: Any, where: Location) -> Any:
         device = self.native(where)
@@ -121,11 +116,16 @@ class Adapter(Framework):
     def download(self, array: Any) -> Buffer:
         return super().download(_ordinary(array))
 
-    def stream(self, where: Location) -> Stream | None:
-        return gpu.current_stream(where.index) if where.kind == "cuda" else None
+    def stream_of(self, array: Any, where: Location) -> Stream:
+        stream = gpu.streams.current(where.index)
+        gpu.streams.record(array, stream.gpu, stream.handle)
+        return stream
 
-    def shortcut(self, source: str, target: str) -> Shortcut | None:
-        return shortcuts.between(source, target)
+    def exporter(self, form: str) -> Shortcut | None:
+        return shortcuts.exporter(form)
+
+    def importer(self, form: str) -> Shortcut | None:
+        return shortcuts.importer(form)
 
     @functools.cache  # noqa: B019
     def autodiff(self) -> Autodiff:

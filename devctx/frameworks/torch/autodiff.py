@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from ..._autodiff import Autodiff, Pullback, Spec, spread, tape, unsupported
-from ..._errors import DevctxError
-from .. import private
+from ...plugin import DevctxError, private
+from ...plugin.autodiff import Autodiff, Call, Pullback, Spec, spread, tape, unsupported
 from . import compiled
-
-if TYPE_CHECKING:
-    from ..._call import Call
 
 _jit_tracing = getattr(getattr(torch, "jit", None), "is_tracing", lambda: False)
 _keeps_graph = private("torch._C:_autograd._get_current_graph_task_keep_graph") or (lambda: True)
@@ -36,7 +32,7 @@ class TorchAutodiff(Autodiff):
 
     def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
         compiled.check_mode(arrays)
-        if compiled.tracing() or _jit_tracing():  # which would record a constant
+        if compiled.tracing() or _jit_tracing():  # Either would record a constant.
             raise DevctxError("a bridge needs out_like to be traced, and cannot be by torch.jit.")
         if not torch.is_grad_enabled() or not any(x.requires_grad for x in arrays):
             return call.forward(arrays)[0]
@@ -62,5 +58,5 @@ class _Bridged(torch.autograd.Function):  # type: ignore[misc]
         given = [g if ok else None for g, ok in zip(grads, ctx.differentiable, strict=True)]
         found = ctx.call.backward(arrays, ctx.wanted, given, ctx.pullback)
         if not _keeps_graph():
-            ctx.pullback = None  # the callee's graph goes when torch's does
+            ctx.pullback = None  # The callee's graph goes when torch's does.
         return None, *spread(found, ctx.wanted, len(arrays))

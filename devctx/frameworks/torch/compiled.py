@@ -15,15 +15,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ... import _registry, _tree
-from ..._autodiff import Slot, Spec, spread, unsupported
-from ..._call import Call, bridges
-from ..._errors import DevctxError
-from .. import private
+from ...plugin import DevctxError, private, trees
+from ...plugin.autodiff import Call, Slot, Spec, bridges, spread, unsupported
 
 _TENSOR, _INT, _FLOAT = b"tensor", b"int", b"float"
 _in_transform = private("torch._C:_are_functorch_transforms_active") or (lambda: False)
-_compiled: set[object] = set()  # a backward graph can outlive every other reference to one
+_compiled: set[object] = set()  # A backward graph can outlive every other reference to one.
 
 
 def tracing() -> bool:
@@ -49,7 +46,7 @@ def _literal(tree: Any, tensors: list[Any], ints: list[int], floats: list[float]
         tensors.append(tree)
         return repr(_TENSOR)
     if tree is None or isinstance(tree, (bool, str)):
-        return repr(tree)
+        return repr(str(tree) if isinstance(tree, str) else tree)
     if isinstance(tree, (int, torch.SymInt)):
         ints.append(tree)
         return repr(_INT)
@@ -84,7 +81,7 @@ def trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     strays: list[Any] = []
     inputs = _literal((args, kwargs), tensors, ints, floats)
     check_mode(tensors)
-    if getattr(forward_ad, "_current_level", -1) >= 0:  # traced tensors may hide their tangents
+    if getattr(forward_ad, "_current_level", -1) >= 0:  # Traced tensors may hide their tangents.
         raise unsupported("forward mode")
     like = bridge.out_like(*args, **kwargs)
     results = _literal(like, likes, strays, strays)
@@ -102,9 +99,9 @@ def _decode(call: str, ints: Sequence[int], floats: Sequence[float]) -> Call:
 
     def fill(template: Any) -> Any:
         values = {_TENSOR: map(Slot, itertools.count()), _INT: iter(ints), _FLOAT: iter(floats)}
-        return _tree.map_leaves(lambda x: next(values[x]) if x in values else x, template)
+        return trees.map_leaves(lambda x: next(values[x]) if x in values else x, template)
 
-    return Call(bridges[key], _registry.framework("torch"), fill(inputs), fill(results))
+    return bridges[key].start("torch", fill(inputs), fill(results))
 
 
 def _specs(call: str, sizes: Sequence[int]) -> list[Spec]:

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..._interfaces import Runtime
-from .. import private
+from ...plugin import Runtime, private
 
 _backend_name = private("torch._C:_get_privateuse1_backend_name")
 

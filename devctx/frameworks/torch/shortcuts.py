@@ -8,44 +8,44 @@ import torch
 from torch import Tensor
 from torch.utils import dlpack
 
-from ..._buffer import PLAIN_DTYPES
-from ..._interfaces import Shortcut
-from .. import private
-from . import gpu
+from ...plugin import CAPSULE, PLAIN_DTYPES, Shortcut, private
+from .gpu import streams
 
 _PLAIN = frozenset(getattr(torch, name) for name in (*PLAIN_DTYPES, "bfloat16"))
 _to_capsule = dlpack.to_dlpack
-from_capsule = private("torch._C:_from_dlpack") or dlpack.from_dlpack
+_from_capsule = private("torch._C:_from_dlpack") or dlpack.from_dlpack
 # Its _current_level says, for the price of a look-up, whether forward-mode AD is on at all.
 _forward_ad = private("torch.autograd.forward_ad")
 _USABLE = hasattr(_forward_ad, "_current_level")
 
 
-def plain_capsule(array: Any) -> Any:
-    return _capsule(array) if array.is_cpu else None
+def exporter(form: str) -> Shortcut | None:
+    route = {CAPSULE: lambda: _host_capsule, "numpy": _to_numpy, "cupy": _to_cupy}.get(form)
+    return route() if route and _USABLE else None
+
+
+def importer(form: str) -> Shortcut | None:
+    if form == CAPSULE:
+        return lambda capsule, readonly: _from_capsule(capsule)
+    route = {"numpy": _from_numpy, "cupy": _from_cupy}.get(form)
+    return route() if route and _USABLE else None
+
+
+def _host_capsule(x: Any, readonly: bool) -> Any:
+    return _capsule(x) if x.is_cpu else None
 
 
 def _capsule(x: Any) -> Any:
-    if not (_USABLE and type(x) is Tensor and _forward_ad._current_level < 0):
+    if not (type(x) is Tensor and _forward_ad._current_level < 0):
         return None
     try:
         if (dtype := x.dtype) in _PLAIN and not x.requires_grad and not x.is_neg():
-            pointer = x.data_ptr()  # raises for a tensor that is sparse or has no storage
+            pointer = x.data_ptr()  # This raises if it is sparse or has no storage.
             if pointer and not pointer % dtype.itemsize and not x.is_nested:
                 return _to_capsule(x)
     except RuntimeError:
         pass
     return None
-
-
-def between(source: str, target: str) -> Shortcut | None:
-    route = {
-        ("numpy", "torch"): _from_numpy,
-        ("torch", "numpy"): _to_numpy,
-        ("cupy", "torch"): _from_cupy,
-        ("torch", "cupy"): _to_cupy,
-    }.get((source, target))
-    return route() if route and _USABLE else None
 
 
 def _from_numpy() -> Shortcut:
@@ -59,7 +59,7 @@ def _from_numpy() -> Shortcut:
         if type(x) is ndarray and x.dtype in PLAIN and x.flags.behaved:
             try:
                 return from_numpy(x)
-            except ValueError:  # a stride that is negative, or not a whole number of elements
+            except ValueError:  # A stride is negative, or is not a whole number of elements.
                 pass
         return None
 
@@ -72,7 +72,7 @@ def _to_numpy() -> Shortcut:
             try:
                 if x.data_ptr():
                     return x.numpy()
-            except (TypeError, RuntimeError):  # it refuses all else that it cannot share
+            except (TypeError, RuntimeError):  # It refuses all else that it cannot share.
                 pass
         return None
 
@@ -87,14 +87,14 @@ def _to_cupy() -> Shortcut:
     from cupy.cuda import get_current_stream
 
     def shortcut(x: Any, readonly: bool) -> Any:
-        if x.is_cuda and gpu.raw_stream is not None:
+        if x.is_cuda and streams.raw is not None:
             index = x.get_device()
-            handle = gpu.raw_stream(index)
+            handle = streams.raw(index)
             if handle == get_current_stream(index).ptr and (capsule := _capsule(x)) is not None:
-                gpu.record(x, index, handle)
+                streams.record(x, index, handle)
                 try:
                     return from_dlpack(capsule)
-                except NotImplementedError:  # bfloat16 without ml_dtypes
+                except NotImplementedError:  # It is bfloat16, and ml_dtypes is missing.
                     pass
         return None
 
@@ -108,17 +108,17 @@ def _from_cupy() -> Shortcut:
     from ..numpy.dtypes import PLAIN
 
     def shortcut(x: Any, readonly: bool) -> Any:
-        if type(x) is ndarray and x.dtype in PLAIN and gpu.raw_stream is not None:
+        if type(x) is ndarray and x.dtype in PLAIN and streams.raw is not None:
             data = x.data
             index, pointer, size = data.device_id, data.ptr, x.itemsize
-            for step in x.strides:  # CuPy's capsule garbles these, even on an axis of length one
+            for step in x.strides:  # CuPy's capsule garbles these, even on an axis of length one.
                 if step < 0 or step % size:
                     return None
             aligned = pointer and not pointer % size
-            if aligned and gpu.raw_stream(index) == get_current_stream(index).ptr:
+            if aligned and streams.raw(index) == get_current_stream(index).ptr:
                 try:
-                    return from_capsule(x.__dlpack__(stream=-1))
-                except (BufferError, RuntimeError):  # managed memory
+                    return _from_capsule(x.__dlpack__(stream=-1))
+                except (BufferError, RuntimeError):  # It is managed memory.
                     pass
         return None
 

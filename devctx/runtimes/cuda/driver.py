@@ -1,70 +1,99 @@
-"""The CUDA driver: primary contexts, and ordering between streams.
+"""The CUDA driver's contexts.
 
-Every framework has a CUDA runtime of its own. What they share is this driver, and its one
-current context for each thread. Only `count`, `bind` and what calls `bind` start it.
+Every framework has a CUDA runtime of its own. What they share is this driver, and its stack of
+current contexts for each thread. Only `start`, `count` and `context` start it.
 """
 
 from __future__ import annotations
 
 import functools
 import os
-from contextlib import nullcontext
 from typing import Any
 
-from ..._errors import DeviceUnavailableError
-from ..._interfaces import Stream
+from ...plugin import DeviceUnavailableError
 
-_PER_THREAD_STREAM = 2
-_DISABLE_TIMING = 2
+#: What the driver's codes mean when it cannot start or make a context, and what to do then.
+_CAUSES = {
+    2: "it has too little free memory for a context. Free some, or choose another GPU",
+    46: "it is in exclusive or prohibited mode, and cannot be shared. Choose another GPU, or see "
+    "the compute mode in nvidia-smi",
+    100: "the NVIDIA driver found no GPU",
+    803: "the driver's library does not match its kernel module. Reboot, or reinstall the driver",
+}
+_UNKNOWN_CAUSE = "the NVIDIA driver failed. See whether nvidia-smi works"
 
-#: GPUs known to have a context. One that is missing here may have got one since.
+#: The GPUs that are known to have a context. One that is missing here may have got one since.
 live: set[int] = set()
-#: Whether this is a child forked after the driver started, which cannot use CUDA.
-forked = False
 _contexts: dict[int, Any] = {}
-_started_at_fork = False
+
+
+class Fork:
+    #: Whether this is a child that was forked after the driver started, and cannot use CUDA.
+    too_late = False
+    driver_had_started = False
 
 
 @functools.cache
-def _api() -> Any:
+def api() -> Any:
+    """NVIDIA's bindings, or None if this system has none, or no driver."""
     try:
         from cuda.bindings import driver
 
         driver.cuDriverGetVersion()
-    except (ImportError, RuntimeError, OSError):  # no bindings for this system, or no libcuda
+    except (ImportError, RuntimeError, OSError):
         return None
     return driver
 
 
-def _call(name: str, *args: object) -> Any:
-    if (api := _api()) is None:
+def call(name: str, *args: object, gpu: int | None = None) -> Any:
+    """The last thing that a function gives. With ``gpu``, a failure means that it is unusable."""
+    if api() is None:
         raise DeviceUnavailableError("CUDA is unavailable: no NVIDIA driver is installed.")
-    results = getattr(api, name)(*args)
+    results = getattr(api(), name)(*args)
+    if results[0] and gpu is not None:
+        raise DeviceUnavailableError(f"cuda:{gpu} is unavailable: {_explain(name, results[0])}.")
     if results[0]:
         raise DeviceUnavailableError(f"the CUDA driver refused {name}: {results[0].name}")
     return results[-1]
 
 
-def present() -> bool:
-    return _api() is not None
+def _explain(name: str, status: Any) -> str:
+    return f"{_CAUSES.get(int(status), _UNKNOWN_CAUSE)} ({name} gave {status.name})"
 
 
 @functools.cache
 def version() -> int | None:
     """The newest major version of CUDA that the driver can run."""
-    return _call("cuDriverGetVersion") // 1000 if present() else None
+    return api() and call("cuDriverGetVersion") // 1000  # type: ignore[no-any-return]
+
+
+def start(gpu: int) -> None:
+    call("cuInit", 0, gpu=gpu)
+
+
+def why_not_started() -> str | None:
+    """Start the driver, and say what went wrong if it was more than a lack of GPUs."""
+    (status,) = api().cuInit(0)
+    return _explain("cuInit", status) if int(status) not in (0, 100) else None
 
 
 def started() -> bool:
-    return present() and not forked and not _api().cuDeviceGetCount()[0]
+    return api() is not None and not Fork.too_late and not api().cuDeviceGetCount()[0]
 
 
 def count() -> int:
-    return 0 if _api().cuInit(0)[0] else int(_call("cuDeviceGetCount"))
+    return 0 if api().cuInit(0)[0] else int(call("cuDeviceGetCount"))
+
+
+def uuids() -> list[str]:
+    import uuid
+
+    found = [call("cuDeviceGetUuid", index).bytes for index in range(count())]
+    return [f"GPU-{uuid.UUID(bytes=each)}" for each in found]
 
 
 def has_context(index: int) -> bool:
-    if present() and not forked and _api().cuDevicePrimaryCtxGetState(index)[2]:
+    if api() is not None and not Fork.too_late and api().cuDevicePrimaryCtxGetState(index)[2]:
         live.add(index)
         return True
     return False
@@ -72,85 +101,70 @@ def has_context(index: int) -> bool:
 
 def current() -> int | None:
     """The GPU of this thread's context, or None if it has none."""
-    if not present() or forked:
+    if api() is None or Fork.too_late:
         return None
-    status, device = _api().cuCtxGetDevice()
+    status, device = api().cuCtxGetDevice()
     return None if status else int(device)
 
 
-def _context(index: int) -> Any:
+def context(index: int) -> Any:
+    """The GPU's primary context, which is created if need be."""
     if index not in _contexts:
-        _call("cuInit", 0)
-        _contexts[index] = _call("cuDevicePrimaryCtxRetain", index)
+        start(index)
+        _contexts[index] = call("cuDevicePrimaryCtxRetain", index, gpu=index)
         live.add(index)
     return _contexts[index]
 
 
 def bind(index: int) -> None:
-    """Make the GPU's context current in this thread, creating it if need be."""
-    _call("cuCtxSetCurrent", _context(index))
+    """Make the GPU's primary context current in this thread."""
+    call("cuCtxSetCurrent", context(index))
 
 
-class _On:
+def users_context() -> Any:
+    """This thread's context if the user made it, and it is not a primary one. Otherwise None."""
+    if (index := current()) is None:
+        return None
+    found = call("cuCtxGetCurrent")
+    primary = (index in live or has_context(index)) and int(found) == int(context(index))
+    return None if primary else found
+
+
+def pop_all(into: list[Any]) -> None:
+    """Leave this thread without a context, and add those that it had to a list."""
+    while current() is not None:
+        into.append(call("cuCtxPopCurrent"))
+
+
+def push_all(popped: list[Any]) -> None:
+    while popped:
+        call("cuCtxPushCurrent", popped.pop())
+
+
+class Pushed:
     """A context that is current for a moment, in a way that is safe even from a finaliser."""
 
     def __init__(self, context: Any) -> None:
         self.context = context
 
     def __enter__(self) -> None:
-        _call("cuCtxPushCurrent", self.context)
+        call("cuCtxPushCurrent", self.context)
 
     def __exit__(self, *_: object) -> None:
-        _call("cuCtxPopCurrent")
+        call("cuCtxPopCurrent")
 
 
 def synchronize(index: int) -> None:
-    with _On(_context(index)):
-        _call("cuCtxSynchronize")
-
-
-def gpu_of_stream(handle: int, default: int) -> int:
-    """The GPU that a stream was made on. The default streams are on any."""
-    if handle <= _PER_THREAD_STREAM:
-        return default
-    with _On(_call("cuStreamGetCtx", handle)):
-        return int(_call("cuCtxGetDevice"))
-
-
-def order(first: Stream, then: Stream) -> None:
-    """Make ``then`` wait for what is queued on ``first``. The host does not wait."""
-    if forked or first[:2] == then[:2]:
-        return
-    # This may run in any thread. The legacy stream is ordered with every per-thread stream.
-    source, waiter = [s.handle if s.handle != _PER_THREAD_STREAM else 0 for s in (first, then)]
-    with _On(_context(first.gpu)):
-        event = _call("cuEventCreate", _DISABLE_TIMING)
-        try:
-            _call("cuEventRecord", event, source)
-            with _On(_context(then.gpu)) if then.gpu != first.gpu else nullcontext():
-                _call("cuStreamWaitEvent", waiter, event, 0)
-        finally:
-            _call("cuEventDestroy", event)
-
-
-def copy_between(target: int, to: Stream, source: int, from_: Stream, size: int) -> None:
-    """Copy within a GPU or to another, in order with both streams, touching no third GPU."""
-    if size:
-        order(from_, to)
-        ends = (target, _context(to.gpu), source, _context(from_.gpu))
-        with _On(_context(to.gpu)):
-            _call("cuMemcpyPeerAsync", *ends, size, to.handle)
-        order(to, from_)
+    with Pushed(context(index)):
+        call("cuCtxSynchronize")
 
 
 def _before_fork() -> None:
-    global _started_at_fork
-    _started_at_fork = forked or bool(_api.cache_info().currsize and started())
+    Fork.driver_had_started = Fork.too_late or bool(api.cache_info().currsize and started())
 
 
 def _in_child() -> None:
-    global forked
-    forked = _started_at_fork
+    Fork.too_late = Fork.driver_had_started
     live.clear()
     _contexts.clear()
 

@@ -1,57 +1,106 @@
-"""What the CUDA runtime needs from a framework that uses the thread's current GPU."""
+"""What a library that uses CUDA tells devctx about itself."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from ..._interfaces import Stream, Undo
-from ..._patches import Patches
-
-#: Two functions that change to a GPU that has a context. The first returns the earlier one.
-Switchers = tuple[Callable[[int], int], Callable[[int], object]]
+from ... import plugin
+from ...plugin import Hook, Stream, Undo
 
 
-class Client(ABC):
-    name: str
-    #: Whether this is a ROCm build, for which the framework stands in for the driver.
-    rocm = False
-    #: Hooks on the framework's first use of the current GPU. With None, nothing is deferred.
-    patches: Patches | None = None
+class OwnGpu(NamedTuple):
+    """The functions of a library that keeps a current GPU of its own, beside the driver's."""
 
-    @abstractmethod
-    def gpu(self) -> int | None:
-        """The GPU that the framework takes to be current, or None if the driver's word holds."""
+    get: Callable[[], int]
+    #: Changes to a GPU that has a context, for the driver too.
+    set: Callable[[int], object]
+    #: Names a GPU that has none, and leaves it to the library to create one when it must.
+    defer: Callable[[int], object]
 
-    @abstractmethod
-    def switchers(self) -> Switchers | None:
-        """The framework's own, once `gpu` has an answer."""
 
-    def defer(self, index: int) -> bool:
-        """Name the current GPU without creating its context, if the framework can."""
-        return False
+class Allocator(NamedTuple):
+    """A pool of GPU memory that other libraries may draw on."""
 
-    @abstractmethod
-    def new_stream(self, index: int) -> Stream: ...
+    #: From a size in bytes and a stream to an address. Raises `MemoryError` if the GPU is full.
+    allocate: Callable[[int, Stream], int]
+    free: Callable[[int], object]
+    #: How many bytes the pool holds on a GPU.
+    reserved: Callable[[int], int]
 
-    @abstractmethod
-    def parse_stream(self, stream: object, current: int) -> Stream | None:
-        """One of the framework's own streams, or None for anything else."""
 
-    @abstractmethod
-    def current_stream(self, index: int) -> Stream: ...
+class Hip(NamedTuple):
+    """The functions by which a ROCm build stands in for the driver."""
 
-    @abstractmethod
-    def use_stream(self, stream: Stream) -> Undo:
-        """Make the stream current. Both this and its undoing run with its GPU current."""
+    count: Callable[[], int]  # type: ignore[assignment]
+    get: Callable[[], int]
+    set: Callable[[int], object]
+    synchronize: Callable[[int], object]
+    #: Whether the library has used a GPU by itself.
+    started: Callable[[], bool]
 
-    # Asked of ROCm builds only.
 
-    @abstractmethod
-    def count(self) -> int: ...
+class Library(plugin.Library):
+    """A library that works on the thread's current GPU. Registering one creates no context.
 
-    @abstractmethod
-    def started(self) -> bool: ...
+    A subclass sets ``api_version``, ``name`` and ``module``. That is enough for it to be right:
+    while it is imported, blocks switch GPUs on entry. With `hooks`, they wait for its first use.
+    With ``stream`` and `use_stream`, it joins `devctx.stream`. A library that has arrays derives
+    from `devctx.Framework` as well.
 
-    @abstractmethod
-    def synchronize(self, index: int) -> None: ...
+    Example:
+        >>> class Numba(devctx.cuda.Library):
+        ...     api_version, name, module = 1, "my_numba", "numba.cuda"
+        ...     def hooks(self):
+        ...         from numba.cuda.cudadrv.devices import _Runtime
+        ...         return [devctx.cuda.Hook(_Runtime, "ensure_context", devctx.cuda.uses_gpu)]
+    """
+
+    follows: tuple[str, ...] = ("cuda",)
+    #: Whether its calls can leave another GPU current as a side effect. While such a library is
+    #: imported, the others' hooks stay for the length of each block, and put the GPU back.
+    leaves_context = False
+
+    def hooks(self) -> Iterable[Hook] | None:
+        """The functions that use, ask for or set the current GPU, or None if they are not known.
+
+        If this raises, as for a release that it does not fit, blocks defer nothing at all.
+        """
+        return None
+
+    def use_stream(self, stream: Stream) -> Undo | None:
+        """Make a stream current. Both this and its undoing run with the stream's GPU current."""
+        return None
+
+    def parse_stream(self, stream: object) -> Stream | None:
+        """One of the library's own stream objects, or None. A default stream's GPU is `ANY`."""
+        return None
+
+    def stream_of(self, array: object, where: plugin.Location) -> Stream | None:
+        """For a framework, the stream that may still be writing to an array."""
+        return self.stream(where)
+
+    def allocator(self) -> Allocator | None:
+        """The library's pool, if others may draw on it."""
+        return None
+
+    def use_allocator(self, allocator: Allocator, *, everywhere: bool) -> Undo | None:
+        """Allocate from another library's pool, in this thread or in all."""
+        return None
+
+    def own_gpu(self, *, start: bool) -> OwnGpu | None:
+        """For a library that keeps a current GPU of its own, its functions once it has started.
+
+        With ``start``, the driver is running, and the library is to start without a context.
+        """
+        return None
+
+    def hip(self) -> Hip | None:
+        """For a ROCm build, its way to the GPUs."""
+        return None
+
+
+def overrides(library: object, method: str) -> bool:
+    """Whether this is a CUDA library with a method of its own by that name."""
+    inherited = getattr(Library, method)
+    return isinstance(library, Library) and getattr(type(library), method) is not inherited

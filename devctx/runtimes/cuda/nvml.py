@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +15,7 @@ class Gpu(NamedTuple):
     number: int
     uuid: str
     partitioned: bool
+    name: str
 
 
 def _ask(question: Callable[[Any], T]) -> T | None:
@@ -40,7 +42,9 @@ def gpus() -> list[Gpu] | None:
             partitioned = bool(nvml.nvmlDeviceGetMigMode(handle)[0])
         except nvml.NVMLError:
             partitioned = False
-        return Gpu(number, nvml.nvmlDeviceGetUUID(handle), partitioned)
+        return Gpu(
+            number, nvml.nvmlDeviceGetUUID(handle), partitioned, nvml.nvmlDeviceGetName(handle)
+        )
 
     return _ask(lambda nvml: [gpu(nvml, i) for i in range(nvml.nvmlDeviceGetCount())])
 
@@ -56,8 +60,6 @@ def visible() -> list[Gpu] | None:
 
 def _choose(installed: list[Gpu], setting: str) -> list[Gpu]:
     """As CUDA reads the list: it ends at the first bad entry, and a repeat makes it empty."""
-    import re
-
     chosen: list[Gpu] = []
     for entry in map(str.strip, setting.split(",")):
         if number := re.match(r"\+?[0-9]{1,9}", entry):
@@ -74,12 +76,22 @@ def _choose(installed: list[Gpu], setting: str) -> list[Gpu]:
     return chosen
 
 
+def uuids_in_cudas_order() -> list[str] | None:
+    """The visible GPUs' UUIDs, or None if only the driver can tell which has which index.
+
+    NVML numbers GPUs in the order of the bus, and CUDA by default puts the fastest first.
+    """
+    shown = visible()
+    alike = len({gpu.name for gpu in gpus() or ()}) <= 1
+    in_order = alike or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    return [gpu.uuid for gpu in shown] if shown is not None and in_order else None
+
+
 def describe(index: int) -> dict[str, object]:
     def question(nvml: Any) -> dict[str, object]:
         handle = nvml.nvmlDeviceGetHandleByIndex(shown[index].number)
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)
-        name = nvml.nvmlDeviceGetName(handle)
-        return {"name": name, "memory_used": memory.used, "memory_total": memory.total}
+        return {"name": shown[index].name, "memory_used": memory.used, "memory_total": memory.total}
 
     shown = visible() or []
     return (index < len(shown) and _ask(question)) or {}

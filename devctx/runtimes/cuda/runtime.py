@@ -1,82 +1,146 @@
-"""NVIDIA GPUs, and AMD ones, which the ROCm builds of the frameworks also call ``cuda``."""
+"""The runtime of ``cuda`` devices, over NVIDIA's back end or AMD's."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from ..._interfaces import ANY, Runtime
-from . import deferral, driver, nvml
+from ... import plugin
+from ...plugin import ANY, Buffer, DeviceUnavailableError, Framework, Step, Stream, Undo
+from ...plugin.gpu_runtime import GpuRuntime
+from . import driver, loans, nvml, shared_stream, streams
+from .interface import Library
+from .nvidia import Nvidia
+from .pool import pool
+from .rocm import Rocm
+from .roster import roster
 
 
-class Cuda(Runtime):
+class Cuda(GpuRuntime):
     api_version = 1
     kind = "cuda"
     aliases = ("gpu", "dcu")
+    other_names = ("rocm", "hip")
     default_index = ANY
     dlpack_types = (2, 10)
     array_framework = "cupy"
     priority = 100
 
-    select = staticmethod(deferral.select)
-    current = staticmethod(deferral.current)
+    def __init__(self) -> None:
+        self.backend: Nvidia | Rocm = Nvidia()
+        self.pool = pool
 
-    def count(self) -> int | None:
-        if driver.forked:
-            return 0
-        if rocm := deferral.rocm_client():
-            return rocm.count()
-        # Once the driver has started, it no longer reads CUDA_VISIBLE_DEVICES.
-        if not driver.started() and (visible := nvml.visible()) is not None:
-            return len(visible)
-        if driver.present():
-            return driver.count()  # MIG, or no NVML: there is no way but to start the driver
-        return None if os.path.exists("/dev/kfd") else 0
+    def adopt(self, libraries: Iterable[plugin.Library]) -> None:
+        libraries = list(libraries)
+        for library in libraries if isinstance(self.backend, Nvidia) else ():
+            if isinstance(library, Library) and (hip := library.hip()):
+                self.backend = Rocm(hip)
+        roster.adopt(libraries if isinstance(self.backend, Nvidia) else ())
 
-    def is_initialized(self, index: int) -> bool:
-        if rocm := deferral.rocm_client():
-            return rocm.started()
-        return driver.has_context(index)
+    # The current GPU
+
+    def select(self, index: int) -> Undo:
+        return self.backend.select(index)
+
+    def current(self) -> int:
+        return self.backend.current()
+
+    def catch_up(self) -> None:
+        self.backend.catch_up()
 
     def activate(self, index: int) -> None:
-        deferral.visit(index)()
+        self.backend.visit(index)()
+
+    # The GPUs
+
+    def count(self) -> int | None:
+        return self.backend.count()
+
+    def is_initialized(self, index: int) -> bool:
+        return self.backend.has_context(index)
+
+    def in_use(self) -> list[int]:
+        return self.backend.in_use()
 
     def synchronize(self, index: int) -> None:
-        if rocm := deferral.rocm_client():
-            rocm.synchronize(index)
-        else:
-            driver.synchronize(index)
-
-    def why_missing(self, index: int) -> str:
-        if driver.forked:
-            return (
-                "this process was forked after the CUDA driver had started "
-                "(use the 'spawn' start method, or fork before the first allocation)"
-            )
-        visible = self.count() or 0
-        if nvml.gpus() is None and not visible and not driver.present():
-            return "no NVIDIA driver is installed"
-        if reason := hidden(visible):
-            return reason
-        if not visible:
-            return "the NVIDIA driver found no GPU"
-        return f"this machine has {visible} GPU{'s' * (visible > 1)}"
+        self.backend.synchronize(index)
 
     def describe(self, index: int) -> Mapping[str, object]:
         return nvml.describe(index)
 
+    def index_of(self, serial: str) -> int | None:
+        if "-" not in serial or not re.fullmatch(_UUID, serial):
+            return None
+        uuids = None if driver.started() else nvml.uuids_in_cudas_order()
+        if uuids is None:
+            uuids = driver.uuids() if driver.api() else []
+        wanted = "gpu-" + serial.removeprefix("gpu-").removeprefix("mig-")
+        found = [index for index, uuid in enumerate(uuids) if uuid.lower().startswith(wanted)]
+        if len(found) != 1:
+            raise plugin.InvalidDeviceError(
+                f"{plugin.shorten(serial)} is the UUID of {len(found) or 'none'} of the visible "
+                f"GPUs, which are: {', '.join(uuids) or 'none'}. See CUDA_VISIBLE_DEVICES."
+            )
+        return found[0]
 
-def hidden(visible: int) -> str | None:
-    """Why only this many GPUs are visible, if the machine has more."""
-    installed, setting = nvml.gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    if installed and setting is not None and visible < len(installed):
-        return f"CUDA_VISIBLE_DEVICES={setting!r} shows {visible} of {len(installed)} GPUs"
-    return None
+    def index_for_rank(self, rank: int, scheduled: bool) -> int:
+        # A scheduler that binds GPUs to tasks shows each rank its own GPU only.
+        bound = scheduled and "CUDA_VISIBLE_DEVICES" in os.environ and self.count() == 1
+        return 0 if bound else rank
+
+    # What is wrong
+
+    def why_missing(self, index: int) -> str:
+        visible = self.count() or 0
+        return self.backend.why_missing(visible) or (
+            f"this machine has {visible} GPU{'s' * (visible > 1)}"
+        )
+
+    def cannot_run(self, library: str, toolkit: int | None) -> str | None:
+        newest = toolkit and driver.version()
+        if toolkit and newest and toolkit > newest:
+            return (
+                f"{library} is built for CUDA {toolkit}, and the driver runs CUDA {newest} at most"
+            )
+        return None
+
+    def problems(self) -> list[str]:
+        if visible := self.count():
+            return self.backend.problems(visible)
+        return [f"No GPU is usable: {self.why_missing(0)}."]
+
+    # Streams and memory
+
+    def check_shareable(self, what: str) -> None:
+        if isinstance(self.backend, Rocm):
+            reason = "it needs NVIDIA's driver, and this is ROCm"
+        elif not roster.with_method("use_stream"):
+            reason = "no CUDA build of torch or CuPy has been imported"
+        else:
+            return
+        raise DeviceUnavailableError(f"{what} is unavailable: {reason}.")
+
+    def parse_stream(self, source: object) -> Stream:
+        return shared_stream.parse(source)
+
+    def take_stream(self, index: int) -> tuple[Stream, Undo]:
+        return streams.take(index)
+
+    def stream_steps(self, stream: Stream) -> dict[str, Step]:
+        return shared_stream.steps(stream)
+
+    def capturing(self, index: int) -> Mapping[str, Stream]:
+        return self.backend.capturing(index)
+
+    def lend(self, source: Framework, array: Any, consumer: Stream) -> Buffer:
+        return self.backend.lend(source, array, consumer)
+
+    def return_loans(self) -> None:
+        loans.return_dropped()
 
 
-def too_new(framework: str, cuda: int | None) -> str | None:
-    """Why the driver cannot run a framework that was built for this major version of CUDA."""
-    newest = driver.version()
-    if cuda and newest and cuda > newest:
-        return f"{framework} is built for CUDA {cuda}, and the driver runs CUDA {newest} at most"
-    return None
+#: NVIDIA's form, of which the start will do, or the bare one that torch prints.
+_UUID = r"(gpu|mig)-[0-9a-f]{4}[0-9a-f-]*|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+CUDA = Cuda()

@@ -1,272 +1,268 @@
 """Each thread's current GPU, changed without creating a context.
 
 Making a GPU current creates its context. So a switch to a GPU that has none is only noted, as
-*pending*, and hooks in the frameworks carry it out just before the first call that needs it.
-The same serves on leaving a block, when the earlier GPU was never used.
+*pending*, and the libraries' hooks carry it out just before the first call that needs it. The
+same serves on leaving a block, when the earlier GPU was never used.
 
-The hooks are shared by all threads, do nothing in a thread with no pending switch, and are
-removed when there is none anywhere.
+Two things make that safe beyond the hooks' reach. While a switch is pending in a block, the thread
+has no context at all, so that whatever uses a GPU unseen leaves one behind and is reported. And
+while a library is imported that changes the GPU as a side effect, a block's GPU is *held*: the
+hooks stay, and put it back before each use.
+
+`Switch.go` sets the whole state from its arguments, so it mends whatever an interrupt has left.
 """
 
 from __future__ import annotations
 
-import os
+import sys
 import threading
+import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
-from ..._interfaces import Undo
-from ..._patches import Wrap
-from ..._undo import undoing
+from ...plugin import Undo, warn
 from . import driver
-from .client import Client
+from .roster import roster
 
-clients: list[Client] = []
-#: How many claims there are on the hooks. Frameworks read it to skip their own checks.
-claims = 0
-_lock = threading.RLock()
+_hooks = roster.hooks
 
 
-class _Claim:
-    """Keeps the hooks installed while it lives, which is no longer than its thread does."""
+class Switch:
+    """One thread's state."""
 
     def __init__(self) -> None:
-        self.adjust(+1)
+        #: The GPU that is pending or held. While this is None, the hooks have nothing to do.
+        self.wanted: int | None = None
+        self.pending = False
+        #: Whether a GPU block is open.
+        self.in_block = False
+        #: Whether the libraries with a GPU of their own know of the pending one.
+        self.told = False
+        #: What is to be cleared away when the switch is pending no more.
+        self.cleanups: set[Undo] = set()
+        #: By class, the ways back from the libraries' own guards that were entered through hooks.
+        self.guards: dict[type, list[Undo]] = {}
+        self._parked: list[Any] = []
+        self._watching = False
+        self._trusted_calls = 0
+        self._holder = weakref.ref(self, _thread_ended)
 
-    def __del__(self) -> None:
-        self.adjust(-1)
+    def current(self) -> int:
+        """The GPU that this thread's next allocation goes to."""
+        if self.wanted is not None and (roster.leaving_contexts or not self.told):
+            return self.wanted
+        if roster.outdated and self.wanted is None:
+            roster.update(start=False)
+        return roster.own_gpus[0].get() if roster.own_gpus else driver.current() or 0
 
-    @staticmethod
-    def adjust(change: int) -> None:
-        global claims
-        with _lock:
-            claims += change
-            if claims == max(change, 0):
-                for client in clients:
-                    if client.patches:
-                        client.patches.install() if claims else client.patches.remove()
+    def way_back(self) -> Undo:
+        return partial(self.go, self.current(), self.in_block)
+
+    def go(self, index: int, in_block: bool, linger: bool = False) -> None:
+        """Make a GPU current, for real only if it has a context or cannot wait for one.
+
+        With ``linger``, a switch is soon to be pending again, so the hooks stay installed.
+        """
+        self.in_block = in_block
+        if index in driver.live or driver.has_context(index):
+            return self._arrive(index, linger)
+        # With no context current, every runtime takes GPU 0 by itself.
+        untouched = not (index or in_block or self._parked) and driver.current() is None
+        if not (untouched or driver.Fork.too_late):
+            if roster.broken or (in_block and roster.unhooked):
+                return self.activate(index)
+            return self._defer(index)
+        overtaken = self._stand_down()
+        self._release(linger=False)
+        if untouched and not driver.Fork.too_late:
+            self._tell(0)
+        return _report(overtaken)
+
+    def activate(self, index: int, linger: bool = False) -> None:
+        """Make a GPU current now, creating its context if need be."""
+        driver.context(index)
+        self._arrive(index, linger, bind=True)
+
+    def settle(self) -> None:
+        """See to it that the GPU which should be current really is."""
+        if self.wanted is None:
+            _hooks.idle()
+        elif self.pending:
+            self.activate(self.current())
+        elif (found := driver.current()) != self.wanted:
+            driver.bind(self.wanted)
+            _report(self._drift(found))
+
+    def refresh(self) -> None:
+        """Take account of new libraries, and of a context that the pending GPU has got."""
+        if self.wanted is not None or self.in_block:
+            self.go(self.current(), self.in_block)
+
+    def has_no_context(self) -> bool:
+        return not self._parked and driver.current() is None
+
+    def trusting(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function that knows of the pending GPU, and may visit others by its own guards."""
+        if not self._watching:
+            return function(*args, **kwargs)
+        depth = self._trusted_calls
+        try:
+            self._trusted_calls = depth + 1
+            _report(self._stop_watching())
+            return function(*args, **kwargs)
+        finally:
+            self._trusted_calls = depth
+            if self.pending:
+                self._watch()
+
+    def as_setter(self, index: int, function: Callable[[], Any]) -> Any:
+        """Call a library's own setter with no hook in its way, and follow it if it succeeds."""
+        target, in_block = self.current(), self.in_block
+        if self.pending:  # A setter may return the earlier GPU, so its library has to know it.
+            driver.start(index)
+            self.refresh()
+        else:
+            self.settle()
+        try:
+            _report(self._stand_down())
+            result, target = function(), index
+            return result
+        finally:
+            self.go(target, in_block)
+
+    def _arrive(self, index: int, linger: bool, bind: bool = False) -> None:
+        held = self.wanted is not None and not self.pending
+        overtaken = self._stand_down() if self.wanted is not None else None
+        if roster.outdated:
+            roster.update(start=True)
+        if bind or roster.unhooked or not roster.own_gpus:
+            driver.bind(index)
+        for own in roster.own_gpus:
+            own.set(index)
+        if self.in_block and roster.leaving_contexts:
+            self.wanted = index
+            _hooks.hold(self._holder)
+        elif self._holder in _hooks.holders or not linger:
+            self._release(linger or held)
+        if overtaken:
+            warn(overtaken)
+
+    def _defer(self, index: int) -> None:
+        overtaken = self._stand_down()
+        _hooks.hold(self._holder)
+        self.told = self._tell(index)
+        self.wanted, self.pending = index, True
+        self._watch()
+        _report(overtaken)
+
+    def _tell(self, index: int) -> bool:
+        if roster.outdated:
+            roster.update(start=True)
+        for own in roster.own_gpus:
+            own.defer(index)
+        return bool(roster.own_gpus)
+
+    def _release(self, linger: bool) -> None:
+        if not any(self.guards.values()):
+            _hooks.release(self._holder, linger=linger)
+
+    def _stand_down(self) -> str | None:
+        """Leave the hooks nothing to do. Returns a warning if something got past them."""
+        if self.pending:
+            problem = self._stop_watching()
+        else:
+            problem = self._drift(driver.current()) if roster.unhooked else None
+        while self.cleanups:
+            self.cleanups.pop()()
+        self.wanted, self.pending, self.told = None, False, False
+        return problem
+
+    def _watch(self) -> None:
+        """Take the thread's context away, so that nothing can use it unnoticed.
+
+        After a block, the context stays, because even freeing memory needs one. But a library
+        without hooks would take it for the current GPU, and without it takes GPU 0.
+        """
+        if not self._trusted_calls and (self.in_block or roster.unhooked):
+            driver.pop_all(self._parked)
+            self._watching = self.in_block
+
+    def _stop_watching(self) -> str | None:
+        watching, self._watching = self._watching, False
+        found = driver.current() if watching or self._parked else None
+        if found is not None or driver.Fork.too_late:
+            self._parked.clear()
+        driver.push_all(self._parked)
+        if not watching or found is None or self.wanted is None or found == self.current():
+            return None
+        if roster.leaving_contexts and driver.has_context(self.wanted):
+            return None  # Such a library has started, on every GPU.
+        return (
+            f"something that devctx has no hook for used cuda:{found}, while the switch to "
+            f"cuda:{self.wanted} was still pending. If it was meant for cuda:{self.wanted}, open "
+            f"the block with devctx.device_guard('cuda:{self.wanted}', lazy=False)."
+        )
+
+    def _drift(self, found: int | None) -> str | None:
+        followers = [name for name in roster.unhooked if name not in roster.leaving_contexts]
+        if self.wanted is None or found in (None, self.wanted) or not followers:
+            return None
+        return (
+            f"{' or '.join(roster.leaving_contexts)} left cuda:{found} current in a block of "
+            f"cuda:{self.wanted}, and {' or '.join(followers)}, which devctx has no hooks for, may "
+            "have followed. Open a block around its calls, after those of the other."
+        )
 
 
-class _Thread(threading.local):
-    wanted: int | None = None
-    #: Whether a client has been told of `wanted`. Its own setters then keep the answer current.
-    told = False
-    claim: _Claim | None = None
-    cleanup: Undo | None = None
-    #: The frameworks' own guards that were entered through `guard_hooks`, innermost first.
-    guards: tuple[Any, ...] = ()
+def _report(problem: str | None) -> None:
+    if problem:
+        warn(problem)
 
 
-_thread = _Thread()
+def _thread_ended(holder: object, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+    """Hooks that stay are only a cost, so nothing depends on this being called."""
+    if not finalizing():
+        _hooks.release(holder)
 
 
-def attach(client: Client) -> None:
-    with _lock:
-        clients.append(client)
-        if claims and client.patches:
-            client.patches.install()
-    if not client.patches:
-        settle()
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.switch = Switch()
 
 
-def rocm_client() -> Client | None:
-    return next((client for client in clients if client.rocm), None)
-
-
-def current() -> int:
-    """The GPU that this thread's next allocation goes to."""
-    if _thread.wanted is not None and not _thread.told:
-        return _thread.wanted
-    for client in clients:
-        if (index := client.gpu()) is not None:
-            return index
-    return driver.current() or 0
-
-
-def current_without_clients() -> int:
-    """The GPU of a framework that has no notion of its own, and follows the driver."""
-    return current() if waiting() or rocm_client() else driver.current() or 0
-
-
-def with_contexts() -> list[int]:
-    """The GPUs that have a context."""
-    if rocm := rocm_client():
-        return [current()] if rocm.started() else []
-    return [i for i in range(driver.count() if driver.started() else 0) if driver.has_context(i)]
-
-
-def waiting() -> bool:
-    """Whether this thread has a pending switch."""
-    return _thread.wanted is not None
-
-
-def pending() -> int | None:
-    """The GPU that this thread is yet to switch to. If it has a context by now, switch."""
-    if _thread.wanted is None:
-        return None
-    index = current()
-    if not driver.has_context(index):
-        return index
-    activate(index)
-    return None
-
-
-def settle() -> None:
-    """Carry out this thread's pending switch, if there is one."""
-    if _thread.wanted is not None:
-        activate(current())
-
-
-def tell() -> None:
-    """Pass a pending switch on to a client that has started since."""
-    if _thread.wanted is not None and not _thread.told:
-        _defer(_thread.wanted)
-
-
-def activate(index: int) -> None:
-    """Make the GPU current now, creating its context if need be."""
-    if not rocm_client():
-        driver.bind(index)
-    _forget()
-    _set(index)
+local = _Local()
 
 
 def select(index: int) -> Undo:
-    """Make the GPU current, for real only if it has a context already."""
-    if index in driver.live and _thread.wanted is None:
-        return _way_back(_exchange(index))
-    undo = partial(_restore, current(), _thread.wanted is not None)
-    _restore(index, True)
-    return undo
-
-
-@cache
-def _way_back(index: int) -> Undo:
-    def undo() -> None:
-        if _thread.wanted is None and index in driver.live:
-            _set(index)
-        else:
-            _restore(index, False)
-
-    return undo
+    """Enter a block on a GPU."""
+    switch = local.switch
+    if roster.outdated and switch.wanted is None:
+        roster.update(start=True)
+    undo = partial(switch.go, switch.current(), switch.in_block)
+    try:
+        switch.go(index, True, True)
+        return undo
+    except BaseException:
+        undo()
+        raise
 
 
 def visit(index: int) -> Undo:
-    """Make the GPU current for real, for a moment. The hooks stay, and do nothing meanwhile."""
-    undo = partial(_restore, current(), _thread.wanted is not None, _thread.claim)
-    activate(index)
-    return undo
+    """Make a GPU current for real, for a moment. A context of the user's own comes back too."""
+    switch = local.switch
+    if roster.outdated and switch.wanted is None:
+        roster.update(start=True)
+    back, own = switch.way_back(), driver.users_context()
 
+    def undo() -> None:
+        back()
+        if own is not None:
+            driver.call("cuCtxSetCurrent", own)
 
-def visiting(index: int) -> AbstractContextManager[None]:
-    return undoing(visit(index))
-
-
-def _restore(index: int, was_pending: bool, claim: _Claim | None = None) -> None:
-    if index in driver.live or driver.has_context(index):
-        if _thread.wanted is not None:
-            _forget()
-        _set(index)
-    elif driver.forked:
-        _forget()
-    elif index == 0 and not was_pending and not rocm_client() and driver.current() is None:
-        _forget()  # with no context current, every runtime takes GPU 0 by itself
-        for client in clients:
-            client.defer(0)
-    elif all(client.patches for client in clients):
-        _defer(index)
-    else:
-        activate(index)  # the right device comes before the unused context
-
-
-def _first_switch(index: int) -> int:
-    global _exchange, _set
-    for client in clients:
-        if own := client.switchers():
-            _exchange, _set = own  # the others follow, through the driver
-            return _exchange(index)
-    earlier = driver.current() or 0
-    driver.bind(index)
-    return earlier
-
-
-# Both change to a GPU that has a context. They are a client's own, once one has started.
-_exchange: Callable[[int], int] = _first_switch
-_set: Callable[[int], object] = _first_switch
-
-
-def _defer(index: int) -> None:
-    _thread.wanted = None  # so that telling the clients sets off no hook
-    _thread.told = any([client.defer(index) for client in clients])  # noqa: C419
-    _thread.wanted = index
-    _thread.claim = _thread.claim or _Claim()
-
-
-def on_forget(undo: Undo) -> None:
-    """Have something that a hook left in this thread cleared when the switch is pending no more."""
-    _thread.cleanup = undo
-
-
-def _forget() -> None:
-    cleanup = _thread.cleanup
-    _thread.wanted = _thread.claim = _thread.cleanup = None
-    if cleanup:
-        cleanup()
-
-
-def settle_first(original: Callable[..., Any]) -> Callable[..., Any]:
-    """The hook for a function that uses the current GPU."""
-
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        settle()
-        return original(*args, **kwargs)
-
-    return hook
-
-
-def switch_first(original: Callable[[int], Any]) -> Callable[[int], Any]:
-    """The hook for a function that sets the current GPU, and so overrules a pending switch."""
-
-    def hook(device: int) -> Any:
-        if _thread.wanted is not None and device >= 0:
-            activate(device)
-        return original(device)
-
-    return hook
-
-
-def guard_hooks(cls: type, attribute: str) -> list[tuple[type, str, Wrap]]:
-    """The hooks for a framework's own guard, which keeps its GPU in ``attribute``.
-
-    Left to itself, it would go back to the GPU that is really current, and not the pending one.
-    """
-
-    def wrap_enter(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def hook(guard: Any) -> Any:
-            index = getattr(guard, attribute)
-            if (_thread.wanted is None and not _thread.guards) or index is None or index < 0:
-                return original(guard)
-            _thread.guards = (guard, visit(index), _thread.guards)
-            return guard
-
-        return hook
-
-    def wrap_exit(original: Callable[..., Any]) -> Callable[..., Any]:
-        def hook(guard: Any, *error: Any) -> Any:
-            if not _thread.guards or _thread.guards[0] is not guard:
-                return original(guard, *error)
-            _, undo, _thread.guards = _thread.guards
-            undo()
-            return False
-
-        return hook
-
-    return [(cls, "__enter__", wrap_enter), (cls, "__exit__", wrap_exit)]
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+    try:
+        switch.activate(index, linger=True)
+        return undo
+    except BaseException:
+        undo()
+        raise

@@ -1,0 +1,1 @@
+"""Devices, and the blocks that put a thread on one."""

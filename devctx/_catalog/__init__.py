@@ -1,0 +1,1 @@
+"""Which devices and libraries there are, and what a name stands for."""

@@ -1,0 +1,1 @@
+"""Calling and differentiating a function of one framework from another."""

@@ -1,0 +1,36 @@
+"""The public names, for type checkers, which cannot follow the loading in ``__init__``."""
+
+from ._blocks.device import Device as Device
+from ._blocks.device import Guard as Guard
+from ._blocks.device import current_device as current_device
+from ._blocks.device import device as device
+from ._blocks.device import device_guard as device_guard
+from ._blocks.device import devices as devices
+from ._blocks.device import set_device as set_device
+from ._catalog.registry import register as register
+from ._errors import CopyNeeded as CopyNeeded
+from ._errors import DevctxError as DevctxError
+from ._errors import DevctxWarning as DevctxWarning
+from ._errors import DeviceUnavailableError as DeviceUnavailableError
+from ._errors import ExchangeError as ExchangeError
+from ._errors import InvalidDeviceError as InvalidDeviceError
+from ._exchange import device_of as device_of
+from ._exchange import to as to
+from ._gradients.bridge import Bridge as Bridge
+from ._gradients.bridge import bridge as bridge
+from ._sharing import SharedMemoryPool as SharedMemoryPool
+from ._sharing import SharedStream as SharedStream
+from ._sharing import empty_cache as empty_cache
+from ._sharing import shared_memory_pool as shared_memory_pool
+from ._sharing import stream as stream
+from ._sharing import synchronize as synchronize
+from ._tools.ipython import load_ipython_extension as load_ipython_extension
+from ._tools.report import Report as Report
+from ._tools.report import info as info
+from .plugin import API_VERSION as API_VERSION
+from .plugin import Buffer as Buffer
+from .plugin import DeviceLike as DeviceLike
+from .plugin import Framework as Framework
+from .plugin import Location as Location
+from .plugin import Runtime as Runtime
+from .plugin import Stream as Stream

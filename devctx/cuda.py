@@ -1,0 +1,125 @@
+"""The interface for a library that uses CUDA. torch and CuPy are built on it too.
+
+Derive from `Library`, and list the library's functions in `Hook`s, each with the wrapper that fits:
+
+- `uses_gpu`, for one that works on the current GPU. When in doubt, take this.
+- `asks_gpu`, for one that only asks about the current GPU.
+- `sets_gpu`, for one that changes it, and `guard_hooks` for a context manager that does.
+- `visits_gpu`, for one that works on the GPU of its array or stream.
+- `knows_gpu`, for a library that can be told of a GPU without creating its context.
+
+The other functions here serve such a library's adapter. Only `settle`, `on_gpu`, `copy` and `read`
+can create a context.
+"""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+
+from .plugin import Hook, Undo, undoing
+from .runtimes.cuda import driver, streams
+from .runtimes.cuda.interface import Allocator, Hip, Library, OwnGpu
+from .runtimes.cuda.roster import roster
+from .runtimes.cuda.runtime import CUDA
+from .runtimes.cuda.streams import copy, order, read
+from .runtimes.cuda.switch import local
+from .runtimes.cuda.wrappers import (
+    asks_gpu,
+    guard_hooks,
+    knows_gpu,
+    pending_gpu,
+    sets_gpu,
+    settle,
+    uses_gpu,
+    visits_gpu,
+)
+
+__all__ = [
+    "Allocator",
+    "Hip",
+    "Hook",
+    "Library",
+    "OwnGpu",
+    "asks_gpu",
+    "cannot_run",
+    "copy",
+    "current_gpu",
+    "gpu_of_pointer",
+    "gpus_in_use",
+    "guard_hooks",
+    "has_context",
+    "holds_gpus",
+    "hooks",
+    "in_block",
+    "is_lasting",
+    "is_watched",
+    "knows_gpu",
+    "on_gpu",
+    "order",
+    "pending_gpu",
+    "read",
+    "sets_gpu",
+    "settle",
+    "uses_gpu",
+    "visits_gpu",
+    "when_settled",
+]
+
+#: All the libraries' hooks. One that imports a part of itself late can `add` that part's.
+hooks = roster.hooks
+
+
+def current_gpu() -> int:
+    """The GPU that this thread's next allocation goes to, whether or not it has a context."""
+    return CUDA.current()
+
+
+def on_gpu(index: int) -> AbstractContextManager[None]:
+    """A block in which a GPU is current for real. It creates that GPU's context, and no other."""
+    return undoing(CUDA.backend.visit(index))
+
+
+def has_context(index: int) -> bool:
+    """Whether a GPU has a context."""
+    return CUDA.is_initialized(index)
+
+
+def gpus_in_use() -> list[int]:
+    """The GPUs that have a context."""
+    return CUDA.in_use()
+
+
+def gpu_of_pointer(address: int) -> int:
+    """The GPU that holds the memory at an address."""
+    attribute = driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(driver.call("cuPointerGetAttribute", attribute, address))
+
+
+def in_block() -> bool:
+    """Whether this thread is in a GPU block."""
+    return local.switch.in_block
+
+
+def holds_gpus() -> bool:
+    """Whether blocks hold their GPU, because a library that `leaves_context` is imported."""
+    return bool(roster.leaving_contexts)
+
+
+def is_watched() -> bool:
+    """Whether this thread's GPU is pending or held, so that hooks have something to do."""
+    return local.switch.wanted is not None
+
+
+def when_settled(cleanup: Undo) -> None:
+    """Have what a hook left in this thread cleared away, once the switch is pending no more."""
+    local.switch.cleanups.add(cleanup)
+
+
+def is_lasting(handle: int) -> bool:
+    """Whether devctx made this stream. It then lives as long as the process."""
+    return handle in streams.lasting
+
+
+def cannot_run(library: str, toolkit: int | None) -> str | None:
+    """For `Library.lacks`: why the driver cannot run a build for this major version of CUDA."""
+    return CUDA.cannot_run(library, toolkit)

@@ -1,0 +1,23 @@
+"""cuda.core. All its work begins with a `Device`, which is the current GPU's unless it is named."""
+
+from __future__ import annotations
+
+from cuda.core import Device
+
+from .. import cuda
+from ..plugin import private
+
+
+class Adapter(cuda.Library):
+    api_version = 1
+    name, module = "cuda_core", "cuda.core"
+
+    def hooks(self) -> list[cuda.Hook] | None:
+        if not private("cuda.core:Device.__new__"):
+            return None
+        # A device that is named leaves the current GPU alone, which a negative index says.
+        unless_named = cuda.sets_gpu(lambda cls, device_id=None: None if device_id is None else -1)
+        return [
+            cuda.Hook(Device, "__new__", unless_named),
+            cuda.Hook(Device, "set_current", cuda.sets_gpu(lambda self, ctx=None: self.device_id)),
+        ]

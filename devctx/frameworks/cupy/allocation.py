@@ -1,0 +1,70 @@
+"""Catching CuPy's allocations, which are made deep inside compiled code.
+
+While a switch is pending, an allocator stands in front of the thread's own for one allocation. It
+is armed only as an array is being made, since a view allocates nothing and must not switch. It
+steps aside for anything that reads or sets the allocator.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+from cupy.cuda import memory
+
+from ... import cuda
+
+Function = Callable[..., Any]
+
+_get_local, _set_local = memory._get_thread_local_allocator, memory._set_thread_local_allocator
+_allocate = memory.alloc
+
+
+def hooks() -> list[cuda.Hook]:
+    accessors = (
+        "get_allocator set_allocator _get_thread_local_allocator _set_thread_local_allocator"
+    )
+    return [
+        cuda.Hook(cupy.ndarray, "__new__", _arm_first),
+        cuda.Hook(memory, "alloc", lambda original: lambda size: _on_the_right_gpu(size)),
+        cuda.Hook(memory, accessors, _disarm_first),
+    ]
+
+
+def _on_the_right_gpu(size: int) -> Any:
+    _disarm()
+    if not size and (index := cuda.pending_gpu()) is not None:  # No memory needs no context.
+        return memory.MemoryPointer(memory.UnownedMemory(0, 0, None, index), 0)
+    cuda.settle()
+    return _allocate(size)
+
+
+class _Armed:
+    def __init__(self) -> None:
+        self.earlier = _get_local()
+
+    __call__ = staticmethod(_on_the_right_gpu)
+
+
+def _disarm() -> None:
+    if isinstance(armed := _get_local(), _Armed):
+        _set_local(armed.earlier)
+
+
+def _arm_first(original: Function) -> Function:
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        if cuda.pending_gpu() is not None and not isinstance(_get_local(), _Armed):
+            cuda.when_settled(_disarm)
+            _set_local(_Armed())
+        return original(*args, **kwargs)
+
+    return hook
+
+
+def _disarm_first(original: Function) -> Function:
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        _disarm()
+        return original(*args, **kwargs)
+
+    return hook

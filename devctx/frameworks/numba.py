@@ -1,0 +1,96 @@
+"""Numba's CUDA target. It has no DLPack and no current stream: each array names its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numba.cuda
+import numpy
+from numba.cuda.cudadrv.devicearray import DeviceNDArrayBase
+
+from .. import cuda
+from ..plugin import Buffer, Framework, Location, Stream, dtype_name, private
+
+
+class Adapter(Framework, cuda.Library):
+    api_version = 1
+    name, module = "numba", "numba.cuda"
+    kinds = {"cuda": "cuda"}
+
+    def hooks(self) -> list[cuda.Hook] | None:
+        if not (devices := private("numba.cuda.cudadrv.devices")):
+            return None
+        return [
+            cuda.Hook(devices._Runtime, "ensure_context", cuda.uses_gpu),
+            cuda.Hook(devices._Runtime, "get_or_create_context", cuda.sets_gpu(_named_gpu)),
+            cuda.Hook(devices._DeviceList, "current", cuda.uses_gpu),
+            *cuda.guard_hooks(devices._DeviceContextManager, "id"),
+        ]
+
+    def owns(self, cls: type) -> bool:
+        # Mapped and managed arrays are NumPy's too.
+        return issubclass(cls, DeviceNDArrayBase) and not issubclass(cls, numpy.ndarray)
+
+    def locate(self, array: Any) -> Location:
+        address = array.__cuda_array_interface__["data"][0]
+        index = cuda.gpu_of_pointer(address) if address else array.gpu_data.context.device.id
+        return Location("cuda", int(index))
+
+    def native(self, where: Location) -> Any:
+        return numba.cuda.gpus[where.index]
+
+    def current(self) -> Location:
+        return Location("cuda", cuda.current_gpu())
+
+    def stream_of(self, array: Any, where: Location) -> Stream:
+        handle = array.__cuda_array_interface__["stream"] or 0
+        return Stream(where.index, 0 if handle == 1 else handle, array.stream)
+
+    def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        if not array.dtype.isnative:
+            raise self.lack_of(array.dtype.str)
+        address, device = array.__cuda_array_interface__["data"][0], (2, self.locate(array).index)
+        dtype = dtype_name(array.dtype)
+        return Buffer(address, array.shape, array.strides, dtype, owner=array, device=device)
+
+    def wrap(self, buffer: Buffer, where: Location) -> Any:
+        buffer.require()
+        layout = {"shape": buffer.shape, "strides": buffer.strides, "data": (buffer.pointer, False)}
+        interface = {**layout, "typestr": self._dtype(buffer).str, "version": 3}
+        with cuda.on_gpu(where.index):
+            return numba.cuda.from_cuda_array_interface(interface, owner=buffer.owner)
+
+    def copy(self, array: Any, where: Location) -> Any:
+        source = self.export(array, None)
+        if not source.c_ordered:  # Numba has no kernel of its own for other layouts.
+            return self.upload(self.download(array), where)
+        with cuda.on_gpu(where.index):
+            target = numba.cuda.device_array(array.shape, array.dtype)
+        from_, address = (
+            self.stream_of(array, self.locate(array)),
+            self.export(target, None).pointer,
+        )
+        cuda.copy(address, Stream(where.index, 0), source.pointer, from_, array.nbytes)
+        return target
+
+    def upload(self, buffer: Buffer, where: Location) -> Any:
+        with cuda.on_gpu(where.index):
+            return numba.cuda.to_device(buffer.copy_on_host().raw().view(self._dtype(buffer)))
+
+    def download(self, array: Any) -> Buffer:
+        buffer = self.export(array, None)
+        span, host = buffer.span, numpy.empty(len(buffer.span), "u1")
+        cuda.read(
+            host.ctypes.data, span.start, self.stream_of(array, self.locate(array)), len(span)
+        )
+        start = host.ctypes.data + buffer.pointer - span.start
+        return Buffer(start, buffer.shape, buffer.strides, buffer.dtype, owner=host).copy_on_host()
+
+    def _dtype(self, buffer: Buffer) -> Any:
+        if not hasattr(numpy, buffer.dtype):
+            raise self.lack_of(buffer.dtype)
+        return numpy.dtype(buffer.dtype)
+
+
+def _named_gpu(runtime: object, devnum: Any) -> int | None:
+    return None if devnum is None else int(devnum)

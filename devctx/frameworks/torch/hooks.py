@@ -1,0 +1,172 @@
+"""Deferral for torch.
+
+Once torch has started CUDA, it can hold a current GPU that has no context, and its own calls then
+get that right. So it is started and told as soon as the driver runs. The hooks cover the time
+before that, and the calls that do not look at torch's own variable.
+
+Every CUDA function of ``torch._C`` counts as a use of the block's GPU, unless it is known to be
+none. Operators and factories are seen by the block's function mode, which calls `call` here.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ... import cuda
+from ...cuda import Hook
+
+Function = Callable[..., Any]
+
+_MOVES = frozenset({torch.Tensor.cuda, torch.Tensor.to, torch.Tensor.pin_memory})
+
+_CUDA = re.compile(r"_(cuda|accelerator|nccl)_|_graph_pool_handle")
+_NO_USE = re.compile(
+    r"""(?x) _(get(?!Current\w+Handle|MemoryInfo)|is|has|can|reset|set|init|hooks_|version)
+    | tunableop | [sS]tats | Snapshot | [eE]mpty | [hH]istory | Metadata | observer
+    | Allocator(_enable|_is|_raw_delete|$) | release | Supported | endAllocate"""
+)
+_knows, _starts = cuda.knows_gpu(), cuda.knows_gpu(starts=True)
+
+
+def hooks() -> Iterator[Hook]:
+    c = torch._C
+    yield Hook(torch.cuda, "_lazy_init", _starts)
+    yield Hook(torch.cuda, "_lazy_call", _unless_for_all_gpus)
+    yield Hook(c, "_accelerator_getDeviceIndex _accelerator_getStream", _starts)
+    yield Hook(
+        c, "_cuda_getCurrentStream _cuda_getCurrentRawStream _cuda_getDefaultStream", _starts
+    )
+    for name in filter(_CUDA.match, list(vars(c))):
+        if re.search(r"(set|[eE]xchange)Device", name):
+            yield Hook(c, name, cuda.sets_gpu(lambda index: index))
+        elif name.endswith("_setStream"):
+            yield Hook(c, name, cuda.sets_gpu(_gpu_of_stream))
+        elif inspect.isroutine(getattr(c, name)) and name != "_cuda_init":
+            yield Hook(c, name, _knows if _NO_USE.search(name) else _uses_in_a_block)
+    for cls in (torch.cuda.device, torch.cuda._DeviceGuard, torch.accelerator.device_index):
+        yield from cuda.guard_hooks(cls, "idx")
+
+    # These reach a GPU from C++, past both the function mode and torch's lazy start.
+    yield Hook(c.ScriptFunction, "__call__", _starts)
+    yield Hook(c.ScriptMethod, "__call__", _starts)
+    yield Hook(torch.jit, "load", _starts)
+    yield Hook(torch.Event, "record wait", _starts)
+    yield Hook(torch.cuda.Stream, "__new__", _before_new_stream)
+    yield Hook(torch.cuda.CUDAGraph, "__new__", _uses_in_a_block)
+    yield Hook(torch.cuda.MemPool, "__init__", _uses_in_a_block)
+    yield Hook(torch, "Stream", _stream_class, needed=_cannot_be_told)
+    if torch.distributed.is_available():
+        from torch.distributed.device_mesh import DeviceMesh
+
+        # A mesh picks a GPU itself if torch has not started CUDA, and NCCL takes the current one.
+        yield Hook(DeviceMesh, "__init__", _if_it_names("cuda"))
+        yield Hook(torch.distributed, "init_process_group", _if_it_names("nccl"))
+
+    # These visit their own GPU, which must not be taken for work that got past the hooks.
+    for cls in (torch.Stream, torch.Event, c._CudaStreamBase, c._CudaEventBase, c._CUDAGraph):
+        names = {"query", "synchronize", "record", "wait", "elapsed_time", "replay"} & {*vars(cls)}
+        yield Hook(cls, " ".join(names), _knows)
+    yield Hook(c.StorageBase, "copy_ fill_ resize_ _write_file _set_from_file", _knows)
+
+
+def _gpu_of_stream(stream: Any = None, device_index: Any = None, **_: object) -> Any:
+    return stream.device_index if device_index is None else device_index
+
+
+def _uses_in_a_block(original: Function) -> Function:
+    """After a block, torch is as its own guard leaves it, and needs no more than that does."""
+    using, knowing = cuda.uses_gpu(original), _knows(original)
+    return lambda *args, **kwargs: (using if cuda.in_block() else knowing)(*args, **kwargs)
+
+
+def _unless_for_all_gpus(original: Function) -> Function:
+    """A call that torch queues would read the current GPU only when torch starts."""
+    starting = _starts(original)
+    return lambda call, **how: (original if how.get("seed_all") else starting)(call, **how)
+
+
+def _if_it_names(word: str) -> Callable[[Function], Function]:
+    def wrap(original: Function) -> Function:
+        using = _uses_in_a_block(original)
+
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            named = any(isinstance(x, str) and word in x for x in (*args, *kwargs.values()))
+            return (using if named else original)(*args, **kwargs)
+
+        return hook
+
+    return wrap
+
+
+def _before_new_stream(original: Function) -> Function:
+    def hook(cls: type, device: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if device is None and "stream_id" not in kwargs:  # It reads the GPU before torch starts.
+            cuda.settle()
+        return original(cls, device, *args, **kwargs)
+
+    return hook
+
+
+def _cannot_be_told() -> bool:
+    return not torch.cuda.is_initialized() or cuda.holds_gpus()
+
+
+def _stream_class(original: type) -> type:
+    """``torch.Stream`` never starts CUDA, and its constructor is C, so a look-alike does it."""
+    starting = _starts(original)
+
+    class Alike(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if cls is not stand_in:
+                return super().__call__(*args, **kwargs)
+            on_host = "cpu" in map(str, (*args[:1], kwargs.get("device")))
+            return (original if on_host else starting)(*args, **kwargs)
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return type.__subclasscheck__(original if cls is stand_in else cls, other)
+
+        def __instancecheck__(cls, other: object) -> bool:
+            return issubclass(type(other), cls)
+
+    stand_in = Alike("Stream", (original,), {"__module__": "torch"})
+    return stand_in
+
+
+@_knows
+def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a call that the function mode has seen, once any GPU that it names has its context."""
+    if (pending := cuda.pending_gpu()) is not None:
+        index = _gpu_named(func, args, kwargs)
+        if index is not None and (index < 0 or index == pending):
+            cuda.settle()
+        elif (
+            index is not None and not cuda.has_context(index) and index < torch.cuda.device_count()
+        ):
+            with cuda.on_gpu(index):
+                pass
+    return func(*args, **kwargs)
+
+
+def _gpu_named(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+    """The GPU that a call is about to allocate on, -1 for the current one, or None."""
+    if func is torch.Tensor.pin_memory or kwargs.get("pin_memory"):
+        return -1
+    given = kwargs.get("device", args[1] if func in _MOVES and len(args) > 1 else None)
+    if type(given) is int:
+        return given
+    for each in (given, *args, *kwargs.values()):
+        if isinstance(each, str) and re.fullmatch(r"cuda(:\d+)?", each):
+            each = torch.device(each)
+        if isinstance(each, torch.device) and each.type == "cuda":
+            return -1 if each.index is None else int(each.index)
+    if func is torch.Tensor.cuda:
+        return -1
+    # An extension's operator could do anything, and torch is yet to be told of the GPU.
+    namespace = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", "")
+    unknown = "::" in str(namespace) and not str(namespace).startswith(("aten:", "profiler:"))
+    return -1 if unknown and not torch.cuda.is_initialized() else None

@@ -1,0 +1,60 @@
+"""All that an adapter builds on. The built-in adapters use nothing else, but for `devctx.cuda`.
+
+Two parts are modules of their own, so that a program without gradients never loads them:
+`devctx.plugin.autodiff` and `devctx.plugin.trees`.
+"""
+
+from .._errors import (
+    CopyNeeded,
+    DevctxError,
+    DeviceUnavailableError,
+    ExchangeError,
+    InvalidDeviceError,
+    shorten,
+    warn,
+)
+from .buffer import DTYPES, HOST, PLAIN_DTYPES, Buffer, dtype_name
+from .capabilities import CAPSULE, Shortcut
+from .framework import Framework
+from .hooks import Hook, Hooks
+from .library import API_VERSION, Build, Library, Listing, installed_version, private
+from .locations import ANY, CPU, DeviceLike, Location, Stream
+from .runtime import Runtime
+from .undo import Resume, Step, Undo, entered, undoing
+
+__all__ = [
+    "ANY",
+    "API_VERSION",
+    "CAPSULE",
+    "CPU",
+    "DTYPES",
+    "HOST",
+    "PLAIN_DTYPES",
+    "Buffer",
+    "Build",
+    "CopyNeeded",
+    "DevctxError",
+    "DeviceLike",
+    "DeviceUnavailableError",
+    "ExchangeError",
+    "Framework",
+    "Hook",
+    "Hooks",
+    "InvalidDeviceError",
+    "Library",
+    "Listing",
+    "Location",
+    "Resume",
+    "Runtime",
+    "Shortcut",
+    "Step",
+    "Stream",
+    "Undo",
+    "dtype_name",
+    "entered",
+    "installed_version",
+    "private",
+    "shorten",
+    "undoing",
+    "warn",
+]

@@ -1,0 +1,79 @@
+"""What devctx knows of any library, whether or not it has arrays."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from functools import reduce
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from .locations import Location, Stream
+
+#: The version of the plug-in interface.
+API_VERSION = 1
+
+
+class Library:
+    """The base of `devctx.Framework` and `devctx.cuda.Library`."""
+
+    #: The `API_VERSION` that the plug-in was written for, as a literal.
+    api_version: int
+    #: The name that users call it by, and the module whose import brings it in.
+    name: str
+    module: str
+    #: The kinds on which it uses the runtime's current device, so that guarding it selects one.
+    follows: tuple[str, ...] = ()
+
+    def lacks(self, kind: str) -> str | None:
+        """Why this build cannot use a kind of device, as a clause, or None if it can."""
+        return None
+
+    def stream(self, where: Location) -> Stream | None:
+        """This thread's current stream on a GPU. None stands for the legacy default stream."""
+        return None
+
+
+class Build(NamedTuple):
+    """What an installed framework was built for, found without importing it."""
+
+    version: str
+    #: Each kind of device that it can use, with the major version of the toolkit if that is known.
+    kinds: Mapping[str, int | None]
+
+
+class Listing(NamedTuple):
+    """A library that devctx has heard of, and that may not have been imported."""
+
+    name: str
+    module: str
+    #: Makes the adapter. It is called only once the module has been imported.
+    load: Callable[[], Library]
+    has_arrays: bool = True
+    build: Callable[[], Build | None] | None = None
+    #: Whether a plug-in of the same name or module takes its place.
+    replaceable: bool = False
+
+
+def installed_version(distribution: str) -> str | None:
+    """The version of a distribution, or None if it is not installed."""
+    from importlib import metadata
+
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def private(path: str) -> Any:
+    """A library's private ``module:name.name``, or None, and then the public route is taken.
+
+    ``DEVCTX_PUBLIC_ONLY=1`` turns all of them off, in case one misbehaves in a new release.
+    """
+    module, _, attributes = path.partition(":")
+    if os.environ.get("DEVCTX_PUBLIC_ONLY") == "1":
+        return None
+    try:
+        return reduce(getattr, filter(None, attributes.split(".")), import_module(module))
+    except (ImportError, AttributeError):
+        return None

@@ -1,0 +1,170 @@
+"""The ways to wrap a library's function, by what it does with the current GPU.
+
+Each takes the original function and returns its stand-in, or makes something that does. While
+the thread's switch is neither pending nor held, a stand-in only calls the original.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ...plugin import Hook, undoing
+from . import driver
+from .roster import roster
+from .switch import local, visit
+
+Function = Callable[..., Any]
+Wrap = Callable[[Function], Function]
+
+
+def settle() -> None:
+    """Carry out this thread's pending switch, if it has one. That creates the GPU's context."""
+    local.switch.settle()
+
+
+def pending_gpu() -> int | None:
+    """The GPU that this thread is yet to switch to, or None once the right one is current."""
+    switch = local.switch
+    if switch.pending and not driver.has_context(index := switch.current()):
+        return index
+    switch.settle()
+    return None
+
+
+def uses_gpu(original: Function) -> Function:
+    """For a function that works on the current GPU. The switch is carried out first."""
+
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        local.switch.settle()
+        return original(*args, **kwargs)
+
+    return hook
+
+
+def asks_gpu(answer: Callable[[int], object]) -> Wrap:
+    """For a function that only asks. ``answer(index)`` stands in while that GPU has no context."""
+
+    def wrap(original: Function) -> Function:
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            index = pending_gpu()
+            return original(*args, **kwargs) if index is None else answer(index)
+
+        return hook
+
+    return wrap
+
+
+def sets_gpu(gpu_of: Function) -> Wrap:
+    """For a function that changes the current GPU, and so overrules a pending switch.
+
+    ``gpu_of`` takes the same arguments. It gives the new GPU, or None for a use of the current one.
+    """
+
+    def wrap(original: Function) -> Function:
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            switch = local.switch
+            index = _gpu(gpu_of, args, kwargs) if switch.wanted is not None else None
+            if index is None:
+                switch.settle()
+            elif index >= 0:
+                return switch.as_setter(index, lambda: original(*args, **kwargs))
+            return original(*args, **kwargs)
+
+        return hook
+
+    return wrap
+
+
+def visits_gpu(gpu_of: Function) -> Wrap:
+    """For a function that works on an array's or a stream's own GPU. The switch stays pending.
+
+    ``gpu_of`` takes the same arguments. It gives that GPU, or None for the current one.
+    """
+
+    def wrap(original: Function) -> Function:
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            switch = local.switch
+            index = _gpu(gpu_of, args, kwargs) if switch.pending else None
+            if index is None:
+                switch.settle()
+            elif index >= 0:
+                with undoing(visit(index)):
+                    return original(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        return hook
+
+    return wrap
+
+
+def _gpu(gpu_of: Function, args: Any, kwargs: Any) -> int | None:
+    """A negative number if the arguments name no GPU. The library then has its own say."""
+    try:
+        index = gpu_of(*args, **kwargs)
+        return index if index is None or index < driver.count() else -1
+    except (TypeError, ValueError, AttributeError):
+        return -1
+
+
+def knows_gpu(*, starts: bool = False) -> Wrap:
+    """For a function of a library with an `OwnGpu`, which needs only to know the pending GPU.
+
+    With ``starts``, the function would start CUDA, and so must not run before the library knows.
+    """
+
+    def wrap(original: Function) -> Function:
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            switch = local.switch
+            if not switch.pending:
+                switch.settle()
+            elif starts and switch.has_no_context():
+                switch.settle()  # With none current, a runtime's first call makes one on GPU 0.
+            elif not switch.told and driver.started():
+                switch.refresh()
+            elif roster.leaving_contexts:
+                pending_gpu()
+            return switch.trusting(original, *args, **kwargs)
+
+        return hook
+
+    return wrap
+
+
+def guard_hooks(cls: type, attribute: str) -> list[Hook]:
+    """The hooks for a library's own guard, which keeps its GPU in ``attribute``.
+
+    Left to itself, it would go back to the GPU that is really current, and not the pending one.
+    """
+
+    def names_a_gpu(guard: Any) -> bool:
+        index = _gpu(getattr, (guard, attribute), {})
+        return index is not None and index >= 0
+
+    def wrap_enter(original: Function) -> Function:
+        def hook(guard: Any) -> Any:
+            switch = local.switch
+            if (switch.wanted is None and not switch.guards.get(cls)) or not names_a_gpu(guard):
+                return original(guard)
+            open_guards = switch.guards.setdefault(cls, [])
+            open_guards.append(switch.way_back())
+            try:
+                switch.activate(getattr(guard, attribute), linger=True)
+                return guard
+            except BaseException:
+                open_guards.pop()()
+                raise
+
+        return hook
+
+    def wrap_exit(original: Function) -> Function:
+        def hook(guard: Any, *error: Any) -> Any:
+            open_guards = local.switch.guards.get(cls)
+            if not (open_guards and names_a_gpu(guard)):
+                return original(guard, *error)
+            open_guards.pop()()
+            return False
+
+        return hook
+
+    return [Hook(cls, "__enter__", wrap_enter), Hook(cls, "__exit__", wrap_exit)]

@@ -1,0 +1,103 @@
+"""Conformance suites for plug-ins, and `assert_no_new_contexts` for any test.
+
+They raise `AssertionError`, and need no particular test runner. The suites initialise the
+devices that they check, so run them in a fresh process to have deferral checked too.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .._blocks.device import device, devices
+from .._catalog import availability
+from .._catalog.registry import registry
+from .._exchange.convert import device_of
+from ..plugin import DeviceLike
+from .contexts import assert_no_new_contexts, expect
+from .frameworks import FrameworkSuite
+from .gpus import LibrarySuite, StreamOrderSuite
+from .runtimes import RuntimeSuite
+
+__all__ = ["assert_no_new_contexts", "check_cuda_library", "check_framework", "check_runtime"]
+
+
+def _run(name: str, *suites: object) -> list[str]:
+    """Every ``check_`` method, in the order written. Returns their names."""
+    passed, failures = [], []
+    for suite in suites:
+        for check in [each for each in vars(type(suite)) if each.startswith("check_")]:
+            try:
+                getattr(suite, check)()
+                passed.append(check)
+            except Exception as error:
+                failures.append(f"{check}: {type(error).__name__}: {error}")
+    expect(not failures, "\n  ".join([f"{name} does not conform:", *failures]))
+    return passed
+
+
+def check_runtime(kind: str) -> list[str]:
+    """Check a registered runtime. It creates a context on each of its devices.
+
+    Args:
+        kind: The runtime's kind of device.
+
+    Returns:
+        The names of the checks that passed.
+
+    Example:
+        >>> "check_names" in devctx.testing.check_runtime("cpu")
+        True
+    """
+    return _run(f"the runtime {kind!r}", RuntimeSuite(availability.runtime_of(device(kind).kind)))
+
+
+def check_framework(
+    framework: str | ModuleType, make: Callable[[], Any] | None = None
+) -> list[str]:
+    """Check a registered framework against NumPy. It creates a context on each of its devices.
+
+    On NVIDIA's GPUs, stream order is checked too, and with ``make`` all of `check_cuda_library`.
+
+    Args:
+        framework: Its name or module.
+        make: Returns a new array on the framework's default device, to check placement with.
+
+    Returns:
+        The names of the checks that passed.
+
+    Example:
+        >>> import numpy
+        >>> len(devctx.testing.check_framework("numpy", lambda: numpy.zeros(2)))
+        9
+    """
+    adapter = registry.framework(framework)
+    suites: list[object] = [FrameworkSuite(adapter, make)]
+    if availability.can_use(adapter, "cuda") and devices("cuda"):
+        suites.append(StreamOrderSuite(adapter))
+        if make and "cuda" in adapter.follows:
+            suites.insert(0, LibrarySuite(adapter, lambda: device_of(make())))
+    return _run(f"the framework {adapter.name!r}", *suites)
+
+
+def check_cuda_library(library: str | ModuleType, use: Callable[[], DeviceLike]) -> list[str]:
+    """Check that a registered library follows GPU blocks. It creates a context on each GPU.
+
+    Args:
+        library: Its name or module.
+        use: Does some work with the library, and returns the GPU that it was done on.
+
+    Returns:
+        The names of the checks that passed.
+
+    Example:
+        >>> from cuda.core import Device
+        >>> len(devctx.testing.check_cuda_library("cuda_core", lambda: Device().device_id))
+        5
+    """
+    name = registry.name_of(library, has_arrays=False)
+    importlib.import_module(registry.listings[name].module)
+    (adapter,) = [each for each in registry.watch() if each.name == name]
+    return _run(f"the library {name!r}", LibrarySuite(adapter, use))

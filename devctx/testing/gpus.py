@@ -1,0 +1,123 @@
+"""The conformance suites for a library on NVIDIA's GPUs: placement, deferral and stream order."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from .. import cuda
+from .._blocks.device import device, devices
+from .._exchange.convert import to
+from .._sharing import stream
+from ..plugin import Buffer, DeviceLike, Framework, Library, Location, Stream, undoing
+from ..runtimes.cuda import driver, streams
+from ..runtimes.cuda.interface import overrides
+from ..runtimes.cuda.roster import roster
+from ..runtimes.cuda.runtime import CUDA
+from .contexts import assert_no_new_contexts, expect
+
+_SIZE = 4096
+_PAUSE_US = 50_000
+
+
+class LibrarySuite:
+    """The GPUs are taken from the last to the first, so that each is fresh when its turn comes."""
+
+    def __init__(self, library: Library, use: Callable[[], DeviceLike]) -> None:
+        self.library, self.use = library, use
+        self.gpus = [each.index or 0 for each in reversed(devices("cuda"))]
+        expect(self.gpus, "there is no GPU to check it on")
+        roster.update(start=False)
+        self.defers = not (roster.unhooked or roster.broken)
+
+    def expect_use_on(self, gpu: int, when: str, guarded: bool = True) -> None:
+        found = device(self.use())
+        on_host = not guarded and found.kind == "cpu"  # Outside a block, that may be its default.
+        expect(
+            on_host or found is device(gpu),
+            f"its first use {when} was on {found}, and not on cuda:{gpu}",
+        )
+
+    def check_its_hooks_fit(self) -> None:
+        reason = roster.broken.get(self.library.name)
+        expect(reason is None, f"its hooks cannot be installed: {reason}")
+
+    def check_an_empty_block_creates_no_context(self) -> None:
+        with assert_no_new_contexts():
+            for gpu in self.gpus if self.defers else ():
+                with device(gpu):
+                    pass
+
+    def check_its_first_use_is_on_the_blocks_gpu(self) -> None:
+        for gpu in self.gpus[:-1] or self.gpus:
+            with assert_no_new_contexts(*self.may_start(gpu)), device(gpu):
+                self.expect_use_on(gpu, "in a block")
+
+    def check_it_comes_back_from_a_block(self) -> None:
+        last, first = self.gpus[0], self.gpus[-1]
+        if self.library.name not in roster.unhooked:  # Without hooks, that is beyond devctx.
+            self.expect_use_on(cuda.current_gpu(), "after a block", guarded=False)
+        with device(first):
+            with device(last):
+                self.expect_use_on(last, "in an inner block")
+            self.expect_use_on(first, "after an inner block")
+
+    def check_it_joins_a_shared_stream(self) -> None:
+        where = Location("cuda", self.gpus[0])
+        if overrides(self.library, "use_stream"):
+            with device(where.index):
+                before = self.library.stream(where)
+                with stream() as shared:
+                    inside = self.library.stream(where)
+                after = self.library.stream(where)
+            expect(inside and inside.handle == shared.handle, f"its stream is {inside} in a block")
+            expect(before and after and before[:2] == after[:2], f"its stream is left as {after}")
+
+    def may_start(self, gpu: int) -> list[int]:
+        return self.gpus if roster.leaving_contexts or roster.broken else [gpu]
+
+
+class StreamOrderSuite:
+    """Each check queues a write behind a pause, and hands the memory over at once."""
+
+    def __init__(self, framework: Framework) -> None:
+        import numpy
+
+        self.framework, self.where = framework, Location("cuda", devices("cuda")[-1].index or 0)
+        self.zeros = numpy.zeros(_SIZE, "u1")
+
+    @contextmanager
+    def array_and_other_stream(self) -> Iterator[tuple[Any, Stream]]:
+        """Zeros in the framework, which is on a stream of its own if it can be."""
+        own = stream() if overrides(self.framework, "use_stream") else nullcontext()
+        with device(self.where.index), own:
+            array = to(self.zeros, self.framework.name, device=self.where.index)
+            driver.synchronize(self.where.index)
+            other, give_back = streams.take(self.where.index)
+            with undoing(give_back):
+                yield array, other
+
+    def write_late(self, address: int, on: Stream) -> None:
+        pause = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
+        with cuda.on_gpu(self.where.index):
+            driver.call("cuLaunchHostFunc", on.handle, driver.api().CUhostFn(pause), _PAUSE_US)
+            driver.call("cuMemsetD8Async", address, 7, _SIZE, on.handle)
+
+    def check_it_waits_for_a_producer(self) -> None:
+        with self.array_and_other_stream() as (array, other):
+            own = self.framework.export(array, None)
+            producer = Buffer(own.pointer, own.shape, None, own.dtype, owner=own, device=own.device)
+            producer.make_ready = lambda handle: cuda.order(other, Stream(other.gpu, handle or 0))
+            self.write_late(own.pointer, other)
+            seen = to(to(producer, self.framework.name), "numpy")
+        expect((seen == 7).all(), "it read an array before the producer's stream had written it")
+
+    def check_a_consumer_waits_for_it(self) -> None:
+        with self.array_and_other_stream() as (array, other):
+            own = self.framework.stream(self.where) or Stream(other.gpu, 0)
+            self.write_late(self.framework.export(array, None).pointer, own)
+            lent, seen = CUDA.lend(self.framework, array, other), self.zeros.copy()
+            cuda.read(seen.ctypes.data, lent.pointer, other, _SIZE)
+        expect((seen == 7).all(), "a consumer read its array before its stream had written it")
