@@ -1,0 +1,94 @@
+/* Contexts, and each thread's stack of them. */
+#include "internal.h"
+#include <execinfo.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { TRACE_FRAMES = 12 };
+
+Context *active_contexts;
+static Context primaries[MAX_DEVICES];
+
+void init_contexts(void) {
+    for (int device = 0; device < MAX_DEVICES; device++)
+        primaries[device].device = device;
+}
+
+static void trace_creation(int device) {
+    void *frames[TRACE_FRAMES];
+    fprintf(stderr, "simcuda: context created on device %d by\n", device);
+    backtrace_symbols_fd(frames, backtrace(frames, TRACE_FRAMES), STDERR_FILENO);
+}
+
+/* This is the step that takes time and memory on a real GPU. */
+static int activate(Context *context) {
+    LOCKED;
+    if (context->active)
+        return CUDA_SUCCESS;
+    if (getenv("SIMCUDA_TRACE"))
+        trace_creation(context->device);
+    context->active = true;
+    context->legacy.context = context;
+    context->next = active_contexts;
+    active_contexts = context;
+    return CUDA_SUCCESS;
+}
+
+CUcontext sim_primary(int device) {
+    return &primaries[device];
+}
+
+bool sim_primary_is_active(int device) {
+    return primaries[device].active;
+}
+
+int sim_primary_retain(int device) {
+    TRY(sim_check_device(device));
+    return activate(&primaries[device]);
+}
+
+int sim_context_device(CUcontext context) {
+    return context->device;
+}
+
+/* ---- The calling thread's stack ---- */
+
+enum { MAX_PUSHED = 64 };
+
+static __thread Context *current;
+static __thread Context *pushed[MAX_PUSHED]; /* Each push saves the current context here. */
+static __thread int depth;
+
+CUcontext sim_current(void) {
+    return current;
+}
+
+int sim_current_device(void) {
+    return sim_current()->device;
+}
+
+int sim_check_current(void) {
+    TRY(sim_check_started());
+    return current ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+int sim_set_current(CUcontext context) {
+    if (context)
+        TRY(activate(context));
+    current = context;
+    return CUDA_SUCCESS;
+}
+
+int sim_push_current(CUcontext context) {
+    pushed[depth++] = current;
+    return sim_set_current(context);
+}
+
+int sim_pop_current(CUcontext *popped) {
+    if (!current)
+        return CUDA_ERROR_INVALID_CONTEXT;
+    if (popped)
+        *popped = current;
+    return sim_set_current(depth ? pushed[--depth] : NULL);
+}

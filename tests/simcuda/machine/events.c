@@ -1,0 +1,67 @@
+/* Events, each of which marks a point in a stream or in a capture. */
+#include "internal.h"
+#include <stdlib.h>
+
+int sim_event_create(CUevent *created) {
+    Event *event = malloc(sizeof *event);
+    *event = (Event){.context = sim_current()};
+    *created = event;
+    return CUDA_SUCCESS;
+}
+
+int sim_event_destroy(CUevent event) {
+    free(event);
+    return CUDA_SUCCESS;
+}
+
+int sim_event_record(CUevent event, CUstream handle) {
+    LOCKED;
+    Stream *stream = resolve(handle);
+    if (stream->context != event->context)
+        return CUDA_ERROR_INVALID_HANDLE;
+    TRY(check_stream_usable(stream));
+    if (!stream->capture)
+        TRY(enqueue(stream, (Operation){.kind = OP_MARKER}));
+    event->position = end_of(stream);
+    event->capture = stream->capture;
+    event->progress = stream->progress;
+    return CUDA_SUCCESS;
+}
+
+/* The stream and the event may belong to different contexts. */
+int sim_event_wait(CUstream handle, CUevent event) {
+    LOCKED;
+    Stream *stream = resolve(handle);
+    if (!event->position.stream)
+        return CUDA_SUCCESS;
+    if (event->capture)
+        return join_capture(stream, event->capture, &event->progress);
+    if (stream->capture)
+        return invalidate(stream->capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
+    return enqueue(stream, (Operation){.kind = OP_WAIT, .wait = event->position});
+}
+
+/* A captured event stands for no work that is going to run, so the host cannot ask about it. */
+static int check_not_captured(Event *event) {
+    if (!event->capture)
+        return CUDA_SUCCESS;
+    if (event->capture->ended)
+        return CUDA_ERROR_INVALID_VALUE;
+    return invalidate(event->capture, CUDA_ERROR_CAPTURED_EVENT);
+}
+
+int sim_event_query(CUevent event) {
+    LOCKED;
+    TRY(check_not_captured(event));
+    Stream *stream = event->position.stream;
+    return stream && stream->done < event->position.count ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+}
+
+int sim_event_sync(CUevent event) {
+    LOCKED;
+    count_host_sync();
+    TRY(check_not_captured(event));
+    if (event->position.stream)
+        run_until(event->position);
+    return CUDA_SUCCESS;
+}
