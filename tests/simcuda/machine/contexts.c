@@ -54,14 +54,15 @@ int sim_context_device(CUcontext context) {
 
 /* ---- The calling thread's stack ---- */
 
-enum { MAX_PUSHED = 64 };
+typedef struct Entry {
+    struct Entry *below;
+    Context *context;
+} Entry;
 
-static __thread Context *current;
-static __thread Context *pushed[MAX_PUSHED]; /* Each push saves the current context here. */
-static __thread int depth;
+static __thread Entry *top;
 
 CUcontext sim_current(void) {
-    return current;
+    return top ? top->context : NULL;
 }
 
 int sim_current_device(void) {
@@ -70,25 +71,37 @@ int sim_current_device(void) {
 
 int sim_check_current(void) {
     TRY(sim_check_started());
-    return current ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
-}
-
-int sim_set_current(CUcontext context) {
-    if (context)
-        TRY(activate(context));
-    current = context;
-    return CUDA_SUCCESS;
+    return top ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
 }
 
 int sim_push_current(CUcontext context) {
-    pushed[depth++] = current;
-    return sim_set_current(context);
+    if (!context)
+        return CUDA_ERROR_INVALID_VALUE;
+    TRY(activate(context));
+    Entry *entry = malloc(sizeof *entry);
+    *entry = (Entry){.below = top, .context = context};
+    top = entry;
+    return CUDA_SUCCESS;
 }
 
 int sim_pop_current(CUcontext *popped) {
-    if (!current)
+    Entry *entry = top;
+    if (!entry)
         return CUDA_ERROR_INVALID_CONTEXT;
     if (popped)
-        *popped = current;
-    return sim_set_current(depth ? pushed[--depth] : NULL);
+        *popped = entry->context;
+    top = entry->below;
+    free(entry);
+    return CUDA_SUCCESS;
+}
+
+/* A context replaces the top of the stack. NULL pops the stack, unless it is empty. */
+int sim_set_current(CUcontext context) {
+    if (!context)
+        return top ? sim_pop_current(NULL) : CUDA_SUCCESS;
+    if (!top)
+        return sim_push_current(context);
+    TRY(activate(context));
+    top->context = context;
+    return CUDA_SUCCESS;
 }
