@@ -116,3 +116,85 @@ def test_the_stack_is_deep_and_belongs_to_one_thread():
         ok(cu.cuCtxPushCurrent(context))
     assert in_another_thread(current) == 0
     assert [int(ok(cu.cuCtxPopCurrent())) for _ in contexts] == contexts[::-1]
+
+
+# Contexts that are not primary
+
+
+def new_context(gpu):
+    ok(cu.cuInit(0))
+    return ok(cu.cuCtxCreate(None, 0, gpu))
+
+
+def test_a_created_context_is_pushed_and_is_not_primary():
+    below = use(0)
+    context = new_context(1)
+    assert current() == int(context)
+    assert int(ok(cu.cuCtxGetDevice())) == 1
+    assert driver.contexts() == [0]
+    ok(cu.cuCtxDestroy(context))
+    assert current() == int(below)
+    assert status(cu.cuCtxDestroy(below)) == Result.CUDA_ERROR_INVALID_CONTEXT
+
+
+@pytest.mark.parametrize(
+    ("version", "arguments"), [(3020, [0]), (11040, [None, 0, 0]), (12050, [None, 0])]
+)
+def test_each_version_of_creating_a_context_is_found(version, arguments):
+    ok(cu.cuInit(0))
+    _, function, _ = cu.cuGetProcAddress(b"cuCtxCreate", version, 0)
+    create = ctypes.cast(function, ctypes.CFUNCTYPE(ctypes.c_int))
+    assert create(ctypes.byref(ctypes.c_void_p()), *arguments, 3) == 0
+    assert int(ok(cu.cuCtxGetDevice())) == 3
+
+
+def test_streams_and_events_belong_to_a_context():
+    first = use(0)
+    stream, event, byte = new_stream(), new_event(), new_byte()
+    second = new_context(0)
+    other = new_stream()
+    assert int(ok(cu.cuStreamGetCtx(stream))) == int(first)
+    for handle in (other, 0, cu.CU_STREAM_PER_THREAD):
+        assert int(ok(cu.cuStreamGetCtx(handle))) == int(second)
+        assert status(cu.cuEventRecord(event, handle)) == Result.CUDA_ERROR_INVALID_HANDLE
+
+    ok(cu.cuMemsetD8Async(byte, 7, 1, stream))
+    ok(cu.cuEventRecord(event, stream))
+    ok(cu.cuCtxSynchronize())
+    assert read(byte) == 0
+    ok(cu.cuStreamWaitEvent(other, event, 0))
+    ok(cu.cuStreamSynchronize(other))
+    assert read(byte) == 7
+
+
+def test_the_runtime_uses_the_current_context_until_a_device_is_set():
+    context = new_context(1)
+    stream, device = ctypes.c_void_p(), ctypes.c_int()
+    assert runtime("cudaStreamCreate", ctypes.byref(stream)) == 0
+    assert runtime("cudaGetDevice", ctypes.byref(device)) == 0
+    assert int(ok(cu.cuStreamGetCtx(stream.value))) == int(context)
+    assert (device.value, driver.contexts()) == (1, [])
+
+    assert runtime("cudaSetDevice", 1) == 0
+    assert driver.contexts() == [1]
+    assert int(ok(cu.cuCtxPopCurrent())) == int(primary(1))
+    assert current() == 0
+
+
+def test_destroying_a_context_frees_its_memory_but_not_a_pools():
+    context = new_context(1)
+    own, pooled = new_byte(), ok(cu.cuMemAllocAsync(1, 0))
+    owner = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
+    assert int(ok(cu.cuPointerGetAttribute(owner, own))) == int(context)
+    ok(cu.cuCtxDestroy(context))
+    assert [driver.gpu_of(int(own)), driver.gpu_of(int(pooled))] == [None, 1]
+
+
+def test_a_context_destroyed_by_another_thread_stays_current():
+    context = new_context(0)
+    ok(in_another_thread(lambda: cu.cuCtxDestroy(context)))
+    assert current() == int(context)
+    assert status(cu.cuMemAlloc(1)) == Result.CUDA_ERROR_CONTEXT_IS_DESTROYED
+    assert runtime("cudaDeviceSynchronize") == Result.CUDA_ERROR_CONTEXT_IS_DESTROYED
+    ok(cu.cuCtxPopCurrent())
+    assert status(cu.cuCtxPushCurrent(context)) == Result.CUDA_ERROR_INVALID_CONTEXT

@@ -24,6 +24,8 @@ static void trace_creation(int device) {
 /* This is the step that takes time and memory on a real GPU. */
 static int activate(Context *context) {
     LOCKED;
+    if (context->destroyed)
+        return CUDA_ERROR_INVALID_CONTEXT;
     if (context->active)
         return CUDA_SUCCESS;
     if (getenv("SIMCUDA_TRACE"))
@@ -46,6 +48,41 @@ bool sim_primary_is_active(int device) {
 int sim_primary_retain(int device) {
     TRY(sim_check_device(device));
     return activate(&primaries[device]);
+}
+
+/* The new context is not a primary one, and is pushed on the calling thread's stack. */
+int sim_context_create(CUcontext *created, int device) {
+    TRY(sim_check_device(device));
+    Context *context = malloc(sizeof *context);
+    *context = (Context){.device = device};
+    int status = sim_push_current(context);
+    if (status)
+        free(context);
+    else
+        *created = context;
+    return status;
+}
+
+static void deactivate(Context *context) {
+    Context **link = &active_contexts;
+    while (*link != context)
+        link = &(*link)->next;
+    *link = context->next;
+    context->active = false;
+}
+
+/* The context leaves the top of this thread's stack, but stays current in any other thread. */
+int sim_context_destroy(CUcontext context) {
+    LOCKED;
+    if (!context)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (context->destroyed || context == sim_primary(context->device))
+        return CUDA_ERROR_INVALID_CONTEXT;
+    drain(context);
+    free_memory_of(context);
+    deactivate(context);
+    context->destroyed = true;
+    return context == sim_current() ? sim_pop_current(NULL) : CUDA_SUCCESS;
 }
 
 int sim_context_device(CUcontext context) {
@@ -71,7 +108,9 @@ int sim_current_device(void) {
 
 int sim_check_current(void) {
     TRY(sim_check_started());
-    return top ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+    if (!top)
+        return CUDA_ERROR_INVALID_CONTEXT;
+    return top->context->destroyed ? CUDA_ERROR_CONTEXT_IS_DESTROYED : CUDA_SUCCESS;
 }
 
 int sim_push_current(CUcontext context) {

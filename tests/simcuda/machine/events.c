@@ -2,6 +2,11 @@
 #include "internal.h"
 #include <stdlib.h>
 
+static void require_context_alive(const Event *event) {
+    if (event->context->destroyed)
+        undefined_behaviour("an event was used after its context was destroyed");
+}
+
 int sim_event_create(CUevent *created) {
     Event *event = malloc(sizeof *event);
     *event = (Event){.context = sim_current()};
@@ -10,12 +15,14 @@ int sim_event_create(CUevent *created) {
 }
 
 int sim_event_destroy(CUevent event) {
+    require_context_alive(event);
     free(event);
     return CUDA_SUCCESS;
 }
 
 int sim_event_record(CUevent event, CUstream handle) {
     LOCKED;
+    require_context_alive(event);
     Stream *stream = resolve(handle);
     if (stream->context != event->context)
         return CUDA_ERROR_INVALID_HANDLE;
@@ -31,6 +38,7 @@ int sim_event_record(CUevent event, CUstream handle) {
 /* The stream and the event may belong to different contexts. */
 int sim_event_wait(CUstream handle, CUevent event) {
     LOCKED;
+    require_context_alive(event);
     Stream *stream = resolve(handle);
     if (!event->position.stream)
         return CUDA_SUCCESS;
@@ -52,6 +60,7 @@ static int check_not_captured(Event *event) {
 
 int sim_event_query(CUevent event) {
     LOCKED;
+    require_context_alive(event);
     TRY(check_not_captured(event));
     Stream *stream = event->position.stream;
     return stream && stream->done < event->position.count ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
@@ -59,6 +68,7 @@ int sim_event_query(CUevent event) {
 
 int sim_event_sync(CUevent event) {
     LOCKED;
+    require_context_alive(event);
     count_host_sync();
     TRY(check_not_captured(event));
     if (event->position.stream)

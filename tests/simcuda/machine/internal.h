@@ -78,6 +78,7 @@ struct CUctx_st {
     Context *next; /* This links the active contexts. */
     int device;
     bool active;     /* A primary context exists from the start, but is inactive until used. */
+    bool destroyed;  /* The structure outlives the context, so that a later use is noticed. */
     Stream legacy;   /* This is the legacy default stream. */
     Stream *streams; /* This lists all the other streams. */
 };
@@ -138,5 +139,6 @@ int join_capture(Stream *stream, Graph *graph, const Progress *after);
 
 void init_memory(void);
 char *bytes_at(const void *pointer);
+void free_memory_of(Context *context);
 
 #pragma GCC visibility pop

@@ -66,6 +66,10 @@ static size_t round_up(size_t value, size_t multiple) {
     return (value + multiple - 1) / multiple * multiple;
 }
 
+static Allocation describe(MemoryKind kind, Context *context, size_t size) {
+    return (Allocation){.kind = kind, .device = context->device, .context = context, .size = size};
+}
+
 static int add_block(Allocation allocation) {
     if (allocation.kind == SIM_DEVICE) {
         if (used[allocation.device] + allocation.size > sim_capacity())
@@ -97,13 +101,12 @@ static int allocate(void **pointer, Allocation allocation) {
 int sim_alloc(void **pointer, size_t size, MemoryKind kind) {
     LOCKED;
     TRY(check_unsafe_call());
-    Allocation wanted = {.kind = kind, .device = sim_current_device(), .size = size};
-    return allocate(pointer, wanted);
+    return allocate(pointer, describe(kind, sim_current(), size));
 }
 
 int sim_alloc_async(void **pointer, size_t size, int device) {
     LOCKED;
-    return allocate(pointer, (Allocation){.kind = SIM_DEVICE, .device = device, .size = size});
+    return allocate(pointer, describe(SIM_DEVICE, sim_primary(device), size));
 }
 
 /* Reserves virtual addresses, which hold no memory until they are mapped. */
@@ -121,7 +124,8 @@ int sim_reserve(void **pointer, size_t size, size_t alignment) {
 /* The bytes belong to the address, so memory that is mapped twice is not shared. */
 int sim_map(void *start, size_t size, int device) {
     LOCKED;
-    Allocation mapped = {.kind = SIM_DEVICE, .device = device, .start = start, .size = size};
+    Allocation mapped = describe(SIM_DEVICE, sim_primary(device), size);
+    mapped.start = start;
     return add_block(mapped);
 }
 
@@ -158,6 +162,19 @@ int sim_free(void *pointer) {
     LOCKED;
     TRY(check_unsafe_call());
     return pointer ? free_now(pointer) : CUDA_SUCCESS;
+}
+
+/* Freeing runs queued work, which may change the list, so each search starts from the top. */
+void free_memory_of(Context *context) {
+    Block *block = blocks;
+    while (block) {
+        if (block->allocation.context == context) {
+            free_now(block->allocation.start);
+            block = blocks;
+        } else {
+            block = block->next;
+        }
+    }
 }
 
 /* The memory is wiped in stream order. */

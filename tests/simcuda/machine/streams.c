@@ -64,7 +64,7 @@ Stream *resolve(CUstream handle) {
         return per_thread_stream(sim_current());
     if (sim_is_default_stream(handle))
         return &sim_current()->legacy;
-    if (handle->destroyed)
+    if (handle->destroyed || handle->context->destroyed)
         undefined_behaviour("a stream was used after it was destroyed");
     return handle;
 }

@@ -25,6 +25,27 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
     return sim_check_device(device);
 }
 
+/* ---- Other contexts. Their flags and parameters are ignored. ---- */
+
+CUresult cuCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device) {
+    return sim_context_create(context, device);
+}
+
+CUresult cuCtxCreate_v3(CUcontext *context, CUexecAffinityParam *affinities, int affinity_count,
+                        unsigned flags, CUdevice device) {
+    return sim_context_create(context, device);
+}
+
+CUresult cuCtxCreate_v4(CUcontext *context, CUctxCreateParams *parameters, unsigned flags,
+                        CUdevice device) {
+    return sim_context_create(context, device);
+}
+
+CUresult cuCtxDestroy(CUcontext context) {
+    TRY(sim_check_started());
+    return sim_context_destroy(context);
+}
+
 /* ---- The current context ---- */
 
 CUresult cuCtxGetCurrent(CUcontext *context) {

@@ -49,6 +49,8 @@ static const struct {
     int before; /* A caller that asks for an earlier version of CUDA than this gets the symbol. */
     const char *symbol;
 } older_forms[] = {
+    {"cuCtxCreate", 11040, "cuCtxCreate_v2"},
+    {"cuCtxCreate", 12050, "cuCtxCreate_v3"},
     {"cuCtxGetDevice", 13000, "cuCtxGetDevice"},
     {"cuCtxSynchronize", 13000, "cuCtxSynchronize"},
     {"cuStreamGetCtx", 12050, "cuStreamGetCtx"},

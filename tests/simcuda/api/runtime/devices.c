@@ -20,7 +20,7 @@ cudaError_t need_device(int device) {
     return remember(sim_check_device(device));
 }
 
-/* With no context current, this creates a primary one and makes it current. */
+/* The runtime uses whichever context is current. With none, it makes a primary one current. */
 cudaError_t need_context(void) {
     TRY(need_driver());
     if (!sim_current())
