@@ -198,3 +198,40 @@ def test_a_context_destroyed_by_another_thread_stays_current():
     assert runtime("cudaDeviceSynchronize") == Result.CUDA_ERROR_CONTEXT_IS_DESTROYED
     ok(cu.cuCtxPopCurrent())
     assert status(cu.cuCtxPushCurrent(context)) == Result.CUDA_ERROR_INVALID_CONTEXT
+
+
+# Copies in a capture
+
+
+@pytest.mark.parametrize("api", ["driver", "runtime"])
+@pytest.mark.parametrize("gpu", [0, 1])
+def test_a_peer_copy_cannot_be_captured(api, gpu):
+    there, target = use(gpu), new_byte()
+    here, source, stream = use(0), new_byte(7), new_stream()
+
+    def copy():
+        if api == "driver":
+            return status(cu.cuMemcpyPeerAsync(target, there, source, here, 1, stream))
+        ends = address(target), gpu, address(source), 0
+        return runtime("cudaMemcpyPeerAsync", *ends, ctypes.c_size_t(1), address(stream))
+
+    begin_capture(stream)
+    assert copy() == Result.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+    assert_capture_is_lost(stream)
+    assert copy() == Result.CUDA_SUCCESS
+    ok(cu.cuStreamSynchronize(stream))
+    assert read(target) == 7
+
+
+@pytest.mark.parametrize("function", ["cuMemcpyAsync", "cuMemcpyDtoDAsync"])
+def test_a_plain_copy_is_captured_and_replayed(function):
+    use(0)
+    target, source, stream = new_byte(), new_byte(7), new_stream()
+    begin_capture(stream)
+    ok(getattr(cu, function)(target, source, 1, stream))
+    graph = end_capture(stream)
+    ok(cu.cuStreamSynchronize(stream))
+    assert read(target) == 0
+    ok(cu.cuGraphLaunch(graph, stream))
+    ok(cu.cuStreamSynchronize(stream))
+    assert read(target) == 7

@@ -40,6 +40,16 @@ int sim_copy_async(void *target, const void *source, size_t size, CUstream handl
     return copy(target, source, size, resolve(handle), false);
 }
 
+/* The peer form of a copy cannot be captured, even when both ends are on one GPU. */
+int sim_copy_peer(void *target, const void *source, size_t size, CUstream handle) {
+    LOCKED;
+    Stream *stream = resolve(handle);
+    TRY(check_stream_usable(stream));
+    if (stream->capture)
+        return invalidate(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    return copy(target, source, size, stream, false);
+}
+
 /* Writes `count` elements of `width` bytes each. */
 int sim_fill(void *target, unsigned value, size_t width, size_t count, CUstream handle) {
     LOCKED;

@@ -37,7 +37,8 @@ CUresult cuMemcpyDtoHAsync(void *target, CUdeviceptr source, size_t size, CUstre
 
 CUresult cuMemcpyPeerAsync(CUdeviceptr target, CUcontext target_context, CUdeviceptr source,
                            CUcontext source_context, size_t size, CUstream stream) {
-    return cuMemcpyAsync(target, source, size, stream);
+    TRY(check_stream(stream));
+    return sim_copy_peer((void *)target, (void *)source, size, stream);
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t count, CUstream stream) {

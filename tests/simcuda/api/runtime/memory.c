@@ -77,7 +77,7 @@ cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t size, enum 
 cudaError_t cudaMemcpyPeerAsync(void *target, int target_device, const void *source,
                                 int source_device, size_t size, cudaStream_t stream) {
     TRY(need_context());
-    return remember(sim_copy_async(target, source, size, stream));
+    return remember(sim_copy_peer(target, source, size, stream));
 }
 
 cudaError_t cudaMemcpyPeer(void *target, int target_device, const void *source, int source_device,
