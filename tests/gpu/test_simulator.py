@@ -235,3 +235,81 @@ def test_a_plain_copy_is_captured_and_replayed(function):
     ok(cu.cuGraphLaunch(graph, stream))
     ok(cu.cuStreamSynchronize(stream))
     assert read(target) == 7
+
+
+# Peer access
+
+INCOMPATIBLE_DRIVER_CONTEXT = 49  # Only the runtime has this error.
+
+
+def can_access_peer(gpu, peer):
+    answer = ctypes.c_int()
+    assert runtime("cudaDeviceCanAccessPeer", ctypes.byref(answer), gpu, peer) == 0
+    assert answer.value == ok(cu.cuDeviceCanAccessPeer(gpu, peer))
+    return answer.value
+
+
+def test_gpus_are_not_peers_by_default():
+    use(0)
+    assert not can_access_peer(0, 1)
+    refused = status(cu.cuCtxEnablePeerAccess(primary(1), 0))
+    assert refused == Result.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED
+    assert runtime("cudaDeviceEnablePeerAccess", 1, 0) == Result.CUDA_ERROR_INVALID_DEVICE
+
+
+def test_peer_access_is_enabled_once_in_each_direction():
+    os.environ["SIMCUDA_PEERS"] = "1"
+    peer, own = primary(1), use(0)
+    assert can_access_peer(0, 1)
+    assert not can_access_peer(0, 0)
+    assert status(cu.cuCtxEnablePeerAccess(own, 0)) == Result.CUDA_ERROR_INVALID_CONTEXT
+    assert status(cu.cuCtxEnablePeerAccess(peer, 1)) == Result.CUDA_ERROR_INVALID_VALUE
+    ok(cu.cuCtxEnablePeerAccess(peer, 0))
+
+    already = Result.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED
+    assert status(cu.cuCtxEnablePeerAccess(peer, 0)) == already
+    assert runtime("cudaDeviceEnablePeerAccess", 1, 0) == already
+    assert runtime("cudaGetLastError") == already
+    use(1)
+    assert status(cu.cuCtxDisablePeerAccess(own)) == Result.CUDA_ERROR_PEER_ACCESS_NOT_ENABLED
+    assert runtime("cudaDeviceEnablePeerAccess", 0, 0) == 0
+    assert runtime("cudaDeviceDisablePeerAccess", 0) == 0
+
+
+def test_the_runtime_enables_peer_access_only_from_a_primary_context():
+    os.environ["SIMCUDA_PEERS"] = "1"
+    new_context(0)
+    assert runtime("cudaDeviceEnablePeerAccess", 1, 0) == INCOMPATIBLE_DRIVER_CONTEXT
+
+
+def test_copies_between_gpus_are_staged_without_peer_access():
+    os.environ["SIMCUDA_PEERS"] = "1"
+    there, far = use(1), new_byte()
+    here, near, beside = use(0), new_byte(7), new_byte()
+
+    def staged_of_three_copies():
+        before = driver.staged_copies()
+        ok(cu.cuMemcpyPeerAsync(far, there, near, here, 1, 0))
+        ok(cu.cuMemcpyAsync(beside, far, 1, 0))
+        ok(cu.cuMemcpyAsync(near, beside, 1, 0))  # This one stays on its GPU.
+        assert read(beside) == 7
+        return driver.staged_copies() - before
+
+    assert staged_of_three_copies() == 2
+    ok(cu.cuCtxEnablePeerAccess(there, 0))
+    assert staged_of_three_copies() == 0
+    ok(cu.cuCtxDisablePeerAccess(there))
+    assert staged_of_three_copies() == 2
+
+
+def test_a_captured_copy_is_staged_at_each_replay():
+    use(1)
+    far = new_byte()
+    use(0)
+    near, stream = new_byte(), new_stream()
+    begin_capture(stream)
+    ok(cu.cuMemcpyAsync(far, near, 1, stream))
+    graph = end_capture(stream)
+    for replays in range(3):
+        assert driver.staged_copies() == replays
+        ok(cu.cuGraphLaunch(graph, stream))

@@ -53,3 +53,8 @@ def gpu_of(array):
 def host_waits():
     """How often the host has waited for a GPU. Only the simulator counts them."""
     return _library().sim_host_syncs() if SIMULATED else 0
+
+
+def staged_copies():
+    """How many copies between two GPUs went through the host. Only the simulator counts them."""
+    return _library().sim_staged_copies() if SIMULATED else 0

@@ -12,7 +12,7 @@ static int copy(void *target, const void *source, size_t size, Stream *stream, b
     Allocation to = sim_allocation_at(target);
     Operation operation = {
         .kind = OP_COPY,
-        .copy = {.target = bytes_at(target), .source = bytes_at(source), .size = size},
+        .copy = {.target = target, .source = source, .size = size},
     };
     if (stream->capture)
         return enqueue(stream, operation);
@@ -55,7 +55,7 @@ int sim_fill(void *target, unsigned value, size_t width, size_t count, CUstream 
     LOCKED;
     Operation operation = {
         .kind = OP_FILL,
-        .fill = {.target = bytes_at(target), .value = value, .width = width, .count = count},
+        .fill = {.target = target, .value = value, .width = width, .count = count},
     };
     return enqueue(resolve(handle), operation);
 }

@@ -38,7 +38,7 @@ typedef struct Operation {
         Position wait;
         struct {
             char *target;
-            char *source;
+            const char *source;
             size_t size;
             bool owns_source; /* The source is a snapshot, which is freed after the copy. */
         } copy;
@@ -114,6 +114,10 @@ _Noreturn void undefined_behaviour(const char *what);
 
 extern Context *active_contexts;
 void init_contexts(void);
+
+/* ---- peers.c ---- */
+
+void count_if_staged(const void *target, const void *source);
 
 /* ---- streams.c ---- */
 

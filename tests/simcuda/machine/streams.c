@@ -121,12 +121,12 @@ static void perform(const Operation *work) {
         run_until(work->wait);
         break;
     case OP_COPY:
-        memmove(work->copy.target, work->copy.source, work->copy.size);
+        memmove(bytes_at(work->copy.target), bytes_at(work->copy.source), work->copy.size);
         if (work->copy.owns_source)
-            free(work->copy.source);
+            free((void *)work->copy.source);
         break;
     case OP_FILL:
-        fill(work->fill.target, work->fill.value, work->fill.width, work->fill.count);
+        fill(bytes_at(work->fill.target), work->fill.value, work->fill.width, work->fill.count);
         break;
     case OP_CALL:
         work->call.function(work->call.argument);
@@ -200,6 +200,8 @@ int enqueue(Stream *stream, Operation operation) {
     }
     if (operation.kind == OP_KERNEL)
         launches[stream->context->device]++;
+    if (operation.kind == OP_COPY)
+        count_if_staged(operation.copy.target, operation.copy.source);
     add_implicit_waits(stream);
     append(&stream->queue, operation);
     return CUDA_SUCCESS;

@@ -104,3 +104,15 @@ CUresult cuCtxSynchronize_v2(CUcontext context) {
     cuCtxPopCurrent(NULL);
     return status;
 }
+
+/* ---- Peer access ---- */
+
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
+    TRY(sim_check_current());
+    return flags ? CUDA_ERROR_INVALID_VALUE : sim_enable_peer(peer);
+}
+
+CUresult cuCtxDisablePeerAccess(CUcontext peer) {
+    TRY(sim_check_current());
+    return sim_disable_peer(peer);
+}

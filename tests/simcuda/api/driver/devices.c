@@ -50,6 +50,6 @@ CUresult cuDeviceTotalMem(size_t *size, CUdevice device) {
 CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer) {
     TRY(sim_check_device(device));
     TRY(sim_check_device(peer));
-    *can = false;
+    *can = sim_can_access_peer(device, peer);
     return CUDA_SUCCESS;
 }

@@ -91,9 +91,37 @@ cudaError_t cudaDeviceSynchronize(void) {
     return remember(sim_context_sync());
 }
 
+/* ---- Peer access ---- */
+
 cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer) {
     TRY(need_device(device));
     TRY(need_device(peer));
-    *can = false;
+    *can = sim_can_access_peer(device, peer);
     return cudaSuccess;
+}
+
+/* The runtime manages peer access only between primary contexts. */
+static cudaError_t need_primary_context(void) {
+    TRY(need_context());
+    if (sim_current() != sim_primary(sim_current_device()))
+        return remember(cudaErrorIncompatibleDriverContext);
+    return cudaSuccess;
+}
+
+/* For GPUs that cannot be peers, the runtime's manual gives another error than the driver's. */
+cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned flags) {
+    TRY(need_device(peer));
+    TRY(need_primary_context());
+    if (flags)
+        return remember(cudaErrorInvalidValue);
+    if (!sim_can_access_peer(sim_current_device(), peer))
+        return remember(cudaErrorInvalidDevice);
+    TRY(remember(sim_primary_retain(peer)));
+    return remember(sim_enable_peer(sim_primary(peer)));
+}
+
+cudaError_t cudaDeviceDisablePeerAccess(int peer) {
+    TRY(need_device(peer));
+    TRY(need_primary_context());
+    return remember(sim_disable_peer(sim_primary(peer)));
 }
