@@ -313,3 +313,31 @@ def test_a_captured_copy_is_staged_at_each_replay():
     for replays in range(3):
         assert driver.staged_copies() == replays
         ok(cu.cuGraphLaunch(graph, stream))
+
+
+# Failures
+
+
+@pytest.mark.parametrize("code", [803, 999])
+def test_the_driver_can_fail_to_start(code):
+    os.environ["SIMCUDA_INIT_ERROR"] = str(code)
+    assert status(cu.cuInit(0)) == code
+    assert runtime("cudaGetDeviceCount", ctypes.byref(ctypes.c_int())) == code
+    assert status(cu.cuDeviceGetCount()) == Result.CUDA_ERROR_NOT_INITIALIZED
+
+
+@pytest.mark.parametrize("variable", ["SIMCUDA_BUSY", "SIMCUDA_FULL"])
+def test_a_gpu_can_refuse_new_contexts(variable):
+    error = {
+        "SIMCUDA_BUSY": Result.CUDA_ERROR_DEVICE_UNAVAILABLE,
+        "SIMCUDA_FULL": Result.CUDA_ERROR_OUT_OF_MEMORY,
+    }[variable]
+    earlier = use(0)
+    os.environ[variable] = "1"
+    assert status(cu.cuDevicePrimaryCtxRetain(1)) == error
+    assert status(cu.cuCtxCreate(None, 0, 1)) == error
+    assert runtime("cudaSetDevice", 1) == error
+    assert (current(), driver.contexts()) == (int(earlier), [0])
+
+    os.environ[variable] = "0"  # A context that exists already is not affected.
+    assert [runtime("cudaSetDevice", gpu) for gpu in (1, 0)] == [0, 0]

@@ -28,6 +28,10 @@ static int activate(Context *context) {
         return CUDA_ERROR_INVALID_CONTEXT;
     if (context->active)
         return CUDA_SUCCESS;
+    if (context->device == sim_setting("SIMCUDA_BUSY", CU_DEVICE_INVALID))
+        return CUDA_ERROR_DEVICE_UNAVAILABLE;
+    if (context->device == sim_setting("SIMCUDA_FULL", CU_DEVICE_INVALID))
+        return CUDA_ERROR_OUT_OF_MEMORY;
     if (getenv("SIMCUDA_TRACE"))
         trace_creation(context->device);
     context->active = true;

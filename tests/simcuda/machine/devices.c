@@ -32,7 +32,7 @@ void undefined_behaviour(const char *what) {
 /* Settings are read at each use, because tests change them inside a forked process. */
 long sim_setting(const char *variable, long fallback) {
     const char *value = getenv(variable);
-    return value ? atol(value) : fallback;
+    return value && *value ? atol(value) : fallback;
 }
 
 int sim_installed_count(void) {
@@ -80,6 +80,7 @@ int sim_init(void) {
     LOCKED;
     if (started_in)
         return sim_check_started();
+    TRY(sim_setting("SIMCUDA_INIT_ERROR", CUDA_SUCCESS));
     visible_at_start = count_visible();
     if (!visible_at_start)
         return CUDA_ERROR_NO_DEVICE;
