@@ -341,3 +341,34 @@ def test_a_gpu_can_refuse_new_contexts(variable):
 
     os.environ[variable] = "0"  # A context that exists already is not affected.
     assert [runtime("cudaSetDevice", gpu) for gpu in (1, 0)] == [0, 0]
+
+
+# Events
+
+
+@pytest.mark.parametrize(
+    ("function", "contexts"),
+    [
+        ("cudaEventDestroy", [0, 1]),
+        ("cudaEventElapsedTime", [0, 1]),
+        ("cudaEventQuery", [1]),
+        ("cudaEventSynchronize", [1]),
+    ],
+)
+def test_some_event_calls_of_the_runtime_create_a_context(function, contexts):
+    use(1)
+    event = new_event()
+    ok(cu.cuEventRecord(event, 0))
+    ok(cu.cuEventSynchronize(event))
+    arguments = [address(event)]
+    if function == "cudaEventElapsedTime":
+        arguments = [ctypes.byref(ctypes.c_float()), address(event), address(event)]
+    assert in_another_thread(lambda: runtime(function, *arguments)) == 0
+    assert driver.contexts() == contexts
+
+
+def test_destroying_an_event_through_the_driver_creates_no_context():
+    use(1)
+    event = new_event()
+    ok(in_another_thread(lambda: cu.cuEventDestroy(event)))
+    assert driver.contexts() == [1]

@@ -57,8 +57,10 @@ cudaError_t cudaEventCreate(cudaEvent_t *event) {
     return cudaEventCreateWithFlags(event, cudaEventDefault);
 }
 
+/* This can create a context on the current device, as torch's c10/cuda/CUDAEvent.h warns. */
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
-    return sim_event_destroy(event);
+    TRY(need_context());
+    return remember(sim_event_destroy(event));
 }
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
@@ -78,7 +80,9 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     return sim_event_sync(event);
 }
 
+/* The same file says that this can create a context too, unlike the two functions above. */
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
+    TRY(need_context());
     *milliseconds = 0;
     return cudaSuccess;
 }
