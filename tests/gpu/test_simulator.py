@@ -372,3 +372,113 @@ def test_destroying_an_event_through_the_driver_creates_no_context():
     event = new_event()
     ok(in_another_thread(lambda: cu.cuEventDestroy(event)))
     assert driver.contexts() == [1]
+
+
+# Events in a capture
+
+RECORD_EXTERNAL = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+WAIT_EXTERNAL = cu.CUevent_wait_flags.CU_EVENT_WAIT_EXTERNAL
+
+
+def recorded(stream):
+    event = new_event()
+    ok(cu.cuEventRecord(event, stream))
+    return event
+
+
+def capture_after_an_event():
+    """A stream that is being captured, and a finished event from before the capture."""
+    use(0)
+    stream, event = new_stream(), recorded(new_stream())
+    ok(cu.cuEventSynchronize(event))
+    begin_capture(stream)
+    return stream, event
+
+
+def relax():
+    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    ok(cu.cuThreadExchangeStreamCaptureMode(relaxed))
+
+
+@pytest.mark.parametrize("function", ["cuEventQuery", "cuEventSynchronize"])
+def test_the_host_cannot_ask_about_a_captured_event_in_any_mode(function):
+    stream, _ = capture_after_an_event()
+    relax()
+    assert status(getattr(cu, function)(recorded(stream))) == Result.CUDA_ERROR_CAPTURED_EVENT
+    assert_capture_is_lost(stream)
+
+
+def test_other_events_can_be_used_during_a_capture():
+    stream, event = capture_after_an_event()
+    ok(cu.cuEventQuery(event))
+    ok(cu.cuEventSynchronize(event))
+    ok(cu.cuEventDestroy(event))
+    end_capture(stream)
+
+
+def test_a_setting_makes_every_query_potentially_unsafe():
+    os.environ["SIMCUDA_UNSAFE_QUERY"] = "1"
+    stream, event = capture_after_an_event()
+
+    def relaxed_query():
+        relax()
+        return cu.cuEventQuery(event)
+
+    ok(in_another_thread(relaxed_query))
+    refused = status(in_another_thread(lambda: cu.cuEventQuery(event)))
+    assert refused == Result.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+    assert_capture_is_lost(stream)
+
+
+def test_a_capture_cannot_wait_for_an_event_outside_it():
+    stream, event = capture_after_an_event()
+    refused = status(cu.cuStreamWaitEvent(stream, event, 0))
+    assert refused == Result.CUDA_ERROR_STREAM_CAPTURE_ISOLATION
+    assert_capture_is_lost(stream)
+
+
+def test_two_captures_cannot_be_merged():
+    first, _ = capture_after_an_event()
+    second = new_stream()
+    begin_capture(second)
+    refused = status(cu.cuStreamWaitEvent(second, recorded(first), 0))
+    assert refused == Result.CUDA_ERROR_STREAM_CAPTURE_MERGE
+    assert_capture_is_lost(first)
+    assert_capture_is_lost(second)
+
+
+def test_the_streams_and_events_of_a_spoiled_capture_cannot_be_used():
+    stream, _ = capture_after_an_event()
+    captured = recorded(stream)
+    assert status(cu.cuStreamSynchronize(stream)) == Result.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+    for results in (
+        cu.cuEventRecord(new_event(), stream),
+        cu.cuStreamWaitEvent(stream, new_event(), 0),
+        cu.cuStreamWaitEvent(new_stream(), captured, 0),
+    ):
+        assert status(results) == Result.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+    assert_capture_is_lost(stream)
+
+
+def test_external_events_order_each_launch_of_a_graph():
+    use(0)
+    source, target = new_byte(), new_byte()
+    stream, writer, written, copied = new_stream(), new_stream(), new_event(), new_event()
+    begin_capture(stream)
+    ok(cu.cuStreamWaitEvent(stream, written, WAIT_EXTERNAL))
+    ok(cu.cuMemcpyAsync(target, source, 1, stream))
+    ok(cu.cuEventRecordWithFlags(copied, stream, RECORD_EXTERNAL))
+    graph = end_capture(stream)
+    for value in (7, 8):
+        ok(cu.cuMemsetD8Async(source, value, 1, writer))
+        ok(cu.cuEventRecord(written, writer))
+        ok(cu.cuGraphLaunch(graph, stream))
+        ok(cu.cuEventSynchronize(copied))
+        assert read(target) == value
+
+
+def test_the_external_flags_are_invalid_outside_a_capture():
+    use(0)
+    stream, event = new_stream(), new_event()
+    assert status(cu.cuEventRecordWithFlags(event, stream, RECORD_EXTERNAL)) != Result.CUDA_SUCCESS
+    assert status(cu.cuStreamWaitEvent(stream, event, WAIT_EXTERNAL)) != Result.CUDA_SUCCESS

@@ -90,6 +90,8 @@ int sim_capture_begin(CUstream handle, int mode) {
 int join_capture(Stream *stream, Graph *graph, const Progress *after) {
     if (graph->ended)
         return CUDA_ERROR_INVALID_VALUE;
+    if (graph->invalidated)
+        return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
     if (is_legacy(stream))
         return invalidate(graph, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
     if (stream->capture && stream->capture != graph) {
@@ -167,6 +169,10 @@ static int replay(const Operation *node, CUstream handle) {
     switch (node->kind) {
     case OP_CALL:
         return sim_call(handle, node->call.function, node->call.argument);
+    case OP_EXTERNAL_RECORD:
+        return sim_event_record(node->event, handle, CU_EVENT_RECORD_DEFAULT);
+    case OP_EXTERNAL_WAIT:
+        return sim_event_wait(handle, node->event, CU_EVENT_WAIT_DEFAULT);
     default:
         return enqueue(resolve(handle), *node);
     }

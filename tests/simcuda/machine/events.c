@@ -16,16 +16,27 @@ int sim_event_create(CUevent *created) {
 
 int sim_event_destroy(CUevent event) {
     require_context_alive(event);
-    free(event);
+    if (!event->in_graph)
+        free(event);
     return CUDA_SUCCESS;
 }
 
-int sim_event_record(CUevent event, CUstream handle) {
+/* The "external" flags make a node of the call, and are invalid outside a capture. */
+static int add_external_node(Stream *stream, OperationKind kind, Event *event) {
+    if (!stream->capture)
+        return CUDA_ERROR_INVALID_VALUE;
+    event->in_graph = true;
+    return enqueue(stream, (Operation){.kind = kind, .event = event});
+}
+
+int sim_event_record(CUevent event, CUstream handle, unsigned flags) {
     LOCKED;
     require_context_alive(event);
     Stream *stream = resolve(handle);
     if (stream->context != event->context)
         return CUDA_ERROR_INVALID_HANDLE;
+    if (flags & CU_EVENT_RECORD_EXTERNAL)
+        return add_external_node(stream, OP_EXTERNAL_RECORD, event);
     TRY(check_stream_usable(stream));
     if (!stream->capture)
         TRY(enqueue(stream, (Operation){.kind = OP_MARKER}));
@@ -36,10 +47,13 @@ int sim_event_record(CUevent event, CUstream handle) {
 }
 
 /* The stream and the event may belong to different contexts. */
-int sim_event_wait(CUstream handle, CUevent event) {
+int sim_event_wait(CUstream handle, CUevent event, unsigned flags) {
     LOCKED;
     require_context_alive(event);
     Stream *stream = resolve(handle);
+    if (flags & CU_EVENT_WAIT_EXTERNAL)
+        return add_external_node(stream, OP_EXTERNAL_WAIT, event);
+    TRY(check_stream_usable(stream));
     if (!event->position.stream)
         return CUDA_SUCCESS;
     if (event->capture)
@@ -58,10 +72,14 @@ static int check_not_captured(Event *event) {
     return invalidate(event->capture, CUDA_ERROR_CAPTURED_EVENT);
 }
 
+/* The manual does not list this among the "potentially unsafe" calls, but torch's developers
+ * report that a query of any event can spoil a capture. A setting chooses between the two. */
 int sim_event_query(CUevent event) {
     LOCKED;
     require_context_alive(event);
     TRY(check_not_captured(event));
+    if (sim_setting("SIMCUDA_UNSAFE_QUERY", false))
+        TRY(check_unsafe_call());
     Stream *stream = event->position.stream;
     return stream && stream->done < event->position.count ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }

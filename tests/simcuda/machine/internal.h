@@ -28,7 +28,16 @@ typedef struct {
     long nodes[MAX_CAPTURED_STREAMS];
 } Progress;
 
-typedef enum { OP_MARKER, OP_KERNEL, OP_WAIT, OP_COPY, OP_FILL, OP_CALL } OperationKind;
+typedef enum {
+    OP_MARKER,
+    OP_KERNEL,
+    OP_WAIT,
+    OP_COPY,
+    OP_FILL,
+    OP_CALL,
+    OP_EXTERNAL_RECORD, /* This is only in graphs, and records its event at each launch. */
+    OP_EXTERNAL_WAIT,   /* This is only in graphs, and waits for its event at each launch. */
+} OperationKind;
 
 /* One piece of work in a stream, or one node of a graph. Markers and kernels do nothing. */
 typedef struct Operation {
@@ -36,6 +45,7 @@ typedef struct Operation {
     OperationKind kind;
     union {
         Position wait;
+        Event *event;
         struct {
             char *target;
             const char *source;
@@ -88,6 +98,7 @@ struct CUevent_st {
     Position position; /* Its stream is NULL until the event is first recorded. */
     Graph *capture;    /* This is NULL unless the event was last recorded in a capture. */
     Progress progress; /* The event marks this point of that capture. */
+    bool in_graph;     /* A node refers to the event, so it is never freed. */
 };
 
 /* A graph is its nodes in the order of capture. It also serves as its own executable. */

@@ -58,7 +58,7 @@ CUresult cuStreamQuery(CUstream stream) {
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
     TRY(check_stream(stream));
-    return sim_event_wait(stream, event);
+    return sim_event_wait(stream, event, flags);
 }
 
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *argument) {
@@ -79,7 +79,7 @@ CUresult cuEventDestroy(CUevent event) {
 
 CUresult cuEventRecordWithFlags(CUevent event, CUstream stream, unsigned flags) {
     TRY(check_stream(stream));
-    return sim_event_record(event, stream);
+    return sim_event_record(event, stream, flags);
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {

@@ -43,7 +43,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
     TRY(need_context());
-    return remember(sim_event_wait(stream, event));
+    return remember(sim_event_wait(stream, event, flags));
 }
 
 /* ---- Events ---- */
@@ -65,7 +65,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
     TRY(need_context());
-    return remember(sim_event_record(event, stream));
+    return remember(sim_event_record(event, stream, flags));
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
