@@ -53,6 +53,8 @@ def demo(*arguments):
 
 
 def test(*arguments):
+    # A thousand tests each load devctx in a process of their own, where bytecode may be turned off.
+    run(development(), "-m", "compileall", "-q", "devctx", "tests")
     run(development(), "-m", "pytest", *arguments)
 
 

@@ -58,13 +58,10 @@ class Buffer:
         ('float32', (12, 4))
     """
 
-    #: The object that this was exported from, if it was.
-    producer: Any = None
-    #: Given a stream as DLPack numbers them, has it wait until the memory holds its values.
-    make_ready: Callable[[int | None], object] | None = None
-    #: Set for the buffer that a framework's ``wrap`` gets. Its capsules are not marked read-only,
-    #: since devctx has seen to it that nothing is written, or copies the result.
-    trusting = False
+    __slots__ = (
+        *("device", "dtype", "itemsize", "owner", "pointer", "readonly", "shape", "strides"),
+        *("make_ready", "producer", "trusting"),
+    )
 
     def __init__(
         self,
@@ -84,6 +81,13 @@ class Buffer:
             )
         self.pointer, self.shape, self.dtype, self.device = pointer, shape, dtype, device
         self.owner, self.readonly = owner, readonly
+        #: The object that this was exported from, if it was.
+        self.producer: Any = None
+        #: Given a stream as DLPack numbers them, has it wait until the memory holds its values.
+        self.make_ready: Callable[[int | None], object] | None = None
+        #: Set on what a framework's ``wrap`` gets. Its capsules are then not marked read-only,
+        #: since devctx has seen to it that nothing is written, or copies the result.
+        self.trusting = False
         self.itemsize = DTYPES[dtype][1] // 8
         if strides is None or 0 in shape:
             strides = self._compact_strides()

@@ -47,7 +47,8 @@ class Program:
                 with contextlib.suppress(Raised if self.random.random() < 0.7 or not depth else ()):
                     self.enter(action == "native" and bool(block), gpu, block, depth + 1)
             assert set(driver.contexts()) == self.contexts
-            assert str(devctx.current_device()) == (block[-1] if block else "cpu")
+            on_gpu = block and block[-1] != "cpu"
+            assert devctx.current_device() == (f"cuda:{gpu}" if on_gpu else "cpu")
 
     def allocate(self, gpu, block):
         self.arrays.append(self.random.choice(ALLOCATORS)())

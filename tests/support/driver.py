@@ -40,11 +40,15 @@ def contexts():
 
 
 def pointer(array):
+    if hasattr(array, "unsafe_buffer_pointer"):
+        return array.unsafe_buffer_pointer()
+    if hasattr(array, "gpu_data"):
+        return array.__cuda_array_interface__["data"][0]
     return array.data_ptr() if hasattr(array, "data_ptr") else array.data.ptr
 
 
 def gpu_of(array):
-    """The GPU that really holds a tensor, a CuPy array or an address; None for the host."""
+    """The GPU that really holds any library's array, or an address; None for the host."""
     address = ctypes.c_void_p(array if isinstance(array, int) else pointer(array))
     on_device = _ask("cuPointerGetAttribute", after=(2, address)) == 2
     return _ask("cuPointerGetAttribute", after=(9, address)) if on_device else None

@@ -4,6 +4,7 @@ import functools
 import shutil
 import subprocess
 import tempfile
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -49,6 +50,21 @@ def cpu_only_torch():
             missing(f"pip finds no {CPU_TORCH}; add PyTorch's CPU index to PIP_EXTRA_INDEX_URL")
 
     return {"PYTHONPATH": str(cached("cpu-torch", install, CPU_TORCH.encode()))}
+
+
+@functools.cache
+def jax_on_gpus():
+    """JAX's CUDA plug-in, kept out of the environment so that other tests have a CPU-only JAX."""
+    if find_spec("jax_plugins"):  # This machine has its own.
+        return {}
+    wanted = [f"jax-cuda13-{part}=={metadata.version('jax')}" for part in ("plugin", "pjrt")]
+
+    def install(target):
+        for each in wanted:
+            if pip_install(each, target, check=False).returncode:
+                missing(f"pip finds no {each}")
+
+    return {"PYTHONPATH": str(cached("jax-cuda", install, repr(wanted).encode()))}
 
 
 @functools.cache

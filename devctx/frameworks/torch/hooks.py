@@ -35,9 +35,10 @@ _knows, _starts = cuda.knows_gpu(), cuda.knows_gpu(starts=True)
 
 def hooks() -> Iterator[Hook]:
     c = torch._C
-    yield Hook(torch.cuda, "_lazy_init", _starts)
+    yield Hook(torch.cuda, "_lazy_init", _starts_once)
     yield Hook(torch.cuda, "_lazy_call", _unless_for_all_gpus)
-    yield Hook(c, "_accelerator_getDeviceIndex _accelerator_getStream", _starts)
+    yield Hook(c, "_accelerator_getDeviceIndex", _starts_once)
+    yield Hook(c, "_accelerator_getStream", _starts)
     yield Hook(
         c, "_cuda_getCurrentStream _cuda_getCurrentRawStream _cuda_getDefaultStream", _starts
     )
@@ -82,6 +83,12 @@ def _uses_in_a_block(original: Function) -> Function:
     """After a block, torch is as its own guard leaves it, and needs no more than that does."""
     using, knowing = cuda.uses_gpu(original), _knows(original)
     return lambda *args, **kwargs: (using if cuda.in_block() else knowing)(*args, **kwargs)
+
+
+def _starts_once(original: Function) -> Function:
+    """For a function that does nothing more on a GPU once torch has started."""
+    starting, knowing = _starts(original), _knows(original)
+    return lambda: (knowing if torch.cuda.is_initialized() else starting)()
 
 
 def _unless_for_all_gpus(original: Function) -> Function:
@@ -156,17 +163,17 @@ def _gpu_named(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int 
     """The GPU that a call is about to allocate on, -1 for the current one, or None."""
     if func is torch.Tensor.pin_memory or kwargs.get("pin_memory"):
         return -1
+    operator = isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
     given = kwargs.get("device", args[1] if func in _MOVES and len(args) > 1 else None)
     if type(given) is int:
         return given
-    for each in (given, *args, *kwargs.values()):
+    for each in (given, *args) if operator else (given,):
         if isinstance(each, str) and re.fullmatch(r"cuda(:\d+)?", each):
-            each = torch.device(each)
+            each = torch.device(str(each))
         if isinstance(each, torch.device) and each.type == "cuda":
             return -1 if each.index is None else int(each.index)
-    if func is torch.Tensor.cuda:
-        return -1
     # An extension's operator could do anything, and torch is yet to be told of the GPU.
-    namespace = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", "")
-    unknown = "::" in str(namespace) and not str(namespace).startswith(("aten:", "profiler:"))
-    return -1 if unknown and not torch.cuda.is_initialized() else None
+    foreign = operator and not str(func).startswith(("aten.", "profiler."))
+    return (
+        -1 if func is torch.Tensor.cuda or (foreign and not torch.cuda.is_initialized()) else None
+    )

@@ -26,6 +26,8 @@ from . import driver
 from .roster import roster
 
 _hooks = roster.hooks
+#: After this many blocks that never used a GPU, more are expected, and the hooks stay for them.
+_MANY_BLOCKS = 8
 
 
 class Switch:
@@ -45,8 +47,9 @@ class Switch:
         self.guards: dict[type, list[Undo]] = {}
         self._parked: list[Any] = []
         self._watching = False
-        self._trusted_calls = 0
+        self._trusted_calls = self._unused_blocks = 0
         self._holder = weakref.ref(self, _thread_ended)
+        hash(self._holder)  # A reference has a hash afterwards only if it was asked for it in time.
 
     def current(self) -> int:
         """The GPU that this thread's next allocation goes to."""
@@ -74,7 +77,8 @@ class Switch:
                 return self.activate(index)
             return self._defer(index)
         overtaken = self._stand_down()
-        self._release(linger=False)
+        self._unused_blocks += 1
+        self._release(linger=self._unused_blocks > _MANY_BLOCKS)
         if untouched and not driver.Fork.too_late:
             self._tell(0)
         return _report(overtaken)

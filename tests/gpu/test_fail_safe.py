@@ -1,0 +1,299 @@
+"""What the hooks do not list runs on the right GPU too, or is reported."""
+
+import ctypes
+import os
+import pickle
+import sys
+import types
+import warnings
+
+import numpy
+import pytest
+
+import devctx
+
+from ..support import driver, need, python
+from ..support.driver import gpu_of
+
+torch, cupy = need("torch"), need("cupy")
+pytestmark = [pytest.mark.gpu(4), pytest.mark.usefixtures("forgetful")]
+
+# These are bound before any block, as a module's imports are.
+alloc, malloc, TorchStream = cupy.cuda.alloc, cupy.cuda.runtime.malloc, torch.Stream
+HOST = numpy.ones(3, "f")
+SCRIPT = "def move(x: Tensor):\n    return x.cuda()\n"
+
+
+def unseen_allocation():
+    """By a library that devctx knows nothing of. Returns the GPU that it is on."""
+    address = ctypes.c_void_p()
+    assert not ctypes.CDLL("libcudart.so.13").cudaMalloc(ctypes.byref(address), ctypes.c_size_t(8))
+    return gpu_of(address.value)
+
+
+def seeds():
+    return [each.initial_seed() for each in torch.cuda.default_generators]
+
+
+def test_a_seed_goes_to_the_gpu_that_was_current_when_it_was_set():
+    torch.cuda.manual_seed(5)
+    with devctx.device(2):
+        torch.cuda.manual_seed(7)
+    with devctx.device(1):
+        torch.empty(1)
+    assert seeds()[::2] == [5, 7] and seeds()[1] not in (5, 7)
+    assert 0 not in driver.contexts()
+
+
+def test_seeding_every_gpu_starts_nothing():
+    with devctx.device(2):
+        torch.manual_seed(7)
+        assert not torch.cuda.is_initialized()
+    assert not driver.started()
+
+
+@pytest.mark.parametrize("lazy", [True, False])
+def test_a_block_after_torchs_cpp_has_chosen_a_gpu_by_itself(lazy, tmp_path):
+    torch.jit.script(torch.nn.Linear(2, 2)).save(tmp_path / "model.pt")
+    torch.jit.load(tmp_path / "model.pt", map_location="cuda:2")
+    with devctx.device_guard(2, lazy=lazy):
+        assert gpu_of(torch.empty(3)) == gpu_of(cupy.empty(3)) == 2
+    assert driver.contexts() == [2]
+
+
+FIRST_USES = [
+    "gpu_of(torch.jit.CompilationUnit(SCRIPT).move(torch.from_numpy(HOST)))",
+    "gpu_of(torch.nested.nested_tensor([torch.from_numpy(HOST)], device='cuda').values())",
+    "gpu_of(torch.asarray(HOST, device='cuda'))",
+    "gpu_of(torch.ops.aten.to.device(torch.from_numpy(HOST), torch.device('cuda'), torch.float))",
+    "torch.cuda.CUDAGraph() and torch.cuda.current_device()",
+    "plan_cache_gpu()",
+    "cupy.cuda.Memory(16).device_id",
+    "cupy.cuda.ManagedMemory(16).device_id",
+    "alloc(16).device_id",
+    "gpu_of(malloc(16))",
+]
+
+
+@pytest.mark.parametrize("use", FIRST_USES)
+@pytest.mark.parametrize("where", ["cold", "beside a live GPU", "after a block"])
+def test_a_first_use_past_the_plain_routes(use, where):
+    if where != "cold":
+        with devctx.device(1):
+            cupy.empty(1)
+    if where == "after a block":
+        assert eval(use) == 0
+        assert set(driver.contexts()) <= {0, 1}
+    else:
+        with devctx.device(2):
+            assert eval(use) == 2
+        assert 0 not in driver.contexts()
+
+
+def plan_cache_gpu():
+    cache = cupy.fft.config.get_plan_cache()
+    for gpu in driver.contexts():
+        with cupy.cuda.Device(gpu):
+            if cupy.fft.config.get_plan_cache() is cache:
+                return gpu
+    return None
+
+
+def test_a_cpu_block_within_a_pending_one():
+    with devctx.device(2), devctx.device("cpu"):
+        assert torch.zeros(1).is_cpu
+        assert gpu_of(torch.asarray(HOST, device="cuda")) == 2
+    assert driver.contexts() == [2]
+
+
+def test_a_device_mesh_keeps_the_blocks_gpu(tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    with devctx.device(2):
+        init_device_mesh("cuda", (1,))
+        assert gpu_of(torch.ones(1)) == 2
+    assert driver.contexts() == [2]
+
+
+def test_an_empty_array_needs_no_context():
+    with devctx.device(1):
+        cupy.empty(1)
+    assert [make(0).device.id for make in (cupy.empty, cupy.zeros)] == [0, 0]
+    assert driver.contexts() == [1]
+
+
+def test_cupys_own_errors_and_habits_are_kept_while_a_switch_is_pending():
+    with devctx.device(2):
+        with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):
+            cupy.cuda.Device(100).use()
+        with pytest.raises(cupy.cuda.runtime.CUDARuntimeError), cupy.cuda.Device(100):
+            pass
+        assert pickle.loads(pickle.dumps(cupy.from_dlpack)) is cupy.from_dlpack
+        first, second = cupy.cuda.Device(1), cupy.cuda.Device(3)
+        first.__enter__(), second.__enter__()
+        first.__exit__(None, None, None)
+        assert gpu_of(cupy.empty(1)) == 1
+        second.__exit__(None, None, None)
+        assert devctx.current_device() == "cuda:2"
+    assert driver.contexts() == [1, 3]
+
+
+def test_current_device_follows_native_guards_and_setters():
+    with devctx.device(2):
+        with torch.cuda.device(3):
+            assert devctx.current_device() == "cuda:3"
+        assert devctx.current_device() == "cuda:2"
+        torch.cuda.set_device(1)
+        assert devctx.current_device() is devctx.device_of(torch.empty(1)) is devctx.device(1)
+    assert devctx.current_device() == "cpu"
+
+
+@pytest.mark.parametrize("then", ["nothing", "torch.empty(1)", "cupy.empty(1)"])
+@pytest.mark.parametrize("live", [None, 0, 1])
+def test_what_gets_past_is_reported(live, then):
+    if live is not None:
+        with devctx.device(live):
+            torch.empty(1)
+    with pytest.warns(devctx.DevctxWarning, match="lazy=False") as caught, devctx.device(2):
+        wrong = unseen_allocation()
+        if then != "nothing":
+            assert gpu_of(eval(then)) == 2
+    assert len(caught) == 1 and f"used cuda:{wrong}" in str(caught[0].message)
+    assert caught[0].filename in (__file__, "<string>")
+    with devctx.device_guard(3, lazy=False):
+        assert unseen_allocation() == 3
+
+
+def test_a_report_that_is_made_an_error_still_ends_the_block():
+    with pytest.raises(devctx.DevctxWarning), devctx.device(2):
+        TorchStream("cuda")
+    assert devctx.current_device() == "cpu"
+    assert gpu_of(cupy.empty(1)) == gpu_of(torch.empty(1, device="cuda")) == 0
+
+
+def test_work_that_names_another_gpu_is_not_reported(tmp_path):
+    with devctx.device(1):
+        t, c, side = torch.ones(3), cupy.asarray(HOST), torch.cuda.Stream()
+        model, event = torch.jit.script(torch.nn.ReLU()), side.record_event()
+    with devctx.device(2):
+        t + t, t.cpu(), model(t), side.synchronize(), event.synchronize(), side.wait_event(event)
+        torch.save(t, tmp_path / "t.pt"), torch.load(tmp_path / "t.pt")
+        c.get(), c.fill(0), devctx.to(t, "cupy"), devctx.to(c, "numpy"), devctx.synchronize()
+    assert driver.contexts() == [1]
+
+
+def pretend_to_import(name):
+    import wrapt
+
+    sys.modules[name] = types.ModuleType(name)
+    wrapt.notify_module_loaded(sys.modules[name])
+
+
+@pytest.mark.parametrize("when", ["before", "inside"])
+@pytest.mark.parametrize("library", ["pycuda", "tensorrt", "rmm", "warp", "plugged_in"])
+def test_a_library_without_hooks_makes_blocks_switch_at_once(library, when):
+    if library == "plugged_in":
+        members = {"api_version": 1, "name": library, "module": library}
+        devctx.register(type("Plain", (devctx.cuda.Library,), members))
+    if when == "before":
+        pretend_to_import(library)
+    with devctx.device(1), devctx.device(2):
+        if when == "inside":
+            assert not driver.started()
+            pretend_to_import(library)
+        assert unseen_allocation() == 2
+        with devctx.device(3):
+            assert unseen_allocation() == 3
+    assert 0 not in driver.contexts()
+    assert any(library in each and "no hooks" in each for each in devctx.info()["problems"])
+    assert gpu_of(cupy.empty(1)) == 0
+
+
+def test_a_plug_in_may_take_the_name_of_a_well_known_library():
+    pretend_to_import("warp")
+
+    @devctx.register
+    class Warp(devctx.cuda.Library):
+        api_version, name, module = 1, "warp", "warp"
+
+        def hooks(self):
+            return []
+
+    with devctx.device(2):
+        assert not driver.started()
+
+
+def test_hooks_that_do_not_fit_make_blocks_switch_both_ways():
+    @devctx.register
+    class Changed(devctx.cuda.Library):
+        api_version, name, module = 1, "changed", "numpy"
+
+        def hooks(self):
+            return [devctx.cuda.Hook(numpy, "no_such_function", devctx.cuda.uses_gpu)]
+
+    with devctx.device(2):
+        assert unseen_allocation() == 2
+    assert unseen_allocation() == 0
+    assert any("no_such_function" in each for each in devctx.info()["problems"])
+
+
+def test_a_worker_that_used_a_block_exits_quietly(tmp_path):
+    (tmp_path / "main.py").write_text(
+        "import multiprocessing, torch, devctx\n"
+        "def work():\n"
+        "    with devctx.device(2):\n"
+        "        torch.empty(1)\n"
+        "if __name__ == '__main__':\n"
+        "    multiprocessing.get_context('spawn').Process(target=work).start()\n"
+    )
+    assert python(tmp_path / "main.py").stderr == ""
+
+
+@pytest.mark.parametrize("how", ["pinned", "worker", "subset", "plain"])
+def test_a_data_loader_keeps_its_own_work_on_the_host(how):
+    data = torch.utils.data
+    options = {
+        "pinned": {"pin_memory": True},
+        "worker": {"num_workers": 1, "pin_memory": True, "shuffle": True},
+        "subset": {"sampler": data.SubsetRandomSampler(range(4))},
+        "plain": {},
+    }[how]
+    with devctx.device(1), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        batches = list(data.DataLoader(numpy.arange(8.0).reshape(4, 2), 1, **options))
+        assert torch.empty(8, pin_memory=True).is_pinned()
+        assert gpu_of(torch.empty(1)) == 1
+    pinned = how in ("pinned", "worker")
+    assert {(x.is_pinned(), gpu_of(x)) for x in batches} == {(pinned, None if pinned else 1)}
+    assert how in ("subset", "plain") or sorted(x[0, 0] for x in batches) == [0, 2, 4, 6]
+    assert driver.contexts() == [1]
+
+
+def test_a_sampler_by_itself_draws_on_the_host():
+    with devctx.device(1):
+        assert sorted(torch.utils.data.SubsetRandomSampler(range(5))) == list(range(5))
+    assert not driver.started()
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("first", ["torch.empty(1)", "cupy.empty(1)", "None"])
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("SIMCUDA_BUSY=2", "exclusive.*Choose another GPU"),
+        ("SIMCUDA_FULL=2", "too little free memory.*Free some"),
+        ("SIMCUDA_INIT_ERROR=803", "kernel module.*Reboot"),
+        ("SIMCUDA_INIT_ERROR=999", "nvidia-smi.*CUDA_ERROR_UNKNOWN"),
+    ],
+)
+def test_a_gpu_that_cannot_get_a_context_says_why(setting, words, first):
+    os.environ.update([setting.split("=")])
+    with (
+        pytest.raises(devctx.DeviceUnavailableError, match=f"cuda:2 is unavailable.*{words}"),
+        devctx.device_guard(2, lazy=first != "None"),
+    ):
+        eval(first)
+    assert (devctx.current_device(), driver.contexts()) == ("cpu", [])

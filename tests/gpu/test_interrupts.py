@@ -1,0 +1,95 @@
+"""An interrupt is an exception like any other, wherever it comes."""
+
+import itertools
+import os
+import signal
+import sys
+import time
+
+import pytest
+
+import devctx
+
+from ..support import driver, need
+from ..support.driver import gpu_of
+from ..support.interrupts import at_line
+
+torch, cupy = need("torch"), need("cupy")
+pytestmark = [pytest.mark.gpu(4), pytest.mark.usefixtures("forgetful")]
+
+
+def places():
+    return gpu_of(torch.empty(1)), gpu_of(torch.empty(1, device="cuda")), gpu_of(cupy.empty(1))
+
+
+def block():
+    with devctx.device(2):
+        pass
+
+
+def block_that_is_used():
+    with devctx.device(2):
+        torch.empty(4)
+
+
+@devctx.device(2)
+def decorated():
+    pass
+
+
+@pytest.mark.parametrize("body", [block, block_that_is_used, decorated])
+@pytest.mark.parametrize("state", ["cold", "gpu 0 unused", "in a block", "all live"])
+def test_at_every_line_of_entering_and_leaving(state, body):
+    """Each line is tried in a fork if the driver has not started, and otherwise in turn."""
+    block()
+    for gpu in {"cold": [], "all live": [0, 1, 2, 3]}.get(state, [1]):
+        devctx.device(gpu)(torch.empty)(1)
+    if state == "in a block":
+        devctx.set_device(1)
+    outer = devctx.current_device()
+
+    def attempt(line):
+        if not (interrupted := at_line(line, body)):
+            return False
+        if interrupted.before_exit_began:
+            devctx.device(2).__exit__(None, None, None)
+        assert devctx.current_device() is outer, interrupted
+        assert torch._C._len_torch_function_stack() == (outer != "cpu"), interrupted
+        with devctx.device(3):
+            assert places() == (3, 3, 3), interrupted
+        gpu = outer.index if outer != "cpu" else 0
+        assert cupy.cuda.Device().id == torch.cuda.current_device() == gpu, interrupted
+        assert state == "all live" or 0 not in driver.contexts(), interrupted
+        return True
+
+    # A fork is slow, so only the plain block has every line tried in one.
+    for line in itertools.count(1, 7 if state == "cold" and body is not block else 1):
+        if not (in_a_fork(attempt, line) if state == "cold" else attempt(line)):
+            break
+    assert line > 30
+
+
+def in_a_fork(function, argument):
+    if child := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert status in (10, 11)
+        return status == 11
+    try:
+        os._exit(10 + function(argument))
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
+
+
+def test_real_signals_at_random_moments():
+    signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    block_that_is_used()
+    for round_ in range(200):
+        deadline = time.monotonic() + 20
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 1e-4 + round_ * 1e-5)
+            while time.monotonic() < deadline:
+                block_that_is_used()
+        with devctx.device(1):
+            assert places() == (1, 1, 1)
+    assert driver.contexts() == [1, 2]

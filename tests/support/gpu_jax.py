@@ -1,0 +1,13 @@
+"""JAX with its CUDA plug-in, for test modules that run under `installs.jax_on_gpus`."""
+
+import numpy
+
+from . import driver, need
+
+jax = need("jax")
+if driver.SIMULATED:  # JAX looks for /dev/nvidia0 before it tries its plug-in.
+    need("jax._src.hardware_utils").has_visible_nvidia_gpu = lambda: True
+
+
+def put(values, gpu):
+    return jax.device_put(numpy.asarray(values), jax.devices("gpu")[gpu]).block_until_ready()
