@@ -1,0 +1,1 @@
+"""Compares devctx with the native guards, for every public name of torch and CuPy."""

@@ -1,0 +1,134 @@
+"""Runs each case with the native guards and with devctx, and finds where they differ."""
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import re
+import sys
+from typing import NamedTuple
+
+import cupy
+
+from ..support import driver
+from . import forks, names, program
+from .program import Call, Run
+
+#: Differences that devctx promises: a name, what may differ, and the reason.
+DELIBERATE = []
+
+
+class Difference(NamedTuple):
+    call: Call
+    position: str
+    variant: str
+    details: tuple[str, ...]
+    warned: bool
+
+
+def sweep(cases, jobs=1):
+    """Yields, batch by batch, how many runs were compared and their differences.
+
+    ``cases`` maps each `Call` to its positions. This process never enters a block, so that the
+    oracle runs free of devctx's hooks.
+    """
+    get_ready()
+    listed = list(cases.items())
+    batches = [listed[start : start + 100] for start in range(0, len(listed), 100)]
+    with multiprocessing.get_context("fork").Pool(jobs, maxtasksperchild=1) as pool:
+        yield from pool.imap(_sweep_batch, batches)
+
+
+def get_ready():
+    """Does once what every fork would otherwise do for itself."""
+    names.public()
+    cupy.cuda.nvrtc.getVersion()
+    gc.freeze()
+    assert not driver.started(), "the driver has started, so no fork can be cold"
+
+
+def _sweep_batch(batch):
+    oracles = {call: _oracles(call, positions) for call, positions in batch}
+    for module in forks.forked(_modules_that_a_block_imports):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    count, differences = 0, []
+    for call, positions in batch:
+        for position in filter(oracles[call].__contains__, positions):
+            for variant, run in _devctx_runs(call, position):
+                count += 1
+                if details := _differences(call, oracles[call][position], run):
+                    differences.append(
+                        Difference(call, position, variant, details, bool(run.warned))
+                    )
+    return count, differences
+
+
+def _modules_that_a_block_imports():
+    earlier = set(sys.modules)
+    with program.devctx_block(program.BLOCK):
+        pass
+    return [name for name in sys.modules if name not in earlier]
+
+
+def _run(*arguments):
+    run = forks.forked(program.run, *arguments)
+    return Run({"the process": "dies"}, {}) if isinstance(run, forks.Died) else run
+
+
+def _oracles(call, positions):
+    """One native run serves all variants: it patches no name, and never unbinds a context."""
+
+    def native(position):
+        return _run(program.native_block, _as_native(call, position), position)
+
+    runs = {}
+    for position in positions:
+        # A call that allocates has carried out the switch, or else "first" shows that it has not.
+        allocates = "first" in runs and runs["first"].seen.get("GPUs that gave memory")
+        if not (position == "alone" and allocates):
+            runs[position] = native(position)
+    if after := [runs[position] for position in runs if position.startswith("after")]:
+        # The native guard's exit has given GPU 0 a context. A cold run shows if the call needs it.
+        cold = runs.get("before") or native("before")
+        for run in after:
+            if run.contexts and cold.contexts:
+                run.contexts["the call"] &= cold.contexts["the call"] | {program.BLOCK}
+    return runs
+
+
+def _as_native(call, position):
+    """In a block, devctx makes a factory with ``pin_memory=True`` a host one, where torch raises."""
+    pinned = call.arguments.replace("pin_memory=True", "pin_memory=True, device='cpu'")
+    return call if call.name.startswith("torch.ops.") else Call(call.name, pinned)
+
+
+def _devctx_runs(call, position):
+    """A name bound before the block is tried only if looking it up gives another object."""
+    # With another GPU in use, a context is current throughout, and the setting is never read.
+    for forgets in (False,) if position == "beside" else (False, True):
+        variant = "forgets" if forgets else "remembers"
+        run = _run(program.devctx_block, call, position, forgets)
+        yield variant, run
+        if run.patched:
+            yield f"{variant}, bound", _run(program.devctx_block, call, position, forgets, True)
+
+
+def _differences(call, native, run):
+    found = {
+        what: f"{run.seen.get(what, 'nothing')}, not {native.seen.get(what, 'nothing')}"
+        for what in native.seen | run.seen
+        if native.seen.get(what) != run.seen.get(what)
+    }
+    for cause, contexts in run.contexts.items():
+        if stray := contexts - native.contexts.get(cause, contexts):
+            found[f"stray contexts after {cause}"] = str(sorted(stray))
+            break
+    return tuple(
+        f"{what}: {text}"
+        for what, text in found.items()
+        if not any(
+            re.fullmatch(name, call.name) and re.fullmatch(allowed, what)
+            for name, allowed, _ in DELIBERATE
+        )
+    )
