@@ -28,7 +28,7 @@ def unclassified(verdicts):
 
 @functools.cache
 def recorded():
-    """The record has a line for each call, and for the other classes a paragraph for each module."""
+    """The record has a line for each call, and a paragraph for each other class and module."""
     verdicts = {}
     for line in RECORD.read_text().replace("\n  ", " ").splitlines()[1:]:
         kind, name, rest = line.split(" ", 2)

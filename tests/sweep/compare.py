@@ -15,7 +15,9 @@ from . import forks, names, program
 from .program import Call, Run
 
 #: Differences that devctx promises: a name, what may differ, and the reason.
-DELIBERATE = []
+DELIBERATE = [
+    (r"torch\.cuda\.is_initialized", "outcome", "A block starts nothing; torch's guard does."),
+]
 
 
 class Difference(NamedTuple):
@@ -34,7 +36,8 @@ def sweep(cases, jobs=1):
     """
     get_ready()
     listed = list(cases.items())
-    batches = [listed[start : start + 100] for start in range(0, len(listed), 100)]
+    size = min(50, len(listed) // (2 * jobs) + 1)
+    batches = [listed[start : start + size] for start in range(0, len(listed), size)]
     with multiprocessing.get_context("fork").Pool(jobs, maxtasksperchild=1) as pool:
         yield from pool.imap(_sweep_batch, batches)
 
@@ -43,8 +46,19 @@ def get_ready():
     """Does once what every fork would otherwise do for itself."""
     names.public()
     cupy.cuda.nvrtc.getVersion()
+    _compiler_facts().update(forks.forked(_launch_a_kernel))
     gc.freeze()
     assert not driver.started(), "the driver has started, so no fork can be cold"
+
+
+def _compiler_facts():
+    """CuPy runs its compiler once in each process to learn these, which doubles a case's time."""
+    return getattr(cupy.cuda.compiler, "_empty_file_preprocess_cache", {})
+
+
+def _launch_a_kernel():
+    cupy.ones(1)
+    return _compiler_facts()
 
 
 def _sweep_batch(batch):
@@ -98,7 +112,7 @@ def _oracles(call, positions):
 
 
 def _as_native(call, position):
-    """In a block, devctx makes a factory with ``pin_memory=True`` a host one, where torch raises."""
+    """devctx keeps a factory with ``pin_memory=True`` on the host on purpose. torch raises."""
     pinned = call.arguments.replace("pin_memory=True", "pin_memory=True, device='cpu'")
     return call if call.name.startswith("torch.ops.") else Call(call.name, pinned)
 

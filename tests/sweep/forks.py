@@ -10,7 +10,15 @@ import traceback
 from typing import NamedTuple
 
 TIMEOUT = 60
-_OUTSIDE = ("socket.", "subprocess.", "urllib.", "os.exec", "os.fork", "os.posix_spawn", "os.system")
+_OUTSIDE = (
+    "socket.",
+    "subprocess.",
+    "urllib.",
+    "os.exec",
+    "os.fork",
+    "os.posix_spawn",
+    "os.system",
+)
 _CHANGES_A_FILE = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.truncate", "shutil.rmtree"}
 
 
@@ -81,7 +89,9 @@ def _confine(folder):
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         if writes or event in _CHANGES_A_FILE:
             path = arguments[0]
-            if not (isinstance(path, int) or os.path.abspath(os.fsdecode(path)).startswith(writable)):
+            if not (
+                isinstance(path, int) or os.path.abspath(os.fsdecode(path)).startswith(writable)
+            ):
                 raise Refused(f"{event} {path}")
         elif event.startswith(_OUTSIDE) and event != "socket.gethostname":
             raise Refused(event)

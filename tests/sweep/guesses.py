@@ -61,7 +61,7 @@ BY_TYPE = {
     "str": ("'text'",) * 3,
     "ScalarType": ("torch.float32", "torch.int64", "torch.int64"),
 }
-#: The ways to say where a result goes. The last two are swept in fewer positions.
+#: The ways to say where a result goes.
 PLACES = ("", "device='cuda'", "device=NAMED", "pin_memory=True")
 
 

@@ -110,7 +110,7 @@ def _try_in_turn(name, calls, on_gpu):
         namespace = values.shared() | values.naming(1) | _arrays(on_gpu)
         error, before = "", len(forks.printed())
         try:
-            with torch.device("cuda"):
+            with torch.device("cpu" if "pin_memory=" in call else "cuda"):
                 result = eval(name + call, namespace)
                 if isinstance(result, contextlib.AbstractContextManager):
                     with result:

@@ -81,6 +81,7 @@ class _Program:
         self.block, self.call, self.bound = block, call, bound
         self.seen, self.contexts, self.kept = {}, {}, []
         self.patched = self.opaque = False
+        self.result = None
         in_a_block = position in ("first", "alone", "beside")
         self.namespace = values.shared() | values.naming(OTHER if in_a_block else BLOCK)
         # One library's allocation can put the other right, so each goes first in some positions.

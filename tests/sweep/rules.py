@@ -84,8 +84,8 @@ EXCEPTIONS = [
     (r"(torch|cupy)\.cuda\.nccl\..*", UNSAFE, "NCCL opens sockets to find its peers."),
     (r"torch\.distributed\.breakpoint", UNSAFE, "It starts a debugger."),
     (r".*\.(share_memory_?|from_file)", UNSAFE, "They make files for shared memory."),
-    (r"torch\.compile|module\.compile|.*set_cufft_callbacks|.*compile_using_(nv|hip)cc|.*\.jitify", UNSAFE,
-     "They run a compiler in another process, or build a cache in the home folder."),
+    (r"torch\.compile|module\.compile|.*(set_cufft_callbacks|compile_using_(nv|hip)cc|\.jitify)",
+     UNSAFE, "They run a compiler in another process, or build a cache in the home folder."),
     (r".*\.(mgpu_tune_gemm_in_file|get_runtime_info|show_config)", UNSAFE, "They start processes."),
     (r"torch\.import_ir_module\w*", SAME, "They are the inside of torch.jit.load."),
     (r"cupy\.cuda\.driver\.(launch|link|module|stream|func|occupancy|devicePrimary)\w*", NEEDS,
@@ -102,8 +102,9 @@ EXCEPTIONS = [
      r"|torch\.ops\.rngprims\.philox_rand\.default", SAME,
      "No guess fits their schemas, and they end in factories that are called."),
     (r"torch\.(Future|jit\.(RecursiveScriptClass|export_opnames|interface|script_method))"
-     r"|torch\.jit\.jit_module_from_flatbuffer|.*\.(load_ipython_extension|line_profile\.\w+Frame)",
-     HOST, "They only hold or describe code."),
+     r"|torch\.jit\.jit_module_from_flatbuffer"
+     r"|.*\.(load_ipython_extension|line_profile\.\w+Frame)", HOST,
+     "They only hold or describe code."),
     (r"cupy\.cuda\.(thrust\..*|cufft\.(Xt)?PlanNd|get_local_runtime_version)|.*\.tune_gemm_in_file"
      r"|torch\.distributed\.(monitored_barrier|shrink_group|split_group)", LACKS,
      "They need Thrust, cuFFT, cuBLAS, NVIDIA's own runtime or a real process group."),
@@ -111,7 +112,9 @@ EXCEPTIONS = [
 ]  # fmt: skip
 
 #: What a new name may say about itself that makes a blind call unwise.
-RISKY_NAME = re.compile(r"download|url|socket|server|connect(?!ed)|spawn|install|tcp|http|rpc", re.I)
+RISKY_NAME = re.compile(
+    r"download|url|socket|server|connect(?!ed)|spawn|install|tcp|http|rpc", re.I
+)
 RISKY_SUMMARY = re.compile(r"\b(downloads?|sockets?|subprocess(es)?|spawns?|TCP)\b", re.I)
 #: A required parameter with such a name is a pointer or a handle that a GPU gave out.
 HANDLE = re.compile(
