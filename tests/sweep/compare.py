@@ -62,6 +62,8 @@ def _launch_a_kernel():
 
 
 def _sweep_batch(batch):
+    if any(re.match(r"torch\.ops\.\w*prims\.", call.name) for call, _ in batch):
+        importlib.import_module("torch._dynamo")  # They all import it, which takes seconds.
     oracles = {call: _oracles(call, positions) for call, positions in batch}
     for module in forks.forked(_modules_that_a_block_imports):
         with contextlib.suppress(ImportError):

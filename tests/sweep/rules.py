@@ -69,6 +69,7 @@ RECIPES = {
     "cupy.cuda.driver.ctxGetCurrent": ["()"],
     "cupy.cuda.driver.ctxGetDevice": ["()"],
     "cupy.cuda.compiler.compile_using_nvrtc": ["(KERNEL)"],
+    "cupy.cuda.Stream.ptds.begin_capture": ["() or cupy.cuda.Stream.ptds.end_capture()"],
     "cupy.fromfunction": ["(cupy.add, (3, 3))"],
     "cupy.fromstring": ["('1 2', sep=' ')"],
     "cupy.genfromtxt": ["(['1 2'])"],
@@ -96,7 +97,8 @@ EXCEPTIONS = [
      r"|torch\.distributed\.batch_isend_irecv|cupy\.(ReductionKernel|choose|dsplit)"
      r"|cupyx\.scipy\.sparse\.(kronsum|linalg\.SuperLU)", NEEDS,
      "They work on the arrays that they are given, though their docstrings do not say so."),
-    (r".*\.(from_ipc_handle|elapsed_time|ops\.cuda\.set_stream\.default|set_random_state)", NEEDS,
+    (r".*\.(from_ipc_handle|elapsed_time|ops\.cuda\.set_stream\.default|set_random_state)"
+     r"|cupy\.cuda\.runtime\.streamDestroy", NEEDS,
      "They take an event, a stream or a generator that is on a GPU."),
     (r"torch\.ops\.aten\.(as_tensor\.list|tensor\.default|sparse_bs[rc]_tensor\.\w+_value)"
      r"|torch\.ops\.rngprims\.philox_rand\.default", SAME,
