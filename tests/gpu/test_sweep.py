@@ -57,6 +57,7 @@ def test_the_sweep_notices_a_block_that_does_not_switch(warns):
             warnings.warn("overtaken", DevctxWarning, stacklevel=1)
         return torch.device("cuda")
 
+    warnings.simplefilter("ignore", DevctxWarning)
     program.devctx_block = broken_block
     found = differences({program.Call("cupy.empty", "(3)"): ["first"]})
     assert [(each.variant, each.warned) for each in found] == [
