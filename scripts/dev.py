@@ -55,7 +55,9 @@ def demo(*arguments):
 def test(*arguments):
     # A thousand tests each load devctx in a process of their own, where bytecode may be turned off.
     run(development(), "-m", "compileall", "-q", "devctx", "tests")
-    run(development(), "-m", "pytest", *arguments)
+    # On hardware, some tests fill a GPU, and must have it to themselves.
+    workers = [] if "--hardware" in arguments else ["-n", "2", "--dist", "worksteal"]
+    run(development(), "-m", "pytest", *workers, *arguments)
 
 
 def lint():

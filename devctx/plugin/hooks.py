@@ -121,7 +121,7 @@ class Hooks:
                 if not functions.keys().isdisjoint(map(id, items.values())):
                     for key, value in items.items():
                         if id(value) in functions:
-                            functions[id(value)].aliases[name, key] = namespace
+                            functions[id(value)].add_alias(name, key, namespace)
                 if getattr(items.get("__spec__"), "_initializing", False) or name == "__main__":
                     continue
             self._searched.add(name)
@@ -149,14 +149,22 @@ class _Patch:
             if not isinstance(function, type):
                 functools.update_wrapper(stand_in, function)
             # Only a __new__ that is written in Python will do: CPython cannot put back one in C.
-            if self.name == "__new__" or isinstance(original, (staticmethod, classmethod)):
+            in_class = isinstance(self.hook.owner, type) and original is not _INHERITED
+            unbound = in_class and (original is not function or not hasattr(original, "__get__"))
+            if self.name == "__new__" or unbound:
                 stand_in = staticmethod(stand_in)
         self.original, self.stand_in = original, stand_in
 
     def identities(self) -> tuple[int, ...]:
         """What to look for in other modules."""
-        plain = isinstance(self.hook.owner, ModuleType) and not isinstance(self.original, type)
-        return (id(self.original), id(self.stand_in)) if plain else ()
+        in_module = isinstance(self.hook.owner, ModuleType)
+        return (id(self.original), id(self.stand_in)) if in_module else ()
+
+    def add_alias(self, module: str, key: str, namespace: dict[str, Any]) -> None:
+        """A library's own modules keep the true class, since they subclass it and test for it."""
+        own = module.partition(".")[0] == self.hook.owner.__name__.partition(".")[0]
+        if not (own and isinstance(self.original, type)):
+            self.aliases[module, key] = namespace
 
     def install(self) -> None:
         held = self.attributes.get(self.name, _INHERITED)

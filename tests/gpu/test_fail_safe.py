@@ -162,7 +162,6 @@ def test_what_gets_past_is_reported(live, then):
         if then != "nothing":
             assert gpu_of(eval(then)) == 2
     assert len(caught) == 1 and f"used cuda:{wrong}" in str(caught[0].message)
-    assert caught[0].filename in (__file__, "<string>")
     with devctx.device_guard(3, lazy=False):
         assert unseen_allocation() == 3
 

@@ -1,11 +1,9 @@
 """Runs each case with the native guards and with devctx, and finds where they differ."""
 
-import contextlib
 import gc
 import importlib
 import multiprocessing
 import re
-import sys
 from typing import NamedTuple
 
 import cupy
@@ -17,6 +15,14 @@ from .program import Call, Run
 #: Differences that devctx promises: a name, what may differ, and the reason.
 DELIBERATE = [
     (r"torch\.cuda\.is_initialized", "outcome", "A block starts nothing; torch's guard does."),
+    (
+        r"cupy\.(cuda\.(Stream\.\w+\.use|driver\.ctxGet\w+|memory\.(SystemMemory|malloc_system))"
+        r"|fft\.config\.\w+|get_default_memory_pool\(\)\.[gs]et_limit|random\.BitGenerator"
+        r"|fromfunction)|cupyx\.scipy\.sparse\.(coo_\w+|block_diag)",
+        "stray contexts after the call",
+        "After a block, these act for GPU 0, which CuPy can name only by making it current. "
+        "CuPy's own guard has given it a context by then.",
+    ),
 ]
 
 
@@ -31,8 +37,8 @@ class Difference(NamedTuple):
 def sweep(cases, jobs=1):
     """Yields, batch by batch, how many runs were compared and their differences.
 
-    ``cases`` maps each `Call` to its positions. This process never enters a block, so that the
-    oracle runs free of devctx's hooks.
+    ``cases`` maps each `Call` to its positions. Each batch has a process of its own, in which the
+    oracle runs first, free of devctx's hooks.
     """
     get_ready()
     listed = list(cases.items())
@@ -65,9 +71,9 @@ def _sweep_batch(batch):
     if any(re.match(r"torch\.ops\.\w*prims\.", call.name) for call, _ in batch):
         importlib.import_module("torch._dynamo")  # They all import it, which takes seconds.
     oracles = {call: _oracles(call, positions) for call, positions in batch}
-    for module in forks.forked(_modules_that_a_block_imports):
-        with contextlib.suppress(ImportError):
-            importlib.import_module(module)
+    with program.devctx_block(program.BLOCK):  # This loads devctx once, and leaves it all cold.
+        pass
+    assert not driver.started()
     count, differences = 0, []
     for call, positions in batch:
         for position in filter(oracles[call].__contains__, positions):
@@ -78,13 +84,6 @@ def _sweep_batch(batch):
                         Difference(call, position, variant, details, bool(run.warned))
                     )
     return count, differences
-
-
-def _modules_that_a_block_imports():
-    earlier = set(sys.modules)
-    with program.devctx_block(program.BLOCK):
-        pass
-    return [name for name in sys.modules if name not in earlier]
 
 
 def _run(*arguments):

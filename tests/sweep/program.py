@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import os
+import sys
+import types
 import warnings
 from typing import NamedTuple
 
@@ -89,6 +91,9 @@ class _Program:
         if position in ("alone", "beside"):
             self.libraries.reverse()
         values.prepare(call.name)
+        if bound:  # This is what ``from module import name`` does at the top of a user's module.
+            self.module = sys.modules["user_module"] = types.ModuleType("user_module")
+            self.module.bound = names.public()[call.name]
 
     def first(self):
         with self.block(BLOCK):
@@ -147,7 +152,7 @@ class _Program:
             original = names.public()[self.call.name]
             self.patched |= names.look_up(self.call.name) is not original
             if self.bound:
-                return eval("bound" + self.call.arguments, self.namespace | {"bound": original})
+                return eval("bound" + self.call.arguments, self.namespace | vars(self.module))
         return eval(str(self.call), self.namespace)
 
     def make_the_call(self):

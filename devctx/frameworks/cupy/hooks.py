@@ -71,6 +71,13 @@ def _uses(module: ModuleType) -> Iterator[Hook]:
 def _table() -> list[Hook]:
     own_memory = visits_gpu(lambda array, *_, **__: _gpu_of(array.data))
     pointer_calls = " ".join(x for x in vars(memory.MemoryPointer) if x.startswith(("copy", "mem")))
+    stream_calls = " ".join(
+        name
+        for name, value in vars(stream._BaseStream).items()
+        if not name.startswith("_") and (callable(value) or isinstance(value, property))
+    )
+    # The configuration is a module in some releases, whose functions are then found by name.
+    plan_cache_calls = " ".join(x for x in vars(type(cupy.fft.config)) if "plan_cache" in x)
     return [
         # Using the GPU
         Hook(cupy.ufunc, "__call__", uses_gpu),
@@ -89,6 +96,7 @@ def _table() -> list[Hook]:
         Hook(memory.MemoryPool, "malloc set_limit get_limit", uses_gpu),
         Hook(memory.MemoryAsyncPool, "malloc", uses_gpu),
         Hook(cupy.cuda.PinnedMemoryPool, "malloc", uses_gpu),
+        Hook(type(cupy.fft.config), plan_cache_calls, uses_gpu),
         *allocation.hooks(),
         # Asking
         Hook(runtime, "getDevice", asks_gpu(int)),
@@ -102,8 +110,7 @@ def _table() -> list[Hook]:
         Hook(cupy.ndarray, "get set fill __deepcopy__ __dlpack__", own_memory),
         Hook(memory.MemoryPointer, pointer_calls, visits_gpu(lambda p, *_, **__: _gpu_of(p))),
         Hook(_core.dlpack, "from_dlpack", visits_gpu(_gpu_of_producer)),
-        Hook(stream._BaseStream, "synchronize record wait_event done", visits_gpu(_gpu_of_stream)),
-        Hook(stream._BaseStream, "begin_capture launch_host_func", visits_gpu(_gpu_of_stream)),
+        Hook(stream._BaseStream, stream_calls, visits_gpu(_gpu_of_stream)),
         Hook(stream.Event, "record", visits_gpu(lambda _, stream=None: _gpu_of_stream(stream))),
         Hook(device.Device, "synchronize mem_info compute_capability", visits_gpu(_own_id)),
         Hook(device.Device, "_get_handle", _handle_of_pending_gpu),

@@ -148,7 +148,7 @@ def _replace(mode: Any) -> Undo:
 
 
 def _host_block() -> AbstractContextManager[None] | None:
-    return undoing(_replace(None)) if _Mode in map(type, _all_modes()) else None
+    return undoing(step(torch.device("cpu"))()) if _Mode in map(type, _all_modes()) else None
 
 
 _keep_loaders_on_host = functools.cache(lambda: data_loading.keep_on_host(_host_block))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,6 +18,7 @@ _get = private("torch._C:_cuda_getDevice") or torch.cuda.current_device
 _set = private("torch._C:_cuda_setDevice") or torch.cuda.set_device
 # torch.cuda._maybe_exchange_device is no substitute: it cannot take a deferred GPU back.
 _defer = private("torch._C:_accelerator_maybeExchangeDevice")
+_caching = private("torch._C:_cuda_cudaCachingAllocator_is_enabled") or (lambda: True)
 
 
 class Gpu(cuda.Library):
@@ -31,6 +33,8 @@ class Gpu(cuda.Library):
     def hooks(self) -> Iterable[cuda.Hook]:
         if not _defer:
             raise RuntimeError("its private API is missing or turned off")
+        if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
+            raise RuntimeError("it allocates on whichever GPU is current when it does not cache")
         from .hooks import hooks
 
         return hooks()
@@ -41,7 +45,7 @@ class Gpu(cuda.Library):
         torch.cuda.init()
         _get()  # Its first call goes back into Python, and must not do so under a pending switch.
         cuda.hooks.reinstall()
-        return cuda.OwnGpu(_get, _set, _defer or (lambda index: None))
+        return cuda.OwnGpu(_get, _set, _defer_if_caching)
 
     def hip(self) -> cuda.Hip | None:
         own = torch.cuda
@@ -70,6 +74,14 @@ class Gpu(cuda.Library):
     def allocator(self) -> cuda.Allocator:
         own = torch.cuda
         return cuda.Allocator(_allocate, own.caching_allocator_delete, own.memory_reserved)
+
+
+def _defer_if_caching(index: int) -> bool:
+    """Only torch's caching allocator looks at the deferred GPU."""
+    if _defer is None or not _caching():
+        return False
+    _defer(index)
+    return True
 
 
 def _allocate(size: int, stream: Stream) -> int:

@@ -28,8 +28,10 @@ _CUDA = re.compile(r"_(cuda|accelerator|nccl)_|_graph_pool_handle")
 _NO_USE = re.compile(
     r"""(?x) _(get(?!Current\w+Handle|MemoryInfo)|is|has|can|reset|set|init|hooks_|version)
     | tunableop | [sS]tats | Snapshot | [eE]mpty | [hH]istory | Metadata | observer
-    | Allocator(_enable|_is|_raw_delete|$) | release | Supported | endAllocate"""
+    | Allocator(_is|_raw_delete|$) | release | Supported | endAllocate"""
 )
+_HOST_OPERATOR = re.compile(r"profiler\.|aten\.(?!cuda|_?pin_memory)")
+_GPU_NAME = re.compile(r"cuda(:\d+)?")
 _knows, _starts = cuda.knows_gpu(), cuda.knows_gpu(starts=True)
 
 
@@ -42,6 +44,7 @@ def hooks() -> Iterator[Hook]:
     yield Hook(
         c, "_cuda_getCurrentStream _cuda_getCurrentRawStream _cuda_getDefaultStream", _starts
     )
+    yield Hook(c, "_cuda_cudaCachingAllocator_enable", cuda.uses_gpu)
     for name in filter(_CUDA.match, list(vars(c))):
         if re.search(r"(set|[eE]xchange)Device", name):
             yield Hook(c, name, cuda.sets_gpu(lambda index: index))
@@ -51,12 +54,15 @@ def hooks() -> Iterator[Hook]:
             yield Hook(c, name, _knows if _NO_USE.search(name) else _uses_in_a_block)
     for cls in (torch.cuda.device, torch.cuda._DeviceGuard, torch.accelerator.device_index):
         yield from cuda.guard_hooks(cls, "idx")
+    if "__enter__" in vars(torch.Stream):
+        yield from cuda.guard_hooks(torch.Stream, "device_index", does_more=True)
 
     # These reach a GPU from C++, past both the function mode and torch's lazy start.
     yield Hook(c.ScriptFunction, "__call__", _starts)
     yield Hook(c.ScriptMethod, "__call__", _starts)
     yield Hook(torch.jit, "load", _starts)
-    yield Hook(torch.Event, "record wait", _starts)
+    yield Hook(c._nested, "nested_tensor", _like_a_factory)
+    yield Hook(type(torch.cuda.FloatTensor), "__call__", _legacy_constructor)
     yield Hook(torch.cuda.Stream, "__new__", _before_new_stream)
     yield Hook(torch.cuda.CUDAGraph, "__new__", _uses_in_a_block)
     yield Hook(torch.cuda.MemPool, "__init__", _uses_in_a_block)
@@ -70,8 +76,9 @@ def hooks() -> Iterator[Hook]:
 
     # These visit their own GPU, which must not be taken for work that got past the hooks.
     for cls in (torch.Stream, torch.Event, c._CudaStreamBase, c._CudaEventBase, c._CUDAGraph):
-        names = {"query", "synchronize", "record", "wait", "elapsed_time", "replay"} & {*vars(cls)}
-        yield Hook(cls, " ".join(names), _knows)
+        methods = [name for name, value in vars(cls).items() if inspect.ismethoddescriptor(value)]
+        public = [name for name in methods if not name.startswith(("_", "from_", "reset"))]
+        yield Hook(cls, " ".join(public), _starts)
     yield Hook(c.StorageBase, "copy_ fill_ resize_ _write_file _set_from_file", _knows)
 
 
@@ -102,12 +109,24 @@ def _if_it_names(word: str) -> Callable[[Function], Function]:
         using = _uses_in_a_block(original)
 
         def hook(*args: Any, **kwargs: Any) -> Any:
-            named = any(isinstance(x, str) and word in x for x in (*args, *kwargs.values()))
+            given = (*args, *kwargs.values())
+            named = any(word in str(x) for x in given if isinstance(x, (str, torch.device)))
             return (using if named else original)(*args, **kwargs)
 
         return hook
 
     return wrap
+
+
+def _legacy_constructor(_: Function) -> Function:
+    using = _uses_in_a_block(type.__call__)
+    return lambda cls, *args, **kwargs: (using if cls.is_cuda else type.__call__)(
+        cls, *args, **kwargs
+    )
+
+
+def _like_a_factory(original: Function) -> Function:
+    return lambda *args, **kwargs: call(original, args, kwargs)
 
 
 def _before_new_stream(original: Function) -> Function:
@@ -144,36 +163,36 @@ def _stream_class(original: type) -> type:
     return stand_in
 
 
-@_knows
 def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make a call that the function mode has seen, once any GPU that it names has its context."""
-    if (pending := cuda.pending_gpu()) is not None:
-        index = _gpu_named(func, args, kwargs)
-        if index is not None and (index < 0 or index == pending):
-            cuda.settle()
-        elif (
-            index is not None and not cuda.has_context(index) and index < torch.cuda.device_count()
-        ):
-            with cuda.on_gpu(index):
-                pass
-    return func(*args, **kwargs)
+    if (pending := cuda.pending_gpu()) is None:
+        return func(*args, **kwargs)
+    index = _gpu_named(func, args, kwargs)
+    if index is not None and (index < 0 or index == pending):
+        cuda.settle()
+    elif index is not None and not cuda.has_context(index) and index < torch.cuda.device_count():
+        with cuda.on_gpu(index):
+            pass
+    return _knowing(func, args, kwargs)
+
+
+_knowing = _knows(lambda func, args, kwargs: func(*args, **kwargs))
 
 
 def _gpu_named(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
     """The GPU that a call is about to allocate on, -1 for the current one, or None."""
+    operator = isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
     if func is torch.Tensor.pin_memory or kwargs.get("pin_memory"):
         return -1
-    operator = isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+    # An extension's operator could do anything, and torch is yet to be told of the GPU.
+    if operator and not torch.cuda.is_initialized() and not _HOST_OPERATOR.match(str(func)):
+        return -1
     given = kwargs.get("device", args[1] if func in _MOVES and len(args) > 1 else None)
     if type(given) is int:
         return given
-    for each in (given, *args) if operator else (given,):
-        if isinstance(each, str) and re.fullmatch(r"cuda(:\d+)?", each):
-            each = torch.device(str(each))
+    for each in () if func is torch.device else (given, *args):
+        if isinstance(each, str) and _GPU_NAME.fullmatch(each):
+            each = torch.device(each)
         if isinstance(each, torch.device) and each.type == "cuda":
             return -1 if each.index is None else int(each.index)
-    # An extension's operator could do anything, and torch is yet to be told of the GPU.
-    foreign = operator and not str(func).startswith(("aten.", "profiler."))
-    return (
-        -1 if func is torch.Tensor.cuda or (foreign and not torch.cuda.is_initialized()) else None
-    )
+    return -1 if func is torch.Tensor.cuda or (operator and "pin_memory" in str(func)) else None

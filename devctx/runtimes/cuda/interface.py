@@ -16,7 +16,8 @@ class OwnGpu(NamedTuple):
     #: Changes to a GPU that has a context, for the driver too.
     set: Callable[[int], object]
     #: Names a GPU that has none, and leaves it to the library to create one when it must.
-    defer: Callable[[int], object]
+    #: It returns False if it cannot do that now, and the GPU then gets its context at once.
+    defer: Callable[[int], bool]
 
 
 class Allocator(NamedTuple):

@@ -108,7 +108,7 @@ class Switch:
 
     def trusting(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a function that knows of the pending GPU, and may visit others by its own guards."""
-        if not self._watching:
+        if not (self._watching and self.told):
             return function(*args, **kwargs)
         depth = self._trusted_calls
         try:
@@ -155,17 +155,21 @@ class Switch:
     def _defer(self, index: int) -> None:
         overtaken = self._stand_down()
         _hooks.hold(self._holder)
-        self.told = self._tell(index)
-        self.wanted, self.pending = index, True
-        self._watch()
+        if self._tell(index):
+            self.wanted, self.pending, self.told = index, True, bool(roster.own_gpus)
+            self._watch()
+        else:
+            self.activate(index)
         _report(overtaken)
 
     def _tell(self, index: int) -> bool:
+        """Pass a GPU without a context on to the libraries. Returns whether all could take it."""
         if roster.outdated:
             roster.update(start=True)
-        for own in roster.own_gpus:
-            own.defer(index)
-        return bool(roster.own_gpus)
+        for own in roster.own_gpus:  # noqa: SIM110
+            if not own.defer(index):
+                return False
+        return True
 
     def _release(self, linger: bool) -> None:
         if not any(self.guards.values()):

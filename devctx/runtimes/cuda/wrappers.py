@@ -131,10 +131,11 @@ def knows_gpu(*, starts: bool = False) -> Wrap:
     return wrap
 
 
-def guard_hooks(cls: type, attribute: str) -> list[Hook]:
+def guard_hooks(cls: type, attribute: str, *, does_more: bool = False) -> list[Hook]:
     """The hooks for a library's own guard, which keeps its GPU in ``attribute``.
 
     Left to itself, it would go back to the GPU that is really current, and not the pending one.
+    So the hooks take its place. If it ``does_more`` than switch, it runs too, on its own GPU.
     """
 
     def names_a_gpu(guard: Any) -> bool:
@@ -150,7 +151,7 @@ def guard_hooks(cls: type, attribute: str) -> list[Hook]:
             open_guards.append(switch.way_back())
             try:
                 switch.activate(getattr(guard, attribute), linger=True)
-                return guard
+                return original(guard) if does_more else guard
             except BaseException:
                 open_guards.pop()()
                 raise
@@ -162,8 +163,8 @@ def guard_hooks(cls: type, attribute: str) -> list[Hook]:
             open_guards = local.switch.guards.get(cls)
             if not (open_guards and names_a_gpu(guard)):
                 return original(guard, *error)
-            open_guards.pop()()
-            return False
+            with undoing(open_guards.pop()):
+                return does_more and original(guard, *error)
 
         return hook
 
