@@ -128,15 +128,17 @@ def importing():
         env["PYTHONPATH"] = os.pathsep.join(os.path.dirname(m.__path__[0]) for m in (devctx, numpy))
 
         def contender(module):
-            code = f"from time import perf_counter as t; s = t(); import {module}; print(t() - s)"
+            code = f"from time import perf_counter as t; s = t(); import {module}\nprint(t() - s)"
             command = [sys.executable, "-S", "-c", f"import os; {code}"]
             return lambda _: float(subprocess.check_output(command, env=env))
 
         yield compare("import devctx", "import numpy", contender("devctx"), contender("numpy"), 0.2)
-        first_use = contender("devctx; devctx.device('cpu')")
-        yield compare(
-            "import devctx and name a device", "import numpy", first_use, contender("numpy")
-        )
+        for what, code in {
+            "name a device": "devctx; devctx.device('cpu')",
+            "open a block": "devctx\nwith devctx.device('cpu'): pass",
+        }.items():
+            measure = f"import devctx and {what}"
+            yield compare(measure, "import numpy", contender(code), contender("numpy"))
 
 
 def rows():

@@ -11,6 +11,7 @@ from ._blocks.plan import Plan, Request
 from ._blocks.stack import forget_suspended, local
 from ._catalog import availability
 from ._catalog.registry import registry
+from ._errors import DevctxError
 from .plugin import ANY, DeviceLike, Location, Stream, undoing
 
 _gpu = registry.gpu
@@ -149,6 +150,7 @@ def synchronize(device: DeviceLike | None = None) -> None:
     else:
         places = [locate(device)]
         availability.check(places[0])
+    _refuse_in_capture("synchronize()")
     for where in places:
         runtime = registry.runtimes[where.kind]
         if runtime.is_initialized(where.index):
@@ -157,6 +159,12 @@ def synchronize(device: DeviceLike | None = None) -> None:
                     framework.synchronize(where)
             runtime.synchronize(where.index)
     _gpu.return_loans()
+
+
+def _refuse_in_capture(call: str) -> None:
+    registry.imported()
+    if any(map(_gpu.capturing, _gpu.in_use())):
+        raise DevctxError(f"{call} would spoil the graph that is being captured; call it outside.")
 
 
 def _in_use() -> list[Location]:
@@ -171,6 +179,7 @@ def empty_cache() -> None:
     Example:
         >>> devctx.empty_cache()
     """
+    _refuse_in_capture("empty_cache()")
     _gpu.return_loans()
     for framework in registry.frameworks():
         framework.empty_cache()

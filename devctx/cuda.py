@@ -76,7 +76,7 @@ def current_gpu() -> int:
 
 def on_gpu(index: int) -> AbstractContextManager[None]:
     """A block in which a GPU is current for real. It creates that GPU's context, and no other."""
-    return undoing(CUDA.backend.visit(index))
+    return undoing(CUDA.visit(index))
 
 
 def has_context(index: int) -> bool:

@@ -191,4 +191,6 @@ def _share_on_device(
 
 def _selected(where: Location) -> AbstractContextManager[None]:
     """Producers export from the current device only. An array's own has a context already."""
+    if where.kind == registry.gpu.kind:
+        return undoing(registry.gpu.visit(where.index))
     return undoing(registry.runtimes[where.kind].select(where.index))

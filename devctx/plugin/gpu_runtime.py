@@ -62,6 +62,10 @@ class GpuRuntime(Runtime):
         """Bring this thread's current GPU up to date with the libraries."""
 
     @abstractmethod
+    def visit(self, index: int) -> Undo:
+        """Make a GPU current for real, for the length of one of devctx's own calls."""
+
+    @abstractmethod
     def check_shareable(self, what: str) -> None:
         """Raise `DeviceUnavailableError` unless libraries can share a stream or a pool here."""
 

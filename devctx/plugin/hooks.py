@@ -20,6 +20,7 @@ class Hook(NamedTuple):
     """Functions, methods or properties to be wrapped in one way.
 
     A module's function is also replaced wherever another module has imported it by name.
+    A ``__new__`` must be written in Python, since CPython cannot put back one that is in C.
     A stand-in may be kept by whoever looked it up, so it must behave at any later time.
     """
 
@@ -148,10 +149,9 @@ class _Patch:
             stand_in = self.hook.wrap(function)
             if not isinstance(function, type):
                 functools.update_wrapper(stand_in, function)
-            # Only a __new__ that is written in Python will do: CPython cannot put back one in C.
             in_class = isinstance(self.hook.owner, type) and original is not _INHERITED
-            unbound = in_class and (original is not function or not hasattr(original, "__get__"))
-            if self.name == "__new__" or unbound:
+            static = isinstance(original, staticmethod) or not hasattr(original, "__get__")
+            if self.name == "__new__" or (in_class and static):
                 stand_in = staticmethod(stand_in)
         self.original, self.stand_in = original, stand_in
 

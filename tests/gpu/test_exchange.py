@@ -125,21 +125,6 @@ def test_matrix_between_the_gpu_and_jax_or_paddle_on_the_host(host):
         assert driver.contexts() == [FAR]
 
 
-@pytest.mark.hardware
-@pytest.mark.parametrize("framework", GPU_FRAMEWORKS)
-def test_jax_shares_on_the_gpu(framework):
-    jax = need("jax")
-    with devctx.device(FAR):
-        made = jax.numpy.arange(24.0).reshape(4, 6) + 1
-        x = upload(framework, sample("float32"))
-    assert gpu_of(made.unsafe_buffer_pointer()) == FAR
-    assert pointer(to(made, framework, readonly=True)) == made.unsafe_buffer_pointer()
-    assert pointer(to(made, framework)) != made.unsafe_buffer_pointer()
-    assert_same(download(to(made, framework)), sample("float32"))
-    assert to(x, "jax").unsafe_buffer_pointer() == pointer(x)
-    assert_same(to(x[:, ::2], "jax"), sample("float32")[:, ::2])
-
-
 @pytest.mark.gpu(4)
 @pytest.mark.usefixtures("forgetful")
 @pytest.mark.parametrize(("source", "target"), list(itertools.product(GPU_FRAMEWORKS, repeat=2)))

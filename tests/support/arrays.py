@@ -67,7 +67,7 @@ def make(framework, values):
 
 def framework_of(array):
     packages = [cls.__module__.partition(".")[0].removesuffix("lib") for cls in type(array).__mro__]
-    return next(name for name in packages if name in (*HOST_FRAMEWORKS, "cupy"))
+    return next(name for name in packages if name in (*HOST_FRAMEWORKS, "cupy", "numba"))
 
 
 def dtype_of(array):

@@ -47,6 +47,7 @@ class Adapter(Framework, cuda.Library):
     incidental = keeps_readonly = immutable = True
     # JAX pays no heed to the current GPU, and leaves the last one that it used current.
     follows, leaves_context = (), True
+    has_started = staticmethod(default_device.started)
 
     def __init__(self) -> None:
         self.native = functools.cache(self.native)  # type: ignore[method-assign]

@@ -73,6 +73,7 @@ def hooks() -> Iterator[Hook]:
         # A mesh picks a GPU itself if torch has not started CUDA, and NCCL takes the current one.
         yield Hook(DeviceMesh, "__init__", _if_it_names("cuda"))
         yield Hook(torch.distributed, "init_process_group", _if_it_names("nccl"))
+        yield Hook(torch.distributed.ProcessGroup, "barrier", _starts)
 
     # These visit their own GPU, which must not be taken for work that got past the hooks.
     for cls in (torch.Stream, torch.Event, c._CudaStreamBase, c._CudaEventBase, c._CUDAGraph):

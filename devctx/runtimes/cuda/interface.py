@@ -62,6 +62,10 @@ class Library(plugin.Library):
     #: imported, the others' hooks stay for the length of each block, and put the GPU back.
     leaves_context = False
 
+    def has_started(self) -> bool:
+        """For a library that `leaves_context`, whether it may have left one by now."""
+        return True
+
     def hooks(self) -> Iterable[Hook] | None:
         """The functions that use, ask for or set the current GPU, or None if they are not known.
 

@@ -51,7 +51,10 @@ class Cuda(GpuRuntime):
         self.backend.catch_up()
 
     def activate(self, index: int) -> None:
-        self.backend.visit(index)()
+        self.visit(index)()
+
+    def visit(self, index: int) -> Undo:
+        return self.backend.visit(index)
 
     # The GPUs
 

@@ -23,6 +23,7 @@ from typing import Any
 
 from ...plugin import Undo, warn
 from . import driver
+from .interface import Library
 from .roster import roster
 
 _hooks = roster.hooks
@@ -204,8 +205,9 @@ class Switch:
         driver.push_all(self._parked)
         if not watching or found is None or self.wanted is None or found == self.current():
             return None
-        if roster.leaving_contexts and driver.has_context(self.wanted):
-            return None  # Such a library has started, on every GPU.
+        leaving = [x for x in roster.libraries if isinstance(x, Library) and x.leaves_context]
+        if any(each.has_started() for each in leaving):
+            return None  # It is then most likely theirs.
         return (
             f"something that devctx has no hook for used cuda:{found}, while the switch to "
             f"cuda:{self.wanted} was still pending. If it was meant for cuda:{self.wanted}, open "
