@@ -1,5 +1,8 @@
 """The manual is true: its examples run, its table holds, and its reference is complete."""
 
+import doctest
+import importlib
+import inspect
 import re
 
 import pytest
@@ -66,8 +69,6 @@ def test_the_table_of_what_is_shared():
 
 
 def test_the_reference_has_every_public_name_with_its_signature():
-    import inspect
-
     from devctx import testing
 
     reference = (ROOT / "docs" / "api.md").read_text()
@@ -85,3 +86,27 @@ def test_the_reference_has_every_public_name_with_its_signature():
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def public_names():
+    from devctx import testing
+
+    for module in (devctx, testing, devctx.cuda):
+        for name in ["Library"] if module is devctx.cuda else module.__all__:
+            if name not in ("API_VERSION", "DeviceLike"):  # Constants cannot have docstrings.
+                text = getattr(module, name).__doc__
+                on_gpu = re.search(r">>>.*(cuda:0|cuda_core)", text)
+                marks = [pytest.mark.isolated, *([pytest.mark.gpu] if on_gpu else [])]
+                yield pytest.param(module.__name__, name, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("module", "name"), sorted(public_names(), key=lambda x: len(x.marks)))
+def test_a_docstring_has_its_parameters_a_word_on_contexts_and_a_true_example(module, name):
+    value = getattr(importlib.import_module(module), name)
+    text = inspect.getdoc(value)
+    assert "context" in text.replace("context manager", "")
+    for parameter in inspect.signature(value).parameters if inspect.isfunction(value) else ():
+        assert re.search(rf"^    {parameter}: ", text, re.M), parameter
+    example = doctest.DocTestParser().get_doctest(text, {"devctx": devctx}, name, None, None)
+    failed, tried = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
+    assert tried and not failed

@@ -47,7 +47,7 @@ class Guard:
         plan, stack = self._lasting, local.stack
         if plan is None or plan.generation != registry.generation:
             plan = self._plan()
-        if (task := running_task()) and stack.frames:
+        if (task := stack.running_loop() and running_task()) and stack.frames:
             stack.check_tasks(plan, task)
         return stack.push(self, plan, task)  # type: ignore[no-any-return]
 

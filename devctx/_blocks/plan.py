@@ -11,6 +11,7 @@ from .._catalog.registry import registry
 from .._catalog.spelling import spell
 from .._errors import warn_once
 from ..plugin import Framework, Library, Location, Runtime, Step
+from ..plugin.runtime import selects
 
 
 class Request(NamedTuple):
@@ -63,8 +64,7 @@ def _steps(request: Request, runtime: Runtime, libraries: list[Library]) -> dict
     if not request.lazy:
         steps[f"activate {kind}"] = lambda: runtime.activate(index)
     followed = any(kind in each.follows and not each.lacks(kind) for each in libraries)
-    selects = type(runtime).select is not Runtime.select
-    if selects and (request.only is None or request.further or followed):
+    if selects(runtime) and (request.only is None or request.further or followed):
         steps[f"select {kind}"] = partial(runtime.select, index)
     for each in libraries:
         able = isinstance(each, Framework) and availability.can_use(each, kind)

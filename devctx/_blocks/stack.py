@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Collection
 from contextlib import suppress
+from operator import length_hint
 from typing import Any
 
 from .._catalog.registry import registry
@@ -42,14 +43,15 @@ class Frame(list[Undo | None]):
 
 def revert(undos: list[Undo | None], resumes: list[Undo | None] | None = None) -> None:
     """Undo in reverse. What an undo wants resumed is added to ``resumes``, or else is at once."""
-    while undos:
-        try:
-            if (undo := undos[-1]) and type(result := undo()) is Resume:
+    rest = reversed(undos)
+    try:
+        for undo in rest:
+            if undo and type(result := undo()) is Resume:
                 result.again() if resumes is None else resumes.append(result.again)
-        except Exception:
-            undos.pop()
-            raise
-        undos.pop()
+        undos.clear()
+    except BaseException as error:  # One that failed is given up, and one that was interrupted not.
+        del undos[length_hint(rest) + (not isinstance(error, Exception)) :]
+        raise
 
 
 def finish(undos: list[Undo | None]) -> None:
@@ -64,6 +66,12 @@ class Stack:
         self.frames: list[Frame] = []
         #: Whether another thread has imported a library that these blocks are yet to guard.
         self.behind = False
+
+    def running_loop(self) -> object:
+        """Importing asyncio is slow. Once the program has, its own function takes over."""
+        if loops := sys.modules.get("_asyncio"):
+            self.running_loop = loops._get_running_loop  # type: ignore[method-assign]
+        return loops and loops._get_running_loop()
 
     def push(self, opener: object, plan: Plan, task: object = None) -> Any:
         """Take every step of a plan, or none. Returns its device."""
@@ -200,9 +208,8 @@ suspended: weakref.WeakKeyDictionary[object, list[Frame]] = weakref.WeakKeyDicti
 
 
 def running_task() -> object:
-    """The asyncio task that is running, found without importing asyncio, which is slow."""
-    loops = sys.modules.get("_asyncio")
-    return sys.modules["asyncio"].current_task() if loops and loops._get_running_loop() else None
+    """The asyncio task that is running in this thread, if any is."""
+    return sys.modules["asyncio"].current_task() if local.stack.running_loop() else None
 
 
 def forget_suspended(opener: object) -> None:

@@ -45,7 +45,8 @@ class Hooks:
         #: While this is empty, no hook has anything to do.
         self.holders: set[object] = set()
         self._searched: set[str] = set()
-        self._complete = self._partly = False
+        #: Whether any hook may be in place, and whether all are.
+        self.installed = self._complete = False
         self._needless_calls = 0
         self._lock = lock = threading.RLock()
         if hasattr(os, "register_at_fork"):
@@ -76,7 +77,7 @@ class Hooks:
         """With ``linger``, the hooks will soon be needed again, and stay until `idle` objects."""
         self.holders.discard(holder)
         self._needless_calls = 0
-        if self._partly and not linger:
+        if self.installed and not linger:
             with self._lock:
                 self._remove_if_unheld()
 
@@ -94,7 +95,7 @@ class Hooks:
 
     def _install(self) -> None:
         if not self._complete:
-            self._partly = True
+            self.installed = True
             self._find_other_names()
             for patch in self._patches.values():
                 patch.install() if patch.hook.needed() else patch.remove()
@@ -108,7 +109,7 @@ class Hooks:
             return
         for patch in self._patches.values():
             patch.remove()
-        self._partly = False
+        self.installed = False
 
     def _find_other_names(self) -> None:
         """Search each module once, and ``__main__``, which a notebook goes on adding to, always."""

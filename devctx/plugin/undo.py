@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 #: Puts back what was there before. If it is interrupted, as by Ctrl-C, it is called once more.
@@ -28,11 +28,17 @@ def entered(guard: AbstractContextManager[object]) -> Undo:
     return lambda: unleft and unleft.pop().__exit__(None, None, None)
 
 
-@contextmanager
-def undoing(undo: Undo | None) -> Iterator[None]:
+class undoing:
     """A block at whose end a change that has just been made is undone."""
-    try:
-        yield
-    finally:
-        if undo:
-            undo()
+
+    __slots__ = ("undo",)
+
+    def __init__(self, undo: Undo | None) -> None:
+        self.undo = undo
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        if self.undo:
+            self.undo()

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from .._blocks.device import device, device_at, device_guard
 from .._errors import DeviceUnavailableError
 from ..plugin import CPU, Location, Runtime
+from ..plugin.runtime import selects
 from .contexts import expect
 
 
@@ -17,7 +18,7 @@ class RuntimeSuite:
         self.devices = [
             device_at(Location(runtime.kind, index)) for index in range(len(self.before))
         ]
-        self.selects = type(runtime).select is not Runtime.select
+        self.selects = selects(runtime)
 
     @staticmethod
     def states(runtime: Runtime) -> list[bool]:

@@ -15,7 +15,7 @@ import pytest
 import devctx
 from devctx import current_device, device
 
-from ..support import need
+from ..support import interrupts, need
 
 torch, jax, paddle = need("torch"), need("jax"), need("paddle")
 NAMES = ["cpu", "cpu:1", "meta"]
@@ -82,6 +82,33 @@ def test_set_device_lasts_until_the_block_around_it_ends():
     assert seen() == "cpu"
 
 
+@pytest.mark.parametrize("outer", ["cpu:1", "meta"])
+@pytest.mark.parametrize("inner", NAMES)
+def test_an_interrupt_at_any_line_leaves_the_outer_block_as_it_was(inner, outer):
+    def block():
+        with device(inner):
+            pass
+
+    with device(outer), torch.overrides.BaseTorchFunctionMode():
+        modes = torch.overrides._get_current_function_mode_stack()
+        for line in itertools.count(1):
+            if not (interrupted := interrupts.at_line(line, block)):
+                break
+            if interrupted.before_exit_began:
+                device(inner).__exit__(None, None, None)
+            assert seen() == outer, interrupted
+            assert torch.overrides._get_current_function_mode_stack() == modes, interrupted
+    assert line > 30
+
+
+def test_an_undo_that_fails_keeps_no_other_from_running():
+    from devctx._blocks.stack import local
+
+    with pytest.raises(ZeroDivisionError), device("meta"):
+        local.stack.frames[-1].append(lambda: 1 / 0)
+    assert seen() == "cpu"
+
+
 def test_what_was_set_natively_is_overridden_and_restored():
     with jax.default_device(jax.devices("cpu")[1]), torch.device("cpu"), torch.device("meta"):
         with device("cpu"):
@@ -124,9 +151,10 @@ def test_torchs_own_guards_corrupt_nothing(seed):
         run("cpu", 0, True)
 
 
-def test_a_factory_follows_its_generator_and_a_data_loader_works():
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.overrides.BaseTorchFunctionMode])
+def test_a_factory_follows_its_generator_and_a_data_loader_works(mode):
     data = torch.utils.data.TensorDataset(torch.arange(6))
-    with device("meta"):
+    with device("meta"), mode():
         assert torch.randperm(3, generator=torch.Generator()).is_cpu
         weighted = torch.utils.data.WeightedRandomSampler([1] * 6, 6, replacement=False)
         for options in ({"shuffle": True}, {"sampler": weighted}):

@@ -1,6 +1,9 @@
 """Naming devices."""
 
+import argparse
 import copy
+import io
+import json
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -53,6 +56,39 @@ def test_every_spelling_gives_one_object(text, kind, index, spellings):
     assert (str(named), named.kind, named.index) == (text, kind, index)
     assert all(device(each) is named for each in [*spellings, named])
     assert pickle.loads(pickle.dumps(named)) is copy.deepcopy(named) is eval(repr(named)) is named
+
+
+def test_a_device_is_its_own_name():
+    gpu, meta = device("gpu:1"), device("meta")
+    assert gpu == "cuda:1" == f"{gpu}" and {"cuda:1": 1}[gpu] and type(str(gpu)) is str
+    assert json.dumps({gpu: gpu}) == '{"cuda:1": "cuda:1"}'
+    assert torch.device(gpu) == torch.device("cuda", 1)
+    assert torch.ones(3, device=meta).is_meta and torch.nn.Linear(1, 1).to(meta).weight.is_meta
+    torch.save(torch.ones(1), file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue()), map_location=meta).is_meta
+    compiled = torch.compile(lambda: torch.ones(1, device=meta), backend="eager", fullgraph=True)
+    assert compiled().is_meta
+    parser = argparse.ArgumentParser(exit_on_error=False)
+    parser.add_argument("--device", type=device, default="cpu")
+    assert parser.parse_args([]).device is device("cpu")
+    assert parser.parse_args(["--device", "1"]).device is gpu
+    with pytest.raises(argparse.ArgumentError):
+        parser.parse_args(["--device", "cdua"])
+
+
+def test_devices_of_one_kind():
+    assert devctx.devices("CPU") == ["cpu"] and devctx.devices("meta") == ["meta"]
+    assert devctx.devices("gpu") == [each for each in devctx.devices() if each.kind == "cuda"]
+    for bad in ("cdua", "cuda:0", "auto", 0):
+        with pytest.raises(InvalidDeviceError, match="not a kind of device"):
+            devctx.devices(bad)
+
+
+def test_paddles_keyword():
+    assert devctx.device_guard(device="meta") is device("meta")
+    assert devctx.device_guard(device=0, lazy=False) is devctx.device_guard(0, lazy=False)
+    with pytest.raises(TypeError, match="not both"):
+        devctx.device_guard("cpu", device="cpu")
 
 
 def test_objects_of_a_running_framework():

@@ -356,3 +356,35 @@ def test_plain_arrays_take_the_fast_path(source, target, monkeypatch):
     x = make(source, sample("float32"))
     monkeypatch.delattr(routes, "convert")
     assert address(to(x, target, readonly=source == "jax")) == address(x)
+
+
+def test_a_buffer_keeps_read_only_memory_so():
+    x = numpy.zeros(3)
+    x.flags.writeable = False
+    buffer = devctx.Buffer.from_dlpack(x)
+    to(buffer, "torch")[0] = 9
+    assert not x.any() and not numpy.from_dlpack(buffer).flags.writeable
+    assert address(to(buffer, "torch", readonly=True)) == address(x)
+    with pytest.raises(BufferError, match="read-only"):
+        buffer.__dlpack__()
+    assert torch.from_dlpack(buffer.__dlpack__(copy=True)).data_ptr() != address(x)
+
+
+def test_a_buffer_honours_copy_stream_and_device():
+    x = numpy.arange(3.0)
+    buffer = devctx.Buffer(address(x), (3,), None, "float64", owner=x)
+    copied = numpy.from_dlpack(buffer, copy=True)
+    assert copied.tolist() == [0, 1, 2] and not numpy.shares_memory(copied, x)
+    assert numpy.shares_memory(numpy.from_dlpack(buffer, device="cpu", copy=False), x)
+    for options in ({"dl_device": (2, 0)}, {"dl_device": (2, 0), "copy": False}, {"stream": 5}):
+        with pytest.raises(BufferError):
+            buffer.__dlpack__(**options)
+
+
+@pytest.mark.parametrize("target", ["numpy", "torch", "jax"])
+def test_an_array_over_a_mesh_is_gathered(target):
+    values, mesh = sample("float32"), jax.make_mesh((2,), ("rows",), devices=jax.devices("cpu"))
+    x = jax.device_put(values, jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("rows")))
+    arrays.assert_same(to(x, target, device="cpu"), values)
+    with jax.set_mesh(mesh) if hasattr(jax, "set_mesh") else mesh:
+        arrays.assert_same(to(x, target), values)

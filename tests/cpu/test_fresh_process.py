@@ -24,6 +24,47 @@ def test_importing_and_naming_import_nothing_else():
     assert not imported & {"numpy", "torch", "cupy", "jax", "paddle", "wrapt", "pynvml", "cuda"}
 
 
+def test_a_program_that_only_opens_blocks_loads_no_other_part():
+    with device("cpu"), device("meta"):
+        need("torch").ones(1), need("jax")
+    parts = "_gradients", "_tools", "_exchange", "_sharing", "autodiff", "compiled", "testing"
+    assert not [x for x in sys.modules if x.startswith("devctx.") and set(x.split(".")) & {*parts}]
+
+
+def test_supports_imports_no_framework():
+    names = ("numpy", "torch", "cupy", "jax", "paddle", "numba")
+    program = f"""if True:
+        import sys, devctx
+        for name in ("cpu", "meta", "cuda:99", "ipu"):
+            print(*filter(devctx.device(name).supports, {names}))
+        print(*set({names}) & set(sys.modules))
+    """
+    assert python("-c", program).stdout == "numpy torch jax paddle\ntorch\n\n\n\n"
+    assert device("meta").supports(need("torch")) and not device("meta").supports(need("numpy"))
+    with pytest.raises(ValueError, match="Did you mean 'torch'"):
+        device("cpu").supports("tortch")
+
+
+def test_another_thread_imports_jax_while_this_one_is_in_a_block():
+    with device("cpu:1"), ThreadPoolExecutor(1) as pool:
+        jnp = pool.submit(need, "jax.numpy").result()
+        assert devctx.device_of(jnp.ones(1)) is device("cpu:1")
+    assert type(jnp) is type(sys.modules["jax"]) is type(sys)
+
+
+@pytest.mark.parametrize("ends", ["before the import", "after it"])
+def test_a_thread_that_has_ended_does_not_slow_a_framework_down(ends):
+    ready, end = threading.Event(), threading.Event()
+    thread = threading.Thread(target=lambda: (devctx.set_device("meta"), ready.set(), end.wait()))
+    thread.start(), ready.wait()
+    if ends == "after it":
+        assert type(need("torch")) is not type(sys)
+    end.set(), thread.join()
+    assert need("torch").ones(1).is_cpu and type(need("torch").nn) is type(need("torch")) is type(
+        sys
+    )
+
+
 def test_only_the_target_of_a_conversion_is_imported():
     numpy = need("numpy")
     with device("cpu"):

@@ -22,6 +22,67 @@ def test_entry_points_are_read_only_for_what_is_unknown():
     assert "custom_cpu" in sys.modules
 
 
+LIBRARY = "import threading; state = threading.local()"
+ADAPTER = """
+import devctx, mylib
+from custom_cpu.plugin import CustomCpuFramework
+
+class Adapter(CustomCpuFramework):
+    name = module = "mylib"
+    kinds = {"cpu": "cpu"}
+
+    def guard(self, where):
+        def step():
+            mylib.state.index = where.index
+            return lambda: delattr(mylib.state, "index")
+        return step
+"""
+
+
+@pytest.mark.parametrize("when", ["before", "inside", "by its adapter"])
+def test_an_installed_framework_follows_blocks_unasked(when, tmp_path):
+    (tmp_path / "mylib.py").write_text(LIBRARY)
+    (tmp_path / "adapter.py").write_text(ADAPTER)
+    announce(tmp_path, "[devctx.frameworks]\nmylib = adapter:Adapter\n")
+    if when == "before":
+        __import__("mylib")
+    with device("cpu:1"):
+        assert ("adapter" in sys.modules) == (when == "before")
+        __import__("adapter" if when == "by its adapter" else "mylib")
+        assert sys.modules["mylib"].state.index == 1
+    assert not hasattr(sys.modules["mylib"].state, "index")
+
+
+def test_a_plug_in_keeps_a_name_that_devctx_took_up_later():
+    from custom_cpu.plugin import CustomCpuFramework, CustomCpuRuntime
+
+    devctx.register(type("Hip", (CustomCpuRuntime,), {"kind": "hip"}))
+    devctx.register(type("Numba", (CustomCpuFramework,), {"name": "numba"}))
+    assert device("hip:1").kind == "hip" and device("rocm:1").kind == "cuda"
+    assert type(to(numpy.ones(1), "numba")).__module__ == "custom_cpu"
+
+
+def test_a_rocm_build_stands_in_for_the_driver():
+    calls = [0]
+
+    @devctx.register
+    class Amd(devctx.cuda.Library):
+        api_version, name, module = 1, "amd", "json"
+
+        def hip(self):
+            return devctx.cuda.Hip(lambda: 2, lambda: calls[-1], calls.append, waited.append, bool)
+
+    waited = []
+    with device("rocm:1") as entered:
+        assert calls == [0, 1] and devctx.current_device() is entered and entered.initialized
+        with pytest.raises(devctx.DeviceUnavailableError, match="ROCm"), devctx.stream():
+            pass
+    devctx.synchronize()
+    assert (calls, waited, devctx.devices("hip")) == ([0, 1, 0], [1], ["cuda:0", "cuda:1"])
+    with pytest.raises(devctx.DeviceUnavailableError, match="has 2 GPUs"), device(2):
+        pass
+
+
 def test_an_unknown_array_type_finds_its_plug_in():
     import custom_cpu
 
@@ -141,17 +202,22 @@ class Uncountable(Good):
 """
 
 
+def announce(folder, entry_points):
+    (folder / "some-1.dist-info").mkdir()
+    (folder / "some-1.dist-info" / "METADATA").write_text("Name: some\nVersion: 1\n")
+    (folder / "some-1.dist-info" / "entry_points.txt").write_text(entry_points)
+    sys.path.insert(0, str(folder))
+
+
 def install_bad_plug_ins(folder):
     (folder / "bad.py").write_text(BAD_PLUG_INS)
     (folder / "broken.py").write_text("raise OSError('<script>no driver</script>')")
-    (folder / "bad-1.dist-info").mkdir()
-    (folder / "bad-1.dist-info" / "METADATA").write_text("Name: bad\nVersion: 1\n")
-    (folder / "bad-1.dist-info" / "entry_points.txt").write_text(
+    announce(
+        folder,
         "[devctx.runtimes]\nbroken = broken:Runtime\nincomplete = bad:Incomplete\n"
         "future = bad:Future\nduplicate = bad:Duplicate\nuncountable = bad:Uncountable\n"
-        "[devctx.frameworks]\nstranger = json:loads\n"
+        "[devctx.frameworks]\nstranger = json:loads\n",
     )
-    sys.path.insert(0, str(folder))
 
 
 def test_faulty_plug_ins_are_named_and_the_rest_work(tmp_path):

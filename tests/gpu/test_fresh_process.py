@@ -46,6 +46,57 @@ def test_frameworks_first_imported_inside_a_block(order):
     assert driver.gpu_of(sys.modules["cupy"].zeros(3)) == 0
 
 
+@pytest.mark.gpu(3)
+@pytest.mark.usefixtures("forgetful")
+def test_a_late_import_for_an_outer_block_does_not_overrule_the_inner():
+    with devctx.device_guard(1, frameworks=["torch"]):
+        with devctx.device(2):
+            import torch
+
+            assert driver.gpu_of(torch.zeros(1)) == 2
+        assert driver.gpu_of(torch.zeros(1)) == 1
+    assert driver.contexts() == [1, 2]
+
+
+@pytest.mark.gpu(2)
+@pytest.mark.simulator
+def test_set_device_keeps_few_frames_and_the_last_of_each_kind():
+    import jax
+    import torch
+
+    from devctx._blocks.stack import local
+
+    with pytest.warns(devctx.DevctxWarning, match="CPU-only"):
+        for _ in range(200):
+            devctx.set_device("cpu"), devctx.set_device(1), devctx.set_device("cpu:1")
+    assert len(local.stack.frames) == 2
+    assert (driver.gpu_of(torch.zeros(1, device="cuda")), torch.zeros(1).is_cpu) == (1, True)
+    assert devctx.device_of(jax.numpy.ones(1)) == "cpu:1"
+
+
+@pytest.mark.gpu(2)
+def test_a_gpu_by_its_uuid():
+    import pynvml
+
+    pynvml.nvmlInit()
+    first, second = (pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(i)) for i in (0, 1))
+    os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES=f"{second},{first}")
+    assert [devctx.device(x) for x in (first, second, second[4:])] == ["cuda:1", "cuda:0", "cuda:0"]
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+    with pytest.raises(devctx.InvalidDeviceError, match="CUDA_VISIBLE_DEVICES"):
+        devctx.device(second)
+    assert not driver.started()
+    del os.environ["CUDA_VISIBLE_DEVICES"]
+    assert driver.count() and devctx.device(second) == "cuda:1"
+
+
+@pytest.mark.simulator
+def test_what_a_gpu_supports():
+    names = ("numpy", "torch", "cupy", "jax", "paddle", "numba")
+    assert list(filter(devctx.device(0).supports, names)) == ["torch", "cupy", "numba"]
+    assert not FRAMEWORKS & set(sys.modules) and not driver.started()
+
+
 @pytest.mark.gpu(4)
 def test_threads_that_all_import_inside_their_blocks():
     inside = threading.Barrier(3)

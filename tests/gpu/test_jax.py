@@ -74,7 +74,10 @@ def test_jax_does_not_take_the_others_along(used_first):
 
 @pytest.mark.gpu(3)
 def test_a_library_without_hooks_may_follow_jax_and_that_is_said():
-    devctx.register(type("Raw", (devctx.cuda.Library,), dict(api_version=1, name="r", module="os")))
+    @devctx.register
+    class Raw(devctx.cuda.Library):
+        api_version, name, module = 1, "raw", "os"
+
     with pytest.warns(devctx.DevctxWarning, match="jax left cuda:0 current"), devctx.device(2):
         jax.devices()
 

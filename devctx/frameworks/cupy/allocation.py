@@ -54,7 +54,7 @@ def _disarm() -> None:
 
 def _arm_first(original: Function) -> Function:
     def hook(*args: Any, **kwargs: Any) -> Any:
-        if cuda.pending_gpu() is not None and not isinstance(_get_local(), _Armed):
+        if cuda.hooks.holders and type(_get_local()) is not _Armed and cuda.is_watched():
             cuda.when_settled(_disarm)
             _set_local(_Armed())
         return original(*args, **kwargs)

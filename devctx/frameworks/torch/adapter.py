@@ -177,4 +177,4 @@ def _ordinary(tensor: Any) -> Any:
             problem = "this tensor has no memory of its own, as inside a torch.func transform"
     if problem:
         raise ExchangeError(f"{problem}.")
-    return tensor.as_subclass(torch.Tensor).detach()
+    return (tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)).detach()

@@ -126,9 +126,12 @@ def _restore(hidden: Sequence[tuple[int, Any]] = (), default: Any = None) -> Res
 
 def _pop_own() -> Resume | None:
     """`_restore`, for the common case of a stack that was empty and is as the block left it."""
-    if _depth() == 1 and type(_mode_at(0)) is _Mode:
-        _pop()
-        return None
+    try:
+        if type(mode := _pop()) is _Mode:
+            return None
+        _push(mode)
+    except RuntimeError:  # It has been popped already.
+        pass
     return _restore()
 
 

@@ -18,6 +18,7 @@ _get = private("torch._C:_cuda_getDevice") or torch.cuda.current_device
 _set = private("torch._C:_cuda_setDevice") or torch.cuda.set_device
 # torch.cuda._maybe_exchange_device is no substitute: it cannot take a deferred GPU back.
 _defer = private("torch._C:_accelerator_maybeExchangeDevice")
+_raw_stream = private("torch._C:_cuda_getCurrentRawStream")
 _caching = private("torch._C:_cuda_cudaCachingAllocator_is_enabled") or (lambda: True)
 
 
@@ -105,28 +106,36 @@ class _Streams:
     def __init__(self) -> None:
         #: Gives the handle of a GPU's current stream. It is None until asking is safe.
         self.raw: Callable[[int], int] | None = None
-        self._objects: dict[tuple[int, int], Any] = {}
+        #: By GPU and handle. torch takes a long time to make its object for a stream.
+        self._known: dict[tuple[int, int], Stream] = {}
 
     def current(self, index: int) -> Stream:
-        if self.raw is not None:
-            return _describe(torch.cuda.current_stream(index))
-        with cuda.on_gpu(index):  # torch's very first look-up of a stream needs a context.
-            stream = _describe(torch.cuda.current_stream(index))
-        raw = private("torch._C:_cuda_getCurrentRawStream")
-        self.raw = getattr(raw, "__wrapped__", raw)
-        return stream
+        if self.raw is None:
+            with cuda.on_gpu(index):  # torch's very first look-up of a stream needs a context.
+                stream = _describe(torch.cuda.current_stream(index))
+            self.raw = _raw_stream
+            return stream
+        if (found := self._known.get((index, self.raw(index)))) is None:
+            found = _describe(torch.cuda.current_stream(index))
+            if _lasts(found):
+                self._known[index, found.handle] = found
+        return found
 
     def record(self, tensor: Any, index: int, handle: int) -> None:
         """Tell the allocator of the current stream: it may have the block down for another."""
-        if (index, handle) not in self._objects:
-            stream = torch.cuda.current_stream(index)
-            if handle and stream.stream_id == handle and not cuda.is_lasting(handle):
-                return  # It is not one of torch's own, and might be destroyed before the tensor.
-            self._objects[index, handle] = stream
+        if (stream := self._known.get((index, handle))) is None:
+            if not _lasts(stream := self.current(index)):
+                return
         try:  # noqa: SIM105
-            tensor.record_stream(self._objects[index, handle])
+            tensor.record_stream(stream.owner)
         except RuntimeError:  # The cudaMallocAsync backend refuses memory that is not its own.
             pass
+
+
+def _lasts(stream: Stream) -> bool:
+    """A stream that is neither torch's own nor devctx's might be destroyed at any time."""
+    external = stream.handle and stream.owner.stream_id == stream.handle
+    return not external or cuda.is_lasting(stream.handle)
 
 
 streams = _Streams()

@@ -47,14 +47,14 @@ def api() -> Any:
 
 def call(name: str, *args: object, gpu: int | None = None) -> Any:
     """The last thing that a function gives. With ``gpu``, a failure means that it is unusable."""
-    if api() is None:
+    if (bindings := api()) is None:
         raise DeviceUnavailableError("CUDA is unavailable: no NVIDIA driver is installed.")
-    results = getattr(api(), name)(*args)
-    if results[0] and gpu is not None:
+    results = getattr(bindings, name)(*args)
+    if not results[0]:
+        return results[-1]
+    if gpu is not None:
         raise DeviceUnavailableError(f"cuda:{gpu} is unavailable: {_explain(name, results[0])}.")
-    if results[0]:
-        raise DeviceUnavailableError(f"the CUDA driver refused {name}: {results[0].name}")
-    return results[-1]
+    raise DeviceUnavailableError(f"the CUDA driver refused {name}: {results[0].name}")
 
 
 def _explain(name: str, status: Any) -> str:
@@ -118,7 +118,13 @@ def context(index: int) -> Any:
 
 def bind(index: int) -> None:
     """Make the GPU's primary context current in this thread."""
-    call("cuCtxSetCurrent", context(index))
+    if index not in _contexts or api().cuCtxSetCurrent(_contexts[index])[0]:
+        call("cuCtxSetCurrent", context(index))
+
+
+def is_bound(index: int) -> bool:
+    """Whether the GPU's primary context is known to be current in this thread."""
+    return index in _contexts and api().cuCtxGetCurrent()[1] == _contexts[index]
 
 
 def users_context() -> Any:
@@ -144,14 +150,18 @@ def push_all(popped: list[Any]) -> None:
 class Pushed:
     """A context that is current for a moment, in a way that is safe even from a finaliser."""
 
+    __slots__ = ("context", "needed")
+
     def __init__(self, context: Any) -> None:
-        self.context = context
+        self.context, self.needed = context, api().cuCtxGetCurrent()[1] != context
 
     def __enter__(self) -> None:
-        call("cuCtxPushCurrent", self.context)
+        if self.needed:
+            call("cuCtxPushCurrent", self.context)
 
     def __exit__(self, *_: object) -> None:
-        call("cuCtxPopCurrent")
+        if self.needed:
+            call("cuCtxPopCurrent")
 
 
 def synchronize(index: int) -> None:

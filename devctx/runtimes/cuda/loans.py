@@ -29,9 +29,10 @@ _dropped: deque[_Loan] = deque()
 
 
 def lend(source: Framework, array: Any, consumer: Stream) -> Buffer:
-    return_dropped()
+    if _dropped:
+        return_dropped()
     # With its stream's object, the default export would add a wait of its own.
-    buffer, producer = source.export(array, consumer._replace(owner=None)), None
+    buffer, producer = source.export(array, Stream(consumer.gpu, consumer.handle)), None
     if isinstance(source, Library):
         where = Location("cuda", consumer.gpu)
         producer = source.stream_of(array, where) or Stream(consumer.gpu, 0)

@@ -25,15 +25,18 @@ class Roster:
         self.leaving_contexts: list[str] = []
         #: Of those that keep a current GPU of their own and have started.
         self.own_gpus: tuple[OwnGpu, ...] = ()
+        #: The one of those, if setting it is all that a switch between contexts takes.
+        self.sole_gpu: OwnGpu | None = None
         #: Whether `update` has anything to do.
         self.outdated = False
         self._imported: list[plugin.Library] = []
         self._examined: list[plugin.Library] | None = None
         self.started: dict[str, OwnGpu] = {}
+        self._by_method: dict[str, list[Library]] = {}
         self._hooked: set[str] = set()
 
     def adopt(self, libraries: Iterable[plugin.Library]) -> None:
-        self._imported, self.outdated = list(libraries), True
+        self._imported, self.outdated, self.sole_gpu = list(libraries), True, None
         if self._examined is not None:  # A switch may be pending in some thread.
             self.update(start=False)
 
@@ -44,15 +47,17 @@ class Roster:
         """
         while self._examined is not self._imported:
             self._examine(self._imported)
-        keepers = [each for each in self.libraries if overrides(each, "own_gpu")]
+        keepers = self.with_method("own_gpu")
         for each in keepers:
-            if each.name not in self.started and isinstance(each, Library):
+            if each.name not in self.started:
                 if own := each.own_gpu(start=start and driver.started()):
                     self.started[each.name] = own
         self.own_gpus = tuple(self.started.values())
         self.outdated = len(self.started) < len(keepers)
+        plain = not (self.outdated or self.unhooked or self.leaving_contexts)
+        self.sole_gpu = self.own_gpus[0] if plain and len(self.own_gpus) == 1 else None
         if self._examined is not self._imported:  # Another thread has imported one meanwhile.
-            self.outdated = True
+            self.outdated, self.sole_gpu = True, None
 
     def _examine(self, imported: list[plugin.Library]) -> None:
         concerned = [x for x in imported if "cuda" in x.follows or isinstance(x, Library)]
@@ -69,13 +74,16 @@ class Roster:
         following = [each.name for each in libraries if "cuda" in each.follows]
         self.unhooked = [name for name in following if name not in (*self._hooked, *self.broken)]
         self.hooks.reinstall()
-        self.libraries, self._examined = libraries, imported
+        self.libraries, self._by_method, self._examined = libraries, {}, imported
 
     def with_method(self, method: str) -> list[Library]:
         """The libraries that have taken up an optional method."""
         if self._examined is not self._imported:
             self.update(start=False)
-        return [x for x in self.libraries if isinstance(x, Library) and overrides(x, method)]
+        if (found := (known := self._by_method).get(method)) is None:
+            libraries = [x for x in self.libraries if isinstance(x, Library)]
+            found = known[method] = [each for each in libraries if overrides(each, method)]
+        return found
 
 
 roster = Roster()

@@ -29,20 +29,21 @@ class Cuda(GpuRuntime):
     priority = 100
 
     def __init__(self) -> None:
-        self.backend: Nvidia | Rocm = Nvidia()
         self.pool = pool
+        self._use(Nvidia())
+
+    def _use(self, backend: Nvidia | Rocm) -> None:
+        self.backend = backend
+        self.select = backend.select  # type: ignore[method-assign]  # It saves each block a call.
 
     def adopt(self, libraries: Iterable[plugin.Library]) -> None:
         libraries = list(libraries)
         for library in libraries if isinstance(self.backend, Nvidia) else ():
             if isinstance(library, Library) and (hip := library.hip()):
-                self.backend = Rocm(hip)
+                self._use(Rocm(hip))
         roster.adopt(libraries if isinstance(self.backend, Nvidia) else ())
 
     # The current GPU
-
-    def select(self, index: int) -> Undo:
-        return self.backend.select(index)
 
     def current(self) -> int:
         return self.backend.current()

@@ -35,8 +35,11 @@ def capturing(gpu: int) -> dict[str, Stream]:
     if not (gpu in driver.live or driver.has_context(gpu)):
         return {}
     where = Location("cuda", gpu)
-    found = {each.name: each.stream(where) for each in roster.with_method("use_stream")}
-    return {name: each for name, each in found.items() if each and streams.is_capturing(each)}
+    found = {}
+    for library in roster.with_method("use_stream"):
+        if (stream := library.stream(where)) and streams.is_capturing(stream):
+            found[library.name] = stream
+    return found
 
 
 def steps(shared: Stream) -> dict[str, Step]:

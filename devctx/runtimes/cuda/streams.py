@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -17,7 +18,9 @@ _NON_BLOCKING, _DISABLE_TIMING, _RELAXED_CAPTURE = 1, 2, 2
 #: The handles of the streams that devctx has made. None is ever destroyed: autograd, allocators
 #: and graphs all go on using a stream long after its block.
 lasting: set[int] = set()
-_idle: dict[int, list[Stream]] = {}
+_idle: defaultdict[int, list[Stream]] = defaultdict(list)
+#: By GPU. An event can be recorded again as soon as a wait for it has been queued.
+_events: defaultdict[int, list[Any]] = defaultdict(list)
 
 
 def take(gpu: int) -> tuple[Stream, Undo]:
@@ -25,7 +28,7 @@ def take(gpu: int) -> tuple[Stream, Undo]:
 
     The last one given back comes first, because allocators reuse memory only within a stream.
     """
-    idle, unfit = _idle.setdefault(gpu, []), []
+    idle, unfit = _idle[gpu], []
     try:
         while is_capturing(stream := idle.pop()):  # It stays in a capture until that ends.
             unfit.append(stream)
@@ -74,17 +77,21 @@ def order(first: Stream, then: Stream) -> None:
     """Make ``then`` wait for what is queued on ``first``. The host does not wait."""
     if driver.Fork.too_late or first[:2] == then[:2]:
         return
-    with driver.Pushed(_context(first)):
-        event = driver.call("cuEventCreate", _DISABLE_TIMING)
+    context, waiter = _context(first), _anywhere(then)
+    primary = context == driver.context(first.gpu)
+    spare = _events[first.gpu] if primary else []  # Any other context may be destroyed.
+    with driver.Pushed(context):
         try:
-            driver.call("cuEventRecord", event, _anywhere(first))
-            if then.handle > _PER_THREAD:
-                driver.call("cuStreamWaitEvent", then.handle, event, 0)
-            else:
-                with driver.Pushed(driver.context(then.gpu)):
-                    driver.call("cuStreamWaitEvent", 0, event, 0)
-        finally:
-            driver.call("cuEventDestroy", event)
+            event = spare.pop()
+        except IndexError:
+            event = driver.call("cuEventCreate", _DISABLE_TIMING)
+        driver.call("cuEventRecord", event, _anywhere(first))
+        if waiter > _PER_THREAD or (primary and then.gpu == first.gpu):
+            driver.call("cuStreamWaitEvent", waiter, event, 0)
+        else:  # A default stream is that of whichever context is current.
+            with driver.Pushed(driver.context(then.gpu)):
+                driver.call("cuStreamWaitEvent", waiter, event, 0)
+        spare.append(event) if primary else driver.call("cuEventDestroy", event)
 
 
 def wait(stream: Stream) -> None:

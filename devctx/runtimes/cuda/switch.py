@@ -18,7 +18,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from ...plugin import Undo, warn
@@ -61,6 +61,9 @@ class Switch:
         return roster.own_gpus[0].get() if roster.own_gpus else driver.current() or 0
 
     def way_back(self) -> Undo:
+        """What brings back the present state, after a switch that is about to be made."""
+        if roster.outdated and self.wanted is None:
+            roster.update(start=True)
         return partial(self.go, self.current(), self.in_block)
 
     def go(self, index: int, in_block: bool, linger: bool = False) -> None:
@@ -225,6 +228,10 @@ class Switch:
         )
 
 
+def _nothing() -> None:
+    pass
+
+
 def _report(problem: str | None) -> None:
     if problem:
         warn(problem)
@@ -246,31 +253,50 @@ local = _Local()
 
 def select(index: int) -> Undo:
     """Enter a block on a GPU."""
-    switch = local.switch
-    if roster.outdated and switch.wanted is None:
-        roster.update(start=True)
-    undo = partial(switch.go, switch.current(), switch.in_block)
+    switch, own = local.switch, roster.sole_gpu
+    if own is None or _hooks.installed or index not in driver.live:
+        own, undo = None, switch.way_back()
+    else:  # Between GPUs that have contexts, with nothing pending, `go` comes to just one call.
+        undo = _quick_way_back(own.get(), switch.in_block)
     try:
-        switch.go(index, True, True)
+        switch.in_block = True
+        own.set(index) if own else switch.go(index, True, True)
         return undo
     except BaseException:
         undo()
         raise
 
 
+@cache
+def _quick_way_back(index: int, in_block: bool) -> Undo:
+    def undo() -> None:
+        if roster.sole_gpu and not _hooks.installed and index in driver.live:
+            local.switch.in_block = in_block
+            driver.bind(index)  # The library has no GPU deferred, and so follows the driver.
+        else:
+            local.switch.go(index, in_block)
+
+    return undo
+
+
 def visit(index: int) -> Undo:
-    """Make a GPU current for real, for a moment. A context of the user's own comes back too."""
+    """Make a GPU current for real, for a moment."""
     switch = local.switch
-    if roster.outdated and switch.wanted is None:
-        roster.update(start=True)
+    if switch.wanted is None and not roster.outdated:
+        if driver.is_bound(index) and switch.current() == index:
+            return _nothing
     back, own = switch.way_back(), driver.users_context()
 
     def undo() -> None:
         back()
         if own is not None:
+            driver.synchronize(index)
             driver.call("cuCtxSetCurrent", own)
 
     try:
+        # A context that the user made has default streams of its own, which no event here orders.
+        if own is not None:
+            driver.call("cuCtxSynchronize")
         switch.activate(index, linger=True)
         return undo
     except BaseException:

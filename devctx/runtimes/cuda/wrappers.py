@@ -34,9 +34,10 @@ def pending_gpu() -> int | None:
 
 def uses_gpu(original: Function) -> Function:
     """For a function that works on the current GPU. The switch is carried out first."""
+    hooks = roster.hooks
 
     def hook(*args: Any, **kwargs: Any) -> Any:
-        local.switch.settle()
+        local.switch.settle() if hooks.holders else hooks.idle()
         return original(*args, **kwargs)
 
     return hook

@@ -1,0 +1,72 @@
+"""What is sent to another process works there, with nothing imported beforehand."""
+
+import functools
+import inspect
+import multiprocessing
+import pickle
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+import devctx
+
+from ..support import need, python
+
+META = devctx.device("meta")
+
+
+def work():
+    return devctx.current_device()
+
+
+@META
+def decorated():
+    return devctx.current_device()
+
+
+async def coroutine():
+    pass
+
+
+class Model:
+    def where(self):
+        return devctx.current_device()
+
+
+def rebound():
+    return devctx.current_device()
+
+
+rebound = META(rebound)
+Model.rebound = META(Model.where)
+
+
+def test_decorated_functions_run_in_a_process_pool():
+    functions = [META(work), decorated, rebound, META(Model().where), META(functools.partial(work))]
+    functions.append(devctx.device("cpu:1")(META(work)))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert [pool.submit(each).result() for each in functions] == [META] * len(functions)
+
+
+def test_they_keep_their_nature():
+    assert inspect.iscoroutinefunction(META(coroutine))
+    assert (META(work).__name__, inspect.signature(META(work))) == ("work", inspect.signature(work))
+    assert Model().rebound() is META
+
+
+@pytest.mark.parametrize(
+    ("sent", "check"),
+    [
+        (devctx.set_device, "x('meta') == 'meta'"),
+        (devctx.to, "x({}) == {}"),
+        (devctx.info, "x()['current_device'] == 'cpu'"),
+        (devctx.stream, "x.__name__ == 'stream'"),
+        (devctx.ExchangeError("why"), "isinstance(x, BufferError) and str(x) == 'why'"),
+        (devctx.bridge(abs, "numpy"), "x.fn is abs"),
+        (META(lambda: devctx.current_device()), "x() == 'meta'"),
+    ],
+    ids=["set_device", "to", "info", "stream", "error", "bridge", "decorated lambda"],
+)
+def test_loading_in_a_fresh_process(sent, check):
+    data = (need("cloudpickle") if "x()" in check else pickle).dumps(sent)
+    python("-c", f"import pickle; x = pickle.loads({data!r}); assert {check}")
