@@ -5,6 +5,8 @@ test [ARGS]     run the tests; ARGS go to pytest
 lint            run ruff, mypy and import-linter
 bench [ARGS]    run the benchmarks
 oldest [ARGS]   run the CPU tests on the oldest supported Python and frameworks
+newest [ARGS]   run the GPU tests, on the simulator, with the newest torch
+sweep [ARGS]    compare every public name of torch and CuPy with the native guards
 """
 
 import os
@@ -16,6 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 OLDEST_PYTHON = "python3.10"
+WORKERS = ["-n", "2", "--dist", "worksteal"]
 
 
 def run(*command):
@@ -56,7 +59,7 @@ def test(*arguments):
     # A thousand tests each load devctx in a process of their own, where bytecode may be turned off.
     run(development(), "-m", "compileall", "-q", "devctx", "tests")
     # On hardware, some tests fill a GPU, and must have it to themselves.
-    workers = [] if "--hardware" in arguments else ["-n", "2", "--dist", "worksteal"]
+    workers = [] if "--hardware" in arguments else WORKERS
     run(development(), "-m", "pytest", *workers, *arguments)
 
 
@@ -82,8 +85,19 @@ def oldest(*arguments):
     run(python, "-m", "pytest", "tests/cpu", *arguments)
 
 
+def newest(*arguments):
+    requirements = "--upgrade", "--editable", ".[test,numpy,jax,paddle,simulator]", "torch"
+    python = environment(".venv-newest", *requirements)
+    run(python, "-c", "import torch; print('torch', torch.__version__)")
+    run(python, "-m", "pytest", *WORKERS, *(arguments or ["tests/gpu"]))
+
+
+def sweep(*arguments):
+    run(development(), "-m", "tests.sweep", *arguments)
+
+
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (demo, test, lint, bench, oldest)}
+    tasks = {task.__name__: task for task in (demo, test, lint, bench, oldest, newest, sweep)}
     if sys.argv[1:2] not in [[name] for name in tasks]:
         sys.exit(__doc__)
     tasks[sys.argv[1]](*sys.argv[2:])

@@ -9,6 +9,7 @@ from . import driver, need
 
 torch, cupy, numba, core = map(need, ("torch", "cupy", "numba.cuda", "cuda.core"))
 
+GUARDS = [torch.cuda.device, cupy.cuda.Device, numba.gpus.__getitem__]
 ALLOCATORS = [
     lambda: torch.zeros(2, device="cuda"),
     lambda: torch.zeros(2, device="cpu").cuda(),
@@ -67,10 +68,8 @@ class Program:
     def enter(self, native, gpu, block, depth):
         new = self.random.randrange(4)
         if native and any(name != "cpu" for name in block):
-            self.contexts.add(new)  # a native guard is not lazy
-            with self.random.choice([torch.cuda.device, cupy.cuda.Device, numba.gpus.__getitem__])(
-                new
-            ):
+            self.contexts.add(new)  # A native guard is not lazy.
+            with self.random.choice(GUARDS)(new):
                 self.run(new, block, depth)
         elif self.random.random() < 0.15:
             with devctx.device("cpu"):
