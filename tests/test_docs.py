@@ -9,7 +9,7 @@ import pytest
 
 import devctx
 
-from .support import ROOT, installs, need
+from .support import ROOT, driver, installs, need
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -20,7 +20,7 @@ def examples():
             marks = [
                 pytest.mark.isolated(env=installs.custom_cpu if "custom_cpu" in code else None)
             ]
-            if "cuda:" in code:
+            if "cuda:" in code or "raw_cuda" in code:
                 marks.append(pytest.mark.gpu(2 if "cuda:1" in code else 1))
             yield pytest.param(code, id=f"{page.stem}-{number}", marks=marks)
 
@@ -34,7 +34,7 @@ def outcome(source, target):
     from .support.arrays import address
 
     def where(array):
-        return array.data.ptr if hasattr(array, "get") else address(array)
+        return address(array) if hasattr(array, "ctypes") else driver.pointer(array)
 
     try:
         result = devctx.to(source, target)
@@ -50,22 +50,28 @@ def outcome(source, target):
 
 
 @pytest.mark.gpu
+@pytest.mark.isolated(env=installs.jax_on_gpus)
 def test_the_table_of_what_is_shared():
     from .support.arrays import make, sample
+    from .support.gpu_jax import jax, put
 
     names = {name: need(name) for name in ("numpy", "torch", "cupy")}
-    x, jax = sample("float32"), need("jax")
+    x = sample("float32")
     with jax.default_device("cpu"):
         names |= {"x": x, "t": make("torch", x), "j": make("jax", x), "p": make("paddle", x)}
     names |= {"g": names["t"].cuda(), "c": names["cupy"].asarray(x)}
+    names |= {"k": put(x, 0), "n": need("numba.cuda").to_device(x)}
     text = (ROOT / "docs" / "exchange.md").read_text()
     table = text[text.index("| Source |") :].split("\n\n")[0].splitlines()
     header, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table)
     assert len(rows) > 20
+    found, written = {}, {}
     for label, example, *cells in rows:
         for target, expected in zip(header[2:], cells, strict=True):
-            if expected != "unchecked":
-                assert outcome(eval(example, names), target) == expected, (label, target)
+            if (expected, target) != ("unchecked", "paddle"):
+                found[label, target] = outcome(eval(example, names), target)
+                written[label, target] = expected
+    assert not found.items() - written.items()
 
 
 def test_the_reference_has_every_public_name_with_its_signature():

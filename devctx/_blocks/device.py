@@ -315,7 +315,8 @@ def current_device() -> Device:
     runtime = registry.runtimes[named.kind]
     # A plug-in's runtime may choose a device and yet be unable to say which.
     if plan.selects(named.kind) and type(runtime).current is not Runtime.current:
-        return device_at(Location(named.kind, runtime.current()))
+        if (index := runtime.current()) != named.index and runtime.has(index):
+            return device_at(Location(named.kind, index))
     return named
 
 
@@ -330,7 +331,7 @@ def devices(kind: str | None = None) -> list[Device]:
         [devctx.device('cpu')]
     """
     if kind is None:
-        registry.read_entry_points()
+        registry.entry_points.load_all()
         return list(map(device_at, availability.locations()))
     runtime = registry.runtime(kind.strip().lower()) if isinstance(kind, str) else None
     if runtime is None:

@@ -122,7 +122,7 @@ def _auto() -> Location:
             present = runtime.priority > 0 and runtime_of(kind).count()
             if present and _anyone_can_use(kind) and not all_unable(kind, registry.frameworks()):
                 return Location(kind, runtime.default_index)
-        registry.read_entry_points()
+        registry.entry_points.load_all()
     return CPU
 
 

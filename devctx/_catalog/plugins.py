@@ -1,29 +1,13 @@
-"""Finding plug-ins, and checking them before they are let in."""
+"""Checking plug-ins before they are let in."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._errors import DevctxError, shorten
 from ..plugin import API_VERSION, Framework, Library, Runtime
 
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
-
-LIBRARIES = "devctx.frameworks"
 RESOLVED_ON_ENTRY = ("auto", "local")
-
-
-def entry_points() -> list[EntryPoint]:
-    """Each installed plug-in, runtimes first. Listing them imports none."""
-    from importlib import metadata
-
-    select = metadata.entry_points().select
-    return [*select(group="devctx.runtimes"), *select(group=LIBRARIES)]
-
-
-def package_of(point: EntryPoint) -> str:
-    return point.module.partition(".")[0]
 
 
 def checked(plugin: Any) -> Runtime | Library:

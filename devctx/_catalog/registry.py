@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from .. import frameworks, runtimes
 from .._errors import (
@@ -26,9 +26,7 @@ from .._errors import (
 )
 from ..plugin import Build, Framework, Library, Listing, Runtime
 from . import plugins
-
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
+from .entry_points import EntryPoints, half_imported, when_imported
 
 T = TypeVar("T")
 
@@ -42,8 +40,7 @@ class Registry:
         self.listings = {each.name: each for each in frameworks.built_in()}
         #: The adapters of those that are imported.
         self.libraries: dict[str, Library] = {}
-        #: Each plug-in's label, with "ok" or what is wrong with it.
-        self.plugins: dict[str, str] = {}
+        self.entry_points = EntryPoints(self.add)
         #: Counts the changes. What was worked out in an earlier generation may be out of date.
         self.generation = 0
         #: Each is called with every library as it is imported. None depends on another.
@@ -54,7 +51,6 @@ class Registry:
         self._broken: set[str] = set()
         self._owners: dict[type, Framework | None] = {}
         self._eager: list[Any] = []
-        self._all_plugins_read = False
 
     # Adding
 
@@ -68,7 +64,7 @@ class Registry:
                 if held is not None:
                     raise DevctxError(f"{type(new).__name__} is a duplicate: {name!r} is taken")
             self._add_runtime(new) if isinstance(new, Runtime) else self._add_library(new)
-            self.plugins.setdefault(plugins.label(new), "ok")
+            self.entry_points.states.setdefault(plugins.label(new), "ok")
         self.note_change()
         if self._watched:
             self.watch()
@@ -104,48 +100,6 @@ class Registry:
         self._owners.clear()
         self.generation += 1
 
-    # Entry points
-
-    def read_entry_points(self) -> None:
-        """Load every installed plug-in, once."""
-        if not self._all_plugins_read:
-            self._load_plugins(plugins.entry_points(), everything=True)
-
-    def _load_plugins(self, points: list[EntryPoint], everything: bool = False) -> None:
-        """A faulty plug-in is reported, and left out."""
-        faults = []
-        for point in points:
-            label = f"{point.name} ({point.value})"
-            if self.plugins.get(label, "ok") == "ok":
-                try:
-                    self.add(point.load())
-                except Exception as error:
-                    self.plugins[label] = f"{type(error).__name__}: {error}"
-                    faults.append(label)
-        self._all_plugins_read |= everything
-        for label in faults:
-            warn(f"the plug-in {label} is left out: {self.plugins[label]}")
-
-    def _watch_entry_points(self) -> None:
-        """Load a package's plug-ins when it, or the module that one is named for, is imported."""
-
-        def load(points: list[EntryPoint], done: str) -> None:
-            ready = [p for p in points if p.module == done or not _half_imported(p.module)]
-            self._load_plugins(ready)
-
-        points = plugins.entry_points()
-        for point in points:
-            if point.group == plugins.LIBRARIES:
-                package = plugins.package_of(point)
-                own = [each for each in points if plugins.package_of(each) == package]
-                for module in {point.name, package, point.module}:
-                    _when_imported(module, partial(load, own, module))
-
-    def faults(self) -> str:
-        """A sentence on the plug-ins that were left out, for errors that they might explain."""
-        left_out = [f"{label}: {state}" for label, state in self.plugins.items() if state != "ok"]
-        return f" Plug-ins left out: {'; '.join(left_out)}." if left_out else ""
-
     # Runtimes
 
     def all_runtimes(self) -> list[Runtime]:
@@ -165,7 +119,7 @@ class Registry:
         if name not in self.runtimes:
             self.all_runtimes()
         if name not in self.runtimes:
-            self.read_entry_points()
+            self.entry_points.load_all()
         return self.runtimes.get(name, self.gpu if name in self.gpu.other_names else None)
 
     # Libraries
@@ -175,7 +129,7 @@ class Registry:
         for name, listing in self.listings.items():
             if name not in self.libraries and sys.modules.get(listing.module):
                 # If its import is under way and is being watched, that is about to load it.
-                if not (name in self._watched and _half_imported(listing.module)):
+                if not (name in self._watched and half_imported(listing.module)):
                     self._load_or_warn(name)
         return list(self.libraries.values())
 
@@ -185,16 +139,14 @@ class Registry:
 
     def watch(self) -> list[Library]:
         """As `imported`, and from now on the subscribers hear of each library's import."""
-        first = not self._watched
         for name, listing in self.listings.items():
             if name not in self._watched:
                 if sys.modules.get(listing.module):
                     self._load_or_warn(name)
                 else:
-                    _when_imported(listing.module, partial(self._load_or_warn, name))
+                    when_imported(listing.module, partial(self._load_or_warn, name))
                 self._watched.add(name)
-        if first and not self._all_plugins_read:
-            self._watch_entry_points()
+        self.entry_points.watch()
         return self.imported()
 
     def _load_or_warn(self, name: str) -> None:
@@ -257,10 +209,10 @@ class Registry:
             for name in self.framework_names() if has_arrays else self.listings:
                 if word == name or f"{word}.".startswith(f"{self.listings[name].module}."):
                     return name
-            self.read_entry_points()
+            self.entry_points.load_all()
         raise UnknownFrameworkError(
             f"{shorten(word)} is not a framework.{suggest(word, self.framework_names())} "
-            f"There are: {', '.join(self.framework_names())}.{self.faults()}"
+            f"There are: {', '.join(self.framework_names())}.{self.entry_points.faults()}"
         )
 
     def framework(self, spec: object) -> Framework:
@@ -281,8 +233,8 @@ class Registry:
             return self._owners[cls]
         except KeyError:
             found = next((each for each in self.frameworks() if _owns(each, cls)), None)
-        if found is None and cls.__module__ != "builtins" and not self._all_plugins_read:
-            self.read_entry_points()
+        if found is None and cls.__module__ != "builtins" and not self.entry_points.all_loaded:
+            self.entry_points.load_all()
             return self.owner(cls)
         if len(self._owners) > 1024:  # Some programs make types without end.
             self._owners.clear()
@@ -308,16 +260,6 @@ def _owns(framework: Framework, cls: type) -> bool:
     except Exception as error:
         warn(f"the plug-in {plugins.label(framework)} failed on {cls.__name__}: {error!r}")
         return False
-
-
-def _half_imported(module: str) -> bool:
-    return getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False)
-
-
-def _when_imported(module: str, callback: Callable[[], object]) -> None:
-    import wrapt
-
-    wrapt.register_post_import_hook(lambda _: callback(), module)
 
 
 registry = Registry()

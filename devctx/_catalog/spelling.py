@@ -39,7 +39,7 @@ def _parse_object(spec: object) -> Location | None:
         for framework in registry.frameworks():
             if where := framework.parse(spec):
                 return where
-        registry.read_entry_points()
+        registry.entry_points.load_all()
     return None
 
 
@@ -70,7 +70,7 @@ def _advice(text: str) -> str:
     kinds = [*registry.runtimes, *RESOLVED_ON_ENTRY]
     return (
         f"{_nearest(text, kinds)} Write kind or kind:index; "
-        f"the kinds are {', '.join(kinds)}.{registry.faults()}"
+        f"the kinds are {', '.join(kinds)}.{registry.entry_points.faults()}"
     )
 
 

@@ -94,10 +94,10 @@ def _refuse_to_spoil_a_capture(
                 f"an array cannot go from {spell(origin)} to {spell(where)} while a graph is being "
                 f"captured on {spell(Location(gpu.kind, index))}. Move it before the capture."
             )
-        for name in {source.name, target.name} - captured.keys():
+        if outside := sorted({source.name, target.name} - captured.keys()):
             raise ExchangeError(
-                f"a graph is being captured, and {name} is not part of it. For a library that has "
-                "streams, open `with devctx.stream():` inside the capture."
+                f"a graph is being captured, and {outside[0]} is not part of it. For a library "
+                "that has streams, open `with devctx.stream():` inside the capture."
             )
 
 

@@ -96,14 +96,16 @@ def info() -> Report:
         >>> devctx.info()["current_device"]
         'cpu'
     """
-    registry.read_entry_points()
+    registry.entry_points.load_all()
     registry.imported()
     return Report(
         version=sys.modules["devctx"].__version__,
         current_device=str(current_device()),
         devices=list(map(_device, availability.locations())),
         frameworks=list(map(_framework, registry.framework_names())),
-        plugins=[{"name": name, "state": state} for name, state in registry.plugins.items()],
+        plugins=[
+            {"name": name, "state": state} for name, state in registry.entry_points.states.items()
+        ],
         problems=registry.gpu.problems() + _unable() + _disagreements(),
     )
 

@@ -31,7 +31,7 @@ def assert_no_new_contexts(*allowed: DeviceLike) -> Iterator[None]:
         >>> with devctx.testing.assert_no_new_contexts(), devctx.device("auto"):
         ...     pass
     """
-    registry.read_entry_points()
+    registry.entry_points.load_all()
     expected = _initialized() | {device_at(locate(spec)) for spec in allowed}
     yield
     new = sorted(_initialized() - expected)

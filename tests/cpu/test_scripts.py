@@ -110,7 +110,8 @@ def test_installed_with_no_framework(source, repository, tmp_path):
     if source == "wheel":
         python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
         (requirement,) = tmp_path.glob("devctx_shim-*-py3-none-any.whl")
-        assert "devctx/py.typed" in zipfile.ZipFile(requirement).namelist()
+        types = {"devctx/py.typed", "devctx/_names.pyi", "devctx/_exchange/__init__.pyi"}
+        assert types <= set(zipfile.ZipFile(requirement).namelist())
     python("-m", "pip", "install", "--target", tmp_path / "site", requirement)
     assert python("-S", "-c", ALONE, tmp_path / "site", cwd=tmp_path).stdout == "cpu {'a': 1} 0\n"
 

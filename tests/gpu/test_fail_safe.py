@@ -271,6 +271,18 @@ def test_a_data_loader_keeps_its_own_work_on_the_host(how):
     assert driver.contexts() == [1]
 
 
+@pytest.mark.parametrize("block", ["cpu", "cuda:1", "cuda:2"])
+def test_workers_that_are_forked_after_a_gpu_was_used(block):
+    with devctx.device(1):
+        torch.empty(1)
+    with devctx.device(block):
+        data = torch.utils.data.DataLoader(
+            range(2), num_workers=1, collate_fn=lambda _: (torch.ones(1), devctx.current_device())
+        )
+        assert [(x.tolist(), x.is_cpu, where) for x, where in data] == [([1], True, block)] * 2
+    assert driver.contexts() == [1]
+
+
 def test_a_sampler_by_itself_draws_on_the_host():
     with devctx.device(1):
         assert sorted(torch.utils.data.SubsetRandomSampler(range(5))) == list(range(5))

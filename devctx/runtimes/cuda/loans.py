@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...plugin import Buffer, Framework, Location, Stream
 from ...plugin.buffer import Lease
@@ -16,15 +16,16 @@ from . import driver, streams
 from .interface import Library
 
 
-class _Loan(NamedTuple):
-    memory: object
-    #: None if the producer's stream is unknown. Only the host can wait for the consumer then.
-    producer: Stream | None
-    consumer: Stream
+class _Loan:
+    def __init__(self, memory: object, producer: Stream | None, consumer: Stream) -> None:
+        """If the producer's stream is unknown, only the host can wait for the consumer's."""
+        self.memory, self.producer, self.consumer = memory, producer, consumer
 
 
-#: The loans whose views are gone. Each keeps its memory until the streams have been ordered,
-#: which has to be put off while either is being captured in a graph.
+#: Every loan keeps its memory from here until its streams are in order. So a finaliser that fails,
+#: or is interrupted, can delay the memory's return, but never leave it unprotected.
+_loans: set[_Loan] = set()
+#: Those whose views are gone. They have to wait while either stream is being captured in a graph.
 _dropped: deque[_Loan] = deque()
 
 
@@ -42,7 +43,8 @@ def lend(source: Framework, array: Any, consumer: Stream) -> Buffer:
         consumer, Stream(consumer.gpu, 0 if handle in (None, 1) else handle)
     )
     if producer is None or producer.handle != consumer.handle:
-        buffer.owner = Lease(None, partial(_drop, _Loan(buffer.owner, producer, consumer)))
+        _loans.add(loan := _Loan(buffer.owner, producer, consumer))
+        buffer.owner = Lease(None, partial(_drop, loan))
     return buffer
 
 
@@ -57,9 +59,11 @@ def return_dropped() -> None:
             loan = _dropped.popleft()
         except IndexError:  # Another thread has seen to it.
             return
-        if any(streams.touches_capture(each) for each in loan[1:] if each):
+        if any(streams.touches_capture(each) for each in (loan.producer, loan.consumer) if each):
             _dropped.append(loan)
-        elif loan.producer:
+            continue
+        if loan.producer:
             streams.order(loan.consumer, loan.producer)
         else:
             streams.wait(loan.consumer)
+        _loans.discard(loan)

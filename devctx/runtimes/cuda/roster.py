@@ -76,6 +76,9 @@ class Roster:
         self.hooks.reinstall()
         self.libraries, self._by_method, self._examined = libraries, {}, imported
 
+    def forget_started(self) -> None:
+        self.started, self.own_gpus, self.sole_gpu, self.outdated = {}, (), None, True
+
     def with_method(self, method: str) -> list[Library]:
         """The libraries that have taken up an optional method."""
         if self._examined is not self._imported:

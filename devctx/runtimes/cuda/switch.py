@@ -14,6 +14,7 @@ hooks stay, and put it back before each use.
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import weakref
@@ -249,6 +250,17 @@ class _Local(threading.local):
 
 
 local = _Local()
+
+
+def _in_child() -> None:
+    """A child that cannot use CUDA may go on with host work, and no hook must get in its way."""
+    if driver.Fork.too_late:
+        roster.forget_started()
+        local.switch.go(0, local.switch.in_block)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_child)
 
 
 def select(index: int) -> Undo:
