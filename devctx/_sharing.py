@@ -8,7 +8,7 @@ from functools import partial
 
 from ._blocks.device import current_device, device_at, locate
 from ._blocks.plan import Plan, Request
-from ._blocks.stack import forget_suspended, local
+from ._blocks.stack import local
 from ._catalog import availability
 from ._catalog.registry import registry
 from ._errors import DevctxError
@@ -77,12 +77,13 @@ def stream(source: object = None) -> Iterator[SharedStream]:
     request = Request(where, only=frozenset(), further=partial(_gpu.stream_steps, shared))
     shown = device_at(where) if outer.kind == where.kind else outer
     with undoing(give_back):
-        local.stack.push(opener, Plan(request, shown, entering=True))
         try:
+            local.stack.push(opener, Plan(request, shown, entering=True))
             yield opener
-        finally:
-            frame = local.stack.find(opener)
-            forget_suspended(opener) if frame is None else local.stack.close(frame)
+            local.stack.leave(opener)
+        except BaseException:
+            local.stack.close(local.stack.find(opener))
+            raise
 
 
 class SharedMemoryPool:

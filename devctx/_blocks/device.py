@@ -15,7 +15,7 @@ from .._errors import DeviceUnavailableError, InvalidDeviceError, MissingFramewo
 from ..plugin import ANY, CPU, DeviceLike, Location, Runtime
 from . import late_imports
 from .plan import Plan, Request
-from .stack import Frame, eager, finish, forget_suspended, local, revert, running_task
+from .stack import Frame, eager, finish, local, revert, running_task
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -61,10 +61,9 @@ class Guard:
             if frames and frames[-1].opener is self and frames[-1].task is None:
                 revert(_own := frames[-1])
                 frames.pop()
-            elif (_own := local.stack.find(self)) is not None:
-                local.stack.close(_own)
             else:
-                forget_suspended(self)
+                _own = local.stack.find(self)
+                local.stack.leave(self)
         except BaseException:
             _own = local.stack.find(self) if _own is None else _own
             if local.stack.frames and local.stack.frames[-1] is _own:

@@ -96,6 +96,20 @@ class Stack:
         task = running_task()
         return next(reversed([frame for frame in own if frame.task is task] or own), None)
 
+    def leave(self, opener: object) -> None:
+        """End an opener's block, which may belong to a generator that a suspended body left."""
+        if (frame := self.find(opener)) is not None:
+            return self.close(frame)
+        for held in list(suspended.values()):
+            for depth in reversed(range(len(held))):
+                if held[depth].opener is opener:
+                    del held[depth]
+                    return None
+        raise DevctxError(
+            f"this thread is not in a block of {opener}. A block ends in the thread that began "
+            "it; for a generator that moves between threads, use the device as a decorator."
+        )
+
     def close(self, frame: Frame | None) -> None:
         """End a block that may not be the innermost, and keep the others as they are."""
         if depths := [depth for depth, each in enumerate(self.frames) if each is frame]:
@@ -210,16 +224,3 @@ suspended: weakref.WeakKeyDictionary[object, list[Frame]] = weakref.WeakKeyDicti
 def running_task() -> object:
     """The asyncio task that is running in this thread, if any is."""
     return sys.modules["asyncio"].current_task() if local.stack.running_loop() else None
-
-
-def forget_suspended(opener: object) -> None:
-    """End a block that belongs to a generator which a suspended body has abandoned."""
-    for held in list(suspended.values()):
-        for depth in reversed(range(len(held))):
-            if held[depth].opener is opener:
-                del held[depth]
-                return
-    raise DevctxError(
-        f"this thread is not in a block of {opener}. A block ends in the thread that began "
-        "it; for a generator that moves between threads, use the device as a decorator."
-    )

@@ -77,7 +77,7 @@ def _map(
         changed = any(map(operator.is_not, old, new))
         result = _rebuild(node, new) if changed else node
     if done is not None:
-        done[id(node)] = (node, result)  # holding the node keeps its id from being reused
+        done[id(node)] = (node, result)  # Holding the node keeps its id from being reused.
     return result
 
 
@@ -87,8 +87,8 @@ def _rebuild(node: Any, children: list[Any]) -> Any:
         return cls(children)
     if isinstance(node, tuple):
         try:
-            new = tuple.__new__(cls, children)  # whatever arguments the subclass takes
-        except TypeError:  # a struct sequence, such as the result of torch.max
+            new = tuple.__new__(cls, children)  # The subclass may take other arguments.
+        except TypeError:  # It is a struct sequence, such as the result of torch.max.
             return cls(children)
         getattr(new, "__dict__", {}).update(getattr(node, "__dict__", {}))
         return new
@@ -97,13 +97,13 @@ def _rebuild(node: Any, children: list[Any]) -> Any:
     keys = list(node) if isinstance(node, dict) else range(len(node))
     items = dict(zip(keys, children, strict=True))
     try:
-        rebuilt = copy.copy(node)  # keeps a default factory, and attributes
+        rebuilt = copy.copy(node)  # This keeps a default factory, and attributes.
         if rebuilt is not node:
-            if getattr(node, "__dict__", None) is node:  # its items are its attributes
+            if getattr(node, "__dict__", None) is node:  # Its items are its attributes.
                 rebuilt.__dict__ = rebuilt
             for key, child in items.items():
                 rebuilt[key] = child
             return rebuilt
-    except (TypeError, NotImplementedError):  # it is immutable
+    except (TypeError, NotImplementedError):  # It is immutable.
         pass
     return cls(items if isinstance(node, dict) else children)

@@ -69,6 +69,21 @@ def test_at_every_line_of_entering_and_leaving(state, body):
     assert line > 30
 
 
+def test_at_every_line_of_a_stream_block():
+    def stream_block():
+        with devctx.stream():
+            pass
+
+    for line in itertools.count(1):
+        with devctx.device(2):
+            interrupted = at_line(line, stream_block)
+            assert places() == (2, 2, 2), interrupted
+        assert devctx.current_device() == "cpu", interrupted
+        if not interrupted:
+            break
+    assert line > 100 and driver.contexts() == [2]
+
+
 def in_a_fork(function, argument):
     if child := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -65,13 +65,8 @@ def _share_pool_of_capture(shared: Stream) -> Undo | None:
 
 def _join(library: Library, shared: Stream) -> Undo:
     """A stream that is outside a capture is not ordered with one inside: that would spoil it."""
-    with undoing(visit(shared.gpu)):
-        earlier = library.stream(Location("cuda", shared.gpu)) or Stream(shared.gpu, 0)
-        if streams.is_capturing(earlier) or not (
-            streams.is_capturing(shared) or capturing(shared.gpu)
-        ):
-            streams.order(earlier, shared)
-        restore = [library.use_stream(shared)]
+    earlier = library.stream(Location("cuda", shared.gpu)) or Stream(shared.gpu, 0)
+    restore: list[Undo | None] = []
 
     def undo() -> None:
         with undoing(visit(shared.gpu)):
@@ -80,4 +75,14 @@ def _join(library: Library, shared: Stream) -> Undo:
             if streams.is_capturing(shared) == streams.is_capturing(earlier):
                 streams.order(shared, earlier)
 
-    return undo
+    try:
+        with undoing(visit(shared.gpu)):
+            in_capture = streams.is_capturing(shared) or capturing(shared.gpu)
+            if streams.is_capturing(earlier) or not in_capture:
+                streams.order(earlier, shared)
+            restore.append(library.use_stream(shared))
+        return undo
+    except BaseException:
+        if restore:
+            undo()
+        raise
