@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import sys
 import types
 from collections.abc import AsyncGenerator, Callable, Generator
@@ -84,7 +85,8 @@ def decorate(function: Any, guard: _Guard) -> Any:
     if not callable(function) or isinstance(function, type):
         raise TypeError(f"a device decorates a function, not {shorten(function)}")
     wrapper = functools.wraps(function)(_wrap(function, function, guard._plan))
-    if inspect.isfunction(function) and not _has_its_name(function):
+    named = hasattr(function, "__qualname__") and not hasattr(function, "__self__")
+    if named and not _has_its_name(function):
         return wrapper  # It is being defined, so the wrapper is about to be what its name means.
     return _Portable(wrapper, guard)
 
@@ -107,15 +109,25 @@ class _Portable(functools.partial[Any]):
     def __new__(cls, wrapper: Any, guard: _Guard) -> _Portable:
         self = super().__new__(cls, wrapper)
         functools.update_wrapper(self, wrapper.__wrapped__)
-        self.__name__, self._guard = wrapper.__name__, guard
+        self.__name__, self.__qualname__ = wrapper.__name__, wrapper.__qualname__
+        self._guard = guard
         return self
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """It passes for the function that it holds, which is what a decorator should give."""
+        return types.FunctionType
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.func, name)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        if _has_its_name(self):
-            return self.__qualname__
+        if _has_its_name(self):  # It has taken the name since, and its wrapper is found through it.
+            self.func.__qualname__ = f"{self.__qualname__}.func"
+            return operator.getitem, ([self.func], 0)
         return self._guard, (self.func.__wrapped__,)  # type: ignore[attr-defined]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from .._catalog import availability
@@ -50,15 +50,24 @@ def convert(x: Any, source: Framework, options: Options) -> Any:
         return _share_on_device(x, source, target, where, copy, readonly)
     _refuse_copy(copy, f"it has to move from {spell(origin)} to {spell(where)}")
     if _on_host(origin):
-        return target.upload(_host_buffer(x, source), where)
-    if not _on_host(where) and availability.can_use(target, origin.kind):
-        return target.copy(_share_on_device(x, source, target, origin, None, True), where)
-    with _selected(origin):
-        buffer = source.download(x)
-    buffer.trusting = True
-    if not _on_host(where):
+        buffer = _host_buffer(x, source)
+    elif not _on_host(where) and availability.can_use(target, origin.kind):
+        return _copy(_share_on_device(x, source, target, origin, None, True), target, where)
+    else:
+        with _selected(origin):
+            buffer = source.download(x)
+        buffer.trusting = True
+    if _on_host(where):
+        return _wrap_on_host(buffer, target, where, None, readonly)
+    with _selected(where):
         return target.upload(buffer, where)
-    return _wrap_on_host(buffer, target, where, None, readonly)
+
+
+def _copy(x: Any, owner: Framework, where: Location) -> Any:
+    """Some frameworks leave the GPU that they copy to current, so that is put back afterwards."""
+    on_gpu = where.kind == registry.gpu.kind and where.index != ANY
+    with _selected(where) if on_gpu else nullcontext():
+        return owner.copy(x, where)
 
 
 def _move(x: Any, owner: Framework, origin: Location, where: Location, copy: bool | None) -> Any:
@@ -74,10 +83,10 @@ def _move(x: Any, owner: Framework, origin: Location, where: Location, copy: boo
         if not (alike and owner.native(where) == owner.native(origin)):
             _refuse_copy(copy, f"it has to move from {spell(origin)} to {spell(where)}")
             _refuse_to_spoil_a_capture(owner, origin, owner, where)
-            return owner.copy(x, where)
+            return _copy(x, owner, where)
     if copy:
         _refuse_to_spoil_a_capture(owner, origin, owner, origin)
-    return owner.copy(x, origin) if copy else x
+    return _copy(x, owner, origin) if copy else x
 
 
 def _refuse_to_spoil_a_capture(
@@ -190,7 +199,7 @@ def _share_on_device(
 
 
 def _selected(where: Location) -> AbstractContextManager[None]:
-    """Producers export from the current device only. An array's own has a context already."""
+    """Producers export from the current device only, and some libraries leave another current."""
     if where.kind == registry.gpu.kind:
         return undoing(registry.gpu.visit(where.index))
     return undoing(registry.runtimes[where.kind].select(where.index))

@@ -51,7 +51,21 @@ def test_decorated_functions_run_in_a_process_pool():
 def test_they_keep_their_nature():
     assert inspect.iscoroutinefunction(META(coroutine))
     assert (META(work).__name__, inspect.signature(META(work))) == ("work", inspect.signature(work))
-    assert Model().rebound() is META
+    assert Model().rebound() is META and inspect.isfunction(META(work))
+
+
+def test_a_scripts_own_functions_go_by_value():
+    program = """if True:
+        import sys, cloudpickle, jax, devctx
+        def work(): return devctx.current_device()
+        work = devctx.device("meta")(work)
+        @devctx.device("cpu:1")
+        @jax.jit
+        def jitted(): return 1
+        print(cloudpickle.dumps((work, jitted)))
+    """
+    load = f"import pickle; work, jitted = pickle.loads({python('-c', program).stdout})"
+    python("-c", f"{load}; assert (work(), jitted().device.id) == ('meta', 1)")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pickle
 import sys
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -72,6 +73,8 @@ FIRST_USES = [
     "cupy.cuda.ManagedMemory(16).device_id",
     "alloc(16).device_id",
     "gpu_of(malloc(16))",
+    "TorchStream('cuda').device.index",
+    "torch.UntypedStorage(8, device='cuda').device.index",
 ]
 
 
@@ -168,7 +171,7 @@ def test_what_gets_past_is_reported(live, then):
 
 def test_a_report_that_is_made_an_error_still_ends_the_block():
     with pytest.raises(devctx.DevctxWarning), devctx.device(2):
-        TorchStream("cuda")
+        unseen_allocation()
     assert devctx.current_device() == "cpu"
     assert gpu_of(cupy.empty(1)) == gpu_of(torch.empty(1, device="cuda")) == 0
 
@@ -182,6 +185,38 @@ def test_work_that_names_another_gpu_is_not_reported(tmp_path):
         torch.save(t, tmp_path / "t.pt"), torch.load(tmp_path / "t.pt")
         c.get(), c.fill(0), devctx.to(t, "cupy"), devctx.to(c, "numpy"), devctx.synchronize()
     assert driver.contexts() == [1]
+
+
+def test_dropping_another_gpus_objects_is_not_reported_and_makes_no_context():
+    with devctx.device(1):
+        t, side = torch.ones(3), torch.cuda.Stream()
+        t.record_stream(side)
+        kept = [cupy.cuda.Event(), cupy.cuda.Memory(8), cupy.cuda.PinnedMemory(8), t]
+        kept += [side.record_event(), cupy.cuda.Stream(), devctx.to(t, "cupy")]
+        del t
+    with devctx.device(2):
+        torch.cuda.mem_get_info(1), kept[3].untyped_storage().clone()
+        kept.clear()
+    assert driver.contexts() == [1]
+
+
+@pytest.mark.parametrize("before", ["torch.cuda.is_available()", "torch.cuda.init()"])
+def test_a_block_puts_back_the_gpu_that_cupy_alone_had_chosen(before):
+    eval(before)
+    with devctx.device(2):
+        pass
+    assert torch.cuda.is_initialized() == ("init" in before)
+    cupy.cuda.Device(1).use()
+    with devctx.device(3):
+        cupy.empty(1)
+    assert gpu_of(cupy.empty(1)) == 1 and driver.contexts() == [1, 3]
+
+
+def test_another_thread_starts_torch_while_a_switch_is_pending():
+    with devctx.device(2), ThreadPoolExecutor(1) as pool:
+        pool.submit(devctx.device(1)(torch.empty), 1).result()
+        assert torch.UntypedStorage(8, device="cuda").device.index == 2
+    assert driver.contexts() == [1, 2]
 
 
 def pretend_to_import(name):

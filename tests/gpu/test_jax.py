@@ -1,5 +1,6 @@
 """JAX on a GPU: blocks, exchange, stream order, bridges and waiting."""
 
+import copy
 import gc
 
 import numpy
@@ -73,6 +74,25 @@ def test_jax_does_not_take_the_others_along(used_first):
 
 
 @pytest.mark.gpu(3)
+def test_holding_the_gpu_leaves_cupys_own_visits_and_forked_workers_alone():
+    with devctx.device(1):
+        x = cupy.empty((4, 4))
+    with devctx.device(2):
+        cupy.empty(1)
+        assert gpu_of(copy.deepcopy(x)) == 1 and gpu_of(x[:, ::2].copy()) == 2
+        assert x[:, ::2].get().shape == (4, 2)
+        assert list(torch.utils.data.DataLoader([1], num_workers=1)) == [1]
+
+
+@pytest.mark.gpu(3)
+def test_to_leaves_the_current_gpu_alone_outside_a_block():
+    torch.cuda.set_device(2)
+    x = to(HOST, "jax", device=1)
+    for _ in (to(x, "torch"), to(x, device=0), to(x, "numpy"), to(x, copy=True)):
+        assert gpu_of(torch.empty(1, device="cuda")) == gpu_of(cupy.empty(1)) == 2
+
+
+@pytest.mark.gpu(3)
 def test_a_library_without_hooks_may_follow_jax_and_that_is_said():
     @devctx.register
     class Raw(devctx.cuda.Library):
@@ -122,11 +142,11 @@ def test_jax_waits_for_the_producer_and_the_host_does_not(other):
 
 @pytest.mark.parametrize("other", OTHERS)
 def test_the_producers_pool_does_not_reuse_what_xla_still_reads(other):
-    copy = jax.jit(lambda x: x.copy())  # XLA does this with a copy, which the simulator runs.
+    read = jax.jit(lambda x: x.copy())  # XLA does this with a copy, which the simulator runs.
     with devctx.device(FAR), streams.side(other):
-        copy(to(streams.empty(other), "jax")).block_until_ready()
+        read(to(streams.empty(other), "jax")).block_until_ready()
         for _ in range(5):
-            result = copy(to(streams.late(other, 7), "jax"))
+            result = read(to(streams.late(other, 7), "jax"))
             streams.overwrite_pool(other)
             assert (numpy.asarray(result) == 7).all()
 

@@ -72,6 +72,7 @@ def test_their_own_setters_and_guards_take_the_others_along(setter):
 def test_a_triton_warm_up_comes_first_in_a_block():
     with devctx.device(2):
         torch.empty(1)
+    triton.runtime.driver.active.get_current_target()
     with devctx.device(3):
         store.warmup(torch.float32, grid=(1,))._init_handles()
         store[(1,)](torch.empty(1))

@@ -65,9 +65,10 @@ def started() -> bool:
 
 def step(where: Location, platform: str, native: Callable[[Location], Any]) -> Step:
     # The name "gpu" means the first GPU that JAX may see, which need not be GPU 0.
-    sees_all = jax.config.read("jax_cuda_visible_devices") == "all" and not _USABLE
-    by_name = where.index == 0 and (platform == "cpu" or (platform == "gpu" and sees_all))
+    by_name = where.index == 0 and platform == "cpu"
     if not _USABLE:
+        sees_all = jax.config.read("jax_cuda_visible_devices") == "all"
+        by_name |= where.index == 0 and platform == "gpu" and sees_all
         return lambda: entered(jax.default_device(platform if by_name else native(where)))
 
     def enter(value: Any = platform) -> Undo:

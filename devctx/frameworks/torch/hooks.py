@@ -81,6 +81,8 @@ def hooks() -> Iterator[Hook]:
         public = [name for name in methods if not name.startswith(("_", "from_", "reset"))]
         yield Hook(cls, " ".join(public), _starts)
     yield Hook(c.StorageBase, "copy_ fill_ resize_ _write_file _set_from_file", _knows)
+    yield Hook(torch.UntypedStorage, "__new__", _like_a_factory)
+    yield Hook(torch.cuda, "mem_get_info", _knows)
 
 
 def _gpu_of_stream(stream: Any = None, device_index: Any = None, **_: object) -> Any:

@@ -93,6 +93,11 @@ def uuids() -> list[str]:
 
 
 def has_context(index: int) -> bool:
+    return index in live or is_active(index)
+
+
+def is_active(index: int) -> bool:
+    """As `has_context`, but it always asks the driver, since a program can reset a GPU."""
     if api() is not None and not Fork.too_late and api().cuDevicePrimaryCtxGetState(index)[2]:
         live.add(index)
         return True
@@ -132,19 +137,14 @@ def users_context() -> Any:
     if (index := current()) is None:
         return None
     found = call("cuCtxGetCurrent")
-    primary = (index in live or has_context(index)) and int(found) == int(context(index))
+    primary = has_context(index) and int(found) == int(context(index))
     return None if primary else found
 
 
-def pop_all(into: list[Any]) -> None:
-    """Leave this thread without a context, and add those that it had to a list."""
-    while current() is not None:
-        into.append(call("cuCtxPopCurrent"))
-
-
-def push_all(popped: list[Any]) -> None:
-    while popped:
-        call("cuCtxPushCurrent", popped.pop())
+def free_memory() -> int | None:
+    """The bytes that are free on the GPU of this thread's context."""
+    status, free, _ = api().cuMemGetInfo()
+    return None if status else int(free)
 
 
 class Pushed:

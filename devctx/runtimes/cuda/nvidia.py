@@ -11,7 +11,7 @@ from .roster import roster
 class Nvidia:
     select = staticmethod(switch.select)
     visit = staticmethod(switch.visit)
-    has_context = staticmethod(driver.has_context)
+    has_context = staticmethod(driver.is_active)
     synchronize = staticmethod(driver.synchronize)
     lend = staticmethod(loans.lend)
     capturing = staticmethod(shared_stream.capturing)

@@ -32,7 +32,7 @@ def parse(source: Any) -> Stream:
 
 def capturing(gpu: int) -> dict[str, Stream]:
     """The libraries whose current stream on a GPU is being captured, with those streams."""
-    if not (gpu in driver.live or driver.has_context(gpu)):
+    if not driver.has_context(gpu):
         return {}
     where = Location("cuda", gpu)
     found = {}

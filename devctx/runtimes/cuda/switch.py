@@ -4,10 +4,9 @@ Making a GPU current creates its context. So a switch to a GPU that has none is 
 *pending*, and the libraries' hooks carry it out just before the first call that needs it. The
 same serves on leaving a block, when the earlier GPU was never used.
 
-Two things make that safe beyond the hooks' reach. While a switch is pending in a block, the thread
-has no context at all, so that whatever uses a GPU unseen leaves one behind and is reported. And
-while a library is imported that changes the GPU as a side effect, a block's GPU is *held*: the
-hooks stay, and put it back before each use.
+Two things make that safe beyond the hooks' reach. While a switch is pending in a block, a `Lookout`
+watches for work that gets past it. And while a library is imported that changes the GPU as a side
+effect, a block's GPU is *held*: the hooks stay, and put it back before each use.
 
 `Switch.go` sets the whole state from its arguments, so it mends whatever an interrupt has left.
 """
@@ -24,7 +23,7 @@ from typing import Any
 
 from ...plugin import Undo, warn
 from . import driver
-from .interface import Library
+from .lookout import Lookout
 from .roster import roster
 
 _hooks = roster.hooks
@@ -47,8 +46,7 @@ class Switch:
         self.cleanups: set[Undo] = set()
         #: By class, the ways back from the libraries' own guards that were entered through hooks.
         self.guards: dict[type, list[Undo]] = {}
-        self._parked: list[Any] = []
-        self._watching = False
+        self.lookout = Lookout()
         self._trusted_calls = self._unused_blocks = 0
         self._holder = weakref.ref(self, _thread_ended)
         hash(self._holder)  # A reference has a hash afterwards only if it was asked for it in time.
@@ -63,9 +61,23 @@ class Switch:
 
     def way_back(self) -> Undo:
         """What brings back the present state, after a switch that is about to be made."""
-        if roster.outdated and self.wanted is None:
-            roster.update(start=True)
-        return partial(self.go, self.current(), self.in_block)
+        if self.wanted is not None:
+            return partial(self.go, self.current(), self.in_block)
+        bound = driver.current()
+        if roster.outdated:
+            roster.update(start=bound is not None)
+        index = self.current()
+        if bound is None or bound == index:
+            return partial(self.go, index, self.in_block)
+        return partial(self._disagree, bound, index, self.in_block)
+
+    def _disagree(self, bound: int, deferred: int, in_block: bool) -> None:
+        """A library's own guard had left it on one GPU, and the driver on another."""
+        self.go(bound, in_block)
+        if not driver.has_context(deferred):
+            self._tell(deferred)
+        else:
+            self.go(deferred, in_block)
 
     def go(self, index: int, in_block: bool, linger: bool = False) -> None:
         """Make a GPU current, for real only if it has a context or cannot wait for one.
@@ -73,10 +85,10 @@ class Switch:
         With ``linger``, a switch is soon to be pending again, so the hooks stay installed.
         """
         self.in_block = in_block
-        if index in driver.live or driver.has_context(index):
+        if driver.has_context(index):
             return self._arrive(index, linger)
         # With no context current, every runtime takes GPU 0 by itself.
-        untouched = not (index or in_block or self._parked) and driver.current() is None
+        untouched = not (index or in_block) and driver.current() is None
         if not (untouched or driver.Fork.too_late):
             if roster.broken or (in_block and roster.unhooked):
                 return self.activate(index)
@@ -108,33 +120,39 @@ class Switch:
         if self.wanted is not None or self.in_block:
             self.go(self.current(), self.in_block)
 
-    def has_no_context(self) -> bool:
-        return not self._parked and driver.current() is None
+    def using(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function on the right GPU. It is free to leave a held one for a while."""
+        self.settle()
+        if (held := self.wanted) is None:
+            return function(*args, **kwargs)
+        try:
+            self.wanted = None
+            return function(*args, **kwargs)
+        finally:
+            self.wanted = held
 
     def trusting(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a function that knows of the pending GPU, and may visit others by its own guards."""
-        if not (self._watching and self.told):
+        if not (self.lookout.on_duty and self.told):
             return function(*args, **kwargs)
         depth = self._trusted_calls
         try:
             self._trusted_calls = depth + 1
-            _report(self._stop_watching())
+            _report(self.lookout.end(self.current()))
             return function(*args, **kwargs)
         finally:
             self._trusted_calls = depth
-            if self.pending:
-                self._watch()
+            self._watch()
 
     def as_setter(self, index: int, function: Callable[[], Any]) -> Any:
         """Call a library's own setter with no hook in its way, and follow it if it succeeds."""
-        target, in_block = self.current(), self.in_block
-        if self.pending:  # A setter may return the earlier GPU, so its library has to know it.
-            driver.start(index)
-            self.refresh()
-        else:
-            self.settle()
+        target, in_block, pending = self.current(), self.in_block, self.pending
+        driver.start(index) if pending else self.settle()
         try:
             _report(self._stand_down())
+            if pending:  # A setter may return the earlier GPU, so its library has to know it.
+                roster.update(start=True)
+                self._tell(target)
             result, target = function(), index
             return result
         finally:
@@ -154,8 +172,7 @@ class Switch:
             _hooks.hold(self._holder)
         elif self._holder in _hooks.holders or not linger:
             self._release(linger or held)
-        if overtaken:
-            warn(overtaken)
+        _report(overtaken)
 
     def _defer(self, index: int) -> None:
         overtaken = self._stand_down()
@@ -169,8 +186,8 @@ class Switch:
 
     def _tell(self, index: int) -> bool:
         """Pass a GPU without a context on to the libraries. Returns whether all could take it."""
-        if roster.outdated:
-            roster.update(start=True)
+        if roster.outdated:  # With no context current, the hooks will see a library start.
+            roster.update(start=driver.current() is not None)
         for own in roster.own_gpus:  # noqa: SIM110
             if not own.defer(index):
                 return False
@@ -183,7 +200,7 @@ class Switch:
     def _stand_down(self) -> str | None:
         """Leave the hooks nothing to do. Returns a warning if something got past them."""
         if self.pending:
-            problem = self._stop_watching()
+            problem = self.lookout.end(self.current()) if self.lookout.on_duty else None
         else:
             problem = self._drift(driver.current()) if roster.unhooked else None
         while self.cleanups:
@@ -192,31 +209,8 @@ class Switch:
         return problem
 
     def _watch(self) -> None:
-        """Take the thread's context away, so that nothing can use it unnoticed.
-
-        After a block, the context stays, because even freeing memory needs one. But a library
-        without hooks would take it for the current GPU, and without it takes GPU 0.
-        """
-        if not self._trusted_calls and (self.in_block or roster.unhooked):
-            driver.pop_all(self._parked)
-            self._watching = self.in_block
-
-    def _stop_watching(self) -> str | None:
-        watching, self._watching = self._watching, False
-        found = driver.current() if watching or self._parked else None
-        if found is not None or driver.Fork.too_late:
-            self._parked.clear()
-        driver.push_all(self._parked)
-        if not watching or found is None or self.wanted is None or found == self.current():
-            return None
-        leaving = [x for x in roster.libraries if isinstance(x, Library) and x.leaves_context]
-        if any(each.has_started() for each in leaving):
-            return None  # It is then most likely theirs.
-        return (
-            f"something that devctx has no hook for used cuda:{found}, while the switch to "
-            f"cuda:{self.wanted} was still pending. If it was meant for cuda:{self.wanted}, open "
-            f"the block with devctx.device_guard('cuda:{self.wanted}', lazy=False)."
-        )
+        if self.pending and self.in_block and not self._trusted_calls:
+            self.lookout.begin()
 
     def _drift(self, found: int | None) -> str | None:
         followers = [name for name in roster.unhooked if name not in roster.leaving_contexts]
@@ -256,6 +250,7 @@ def _in_child() -> None:
     """A child that cannot use CUDA may go on with host work, and no hook must get in its way."""
     if driver.Fork.too_late:
         roster.forget_started()
+        local.switch.lookout.on_duty = False
         local.switch.go(0, local.switch.in_block)
 
 
@@ -266,10 +261,11 @@ if hasattr(os, "register_at_fork"):
 def select(index: int) -> Undo:
     """Enter a block on a GPU."""
     switch, own = local.switch, roster.sole_gpu
-    if own is None or _hooks.installed or index not in driver.live:
-        own, undo = None, switch.way_back()
-    else:  # Between GPUs that have contexts, with nothing pending, `go` comes to just one call.
-        undo = _quick_way_back(own.get(), switch.in_block)
+    # Between GPUs that have contexts, with nothing pending, `go` comes to just one call.
+    if own and not _hooks.installed and index in driver.live and (back := own.get()) in driver.live:
+        undo = _quick_way_back(back, switch.in_block)
+    else:
+        own, undo, switch.lookout.readings = None, switch.way_back(), 0
     try:
         switch.in_block = True
         own.set(index) if own else switch.go(index, True, True)
@@ -294,7 +290,7 @@ def _quick_way_back(index: int, in_block: bool) -> Undo:
 def visit(index: int) -> Undo:
     """Make a GPU current for real, for a moment."""
     switch = local.switch
-    if switch.wanted is None and not roster.outdated:
+    if switch.wanted is None and not (roster.outdated or roster.leaving_contexts):
         if driver.is_bound(index) and switch.current() == index:
             return _nothing
     back, own = switch.way_back(), driver.users_context()

@@ -37,7 +37,9 @@ def uses_gpu(original: Function) -> Function:
     hooks = roster.hooks
 
     def hook(*args: Any, **kwargs: Any) -> Any:
-        local.switch.settle() if hooks.holders else hooks.idle()
+        if hooks.holders:
+            return local.switch.using(original, *args, **kwargs)
+        hooks.idle()
         return original(*args, **kwargs)
 
     return hook
@@ -86,13 +88,11 @@ def visits_gpu(gpu_of: Function) -> Wrap:
     def wrap(original: Function) -> Function:
         def hook(*args: Any, **kwargs: Any) -> Any:
             switch = local.switch
-            index = _gpu(gpu_of, args, kwargs) if switch.pending else None
+            index = _gpu(gpu_of, args, kwargs) if switch.wanted is not None else None
             if index is None:
-                switch.settle()
-            elif index >= 0:
-                with undoing(visit(index)):
-                    return original(*args, **kwargs)
-            return original(*args, **kwargs)
+                return switch.using(original, *args, **kwargs)
+            with undoing(visit(index) if index >= 0 else None):
+                return original(*args, **kwargs)
 
         return hook
 
@@ -119,9 +119,9 @@ def knows_gpu(*, starts: bool = False) -> Wrap:
             switch = local.switch
             if not switch.pending:
                 switch.settle()
-            elif starts and switch.has_no_context():
+            elif starts and driver.current() is None:
                 switch.settle()  # With none current, a runtime's first call makes one on GPU 0.
-            elif not switch.told and driver.started():
+            elif not switch.told and (roster.own_gpus or driver.current() is not None):
                 switch.refresh()
             elif roster.leaving_contexts:
                 pending_gpu()
