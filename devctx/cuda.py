@@ -6,7 +6,7 @@ Derive from `Library`, and list the library's functions in `Hook`s, each with th
 - `asks_gpu`, for one that only asks about the current GPU.
 - `sets_gpu`, for one that changes it, and `guard_hooks` for a context manager that does.
 - `visits_gpu`, for one that works on the GPU of its array or stream.
-- `knows_gpu`, for a library that can be told of a GPU without creating its context.
+- `knows_gpu` and `may_set_gpu`, for a library that can be told of a GPU that has no context.
 
 The other functions here serve such a library's adapter. Only `settle`, `on_gpu`, `copy` and `read`
 can create a context.
@@ -27,6 +27,7 @@ from .runtimes.cuda.wrappers import (
     asks_gpu,
     guard_hooks,
     knows_gpu,
+    may_set_gpu,
     pending_gpu,
     sets_gpu,
     settle,
@@ -54,6 +55,7 @@ __all__ = [
     "is_lasting",
     "is_watched",
     "knows_gpu",
+    "may_set_gpu",
     "on_gpu",
     "order",
     "pending_gpu",

@@ -86,7 +86,7 @@ def decorate(function: Any, guard: _Guard) -> Any:
         raise TypeError(f"a device decorates a function, not {shorten(function)}")
     wrapper = functools.wraps(function)(_wrap(function, function, guard._plan))
     named = hasattr(function, "__qualname__") and not hasattr(function, "__self__")
-    if named and not _has_its_name(function):
+    if named and type(function) is not _Portable and not _has_its_name(function):
         return wrapper  # It is being defined, so the wrapper is about to be what its name means.
     return _Portable(wrapper, guard)
 

@@ -16,12 +16,19 @@ from .program import Call, Run
 DELIBERATE = [
     (r"torch\.cuda\.is_initialized", "outcome", "A block starts nothing; torch's guard does."),
     (
-        r"cupy\.(cuda\.(Stream\.\w+\.use|driver\.ctxGet\w+|memory\.(SystemMemory|malloc_system))"
+        r"cupy\.(cuda\.(Stream\.\w+\.(use|priority)|runtime\.streamGetPriority"
+        r"|driver\.ctxGet\w+|memory\.(SystemMemory|malloc_system))"
         r"|fft\.config\.\w+|get_default_memory_pool\(\)\.[gs]et_limit|random\.BitGenerator"
         r"|fromfunction)|cupyx\.scipy\.sparse\.(coo_\w+|block_diag)",
         "stray contexts after the call",
         "After a block, these act for GPU 0, which CuPy can name only by making it current. "
         "CuPy's own guard has given it a context by then.",
+    ),
+    (
+        r"torch\.cuda\.(manual_seed|set_rng_state)",
+        "torch's seeds in the position before",
+        "torch queues the call, and CuPy's guard changes the GPU before torch reads it. "
+        "devctx seeds the GPU that was current at the call, as torch's guard alone does.",
     ),
 ]
 
@@ -79,7 +86,7 @@ def _sweep_batch(batch):
         for position in filter(oracles[call].__contains__, positions):
             for variant, run in _devctx_runs(call, position):
                 count += 1
-                if details := _differences(call, oracles[call][position], run):
+                if details := _differences(call, position, oracles[call][position], run):
                     differences.append(
                         Difference(call, position, variant, details, bool(run.warned))
                     )
@@ -129,7 +136,7 @@ def _devctx_runs(call, position):
             yield f"{variant}, bound", _run(program.devctx_block, call, position, forgets, True)
 
 
-def _differences(call, native, run):
+def _differences(call, position, native, run):
     found = {
         what: f"{run.seen.get(what, 'nothing')}, not {native.seen.get(what, 'nothing')}"
         for what in native.seen | run.seen
@@ -143,7 +150,8 @@ def _differences(call, native, run):
         f"{what}: {text}"
         for what, text in found.items()
         if not any(
-            re.fullmatch(name, call.name) and re.fullmatch(allowed, what)
+            re.fullmatch(name, call.name)
+            and allowed in (what, f"{what} in the position {position}")
             for name, allowed, _ in DELIBERATE
         )
     )

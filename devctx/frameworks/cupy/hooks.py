@@ -37,12 +37,12 @@ _PACKAGES = (cupy.cuda, cupy.fft, cupy.random, cupy_backends.cuda.api, cupy_back
 #: The modules that never touch a GPU, and the names that need none or that are told which.
 _HOST_MODULES = re.compile(r"nvrtc|nvtx|jitify|common|memory_hook|enum")
 _NO_USE = re.compile(
-    r"""(?x) ^_ | Error$ | [vV]ersion | (?i:destroy|free|release|unload) | check_status
+    r"""(?x) ^_ | Error$ | [vV]ersion | (?i:destroy|free|release|unload) | ^check_
     | ^(getDeviceCount|getDeviceProperties|device(GetAttribute|GetBy|GetPCI|CanAccess))
     | ^(pointerGet|from_pointer|is_memory_pinned|set_pinned_memory_allocator|get_cache_dir)
-    | ^(eventQuery|eventSynchronize|eventElapsedTime|get_elapsed_time|get_current_callback)
-    | ^(BaseMemory|Unowned|Pooled|(Pinned)?MemoryPo|SingleDevice|CPointer|Handle|ExternalStream)
-    | (Allocator|Descriptor|Props|Attributes)$ | ^Generator$"""
+    | ^(eventQuery|eventSynchronize|get_current_|Module$)
+    | ^(BaseMemory|Unowned|Pooled|(Pinned)?MemoryPo|SingleDevice|C[A-Z][a-zI]|Handle|ExternalStream)
+    | (Allocator(Memory)?|Descriptor|Props|Attributes)$ | ^Generator$"""
 )
 _really_current = runtime.getDevice
 
@@ -106,6 +106,9 @@ def _table() -> list[Hook]:
         Hook(memory.MemoryPool, "used_bytes free_bytes total_bytes", asks_gpu(lambda _: 0)),
         Hook(memory.MemoryPool, "n_free_blocks", asks_gpu(lambda _: 0)),
         Hook(memory.MemoryPool, "free_all_blocks", asks_gpu(lambda _: None)),
+        # Needing some context, but none in particular
+        Hook(runtime, "eventElapsedTime", cuda.knows_gpu(starts=True)),
+        Hook(stream, "get_elapsed_time", cuda.knows_gpu(starts=True)),
         # Working on a GPU of their own
         Hook(cupy.ndarray, "get set fill __deepcopy__ __dlpack__", own_memory),
         Hook(memory.MemoryPointer, pointer_calls, visits_gpu(lambda p, *_, **__: _gpu_of(p))),

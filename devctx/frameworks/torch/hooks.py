@@ -44,7 +44,7 @@ def hooks() -> Iterator[Hook]:
     yield Hook(
         c, "_cuda_getCurrentStream _cuda_getCurrentRawStream _cuda_getDefaultStream", _starts
     )
-    yield Hook(c, "_cuda_cudaCachingAllocator_enable", cuda.uses_gpu)
+    yield Hook(c, "_cuda_cudaCachingAllocator_enable", _before_caching_ends)
     for name in filter(_CUDA.match, list(vars(c))):
         if re.search(r"(set|[eE]xchange)Device", name):
             yield Hook(c, name, cuda.sets_gpu(lambda index: index))
@@ -55,12 +55,13 @@ def hooks() -> Iterator[Hook]:
     for cls in (torch.cuda.device, torch.cuda._DeviceGuard, torch.accelerator.device_index):
         yield from cuda.guard_hooks(cls, "idx")
     if "__enter__" in vars(torch.Stream):
-        yield from cuda.guard_hooks(torch.Stream, "device_index", does_more=True)
+        yield Hook(torch.Stream, "__enter__ __exit__", _unless_on_host)
 
     # These reach a GPU from C++, past both the function mode and torch's lazy start.
     yield Hook(c.ScriptFunction, "__call__", _starts)
     yield Hook(c.ScriptMethod, "__call__", _starts)
     yield Hook(torch.jit, "load", _starts)
+    yield Hook(torch.jit, "trace trace_module", _uses_in_a_block)  # Both its runs must be alike.
     yield Hook(c._nested, "nested_tensor", _like_a_factory)
     yield Hook(type(torch.cuda.FloatTensor), "__call__", _legacy_constructor)
     yield Hook(torch.cuda.Stream, "__new__", _before_new_stream)
@@ -119,6 +120,16 @@ def _if_it_names(word: str) -> Callable[[Function], Function]:
         return hook
 
     return wrap
+
+
+def _unless_on_host(original: Function) -> Function:
+    setting = cuda.may_set_gpu(original)
+    return lambda stream, *args: (setting if stream.device_index >= 0 else original)(stream, *args)
+
+
+def _before_caching_ends(original: Function) -> Function:
+    """Only the caching allocator looks at torch's deferred GPU."""
+    return lambda enable: (original if enable else cuda.uses_gpu(original))(enable)
 
 
 def _legacy_constructor(_: Function) -> Function:

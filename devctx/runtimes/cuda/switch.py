@@ -144,16 +144,17 @@ class Switch:
             self._trusted_calls = depth
             self._watch()
 
-    def as_setter(self, index: int, function: Callable[[], Any]) -> Any:
+    def as_setter(self, index: int | None, function: Callable[[], Any]) -> Any:
         """Call a library's own setter with no hook in its way, and follow it if it succeeds."""
         target, in_block, pending = self.current(), self.in_block, self.pending
-        driver.start(index) if pending else self.settle()
+        driver.start(target) if pending else self.settle()
         try:
             _report(self._stand_down())
             if pending:  # A setter may return the earlier GPU, so its library has to know it.
                 roster.update(start=True)
                 self._tell(target)
-            result, target = function(), index
+            result = function()
+            target = self.current() if index is None else index
             return result
         finally:
             self.go(target, in_block)

@@ -79,6 +79,17 @@ def sets_gpu(gpu_of: Function) -> Wrap:
     return wrap
 
 
+def may_set_gpu(original: Function) -> Function:
+    """For a function of a library with an `OwnGpu`, which says afterwards where it has gone."""
+
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        if local.switch.wanted is None:
+            return original(*args, **kwargs)
+        return local.switch.as_setter(None, lambda: original(*args, **kwargs))
+
+    return hook
+
+
 def visits_gpu(gpu_of: Function) -> Wrap:
     """For a function that works on an array's or a stream's own GPU. The switch stays pending.
 
@@ -132,11 +143,11 @@ def knows_gpu(*, starts: bool = False) -> Wrap:
     return wrap
 
 
-def guard_hooks(cls: type, attribute: str, *, does_more: bool = False) -> list[Hook]:
+def guard_hooks(cls: type, attribute: str) -> list[Hook]:
     """The hooks for a library's own guard, which keeps its GPU in ``attribute``.
 
     Left to itself, it would go back to the GPU that is really current, and not the pending one.
-    So the hooks take its place. If it ``does_more`` than switch, it runs too, on its own GPU.
+    So the hooks take its place.
     """
 
     def names_a_gpu(guard: Any) -> bool:
@@ -152,7 +163,7 @@ def guard_hooks(cls: type, attribute: str, *, does_more: bool = False) -> list[H
             open_guards.append(switch.way_back())
             try:
                 switch.activate(getattr(guard, attribute), linger=True)
-                return original(guard) if does_more else guard
+                return guard
             except BaseException:
                 open_guards.pop()()
                 raise
@@ -164,8 +175,8 @@ def guard_hooks(cls: type, attribute: str, *, does_more: bool = False) -> list[H
             open_guards = local.switch.guards.get(cls)
             if not (open_guards and names_a_gpu(guard)):
                 return original(guard, *error)
-            with undoing(open_guards.pop()):
-                return does_more and original(guard, *error)
+            open_guards.pop()()
+            return False
 
         return hook
 
