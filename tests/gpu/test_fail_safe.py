@@ -25,6 +25,10 @@ HOST = numpy.ones(3, "f")
 SCRIPT = "def move(x: Tensor):\n    return x.cuda()\n"
 
 
+TORCHSCRIPT = hasattr(torch.jit, "load")
+needs_torchscript = pytest.mark.skipif(not TORCHSCRIPT, reason="this torch has no TorchScript")
+
+
 def unseen_allocation():
     """By a library that devctx knows nothing of. Returns the GPU that it is on."""
     address = ctypes.c_void_p()
@@ -53,6 +57,7 @@ def test_seeding_every_gpu_starts_nothing():
     assert not driver.started()
 
 
+@needs_torchscript
 @pytest.mark.parametrize("lazy", [True, False])
 def test_a_block_after_torchs_cpp_has_chosen_a_gpu_by_itself(lazy, tmp_path):
     torch.jit.script(torch.nn.Linear(2, 2)).save(tmp_path / "model.pt")
@@ -63,7 +68,10 @@ def test_a_block_after_torchs_cpp_has_chosen_a_gpu_by_itself(lazy, tmp_path):
 
 
 FIRST_USES = [
-    "gpu_of(torch.jit.CompilationUnit(SCRIPT).move(torch.from_numpy(HOST)))",
+    pytest.param(
+        "gpu_of(torch.jit.CompilationUnit(SCRIPT).move(torch.from_numpy(HOST)))",
+        marks=needs_torchscript,
+    ),
     "gpu_of(torch.nested.nested_tensor([torch.from_numpy(HOST)], device='cuda').values())",
     "gpu_of(torch.asarray(HOST, device='cuda'))",
     "gpu_of(torch.ops.aten.to.device(torch.from_numpy(HOST), torch.device('cuda'), torch.float))",
@@ -179,7 +187,8 @@ def test_a_report_that_is_made_an_error_still_ends_the_block():
 def test_work_that_names_another_gpu_is_not_reported(tmp_path):
     with devctx.device(1):
         t, c, side = torch.ones(3), cupy.asarray(HOST), torch.cuda.Stream()
-        model, event = torch.jit.script(torch.nn.ReLU()), side.record_event()
+        event = side.record_event()
+        model = torch.jit.script(torch.nn.ReLU()) if TORCHSCRIPT else torch.relu
     with devctx.device(2):
         t + t, t.cpu(), model(t), side.synchronize(), event.synchronize(), side.wait_event(event)
         torch.save(t, tmp_path / "t.pt"), torch.load(tmp_path / "t.pt")

@@ -44,7 +44,7 @@ def hooks() -> Iterator[Hook]:
     yield Hook(
         c, "_cuda_getCurrentStream _cuda_getCurrentRawStream _cuda_getDefaultStream", _starts
     )
-    yield Hook(c, "_cuda_cudaCachingAllocator_enable", _before_caching_ends)
+    yield _if_there(c, "_cuda_cudaCachingAllocator_enable", _before_caching_ends)
     for name in filter(_CUDA.match, list(vars(c))):
         if re.search(r"(set|[eE]xchange)Device", name):
             yield Hook(c, name, cuda.sets_gpu(lambda index: index))
@@ -54,14 +54,14 @@ def hooks() -> Iterator[Hook]:
             yield Hook(c, name, _knows if _NO_USE.search(name) else _uses_in_a_block)
     for cls in (torch.cuda.device, torch.cuda._DeviceGuard, torch.accelerator.device_index):
         yield from cuda.guard_hooks(cls, "idx")
-    if "__enter__" in vars(torch.Stream):
-        yield Hook(torch.Stream, "__enter__ __exit__", _unless_on_host)
+    yield _if_there(torch.Stream, "__enter__ __exit__", _unless_on_host)
+    yield _if_there(torch.Stream, "is_capturing", _no_without_a_context)
 
     # These reach a GPU from C++, past both the function mode and torch's lazy start.
-    yield Hook(c.ScriptFunction, "__call__", _starts)
-    yield Hook(c.ScriptMethod, "__call__", _starts)
-    yield Hook(torch.jit, "load", _starts)
-    yield Hook(torch.jit, "trace trace_module", _uses_in_a_block)  # Both its runs must be alike.
+    for name in {"ScriptFunction", "ScriptMethod"} & {*vars(c)}:
+        yield Hook(getattr(c, name), "__call__", _starts)
+    yield _if_there(torch.jit, "load", _starts)
+    yield _if_there(torch.jit, "trace trace_module", _uses_in_a_block)  # Its runs must be alike.
     yield Hook(c._nested, "nested_tensor", _like_a_factory)
     yield Hook(type(torch.cuda.FloatTensor), "__call__", _legacy_constructor)
     yield Hook(torch.cuda.Stream, "__new__", _before_new_stream)
@@ -84,6 +84,21 @@ def hooks() -> Iterator[Hook]:
     yield Hook(c.StorageBase, "copy_ fill_ resize_ _write_file _set_from_file", _knows)
     yield Hook(torch.UntypedStorage, "__new__", _like_a_factory)
     yield Hook(torch.cuda, "mem_get_info", _knows)
+
+
+def _if_there(owner: Any, names: str, wrap: Callable[[Function], Function]) -> Hook:
+    """For what only some releases have."""
+    return Hook(owner, " ".join(name for name in names.split() if hasattr(owner, name)), wrap)
+
+
+def _no_without_a_context(original: Function) -> Function:
+    """``torch.compile`` asks if the current GPU is capturing, which would give it a context."""
+    knowing = _knows(original)
+
+    def hook(stream: Any) -> Any:
+        return stream.device_index != cuda.pending_gpu() and knowing(stream)
+
+    return hook
 
 
 def _gpu_of_stream(stream: Any = None, device_index: Any = None, **_: object) -> Any:
