@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numba.cuda
@@ -9,7 +10,7 @@ import numpy
 from numba.cuda.cudadrv.devicearray import DeviceNDArrayBase
 
 from .. import cuda
-from ..plugin import Buffer, Framework, Location, Stream, dtype_name, private
+from ..plugin import Buffer, Framework, Hooks, Location, Stream, dtype_name, private
 
 
 class Adapter(Framework, cuda.Library):
@@ -20,6 +21,9 @@ class Adapter(Framework, cuda.Library):
     def hooks(self) -> list[cuda.Hook] | None:
         if not (devices := private("numba.cuda.cudadrv.devices")):
             return None
+        lasting = Hooks()  # Its guards lose a context whether or not a switch is pending.
+        lasting.add([cuda.Hook(devices._Runtime, "_activate_context_for", _keeps_the_stack)])
+        lasting.hold(self)
         return [
             cuda.Hook(devices._Runtime, "ensure_context", cuda.uses_gpu),
             cuda.Hook(devices._Runtime, "get_or_create_context", cuda.sets_gpu(_named_gpu)),
@@ -90,6 +94,19 @@ class Adapter(Framework, cuda.Library):
         if not hasattr(numpy, buffer.dtype):
             raise self.lack_of(buffer.dtype)
         return numpy.dtype(buffer.dtype)
+
+
+def _keeps_the_stack(original: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
+    """Numba's first look at a GPU drops the thread's context, unless that GPU's is current."""
+
+    def hook(runtime: Any, index: int) -> Any:
+        gpu = runtime.gpus[index]
+        if gpu.primary_context is None and cuda.in_block() and cuda.has_context(cuda.current_gpu()):
+            with cuda.on_gpu(gpu.id):
+                gpu.get_primary_context()
+        return original(runtime, index)
+
+    return hook
 
 
 def _named_gpu(runtime: object, devnum: Any) -> int | None:
