@@ -9,8 +9,8 @@ from .._blocks.device import Device, device_at, locate
 from .._catalog import availability
 from .._catalog.registry import registry
 from .._errors import ExchangeError, shorten
-from ..plugin import ANY, CAPSULE, DeviceLike, Framework, Shortcut, trees
-from . import routes
+from ..plugin import ANY, CAPSULE, DeviceLike, Framework, Shortcut
+from . import routes, trees
 from .foreign import source_of
 
 #: By the ``framework`` argument and the array's type. A shortcut takes plain arrays only.

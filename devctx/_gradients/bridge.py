@@ -9,7 +9,8 @@ from typing import Any
 
 from .._catalog.registry import registry
 from .._errors import shorten
-from ..plugin import Framework, Library, trees
+from .._exchange import trees
+from ..plugin import Framework, Library
 from ..plugin.autodiff import Autodiff, Slot, bridges
 from .call import Call
 

@@ -1,7 +1,6 @@
 """All that an adapter builds on. The built-in adapters use nothing else, but for `devctx.cuda`.
 
-Two parts are modules of their own, so that a program without gradients never loads them:
-`devctx.plugin.autodiff` and `devctx.plugin.trees`.
+`devctx.plugin.autodiff` is a module of its own, so that a program without gradients never loads it.
 """
 
 from .._errors import (

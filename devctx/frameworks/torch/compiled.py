@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ...plugin import DevctxError, private, trees
+from ...plugin import DevctxError, private
 from ...plugin.autodiff import Call, Slot, Spec, bridges, spread, unsupported
 
 _TENSOR, _INT, _FLOAT = b"tensor", b"int", b"float"
@@ -65,12 +65,12 @@ def _literal(tree: Any, tensors: list[Any], ints: list[int], floats: list[float]
     )
 
 
-def _replace(tree: Any, outputs: list[Any]) -> Any:
+def _map(function: Any, tree: Any) -> Any:
     if isinstance(tree, dict):
-        return {key: _replace(x, outputs) for key, x in tree.items()}
+        return {key: _map(function, x) for key, x in tree.items()}
     if isinstance(tree, (list, tuple)):
-        return type(tree)([_replace(x, outputs) for x in tree])
-    return None if tree is None else outputs.pop(0)
+        return type(tree)([_map(function, x) for x in tree])
+    return function(tree)
 
 
 def trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -90,7 +90,8 @@ def trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     sizes = [size for y in likes for size in y.shape]
     layout = "".join([f"({len(y.shape)}, '{y.dtype}'), " for y in likes])
     call = f"({bridge.key!r}, {inputs}, {results}, [{layout}])"
-    return _replace(like, list(torch.ops.devctx.bridge(tensors, ints, floats, sizes, call)))
+    outputs = list(torch.ops.devctx.bridge(tensors, ints, floats, sizes, call))
+    return _map(lambda y: None if y is None else outputs.pop(0), like)
 
 
 def _decode(call: str, ints: Sequence[int], floats: Sequence[float]) -> Call:
@@ -99,7 +100,7 @@ def _decode(call: str, ints: Sequence[int], floats: Sequence[float]) -> Call:
 
     def fill(template: Any) -> Any:
         values = {_TENSOR: map(Slot, itertools.count()), _INT: iter(ints), _FLOAT: iter(floats)}
-        return trees.map_leaves(lambda x: next(values[x]) if x in values else x, template)
+        return _map(lambda x: next(values[x]) if x in values else x, template)
 
     return bridges[key].start("torch", fill(inputs), fill(results))
 
