@@ -11,7 +11,7 @@ _PARTS = {
     "._catalog.registry": "register",
     "._errors": "CopyNeeded DevctxError DevctxWarning DeviceUnavailableError ExchangeError "
     "InvalidDeviceError",
-    "._exchange": "device_of to",
+    "._exchange": "device_of register_container to",
     "._gradients.bridge": "Bridge bridge",
     "._sharing": "SharedMemoryPool SharedStream empty_cache shared_memory_pool stream synchronize",
     "._tools.ipython": "load_ipython_extension",

@@ -15,6 +15,7 @@ from ._errors import DeviceUnavailableError as DeviceUnavailableError
 from ._errors import ExchangeError as ExchangeError
 from ._errors import InvalidDeviceError as InvalidDeviceError
 from ._exchange import device_of as device_of
+from ._exchange import register_container as register_container
 from ._exchange import to as to
 from ._gradients.bridge import Bridge as Bridge
 from ._gradients.bridge import bridge as bridge

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
-from ._blocks.device import current_device, device_at, locate
+from ._blocks.device import Device, current_device, device_at, locate
 from ._blocks.plan import Plan, Request
 from ._blocks.stack import local
 from ._catalog import availability
@@ -15,6 +14,8 @@ from ._errors import DevctxError
 from .plugin import ANY, DeviceLike, Location, Stream, undoing
 
 _gpu = registry.gpu
+#: The GPUs that are known to be fit for a shared stream, each with the plans of its blocks.
+_ready: dict[int, dict[tuple[Stream, Device], Plan]] = registry.new_cache()
 
 
 class SharedStream:
@@ -31,7 +32,11 @@ class SharedStream:
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self.handle, self.device = stream.handle, device_at(Location(_gpu.kind, stream.gpu))
+        self.handle = stream.handle
+
+    @property
+    def device(self) -> Device:
+        return device_at(Location(_gpu.kind, self._stream.gpu))
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
@@ -45,6 +50,13 @@ def _current_gpu(what: str) -> int:
     availability.check(where)
     _gpu.check_shareable(what)
     return where.index
+
+
+def _plan(shared: Stream, outer: Device) -> Plan:
+    """If new arrays were going to a GPU, they now go to the stream's."""
+    where = Location(_gpu.kind, shared.gpu)
+    request = Request(where, only=frozenset(), further=_gpu.stream_steps(shared))
+    return Plan(request, device_at(where) if outer.kind == where.kind else outer, entering=True)
 
 
 @contextmanager
@@ -64,21 +76,24 @@ def stream(source: object = None) -> Iterator[SharedStream]:
         ...     torch.cuda.current_stream().cuda_stream == cupy.cuda.get_current_stream().ptr
         True
     """
-    registry.watch()
     source = source._stream if isinstance(source, SharedStream) else source
+    if not _ready:
+        registry.watch()
     given = None if source is None else _gpu.parse_stream(source)
-    current = _current_gpu("a stream")
+    if (current := _gpu.current()) not in _ready:
+        _ready[current := _current_gpu("a stream")] = {}
     if given is None:
         shared, give_back = _gpu.take_stream(current)
     else:
         shared, give_back = given._replace(gpu=current) if given.gpu == ANY else given, None
-    # If new arrays were going to a GPU, they now go to this one.
-    where, outer, opener = Location(_gpu.kind, shared.gpu), current_device(), SharedStream(shared)
-    request = Request(where, only=frozenset(), further=partial(_gpu.stream_steps, shared))
-    shown = device_at(where) if outer.kind == where.kind else outer
+    # A stream of the user's is not kept, and neither is its plan.
+    plans, outer = {} if given else _ready.get(current, {}), current_device()
+    opener = SharedStream(shared)
     with undoing(give_back):
+        if (plan := plans.get((shared, outer))) is None:
+            plan = plans[shared, outer] = _plan(shared, outer)
         try:
-            local.stack.push(opener, Plan(request, shown, entering=True))
+            local.stack.push(opener, plan)
             yield opener
             local.stack.leave(opener)
         except BaseException:

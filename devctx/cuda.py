@@ -8,8 +8,8 @@ Derive from `Library`, and list the library's functions in `Hook`s, each with th
 - `visits_gpu`, for one that works on the GPU of its array or stream.
 - `knows_gpu` and `may_set_gpu`, for a library that can be told of a GPU that has no context.
 
-The other functions here serve such a library's adapter. Only `settle`, `on_gpu`, `copy` and `read`
-can create a context.
+The other functions here serve such a library's adapter. Only `settle`, `on_gpu` and the copies can
+create a context.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .runtimes.cuda import driver, streams
 from .runtimes.cuda.interface import Allocator, Hip, Library, OwnGpu
 from .runtimes.cuda.roster import roster
 from .runtimes.cuda.runtime import CUDA
-from .runtimes.cuda.streams import copy, order, read
+from .runtimes.cuda.streams import copy, download, order, upload
 from .runtimes.cuda.switch import local
 from .runtimes.cuda.wrappers import (
     asks_gpu,
@@ -45,6 +45,7 @@ __all__ = [
     "cannot_run",
     "copy",
     "current_gpu",
+    "download",
     "gpu_of_pointer",
     "gpus_in_use",
     "guard_hooks",
@@ -59,9 +60,9 @@ __all__ = [
     "on_gpu",
     "order",
     "pending_gpu",
-    "read",
     "sets_gpu",
     "settle",
+    "upload",
     "uses_gpu",
     "visits_gpu",
     "when_settled",
@@ -93,8 +94,7 @@ def gpus_in_use() -> list[int]:
 
 def gpu_of_pointer(address: int) -> int:
     """The GPU that holds the memory at an address."""
-    attribute = driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    return int(driver.call("cuPointerGetAttribute", attribute, address))
+    return driver.gpu_of(address)
 
 
 def in_block() -> bool:

@@ -21,6 +21,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _guards: dict[Request, Guard] = {}
 _by_text: dict[str, Device] = {}
+#: By type and value, the names whose meaning cannot change.
+_fixed: dict[tuple[type, object], Location] = {}
 registry.subscribers.add(late_imports.on_import)
 
 
@@ -206,7 +208,17 @@ def device_at(where: Location) -> Device:
 
 def locate(spec: DeviceLike) -> Location:
     """What a device's name stands for now."""
-    return availability.resolve(device(spec)._request.where)
+    try:
+        return _fixed[type(spec), spec]
+    except (KeyError, TypeError):
+        where = device(spec)._request.where
+    if where.index == ANY:
+        return availability.resolve(where)
+    # An object that is hashed by its identity may be mutable, and only a UUID has a hyphen.
+    by_value = type(spec).__hash__ not in (None, object.__hash__)
+    if by_value and len(_fixed) < 1024 and "-" not in str(spec):
+        _fixed[type(spec), spec] = where
+    return where
 
 
 @eager

@@ -98,6 +98,10 @@ class Stack:
 
     def leave(self, opener: object) -> None:
         """End an opener's block, which may belong to a generator that a suspended body left."""
+        if self.frames and self.frames[-1].opener is opener and self.frames[-1].task is None:
+            revert(self.frames[-1])
+            del self.frames[-1]
+            return None
         if (frame := self.find(opener)) is not None:
             return self.close(frame)
         for held in list(suspended.values()):

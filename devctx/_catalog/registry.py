@@ -49,7 +49,9 @@ class Registry:
         self._plugged: dict[str, Library] = {}
         self._watched: set[str] = set()
         self._broken: set[str] = set()
-        self._owners: dict[type, Framework | None] = {}
+        self._caches: list[dict[Any, Any]] = []
+        #: The answers of `owner` so far.
+        self.owners: dict[type, Framework | None] = self.new_cache()
         self._eager: list[Any] = []
 
     # Adding
@@ -97,8 +99,14 @@ class Registry:
         self.listings, self._plugged[library.name] = listings, library
 
     def note_change(self) -> None:
-        self._owners.clear()
+        for cache in self._caches:
+            cache.clear()
         self.generation += 1
+
+    def new_cache(self) -> dict[Any, Any]:
+        """A dict that is emptied at each change."""
+        self._caches.append(cache := {})  # type: ignore[var-annotated]
+        return cache
 
     # Runtimes
 
@@ -230,15 +238,15 @@ class Registry:
     def owner(self, cls: type) -> Framework | None:
         """The framework whose arrays are of this type."""
         try:
-            return self._owners[cls]
+            return self.owners[cls]
         except KeyError:
             found = next((each for each in self.frameworks() if _owns(each, cls)), None)
         if found is None and cls.__module__ != "builtins" and not self.entry_points.all_loaded:
             self.entry_points.load_all()
             return self.owner(cls)
-        if len(self._owners) > 1024:  # Some programs make types without end.
-            self._owners.clear()
-        self._owners[cls] = found
+        if len(self.owners) > 1024:  # Some programs make types without end.
+            self.owners.clear()
+        self.owners[cls] = found
         return found
 
 

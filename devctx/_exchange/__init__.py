@@ -1,5 +1,7 @@
 """Handing arrays from one framework, or device, to another."""
 
-from .convert import device_of, to
+from .containers import register_container
+from .convert import to
+from .locating import device_of
 
-__all__ = ["device_of", "to"]
+__all__ = ["device_of", "register_container", "to"]

@@ -12,19 +12,26 @@ import torch
 from typing_extensions import Unpack
 
 from ..plugin import DeviceLike
-from .convert import device_of as device_of
+from .containers import register_container as register_container
+from .locating import device_of as device_of
 
 _T = TypeVar("_T")
 _Container = Mapping[Any, Any] | Sequence[Any]
 
 class _How(TypedDict, total=False):
+    dtype: object
     copy: bool | None
+    non_blocking: bool
     readonly: bool
     detach: bool
 
 class _Where(_How, total=False):
     device: DeviceLike | None
 
+@overload
+def to(  # On a GPU, it is CuPy's.
+    x: numpy.ndarray[Any, Any], *, device: DeviceLike, **options: Unpack[_How]
+) -> Any: ...
 @overload
 def to(x: _T, framework: None = None, **options: Unpack[_Where]) -> _T: ...
 @overload

@@ -1,20 +1,26 @@
-"""`to` and `device_of`: their arguments, and the choice between a fast path and the full route."""
+"""`to`, and the checking of its arguments."""
 
 from __future__ import annotations
 
+import sys
 from types import ModuleType
 from typing import Any
 
-from .._blocks.device import Device, device_at, locate
+from .._blocks.device import locate
 from .._catalog import availability
 from .._catalog.registry import registry
-from .._errors import ExchangeError, shorten
-from ..plugin import ANY, CAPSULE, DeviceLike, Framework, Shortcut
-from . import routes, trees
-from .foreign import source_of
+from .._errors import InvalidDeviceError, UnknownFrameworkError, shorten
+from ..plugin import DeviceLike, Framework, Location
+from . import casts
+from .consumers import consumer_of
+from .conversion import Conversion, conversion_for
+from .locating import device_of
+from .routes import Options
 
-#: By the ``framework`` argument and the array's type. A shortcut takes plain arrays only.
-_shortcuts: dict[object, dict[type, Shortcut | None]] = {}
+#: By the ``framework`` argument if it is the only one, and otherwise by all of them.
+_known: dict[object, Conversion] = registry.new_cache()
+_known_in_full: dict[object, Conversion] = registry.new_cache()
+_owners = registry.owners
 
 
 @registry.eager("devctx.to needs real memory: in compiled code, use devctx.bridge")
@@ -24,7 +30,9 @@ def to(
     *,
     device: DeviceLike | None = None,
     like: Any = None,
+    dtype: Any = None,
     copy: bool | None = None,
+    non_blocking: bool = False,
     readonly: bool = False,
     detach: bool = False,
 ) -> Any:
@@ -33,16 +41,18 @@ def to(
     It can create a context on the device that the data goes to, and on no other.
 
     Args:
-        x: An array, any DLPack producer, or dicts, lists and tuples of them.
+        x: An array, an object with an array protocol, or a container of arrays.
         framework: A name or a module, which is imported if need be. By default, that of ``x``.
         device: Where the result goes. By default it stays where ``x`` is.
         like: An array that gives both framework and device.
+        dtype: A name or any framework's dtype, or a mapping from old dtypes to new ones.
         copy: None shares when that is safe, False shares or raises, and True copies.
+        non_blocking: Whether the host may go on while pinned memory is copied to a GPU.
         readonly: A promise not to write to the result, so that read-only memory can be shared.
         detach: Whether an array may leave its autograd graph.
 
     Raises:
-        ExchangeError: If the array cannot be handed over as asked.
+        ExchangeError: If an array cannot be handed over as asked.
 
     Example:
         >>> import numpy
@@ -51,98 +61,81 @@ def to(
         >>> x
         array([1., 0.])
     """
-    if device is None and like is None and (copy is None or copy is False):
-        try:
-            shortcut = _shortcuts[framework][type(x)]
-        except (KeyError, TypeError):
-            shortcut = _find_shortcut(framework, type(x))
-        if shortcut is not None and (result := shortcut(x, readonly)) is not None:
-            return result
-    return _to(x, _options(framework, device, like, copy, readonly, detach))
+    try:
+        if device is like is dtype is copy is None and not (readonly or detach or non_blocking):
+            conversion = _known[framework]
+        else:
+            owner = None if like is None else _owners[type(like)]
+            conversion = _known_in_full[
+                framework,
+                None if device is None else locate(device),
+                owner,
+                None if like is None else owner.locate(like),  # type: ignore[union-attr]
+                None if dtype is None else casts.parse(dtype),
+                copy if copy is None or type(copy) is bool else "",
+                non_blocking,
+                readonly,
+                detach,
+            ]
+        route = conversion.routes[type(x)]
+    except (KeyError, TypeError, AttributeError, InvalidDeviceError):
+        route = None
+    if route is None:
+        conversion = _learn(framework, device, like, dtype, copy, non_blocking, readonly, detach)
+        route = conversion.route(type(x))
+    result = route(x)
+    return conversion.run(x) if result is None else result
 
 
-def _find_shortcut(framework: object, cls: type) -> Shortcut | None:
-    source = None if framework is None or issubclass(cls, trees.CONTAINERS) else registry.owner(cls)
-    if source is None:
-        return None
-    target = registry.framework(framework)
-    by_type = _shortcuts.setdefault(framework, {})
-    if len(by_type) > 256:  # Some programs make types without end.
-        by_type.clear()
-    shortcut = by_type[cls] = _shortcut(source, target)
-    return shortcut
-
-
-def _shortcut(source: Framework, target: Framework) -> Shortcut | None:
-    if source is target:
-        return lambda x, readonly: None if source.requires_grad(x) else x
-    if direct := source.exporter(target.name) or target.importer(source.name):
-        return direct
-    export, wrap = source.exporter(CAPSULE), target.importer(CAPSULE)
-    if export is None or wrap is None:
-        return None
-    safe = target.keeps_readonly or not source.immutable
-
-    def by_capsule(x: Any, readonly: bool) -> Any:
-        capsule = export(x, readonly) if safe or readonly else None
-        try:
-            return None if capsule is None else wrap(capsule, readonly)
-        except (RuntimeError, BufferError, ValueError):  # The full route will say what is wrong.
-            return None
-
-    return by_capsule
-
-
-def _options(
-    framework: object, device: Any, like: Any, copy: object, readonly: bool, detach: bool
-) -> routes.Options:
+def _learn(
+    framework: Any, device: Any, like: Any, dtype: Any, copy: Any, *flags: bool
+) -> Conversion:
+    """Check the arguments, and keep the result under the key that `to` will look for."""
     if not (copy is None or isinstance(copy, bool)):
         raise TypeError(f"copy is True, False or None, not {shorten(copy)}")
+    wanted = None if dtype is None else casts.parse(dtype)
     if like is None:
         where = None if device is None else locate(device)
-        target = None if framework is None else registry.framework(framework)
+        target = None if framework is None else _target(framework)
+        key = (framework, where, None, None, wanted, copy, *flags)
     elif framework is not None or device is not None:
         raise TypeError("like= gives both framework and device, so neither can be given with it")
-    elif target := registry.owner(type(like)):
-        where = locate(device_of(like))
     else:
+        target, where = _like(like)
+        key = (None, None, target, where, wanted, copy, *flags)
+    runtime = where and availability.check(where)
+    non_blocking, readonly, detach = map(bool, flags)
+    options = Options(target, where, copy, readonly, detach, non_blocking, wanted or ())
+    conversion = conversion_for(options)
+    if device is like is dtype is copy is None and not any(flags):
+        _known[framework] = conversion
+    # A device that is in use stays there. One that is not may yet be hidden.
+    elif not (runtime and where) or runtime.is_initialized(where.index):
+        _known_in_full[key] = conversion
+    return conversion
+
+
+def _target(spec: object) -> Framework:
+    try:
+        return registry.framework(spec)
+    except UnknownFrameworkError as error:
+        module = sys.modules.get(spec) if isinstance(spec, str) else spec
+        if callable(getattr(module, "from_dlpack", None)):
+            return consumer_of(module)
+        if isinstance(spec, str) and (
+            runtime := registry.runtime(spec.strip().lower().split(":")[0])
+        ):
+            error.args = (
+                f"{shorten(spec)} is not a framework, but a {runtime.kind} device. "
+                f"Pass it as device={shorten(spec)}.",
+            )
+        raise
+
+
+def _like(like: Any) -> tuple[Framework, Location]:
+    target = registry.owner(type(like))
+    if target is None and hasattr(like, "__array_namespace__"):
+        target = _target(like.__array_namespace__())
+    if target is None:
         raise TypeError(f"like= takes an array of a known framework, not {shorten(like)}")
-    if where is not None:
-        availability.check(where)
-    return routes.Options(target, where, copy, readonly, detach)
-
-
-def _to(x: Any, options: routes.Options) -> Any:
-    def leaf(x: Any) -> Any:
-        source = source_of(x)
-        return x if source is None else routes.convert(x, source, options)
-
-    if isinstance(x, trees.CONTAINERS):
-        return trees.map_leaves(leaf, x, once=True)
-    if source := source_of(x):
-        return routes.convert(x, source, options)
-    raise TypeError(
-        "to() takes an array, an object with __dlpack__, or a dict, list or tuple of them, "
-        f"not {shorten(x)}"
-    )
-
-
-def device_of(array: Any) -> Device:
-    """The device that an array lives on. Asking creates no context.
-
-    Args:
-        array: An array of any framework, or any DLPack producer.
-
-    Example:
-        >>> import torch
-        >>> devctx.device_of(torch.empty(2, device="meta"))
-        devctx.device('meta')
-    """
-    source = source_of(array)
-    if source is None:
-        raise TypeError(f"device_of() takes an array, not {shorten(array)}")
-    where = source.locate(array)
-    if where.index == ANY:
-        raise ExchangeError(f"this {source.name} array is spread over several devices.")
-    availability.runtime_of(where.kind, counted=False)
-    return device_at(where)
+    return target, locate(device_of(like))

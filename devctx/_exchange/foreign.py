@@ -1,4 +1,4 @@
-"""Any other DLPack producer, as a source of arrays."""
+"""Sources that belong to no framework: DLPack producers, and objects with other array protocols."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from .._catalog.registry import registry
 from .._errors import ExchangeError
 from ..plugin import HOST, Buffer, Framework, Location, Stream
 from ..plugin.buffer import plain_device_type
+from ..plugin.framework import HostFramework
+
+_HOST_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
 
 
 def export_on_device(source: Framework, array: Any, target: Framework, where: Location) -> Buffer:
@@ -70,6 +73,8 @@ class Foreign(Framework):
                 return buffer
         except ExchangeError:  # The protocol leaves this to the producer.
             pass
+        if isinstance(array, Buffer):  # It speaks for an array interface, and needs no framework.
+            return registry.gpu.download(export_on_device(self, array, self, self.locate(array)))
         carrier, carried = self.carry(array)
         return carrier.download(carried)
 
@@ -81,4 +86,32 @@ def source_of(x: object) -> Framework | None:
     """The framework that can export ``x``, or None if it is not an array."""
     if owner := registry.owner(type(x)):
         return owner
-    return FOREIGN if hasattr(x, "__dlpack__") and not isinstance(x, type) else None
+    if isinstance(x, type):
+        return None
+    return FOREIGN if hasattr(x, "__dlpack__") or registry.gpu.has_interface(x) else None
+
+
+def as_producer(x: Any) -> Any:
+    """A source of `FOREIGN`'s as a DLPack producer."""
+    return x if hasattr(x, "__dlpack__") else registry.gpu.read_interface(x)
+
+
+def host_framework() -> HostFramework:
+    return registry.framework(registry.runtimes["cpu"].array_framework)  # type: ignore[return-value]
+
+
+def is_host_data(cls: type) -> bool:
+    """Whether it is a column or a scalar. Inside a container, those are taken for labels."""
+    return any(hasattr(cls, name) for name in _HOST_PROTOCOLS)
+
+
+def offers_host_data(x: Any) -> bool:
+    try:
+        memoryview(x).release()
+        return True
+    except (TypeError, ValueError):
+        return not isinstance(x, type) and any(hasattr(x, name) for name in _HOST_PROTOCOLS)
+
+
+def is_sparse(x: object) -> bool:
+    return hasattr(type(x), "nnz") and hasattr(type(x), "todense")

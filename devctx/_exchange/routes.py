@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from .._catalog import availability
 from .._catalog.registry import registry
 from .._catalog.spelling import spell
 from .._errors import CopyNeeded, ExchangeError, warn_once
-from ..plugin import ANY, CPU, Buffer, Framework, Location, undoing
+from ..plugin import ANY, CPU, Buffer, Framework, Location, Stream, undoing
 from .foreign import FOREIGN, export_on_device, source_of
+
+#: Pairs of an old dtype and a new one. None stands for any old one.
+Casts = tuple[tuple[str | None, str], ...]
 
 
 class Options(NamedTuple):
@@ -19,48 +23,107 @@ class Options(NamedTuple):
     copy: bool | None = None
     readonly: bool = False
     detach: bool = False
+    non_blocking: bool = False
+    casts: Casts = ()
 
 
 def convert(x: Any, source: Framework, options: Options) -> Any:
-    """One array, as the options ask."""
-    target, where, copy, readonly, detach = options
-    if source.requires_grad(x):
-        if detach:
-            x = source.detach(x)
-        elif target not in (None, source):
-            raise ExchangeError(
-                f"this {source.name} array requires gradients, which {target.name} would lose. "
-                "Pass detach=True, or keep them with devctx.bridge."
-            )
+    """One array, as the options ask, but for any cast."""
+    x, copy, readonly = leave_graph(x, source, options), options.copy, options.readonly
     origin = source.locate(x)
-    if target in (None, source):
-        return _move(x, source, origin, where or origin, copy)
+    if source is FOREIGN and not (options.target or copy) and options.where in (None, origin):
+        return x
+    target, where = destination(source, origin, options)
+    if options.non_blocking and copy is not False and origin == CPU:
+        if (result := _start_upload(x, source, target, where)) is not None:
+            return result
+    if target is source:
+        return _move(x, source, origin, where, copy)
     if origin.index == ANY:
-        _refuse_copy(copy, "it is spread over several devices")
+        refuse_copy(copy, "it is spread over several devices")
         origin = Location(origin.kind, 0)
         x, copy = source.copy(x, origin), None
-    if where is None:
-        where = landing_place(target, origin)
-    else:
-        _check_reach(target, where)
-    if _on_host(origin) and _on_host(where):
-        return _wrap_on_host(_host_buffer(x, source, copy), target, where, copy, readonly)
+    if on_host(origin) and on_host(where):
+        return _wrap_on_host(host_buffer(x, source, copy), target, where, copy, readonly)
     _refuse_to_spoil_a_capture(source, origin, target, where)
     if origin == where:
         return _share_on_device(x, source, target, where, copy, readonly)
-    _refuse_copy(copy, f"it has to move from {spell(origin)} to {spell(where)}")
-    if _on_host(origin):
-        buffer = _host_buffer(x, source)
-    elif not _on_host(where) and availability.can_use(target, origin.kind):
+    refuse_copy(copy, f"it has to move from {spell(origin)} to {spell(where)}")
+    if on_host(origin):
+        buffer = host_buffer(x, source)
+    elif not on_host(where) and availability.can_use(target, origin.kind):
         return _copy(_share_on_device(x, source, target, origin, None, True), target, where)
     else:
         with _selected(origin):
             buffer = source.download(x)
         buffer.trusting = True
-    if _on_host(where):
+    if on_host(where):
         return _wrap_on_host(buffer, target, where, None, readonly)
     with _selected(where):
         return target.upload(buffer, where)
+
+
+def leave_graph(x: Any, source: Framework, options: Options) -> Any:
+    """The array outside its autograd graph, if it has to leave it and may."""
+    if source.requires_grad(x):
+        if options.detach:
+            return source.detach(x)
+        if options.target and options.target is not source:
+            raise ExchangeError(
+                f"this {source.name} array requires gradients, which {options.target.name} would "
+                "lose. Pass detach=True, or keep them with devctx.bridge."
+            )
+    return x
+
+
+def destination(
+    source: Framework, origin: Location, options: Options
+) -> tuple[Framework, Location]:
+    """The framework and the device that an array is to end up with."""
+    target, where = options.target or source, options.where
+    if target is FOREIGN or (where and not options.target and where.kind not in source.kinds):
+        if target is FOREIGN or registry.runtimes[(where or origin).kind].array_framework:
+            target = xp_of(where or origin)
+    if where is None:
+        single = origin._replace(index=0) if origin.index == ANY else origin
+        return target, origin if target is source else landing_place(target, single)
+    if where != origin or target is not source:
+        _check_reach(target, where)
+    return target, where
+
+
+def xp_of(where: Location) -> Framework:
+    """The NumPy-like framework of a device."""
+    if name := registry.runtimes[where.kind].array_framework:
+        return registry.framework(name)
+    raise TypeError(f"name the framework that this array is to have on {spell(where)}")
+
+
+@contextmanager
+def working(framework: Framework, where: Location) -> Iterator[None]:
+    """A block for a framework's own operation on one of its arrays."""
+    _refuse_to_spoil_a_capture(framework, where, framework, where)
+    with _selected(where) if where.index != ANY else nullcontext():
+        yield
+
+
+def _start_upload(x: Any, source: Framework, target: Framework, where: Location) -> Any:
+    """A copy from pinned memory that the host does not wait for, or None if there can be none."""
+    gpu = registry.gpu
+    if where.kind != gpu.kind or source is FOREIGN:
+        return None
+    try:
+        buffer = source.export(source.detach(x), None)
+    except ExchangeError:
+        return None
+    if not (buffer.size and gpu.is_pinned(buffer.pointer)):
+        return None
+    _refuse_to_spoil_a_capture(source, CPU, target, where)
+    buffer.trusting, buffer.producer = True, x
+    with _selected(where):
+        result = target.start_upload(buffer, where)
+        gpu.keep_until_done(buffer, target.stream(where) or Stream(where.index, 0))
+    return result
 
 
 def _copy(x: Any, owner: Framework, where: Location) -> Any:
@@ -72,16 +135,11 @@ def _copy(x: Any, owner: Framework, where: Location) -> Any:
 
 def _move(x: Any, owner: Framework, origin: Location, where: Location, copy: bool | None) -> Any:
     """Within one framework, so that whatever it can represent is kept."""
-    if owner is FOREIGN:
-        if where != origin or copy:
-            raise TypeError(f"name the framework that this {type(x).__name__} is to become")
-        return x
     if where != origin:
-        _check_reach(owner, where)
         # To a framework that has no virtual devices, every cpu:N is one place.
         alike = where.kind == origin.kind and origin.index != ANY
         if not (alike and owner.native(where) == owner.native(origin)):
-            _refuse_copy(copy, f"it has to move from {spell(origin)} to {spell(where)}")
+            refuse_copy(copy, f"it has to move from {spell(origin)} to {spell(where)}")
             _refuse_to_spoil_a_capture(owner, origin, owner, where)
             return _copy(x, owner, where)
     if copy:
@@ -110,7 +168,7 @@ def _refuse_to_spoil_a_capture(
             )
 
 
-def _on_host(where: Location) -> bool:
+def on_host(where: Location) -> bool:
     return availability.runtime_of(where.kind, counted=False).host_memory
 
 
@@ -142,7 +200,7 @@ def landing_place(framework: Framework, origin: Location) -> Location:
     return CPU
 
 
-def _refuse_copy(copy: bool | None, reason: object) -> None:
+def refuse_copy(copy: bool | None, reason: object) -> None:
     if copy is False:
         raise ExchangeError(
             f"the array cannot be shared, because {reason}. Pass copy=None to allow a copy."
@@ -154,16 +212,16 @@ def _must_copy(buffer: Buffer, target: Framework, copy: bool | None, readonly: b
         reason = (
             f"it is read-only and {target.name} could write to it (readonly=True promises not to)"
         )
-        _refuse_copy(copy, reason)
+        refuse_copy(copy, reason)
         return True
     return bool(copy)
 
 
-def _host_buffer(x: Any, source: Framework, copy: bool | None = None) -> Buffer:
+def host_buffer(x: Any, source: Framework, copy: bool | None = None) -> Buffer:
     try:
         buffer = source.export(x, None)
     except CopyNeeded as reason:
-        _refuse_copy(copy, reason)
+        refuse_copy(copy, reason)
         buffer = source.export(source.normalize(x), None)
     buffer.trusting = True
     return buffer
@@ -175,7 +233,7 @@ def _wrap_on_host(
     try:
         result = target.wrap(buffer, where)
     except CopyNeeded as reason:
-        _refuse_copy(copy, reason)
+        refuse_copy(copy, reason)
     else:
         if not _must_copy(buffer, target, copy, readonly):
             return result
@@ -192,7 +250,7 @@ def _share_on_device(
             buffer = export_on_device(source, x, target, where)
             result = target.wrap(buffer, where)
         except CopyNeeded as reason:
-            _refuse_copy(copy, reason)
+            refuse_copy(copy, reason)
             x = source.normalize(x)
             return target.wrap(export_on_device(source_of(x) or source, x, target, where), where)
         return target.copy(result, where) if _must_copy(buffer, target, copy, readonly) else result

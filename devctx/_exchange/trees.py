@@ -1,109 +1,104 @@
-"""Dicts, lists and tuples of arrays, rebuilt with their own types."""
+"""Walking through nested containers."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._errors import ExchangeError
+from .._errors import DevctxError, ExchangeError
+from ..plugin import Branch, Location
+from .containers import ATOMS, PLAIN, CannotRebuild, branch_of
+from .foreign import source_of
+from .leftovers import Leftovers
 
-CONTAINERS = (dict, list, tuple)
 MAX_DEPTH = 100
-Pair = tuple[str, Any, Any]
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, *, once: bool = False) -> Any:
-    """The tree with ``function`` applied to its leaves. An unchanged container is not rebuilt.
+class Trail:
+    """The containers that a walk is in, each with the results for its children so far."""
 
-    With ``once``, an object that occurs several times is visited once, and its result shared.
+    def __init__(self) -> None:
+        self.open: dict[int, tuple[Branch, list[Any]]] = {}
+
+    def enter(self, node: object, branch: Branch) -> list[Any]:
+        if id(node) in self.open:
+            raise ExchangeError(f"the {type(node).__name__} is cyclic: it contains itself.")
+        if len(self.open) == MAX_DEPTH:
+            raise ExchangeError(f"containers are nested more than {MAX_DEPTH} deep.")
+        results: list[Any] = []
+        self.open[id(node)] = branch, results
+        return results
+
+    def path(self) -> str:
+        """Where the walk is, as Python would write it."""
+        steps = [branch.step(len(results)) for branch, results in self.open.values()]
+        return "".join(steps if len(steps) < 12 else [*steps[:8], "...", *steps[-3:]])
+
+
+class Walk(Trail):
+    """One pass that replaces each array. An object that occurs twice is visited once.
+
+    Args:
+        quick: By a child's type, what to try first. It gives the child's result, or None.
+        learn: Gives that for a type that is missing.
+        array: Takes an array and its framework, and gives the result.
+        index: The same for one of a `Branch`'s ``indices``, given also whose it is and its place.
     """
-    return _map(function, tree, set(), {} if once else None)
 
+    def __init__(
+        self,
+        quick: Mapping[type, Callable[[Any], Any]],
+        learn: Callable[[type], Callable[[Any], Any]],
+        array: Callable[[Any, Any], Any],
+        index: Callable[[Any, Any, str, Location | None], Any],
+    ) -> None:
+        self.open, self.quick, self.array, self.index = {}, quick, array, index
+        self.learn = learn
+        self.done: dict[int, Any] = {}
+        self.visited: list[list[Any]] = []  # No id may be reused while it is in `done`.
+        self.leftovers = Leftovers(self.path)
 
-def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-
-    def collect(leaf: Any) -> Any:
-        found.append(leaf)
-        return leaf
-
-    map_leaves(collect, tree)
-    return found
-
-
-class Mismatch(Exception):
-    """Its arguments are a path, what differs there, and the template's and the tree's."""
-
-
-def pairs(template: Any, tree: Any, path: str = "") -> Iterator[Pair]:
-    """Each leaf of the template, with its path and what the tree has there.
-
-    Dicts are matched by key. Lists and tuples match each other, and None matches any container.
-    """
-    nested = isinstance(tree, CONTAINERS)
-    if not isinstance(template, CONTAINERS):
-        if nested:
-            raise Mismatch(path, "count", 1, len(tree))
-        yield path, template, tree
-        return
-    keys = list(template) if isinstance(template, dict) else list(range(len(template)))
-    if tree is not None:
-        if not nested or len(tree) != len(template):
-            raise Mismatch(path, "count", len(template), len(tree) if nested else "a single value")
-        found = list(tree) if isinstance(tree, dict) else list(range(len(tree)))
-        if set(found) != set(keys):
-            raise Mismatch(path, "keys", keys, found)
-    for key in keys:
-        yield from pairs(template[key], None if tree is None else tree[key], f"{path}[{key!r}]")
-
-
-def _map(
-    function: Callable[[Any], Any], node: Any, path: set[int], done: dict[int, Any] | None
-) -> Any:
-    if done is not None and id(node) in done:
-        return done[id(node)][1]
-    if not isinstance(node, CONTAINERS):
-        result = function(node)
-    elif id(node) in path:
-        raise ExchangeError(f"the {type(node).__name__} is cyclic: it contains itself.")
-    elif len(path) == MAX_DEPTH:
-        raise ExchangeError(f"containers are nested more than {MAX_DEPTH} deep.")
-    else:
-        path.add(id(node))
-        old = list(node.values() if isinstance(node, dict) else node)
-        new = [_map(function, child, path, done) for child in old]
-        path.remove(id(node))
-        changed = any(map(operator.is_not, old, new))
-        result = _rebuild(node, new) if changed else node
-    if done is not None:
-        done[id(node)] = (node, result)  # Holding the node keeps its id from being reused.
-    return result
-
-
-def _rebuild(node: Any, children: list[Any]) -> Any:
-    cls = type(node)
-    if cls is list or cls is tuple:
-        return cls(children)
-    if isinstance(node, tuple):
+    def run(self, root: Any, branch: Branch) -> Any:
         try:
-            new = tuple.__new__(cls, children)  # The subclass may take other arguments.
-        except TypeError:  # It is a struct sequence, such as the result of torch.max.
-            return cls(children)
-        getattr(new, "__dict__", {}).update(getattr(node, "__dict__", {}))
-        return new
-    import copy
+            return self.container(root, branch)
+        except Exception as error:
+            if (path := self.path()) and isinstance(error, DevctxError):
+                error.args = (f"at {path}: {error}",)
+            elif path and hasattr(error, "add_note"):
+                error.add_note(f"devctx was at {path} in the container.")
+            raise
 
-    keys = list(node) if isinstance(node, dict) else range(len(node))
-    items = dict(zip(keys, children, strict=True))
-    try:
-        rebuilt = copy.copy(node)  # This keeps a default factory, and attributes.
-        if rebuilt is not node:
-            if getattr(node, "__dict__", None) is node:  # Its items are its attributes.
-                rebuilt.__dict__ = rebuilt
-            for key, child in items.items():
-                rebuilt[key] = child
-            return rebuilt
-    except (TypeError, NotImplementedError):  # It is immutable.
-        pass
-    return cls(items if isinstance(node, dict) else children)
+    def container(self, node: Any, branch: Branch) -> Any:
+        results, quick, done = self.enter(node, branch), self.quick, self.done
+        self.visited.append(branch.children)
+        indices = branch.indices
+        for child in branch.children:
+            if indices and len(results) in indices.places and (source := source_of(child)):
+                result = self.index(child, source, indices.framework, indices.places[len(results)])
+            elif (key := id(child)) in done:
+                result = done[key]
+            else:
+                result = (quick.get(type(child)) or self.learn(type(child)))(child)
+                done[key] = result = self.other(child) if result is None else result
+            results.append(result)
+        del self.open[id(node)]
+        if any(map(operator.is_not, branch.children, results)):
+            node = branch.rebuild(results)
+        if type(node) not in PLAIN:
+            self.leftovers.check_beside(node, results)
+        return node
+
+    def other(self, node: Any) -> Any:
+        if type(node) in ATOMS:
+            return node
+        if branch := branch_of(node):
+            try:
+                return self.container(node, branch)
+            except CannotRebuild:
+                self.leftovers.report(node, "cannot be rebuilt")
+        elif source := source_of(node):
+            return self.array(node, source)
+        else:
+            self.leftovers.check(node)
+        return node

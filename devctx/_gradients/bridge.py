@@ -9,9 +9,9 @@ from typing import Any
 
 from .._catalog.registry import registry
 from .._errors import shorten
-from .._exchange import trees
 from ..plugin import Framework, Library
 from ..plugin.autodiff import Autodiff, Slot, bridges
+from . import trees
 from .call import Call
 
 Function = Callable[..., Any]

@@ -11,12 +11,12 @@ from typing import Any, Protocol
 from .._blocks.device import Guard, device_at, device_guard
 from .._catalog.registry import registry
 from .._errors import DevctxError, shorten
-from .._exchange import trees
 from .._exchange.foreign import source_of
 from .._exchange.routes import landing_place
 from .._sharing import stream
 from ..plugin import ANY, CPU, Framework, Location, Stream, autodiff
 from ..plugin.autodiff import Pullback, Slot, Spec, mismatch
+from . import trees
 from .carry import Footprint, Narrowing, carry
 
 

@@ -81,14 +81,15 @@ class Adapter(Framework, cuda.Library):
         with cuda.on_gpu(where.index):
             return numba.cuda.to_device(buffer.copy_on_host().raw().view(self._dtype(buffer)))
 
+    def start_upload(self, buffer: Buffer, where: Location) -> Any:
+        if not buffer.c_ordered:
+            return None
+        target = numba.cuda.device_array(buffer.shape, self._dtype(buffer))
+        cuda.upload(self.export(target, None).pointer, buffer, Stream(where.index, 0))
+        return target
+
     def download(self, array: Any) -> Buffer:
-        buffer = self.export(array, None)
-        span, host = buffer.span, numpy.empty(len(buffer.span), "u1")
-        cuda.read(
-            host.ctypes.data, span.start, self.stream_of(array, self.locate(array)), len(span)
-        )
-        start = host.ctypes.data + buffer.pointer - span.start
-        return Buffer(start, buffer.shape, buffer.strides, buffer.dtype, owner=host).copy_on_host()
+        return cuda.download(self.export(array, None), self.stream_of(array, self.locate(array)))
 
     def _dtype(self, buffer: Buffer) -> Any:
         if not hasattr(numpy, buffer.dtype):

@@ -13,8 +13,8 @@ from .._errors import (
     warn,
 )
 from .buffer import DTYPES, HOST, PLAIN_DTYPES, Buffer, dtype_name
-from .capabilities import CAPSULE, Shortcut
-from .framework import Framework
+from .capabilities import CAPSULE, Branch, Indices, Shortcut
+from .framework import Framework, HostFramework
 from .hooks import Hook, Hooks
 from .library import API_VERSION, Build, Library, Listing, installed_version, private
 from .locations import ANY, CPU, DeviceLike, Location, Stream
@@ -29,6 +29,7 @@ __all__ = [
     "DTYPES",
     "HOST",
     "PLAIN_DTYPES",
+    "Branch",
     "Buffer",
     "Build",
     "CopyNeeded",
@@ -39,6 +40,8 @@ __all__ = [
     "Framework",
     "Hook",
     "Hooks",
+    "HostFramework",
+    "Indices",
     "InvalidDeviceError",
     "Library",
     "Listing",

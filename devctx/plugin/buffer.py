@@ -33,8 +33,8 @@ DTYPES: dict[str, tuple[int, int]] = {
     **{f"float8_{name}": (code, 8) for code, name in enumerate(_FLOAT8, 7)},
 }
 _NAMES = {code: name for name, code in DTYPES.items()}
-#: The types that every framework has, and that need no more alignment than NumPy's own.
-PLAIN_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+#: The types that NumPy has by itself.
+PLAIN_DTYPES = tuple(x for x in DTYPES if not x.startswith(("bfloat", "float8", "complex32")))
 
 
 class Buffer:
@@ -158,10 +158,10 @@ class Buffer:
     @property
     def span(self) -> range:
         """The addresses from the lowest byte to the highest."""
-        if not self.size:
+        if 0 in self.shape:
             return range(0)
         low, high = self.pointer, self.pointer + self.itemsize
-        for length, step in zip(self.shape, self.strides, strict=True):
+        for length, step in zip(self.shape, self.strides):  # noqa: B905
             if step < 0:
                 low += (length - 1) * step
             else:
@@ -173,7 +173,7 @@ class Buffer:
 
         ``forward`` rules out negative strides, and ``dense`` rules out gaps and overlaps.
         """
-        if not self.size:
+        if 0 in self.shape:
             return
         alignment = alignment or self.itemsize
         for step in self.strides:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .._errors import shorten
 from .locations import Location
 from .runtime import Runtime
 from .undo import Step
@@ -12,8 +13,8 @@ from .undo import Step
 if TYPE_CHECKING:
     from .autodiff import Autodiff
 
-#: Takes an array and ``readonly``, and returns the shared array, or None to decline.
-Shortcut = Callable[[Any, bool], Any]
+#: Takes an array, and returns the result, or None to decline.
+Shortcut = Callable[[Any], Any]
 #: The form of an unversioned DLPack capsule over host memory that is aligned, has no negative
 #: strides, is outside autograd and, unless its framework is `immutable`, is writable.
 CAPSULE = "<capsule>"
@@ -77,6 +78,55 @@ class Gradients:
         """Have the framework's compiler, if it traces Python, call this without tracing it."""
 
 
+class Indices(NamedTuple):
+    """The children of a container that one framework needs just as they are, to read the others."""
+
+    framework: str
+    #: By position, the device that each must stay on, or None if it moves with the others.
+    places: Mapping[int, Location | None]
+
+
+class Branch(NamedTuple):
+    """One level of a container."""
+
+    children: list[Any]
+    #: Makes a new container of the same type, given other children.
+    rebuild: Callable[[list[Any]], Any]
+    #: What the children are called, unless they are only numbered.
+    keys: Sequence[Any] | None = None
+    attributes: bool = False
+    indices: Indices | None = None
+
+    @staticmethod
+    def keys_of(steps: list[Any]) -> tuple[list[Any] | None, bool]:
+        """``keys`` and ``attributes``, from the entries of a key path of JAX's or torch's."""
+        if steps and all(hasattr(step, "name") for step in steps):
+            return [step.name for step in steps], True
+        keyed = steps and all(hasattr(step, "key") for step in steps)
+        return [step.key for step in steps] if keyed else None, False
+
+    def step(self, position: int) -> str:
+        """A child's part of a path."""
+        key = self.keys[position] if self.keys else position
+        return f".{key}" if self.attributes else f"[{shorten(key)}]"
+
+
+class Containers:
+    """For a framework that knows of containers of arrays."""
+
+    def flatten_node(self, node: object) -> Branch | None:
+        """One level of an object whose class is in the framework's registry of pytrees."""
+        return None
+
+    def index_children(self, node: tuple[Any, ...]) -> Indices | None:
+        """For one of its own kinds of tuple, the children that are indices."""
+        return None
+
+    def module_arrays(self, node: object) -> dict[str, Any] | None:
+        """For one of its neural networks, the parameters and buffers by name."""
+        return None
+
+
 class Upkeep:
     """For a framework that queues work, or keeps memory, out of its runtime's sight."""
 
@@ -94,25 +144,26 @@ class FastPaths:
     framework to the other if either offers that, and otherwise by way of a capsule.
     """
 
-    name: str
-
     def exporter(self, form: str) -> Shortcut | None:
-        """What turns one of this framework's arrays into that form."""
-        if form != CAPSULE:
-            return self.shortcut(self.name, form)
-        return lambda array, readonly: self.plain_capsule(array)
+        """What turns one of this framework's arrays into that form, over the same memory."""
+        return self.plain_capsule if form == CAPSULE else None
 
     def importer(self, form: str) -> Shortcut | None:
-        """What turns that form into one of this framework's arrays."""
-        if form != CAPSULE:
-            return self.shortcut(form, self.name)
-        if type(self).from_plain_capsule is FastPaths.from_plain_capsule:
-            return None
-        return lambda capsule, readonly: self.from_plain_capsule(capsule)
+        """What turns that form into one of this framework's arrays, over the same memory."""
+        offered = type(self).from_plain_capsule is not FastPaths.from_plain_capsule
+        return self.from_plain_capsule if form == CAPSULE and offered else None
 
-    # Plug-ins for devctx 0.1 override these three. Only the two defaults above call them.
+    def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
+        """What copies an array of the named framework into one of its own, as `copy` does.
 
-    def shortcut(self, source: str, target: str) -> Shortcut | None:
+        Each end is the host or the same GPU. That GPU has a context, but need not be current. A
+        framework that cannot live on the host takes and gives NumPy's arrays there.
+        """
+        return None
+
+    # Plug-ins for devctx 0.1 override these three.
+
+    def shortcut(self, source: str, target: str) -> Callable[[Any, bool], Any] | None:
         return None
 
     def plain_capsule(self, array: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._errors import ExchangeError
 from .buffer import Buffer, Lease
-from .capabilities import DefaultDevice, FastPaths, Gradients, Upkeep
+from .capabilities import Containers, DefaultDevice, FastPaths, Gradients, Upkeep
 from .library import Library
 from .locations import CPU, Location, Stream
 
@@ -81,6 +81,14 @@ class Transfers(Arrays):
         """A copy of host memory on a device."""
         return self.copy(self.wrap(buffer.compact_on_host(), CPU), where)
 
+    def start_upload(self, buffer: Buffer, where: Location) -> Any:
+        """As `upload`, from pinned memory, which devctx keeps. It need not wait for the copy."""
+        return None
+
+    def cast_array(self, array: Any, dtype: str) -> Any:
+        """A copy with another dtype on the same device, or None to leave that to NumPy."""
+        return None
+
     def download(self, array: Any) -> Buffer:
         """A copy of a device's array on the host."""
         return self.export(self.copy(array, CPU), None)
@@ -90,7 +98,7 @@ class Transfers(Arrays):
         return array if self.immutable else self.copy(array, self.locate(array))
 
 
-class Framework(Transfers, DefaultDevice, Gradients, Upkeep, FastPaths):
+class Framework(Transfers, DefaultDevice, Gradients, Containers, Upkeep, FastPaths):
     """An array library. Only `wrap`, `copy` and the `Transfers` may create a context.
 
     A subclass sets ``api_version``, ``name``, ``module`` and ``kinds``, and writes the five
@@ -110,3 +118,15 @@ class Framework(Transfers, DefaultDevice, Gradients, Upkeep, FastPaths):
         >>> devctx.device_of(array.array("f"))
         devctx.device('cpu')
     """
+
+
+class HostFramework(Framework):
+    """What the core asks of the host's own framework, which is NumPy."""
+
+    @abstractmethod
+    def view_of(self, data: object, *, copy: bool | None) -> Any:
+        """An array of whatever has ``__array__``, ``__array_interface__`` or a buffer."""
+
+    @abstractmethod
+    def cast_checked(self, array: Any, dtype: str) -> Any:
+        """As `cast_array`, but it raises `ExchangeError` for a value that does not fit."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from .buffer import Buffer
@@ -78,12 +78,36 @@ class GpuRuntime(Runtime):
         """A stream that no block is using, and what gives it back."""
 
     @abstractmethod
-    def stream_steps(self, stream: Stream) -> dict[str, Step]:
-        """The steps that put each imported library on a stream."""
+    def stream_steps(self, stream: Stream) -> Callable[[], dict[str, Step]]:
+        """What gives the steps that put each library on a stream, as more are imported."""
 
     @abstractmethod
     def capturing(self, index: int) -> Mapping[str, Stream]:
         """The libraries whose work in this thread is being recorded in a graph, and is not run."""
+
+    @abstractmethod
+    def calm_test(self, index: int) -> Callable[[], bool]:
+        """What says if a library's own copy on a GPU would make no context and spoil no graph."""
+
+    @abstractmethod
+    def has_interface(self, x: object) -> bool:
+        """Whether an object describes GPU memory by the runtime's own array protocol."""
+
+    @abstractmethod
+    def read_interface(self, x: Any) -> Buffer:
+        """The memory of such an object. Exporting the buffer waits for the object's stream."""
+
+    @abstractmethod
+    def download(self, buffer: Buffer) -> Buffer:
+        """A copy on the host, of memory that is in order with the legacy stream."""
+
+    @abstractmethod
+    def is_pinned(self, address: int) -> bool:
+        """Whether a GPU can read this host memory while the host goes on."""
+
+    @abstractmethod
+    def keep_until_done(self, memory: object, stream: Stream) -> None:
+        """Hold an object until the work that is now queued on a stream has run."""
 
     @abstractmethod
     def lend(self, source: Framework, array: Any, consumer: Stream) -> Buffer:

@@ -14,7 +14,7 @@ from typing import Any
 from .._blocks.device import device, devices
 from .._catalog import availability
 from .._catalog.registry import registry
-from .._exchange.convert import device_of
+from .._exchange import device_of
 from ..plugin import DeviceLike
 from .contexts import assert_no_new_contexts, expect
 from .frameworks import FrameworkSuite

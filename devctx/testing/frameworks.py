@@ -11,7 +11,7 @@ from .._blocks.device import Device, device_at, locate
 from .._catalog import availability
 from .._catalog.registry import registry
 from .._errors import ExchangeError
-from .._exchange.convert import device_of, to
+from .._exchange import device_of, to
 from .._exchange.routes import landing_place
 from ..plugin import CPU, Framework
 from .contexts import assert_no_new_contexts, expect

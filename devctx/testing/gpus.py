@@ -118,6 +118,5 @@ class StreamOrderSuite:
         with self.array_and_other_stream() as (array, other):
             own = self.framework.stream(self.where) or Stream(other.gpu, 0)
             self.write_late(self.framework.export(array, None).pointer, own)
-            lent, seen = CUDA.lend(self.framework, array, other), self.zeros.copy()
-            cuda.read(seen.ctypes.data, lent.pointer, other, _SIZE)
+            seen = to(cuda.download(CUDA.lend(self.framework, array, other), other), "numpy")
         expect((seen == 7).all(), "a consumer read its array before its stream had written it")

@@ -1,6 +1,5 @@
 """`to` on the host: refusals, peers, containers, lifetimes and the fast paths."""
 
-import collections
 import gc
 import itertools
 import sys
@@ -155,7 +154,17 @@ def test_a_sharded_array_is_gathered():
         (lambda x: to(x, "torch", device="meta", copy=False), ExchangeError, "has to move"),
         (lambda x: to(x, "torch", device="cuda:99"), devctx.DeviceUnavailableError, "cuda:99"),
         (lambda x: to(x, "torch", device="cdua"), devctx.InvalidDeviceError, "cdua"),
-        (lambda x: devctx.device_of([x]), TypeError, "takes an array"),
+        (lambda x: devctx.device_of(["label"]), TypeError, "takes an array"),
+        (lambda x: to(x, "cpu"), ValueError, "device='cpu'"),
+        (lambda x: to(x, "cuda:1"), ValueError, "device='cuda:1'"),
+        (lambda x: to(x, dtype="flaot32"), ValueError, "Did you mean 'float32'"),
+        (lambda x: to(x, dtype="float"), ValueError, "with its width"),
+        (lambda x: to(x, dtype=["int32"]), TypeError, "dtype is a name"),
+        (lambda x: to(x, dtype=x), TypeError, "dtype is a name"),
+        (lambda x: to(x, dtype=3), TypeError, "dtype is a name"),
+        (lambda x: to(x, dtype="int32", copy=False), ExchangeError, "has to be cast"),
+        (lambda x: (to(x, "torch", copy=False), to(x, "torch", copy=0)), TypeError, "copy is"),
+        (lambda x: (to(x, "torch"), to(x, "torch", like=3)), TypeError, "like="),
     ],
 )
 def test_bad_arguments(call, error, message):
@@ -227,59 +236,6 @@ def test_a_producer_that_refuses_or_lies():
     liar = type("Liar", (), {"__dlpack__": lambda self, **_: "capsule"})()
     with pytest.raises(ExchangeError, match="not an unused DLPack capsule"):
         to(liar, "torch")
-
-
-Point = collections.namedtuple("Point", "x y")
-
-
-class Batch(list):
-    pass
-
-
-def test_containers_keep_their_types():
-    x, other = sample("float32"), object()
-    tree = collections.OrderedDict(
-        point=Point(x, other),
-        batch=Batch([x, None, "text", 3]),
-        lists=collections.defaultdict(list, a=(x,)),
-        best=torch.ones(2, 2).max(0),
-        size=torch.Size([1, 2]),
-    )
-    tree["batch"].label = "kept"
-    result = to(tree, "paddle")
-    assert [type(each) for each in (result, *result.values())] == list(
-        map(type, (tree, *tree.values()))
-    )
-    assert result["point"].y is other and result["batch"][1:] == [None, "text", 3]
-    assert result["batch"].label == "kept" and result["lists"].default_factory is list
-    assert isinstance(result["best"].values, paddle.Tensor)
-    assert result["point"].x is result["batch"][0] is result["lists"]["a"][0]
-    assert address(result["point"].x) == address(x) and tree["point"].x is x
-    assert to(result, "paddle") is result
-
-
-def test_a_dict_whose_items_are_its_attributes():
-    class Attributes(dict):
-        def __init__(self, **items):
-            super().__init__(items)
-            self.__dict__ = self
-
-    source = Attributes(x=sample("float32"))
-    result = to(source, "torch")
-    assert result.x is result["x"] and torch.is_tensor(result.x) and not torch.is_tensor(source.x)
-
-
-def test_cyclic_deep_and_wide_containers():
-    cycle = [sample("float32")]
-    cycle.append({"again": cycle})
-    with pytest.raises(ExchangeError, match="cyclic"):
-        to(cycle, "torch")
-    tree = sample("float32")
-    for _ in range(100):
-        tree = [tree, tree]  # 2**100 paths, and 100 lists
-    assert type(to(tree, "torch")) is list
-    with pytest.raises(ExchangeError, match="more than 100 deep"):
-        to([tree], "torch")
 
 
 @pytest.mark.parametrize("layout", ["plain", "transposed"])
@@ -356,6 +312,33 @@ def test_plain_arrays_take_the_fast_path(source, target, monkeypatch):
     x = make(source, sample("float32"))
     monkeypatch.delattr(routes, "convert")
     assert address(to(x, target, readonly=source == "jax")) == address(x)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64", "uint16"])
+@pytest.mark.parametrize(("source", "target"), [("numpy", "torch"), ("torch", "numpy")])
+def test_every_argument_keeps_to_the_fast_path(source, target, dtype, monkeypatch):
+    x, like = make(source, sample(dtype)), make(target, sample(dtype))
+    monkeypatch.delattr(routes, "convert")
+    same = [{"device": "cpu"}, {"copy": False}, {"dtype": dtype}, {"detach": True}]
+    for options in [*same, {"readonly": True}, {"non_blocking": True}]:
+        assert address(to(x, target, **options)) == address(x)
+    assert address(to(x, like=like)) == address(to({"a": [x]}, target)["a"][0]) == address(x)
+    copied = to(x, target, copy=True)
+    assert address(copied) != address(x)
+    assert_same(copied, sample(dtype))
+
+
+def test_a_route_that_is_known_still_checks_each_array():
+    plain, like = sample("complex128"), torch.ones(1)
+    odd = [arrays.aligned(plain, 8), plain[::-1], numpy.broadcast_to(plain, (4, 6))]
+    for options in ({"like": like}, {"framework": "torch"}, {"framework": "torch", "copy": True}):
+        for x in odd:
+            to(plain, **options)
+            y = to(x, **options)
+            assert address(y) != address(x) and not y.data_ptr() % 16
+            assert_same(y, x)
+        with pytest.raises(ExchangeError, match="mask"):
+            to(numpy.ma.array(plain), **options)
 
 
 def test_a_buffer_keeps_read_only_memory_so():

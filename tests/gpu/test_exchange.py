@@ -167,7 +167,7 @@ def test_the_host_goes_to_cupys_current_gpu():
     with devctx.device(FAR):
         assert gpu_of(to(torch.ones(2, device="cpu"), "cupy")) == FAR
     with pytest.raises(ExchangeError, match="such as 'cupy'"):
-        to(numpy.ones(2), device=FAR)
+        to(numpy.ones(2), "numpy", device=FAR)
     assert driver.contexts() == [FAR]
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import cupy
+import numpy
 
 from ... import cuda
-from ...plugin import DTYPES, Buffer, Framework, Location, Stream, dtype_name
+from ...plugin import CPU, DTYPES, Buffer, Framework, Location, Shortcut, Stream, dtype_name
 from ..numpy import dtypes
 from .gpu import ROCM, Gpu, current_stream
 
@@ -22,7 +24,7 @@ class Adapter(Gpu, Framework):
         return issubclass(cls, cupy.ndarray)
 
     def locate(self, array: Any) -> Location:
-        return Location("cuda", array.data.device_id)
+        return _gpu_at(array.data.device_id)
 
     def native(self, where: Location) -> Any:
         return cupy.cuda.Device(where.index)
@@ -52,9 +54,8 @@ class Adapter(Gpu, Framework):
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         dtype = dtypes.named(buffer.dtype, self.name)
         buffer.require(forward=False)
-        if not buffer.size:
+        if not (span := buffer.span):
             return _allocate(buffer.shape, dtype, where.index)
-        span = buffer.span
         memory = cupy.cuda.UnownedMemory(span.start, len(span), buffer.owner, where.index)
         start = cupy.cuda.MemoryPointer(memory, buffer.pointer - span.start)
         return cupy.ndarray(buffer.shape, dtype, start, buffer.strides)
@@ -79,6 +80,20 @@ class Adapter(Gpu, Framework):
             stream.synchronize()  # From pinned memory, the copy would read it later.
         return target
 
+    def start_upload(self, buffer: Buffer, where: Location) -> Any:
+        target = _allocate(buffer.shape, dtypes.named(buffer.dtype, self.name), where.index)
+        cuda.upload(target.data.ptr, buffer.compact_on_host(), current_stream(where.index))
+        return target
+
+    def cast_array(self, array: Any, dtype: str) -> Any:
+        plain = array.dtype in dtypes.PLAIN and hasattr(numpy, dtype)
+        return array.astype(dtype) if plain else None
+
+    def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
+        if origin == CPU and form == "numpy":
+            return functools.partial(_plain_upload, where.index)
+        return _plain_download if where == CPU else None
+
     def download(self, array: Any) -> Buffer:
         self.export(array, None)  # This refuses a dtype that cannot be handed over.
         with cuda.on_gpu(array.data.device_id):
@@ -90,6 +105,28 @@ class Adapter(Gpu, Framework):
             with cuda.on_gpu(index):
                 cupy.get_default_memory_pool().free_all_blocks()
                 cupy.get_default_pinned_memory_pool().free_all_blocks()
+
+
+_gpu_at = functools.cache(functools.partial(Location, "cuda"))
+
+
+def _plain_upload(index: int, array: Any) -> Any:
+    if (
+        type(array) is not numpy.ndarray
+        or array.dtype not in dtypes.PLAIN
+        or not array.flags.c_contiguous
+    ):
+        return None
+    with cuda.on_gpu(index):
+        target, stream = cupy.ndarray(array.shape, array.dtype), cupy.cuda.get_current_stream(index)
+        target.set(array, stream)
+        stream.synchronize()  # From pinned memory, the copy would read it later.
+    return target
+
+
+def _plain_download(array: Any) -> Any:
+    plain = type(array) is cupy.ndarray and array.dtype in dtypes.PLAIN and array.size
+    return array.get(None, "A") if plain else None
 
 
 def _bits(array: Any) -> Any:

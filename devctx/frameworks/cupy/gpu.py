@@ -58,13 +58,13 @@ class Gpu(cuda.Library):
             return None
         return Stream(ANY if stream.device_id < 0 else stream.device_id, stream.ptr, stream)
 
+    def stream_handle(self, gpu: int) -> int:
+        return cupy.cuda.get_current_stream(gpu).ptr  # type: ignore[no-any-return]
+
     def use_stream(self, stream: Stream) -> Undo:
-        own = stream.owner
-        if not self.parse_stream(own):
-            holder = types.SimpleNamespace(__cuda_stream__=lambda: (0, stream.handle))
-            own = cupy.cuda.Stream.from_external(holder)
-            own.device_id = stream.gpu
-        return entered(own)
+        if cuda.is_lasting(stream.handle):
+            return entered(_lasting(stream.gpu, stream.handle))
+        return entered(stream.owner if self.parse_stream(stream.owner) else _external(*stream[:2]))
 
     def use_allocator(self, allocator: cuda.Allocator, *, everywhere: bool) -> Undo:
         allocate = _adapt(allocator)
@@ -74,6 +74,15 @@ class Gpu(cuda.Library):
         cupy.cuda.set_allocator(allocate)
         # If the user has set another since, that one stays.
         return lambda: cupy.cuda.get_allocator() is allocate and cupy.cuda.set_allocator(earlier)
+
+
+def _external(gpu: int, handle: int) -> Any:
+    own = cupy.cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+    own.device_id = gpu
+    return own
+
+
+_lasting = functools.cache(_external)
 
 
 @functools.cache

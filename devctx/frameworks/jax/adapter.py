@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from ...plugin import (
     ANY,
     CAPSULE,
     CPU,
+    Branch,
     Buffer,
     CopyNeeded,
     DeviceUnavailableError,
@@ -145,10 +147,28 @@ class Adapter(Framework, cuda.Library):
             # change, as soon as this returns.
             return moved.copy().block_until_ready()
 
-    # Neither of these goes by way of JAX's CPU backend, which may be turned off.
+    # No upload or download goes by way of JAX's CPU backend, which may be turned off.
 
     def upload(self, buffer: Buffer, where: Location) -> Any:
         return _put(buffer.copy_on_host().raw().view(self._dtype(buffer)), self.native(where))
+
+    def start_upload(self, buffer: Buffer, where: Location) -> Any:
+        with jax.ensure_compile_time_eval():
+            return jax.device_put(buffer.raw().view(self._dtype(buffer)), self.native(where))
+
+    def cast_array(self, array: Any, dtype: str) -> Any:
+        if not hasattr(jax.numpy, dtype) or (dtype in WIDE and not jax.config.jax_enable_x64):
+            return None
+        with jax.ensure_compile_time_eval():
+            return array.astype(dtype).block_until_ready()
+
+    def flatten_node(self, node: object) -> Branch | None:
+        if jax.tree_util.all_leaves([node]):
+            return None
+        below_the_top = itertools.count()
+        pairs, shape = jax.tree_util.tree_flatten_with_path(node, lambda _: next(below_the_top) > 0)
+        keys, attributes = Branch.keys_of([path[0] for path, _ in pairs])
+        return Branch([child for _, child in pairs], shape.unflatten, keys, attributes)
 
     def download(self, array: Any) -> Buffer:
         _refuse_keys(array)
@@ -169,7 +189,7 @@ class Adapter(Framework, cuda.Library):
     def importer(self, form: str) -> Shortcut | None:
         return self._from_plain_capsule if form == CAPSULE and _from_capsule and _CAREFUL else None
 
-    def _from_plain_capsule(self, capsule: Any, readonly: bool) -> Any:
+    def _from_plain_capsule(self, capsule: Any) -> Any:
         array = _from_capsule(capsule, self.native(CPU), None, False)  # It raises rather than copy.
         return array if array.dtype not in _WIDE_DTYPES or jax.config.jax_enable_x64 else None
 
@@ -214,11 +234,11 @@ def _is_plain(array: Any) -> bool:
     return len(devices) == 1 and next(iter(devices)).platform == "cpu" and array.size > 0
 
 
-def _plain_capsule(array: Any, readonly: bool) -> Any:
+def _plain_capsule(array: Any) -> Any:
     return _to_capsule(array, stream=None) if _is_plain(array) else None
 
 
-def _to_numpy(array: Any, readonly: bool) -> Any:
+def _to_numpy(array: Any) -> Any:
     if not _is_plain(array):
         return None
     view = capsules.to_numpy(_to_capsule(array, stream=None))

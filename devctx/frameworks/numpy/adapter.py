@@ -13,16 +13,16 @@ from ...plugin import (
     Buffer,
     CopyNeeded,
     ExchangeError,
-    Framework,
+    HostFramework,
     Location,
     Shortcut,
     Stream,
     dtype_name,
 )
-from . import dtypes
+from . import dtypes, values
 
 
-class Adapter(Framework):
+class Adapter(HostFramework):
     api_version = 1
     name = module = "numpy"
     kinds = {"cpu": "cpu"}
@@ -65,6 +65,15 @@ class Adapter(Framework):
     def normalize(self, array: Any) -> Any:
         return array.astype(array.dtype.newbyteorder("="))
 
+    def cast_array(self, array: Any, dtype: str) -> Any:
+        return values.cast(array, dtype)
+
+    def cast_checked(self, array: Any, dtype: str) -> Any:
+        return values.cast_checked(array, dtype)
+
+    def view_of(self, data: object, *, copy: bool | None) -> Any:
+        return values.view_of(data, copy)
+
     def adopt(self, result: Any) -> Any:
         return numpy.asarray(result) if isinstance(result, numpy.generic) else result
 
@@ -76,10 +85,15 @@ class Adapter(Framework):
     def exporter(self, form: str) -> Shortcut | None:
         return _plain_capsule if form == CAPSULE else None
 
+    def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
+        return (lambda array: array.copy("K")) if form == self.name else None
 
-def _plain_capsule(array: Any, readonly: bool) -> Any:
+
+def _plain_capsule(array: Any) -> Any:
     plain = type(array) is numpy.ndarray and array.dtype in dtypes.PLAIN and array.flags.behaved
     # An axis of length one may have any stride, a negative one too.
     if plain and array.flags.forc and min(array.strides, default=0) >= 0:
-        return array.__dlpack__()
+        # To NumPy, a complex number need only be aligned as its parts are.
+        if array.dtype.kind != "c" or not array.ctypes.data % array.itemsize:
+            return array.__dlpack__()
     return None

@@ -10,6 +10,7 @@ import numpy
 from ...plugin import PLAIN_DTYPES, ExchangeError
 
 PLAIN = frozenset(map(numpy.dtype, PLAIN_DTYPES))
+COMPLEX = frozenset(dtype for dtype in PLAIN if dtype.kind == "c")
 
 
 @functools.cache

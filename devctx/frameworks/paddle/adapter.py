@@ -21,6 +21,7 @@ from ...plugin import (
     Shortcut,
     Step,
     Stream,
+    dtype_name,
     private,
     warn,
 )
@@ -38,6 +39,8 @@ _from_capsule = private("paddle.base.core:from_dlpack")
 _share = private("paddle.base.core:DenseTensor._share_data_with")
 _empty = private("paddle._C_ops:empty")
 _HOST = paddle.CPUPlace()
+#: The dtypes that can have gradients. Paddle lacks kernels for some of the others.
+_CASTS = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
 
 class Adapter(Framework, cuda.Library):
@@ -116,6 +119,12 @@ class Adapter(Framework, cuda.Library):
                 return dense.cpu() if where.kind == "cpu" else dense.cuda(where.index)
             return array.contiguous().to(self.native(where), blocking=True)
 
+    def cast_array(self, array: Any, dtype: str) -> Any:
+        if not (dtype in _CASTS and dtype_name(array.dtype) in _CASTS):
+            return None
+        with place.visiting(self.native(self.locate(array))):
+            return array.astype(dtype)
+
     def stream(self, where: Location) -> Stream | None:
         if where.kind != "cuda":
             return None
@@ -164,11 +173,11 @@ def _is_plain(x: Any) -> bool:
     return False
 
 
-def _plain_capsule(array: Any, readonly: bool) -> Any:
+def _plain_capsule(array: Any) -> Any:
     return _to_capsule(array.get_tensor()) if _is_plain(array) else None
 
 
-def _from_plain_capsule(capsule: Any, readonly: bool) -> Any:
+def _from_plain_capsule(capsule: Any) -> Any:
     return _on_host(capsule) if paddle.in_dynamic_mode() else None
 
 
@@ -181,7 +190,7 @@ def _on_host(capsule: Any) -> Any:
     return tensor
 
 
-def _to_numpy(array: Any, readonly: bool) -> Any:
+def _to_numpy(array: Any) -> Any:
     try:  # With an unversioned capsule, NumPy would make the result read-only.
         return capsules.to_numpy(_to_versioned(array.get_tensor())) if _is_plain(array) else None
     except (BufferError, RuntimeError):  # It has one of ml_dtypes' types.

@@ -20,13 +20,12 @@ from ...plugin import (
     Framework,
     Location,
     Runtime,
-    Shortcut,
     Step,
     Stream,
     dtype_name,
     private,
 )
-from . import default_device, gpu, shortcuts
+from . import containers, default_device, gpu, shortcuts
 from .runtime import runtimes
 
 if TYPE_CHECKING:
@@ -38,10 +37,19 @@ class Adapter(gpu.Gpu, Framework):
     name = module = "torch"
     kinds = {kind: kind for kind in ("cpu", "cuda", "meta", "mps", "xpu")}
 
+    flatten_node = staticmethod(containers.flatten_node)
+    index_children = staticmethod(containers.index_children)
+    module_arrays = staticmethod(containers.module_arrays)
+    exporter = staticmethod(shortcuts.exporter)
+    importer = staticmethod(shortcuts.importer)
+    copier = staticmethod(shortcuts.copier)
+
     def owns(self, cls: type) -> bool:
         return issubclass(cls, torch.Tensor)
 
     def locate(self, array: Any) -> Location:
+        if array.is_cuda:
+            return _gpu_at(array.get_device())
         if array.is_cpu:
             return CPU
         device = array.device
@@ -78,18 +86,18 @@ class Adapter(gpu.Gpu, Framework):
         tensor = _ordinary(array)
         if tensor.is_conj() or tensor.is_neg() or _is_zero(tensor):
             raise CopyNeeded("it is a lazy view, whose values are not the ones in memory")
-        if not tensor.is_cpu and (not tensor.is_cuda or gpu.ROCM):
+        if not (on_host := tensor.is_cpu) and (not tensor.is_cuda or gpu.ROCM):
             return super().export(tensor, consumer)
         size = tensor.element_size()
         buffer = Buffer(
             tensor.data_ptr(),
             tuple(tensor.shape),
-            tuple(step * size for step in tensor.stride()),
+            tuple([step * size for step in tensor.stride()]),
             dtype_name(tensor.dtype),
             owner=tensor,
-            device=HOST if tensor.is_cpu else (2, tensor.get_device()),
+            device=HOST if on_host else (2, tensor.get_device()),
         )
-        if buffer.size and not buffer.pointer:
+        if not buffer.pointer and buffer.size:
             raise ExchangeError("this tensor's storage has been freed.")
         return buffer
 
@@ -113,6 +121,17 @@ class Adapter(gpu.Gpu, Framework):
             return gpu.copy(array, device)
         return array.to(device, copy=True)
 
+    def start_upload(self, buffer: Buffer, where: Location) -> Any:
+        own = isinstance(buffer.producer, torch.Tensor)  # Its gradient is then kept.
+        source = buffer.producer if own else self.wrap(buffer.compact_on_host(), CPU)
+        return source.to(self.native(where), non_blocking=True)
+
+    def cast_array(self, array: Any, dtype: str) -> Any:
+        try:
+            return array.to(getattr(torch, dtype))
+        except (AttributeError, NotImplementedError):  # It lacks the dtype, or the kernel.
+            return None
+
     def download(self, array: Any) -> Buffer:
         return super().download(_ordinary(array))
 
@@ -120,12 +139,6 @@ class Adapter(gpu.Gpu, Framework):
         stream = gpu.streams.current(where.index)
         gpu.streams.record(array, stream.gpu, stream.handle)
         return stream
-
-    def exporter(self, form: str) -> Shortcut | None:
-        return shortcuts.exporter(form)
-
-    def importer(self, form: str) -> Shortcut | None:
-        return shortcuts.importer(form)
 
     @functools.cache  # noqa: B019
     def autodiff(self) -> Autodiff:
@@ -147,17 +160,20 @@ class Adapter(gpu.Gpu, Framework):
             torch.mps.empty_cache()
 
 
+_gpu_at = functools.cache(functools.partial(Location, "cuda"))
 _is_zero = private("torch:Tensor._is_zerotensor") or (lambda t: t.numel() and not t.data_ptr())
 
 
 def has_tangent(tensor: Any) -> bool:
     """Whether it carries a forward-mode gradient."""
-    return forward_ad.unpack_dual(tensor).tangent is not None
+    return getattr(forward_ad, "_current_level", 0) >= 0 and (
+        forward_ad.unpack_dual(tensor).tangent is not None
+    )
 
 
 def _ordinary(tensor: Any) -> Any:
     """A base-class alias, which keeps the memory whatever later happens to ``tensor``."""
-    problem = None
+    problem, plain = None, type(tensor) is torch.Tensor
     if tensor.is_meta:
         problem = "a meta tensor has no data"
     elif tensor.is_nested:
@@ -166,9 +182,9 @@ def _ordinary(tensor: Any) -> Any:
         problem = f"this tensor is sparse or opaque ({tensor.layout}); call to_dense() first"
     elif tensor.is_quantized:
         problem = "a quantized tensor would lose its scale; call dequantize() first"
-    elif isinstance(tensor, torch.masked.MaskedTensor):
+    elif not plain and isinstance(tensor, torch.masked.MaskedTensor):
         problem = "a masked tensor would lose its mask; call to_tensor(value) first"
-    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    elif not plain and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         problem = f"a {type(tensor).__name__} decides its own values; make it a plain tensor first"
     else:
         try:
@@ -177,4 +193,4 @@ def _ordinary(tensor: Any) -> Any:
             problem = "this tensor has no memory of its own, as inside a torch.func transform"
     if problem:
         raise ExchangeError(f"{problem}.")
-    return (tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)).detach()
+    return (tensor if plain else tensor.as_subclass(torch.Tensor)).detach()

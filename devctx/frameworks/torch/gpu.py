@@ -62,14 +62,12 @@ class Gpu(cuda.Library):
         parts = {key: getattr(stream, key) for key in ("stream_id", "device_index", "device_type")}
         return _describe(torch.cuda.Stream(**parts))
 
+    def stream_handle(self, gpu: int) -> int:
+        return streams.raw(gpu) if streams.raw else streams.current(gpu).handle
+
     def use_stream(self, stream: Stream) -> Undo:
-        undo = functools.partial(torch.cuda.set_stream, torch.cuda.current_stream(stream.gpu))
-        if isinstance(stream.owner, torch.cuda.Stream):
-            torch.cuda.set_stream(stream.owner)
-        elif stream.handle in (0, 1):
-            torch.cuda.set_stream(torch.cuda.default_stream(stream.gpu))
-        else:
-            torch.cuda.set_stream(torch.cuda.ExternalStream(stream.handle, stream.gpu))
+        undo = functools.partial(torch.cuda.set_stream, streams.current(stream.gpu).owner)
+        torch.cuda.set_stream(streams.own(stream))
         return undo
 
     def allocator(self) -> cuda.Allocator:
@@ -120,6 +118,18 @@ class _Streams:
             if _lasts(found):
                 self._known[index, found.handle] = found
         return found
+
+    def own(self, stream: Stream) -> Any:
+        """torch's object for any library's stream."""
+        if isinstance(stream.owner, torch.cuda.Stream):
+            return stream.owner
+        if stream.handle in (0, 1):
+            return torch.cuda.default_stream(stream.gpu)
+        if (known := self._known.get(stream[:2])) is None:
+            known = _describe(torch.cuda.ExternalStream(stream.handle, stream.gpu))
+            if _lasts(known):
+                self._known[stream[:2]] = known
+        return known.owner
 
     def record(self, tensor: Any, index: int, handle: int) -> None:
         """Tell the allocator of the current stream: it may have the block down for another."""

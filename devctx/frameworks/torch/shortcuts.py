@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import dlpack
 
-from ...plugin import CAPSULE, PLAIN_DTYPES, Shortcut, private
+from ...plugin import CAPSULE, CPU, PLAIN_DTYPES, Location, Shortcut, private
 from .gpu import streams
 
 _PLAIN = frozenset(getattr(torch, name) for name in (*PLAIN_DTYPES, "bfloat16"))
+_COMPLEX = frozenset(dtype for dtype in _PLAIN if dtype.is_complex)
+_ORDINARY = (Tensor, torch.nn.Parameter)
 _to_capsule = dlpack.to_dlpack
 _from_capsule = private("torch._C:_from_dlpack") or dlpack.from_dlpack
 # Its _current_level says, for the price of a look-up, whether forward-mode AD is on at all.
@@ -26,23 +29,35 @@ def exporter(form: str) -> Shortcut | None:
 
 def importer(form: str) -> Shortcut | None:
     if form == CAPSULE:
-        return lambda capsule, readonly: _from_capsule(capsule)
+        return _from_capsule  # type: ignore[no-any-return]
     route = {"numpy": _from_numpy, "cupy": _from_cupy}.get(form)
     return route() if route and _USABLE else None
 
 
-def _host_capsule(x: Any, readonly: bool) -> Any:
+def copier(form: str, origin: Location, where: Location) -> Shortcut | None:
+    if form == "numpy" and origin == where == CPU:
+        return _copy_of_numpy()
+    if form != "torch":
+        return None
+    if origin == where:
+        return lambda x: x.clone() if type(x) in _ORDINARY else None
+    if where == CPU:
+        return methodcaller("cpu")
+    return methodcaller("to", torch.device("cuda", where.index))
+
+
+def _host_capsule(x: Any) -> Any:
     return _capsule(x) if x.is_cpu else None
 
 
 def _capsule(x: Any) -> Any:
-    if not (type(x) is Tensor and _forward_ad._current_level < 0):
+    if not (type(x) in _ORDINARY and _forward_ad._current_level < 0):
         return None
     try:
-        if (dtype := x.dtype) in _PLAIN and not x.requires_grad and not x.is_neg():
+        if (dtype := x.dtype) in _PLAIN and not (x.requires_grad or x.is_neg()):
             pointer = x.data_ptr()  # This raises if it is sparse or has no storage.
             if pointer and not pointer % dtype.itemsize and not x.is_nested:
-                return _to_capsule(x)
+                return None if dtype in _COMPLEX and x.is_conj() else _to_capsule(x)
     except RuntimeError:
         pass
     return None
@@ -51,24 +66,37 @@ def _capsule(x: Any) -> Any:
 def _from_numpy() -> Shortcut:
     from numpy import ndarray
 
-    from ..numpy.dtypes import PLAIN
+    from ..numpy.dtypes import COMPLEX, PLAIN
 
-    from_numpy = torch.from_numpy
+    from_numpy, real = torch.from_numpy, PLAIN - COMPLEX
 
-    def shortcut(x: Any, readonly: bool) -> Any:
-        if type(x) is ndarray and x.dtype in PLAIN and x.flags.behaved:
+    def shortcut(x: Any) -> Any:
+        if type(x) is ndarray and x.flags.behaved:
             try:
-                return from_numpy(x)
-            except ValueError:  # A stride is negative, or is not a whole number of elements.
+                if x.dtype in real:
+                    return from_numpy(x)
+                # To NumPy, a complex number need only be aligned as its parts are.
+                if x.dtype in COMPLEX and not (y := from_numpy(x)).data_ptr() % x.itemsize:
+                    return y
+            except (ValueError, TypeError):  # A stride is negative, or is not in whole elements.
                 pass
         return None
 
     return shortcut
 
 
+def _copy_of_numpy() -> Shortcut:
+    from numpy import ndarray
+
+    from ..numpy.dtypes import PLAIN
+
+    from_numpy = torch.from_numpy
+    return lambda x: from_numpy(x.copy("K")) if type(x) is ndarray and x.dtype in PLAIN else None
+
+
 def _to_numpy() -> Shortcut:
-    def shortcut(x: Any, readonly: bool) -> Any:
-        if type(x) is Tensor and not x.requires_grad and _forward_ad._current_level < 0:
+    def shortcut(x: Any) -> Any:
+        if type(x) in _ORDINARY and not x.requires_grad and _forward_ad._current_level < 0:
             try:
                 if x.data_ptr():
                     return x.numpy()
@@ -86,10 +114,9 @@ def _to_cupy() -> Shortcut:
     from cupy import from_dlpack
     from cupy.cuda import get_current_stream
 
-    def shortcut(x: Any, readonly: bool) -> Any:
-        if x.is_cuda and streams.raw is not None:
-            index = x.get_device()
-            handle = streams.raw(index)
+    def shortcut(x: Any) -> Any:
+        if x.is_cuda and (raw := streams.raw) is not None:
+            handle = raw(index := x.get_device())
             if handle == get_current_stream(index).ptr and (capsule := _capsule(x)) is not None:
                 streams.record(x, index, handle)
                 try:
@@ -107,7 +134,7 @@ def _from_cupy() -> Shortcut:
 
     from ..numpy.dtypes import PLAIN
 
-    def shortcut(x: Any, readonly: bool) -> Any:
+    def shortcut(x: Any) -> Any:
         if type(x) is ndarray and x.dtype in PLAIN and streams.raw is not None:
             data = x.data
             index, pointer, size = data.device_id, data.ptr, x.itemsize

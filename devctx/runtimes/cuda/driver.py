@@ -25,6 +25,8 @@ _UNKNOWN_CAUSE = "the NVIDIA driver failed. See whether nvidia-smi works"
 #: The GPUs that are known to have a context. One that is missing here may have got one since.
 live: set[int] = set()
 _contexts: dict[int, Any] = {}
+#: The same the other way round, by each context's handle.
+_gpus: dict[int, int] = {}
 
 
 class Fork:
@@ -54,7 +56,11 @@ def call(name: str, *args: object, gpu: int | None = None) -> Any:
         return results[-1]
     if gpu is not None:
         raise DeviceUnavailableError(f"cuda:{gpu} is unavailable: {_explain(name, results[0])}.")
-    raise DeviceUnavailableError(f"the CUDA driver refused {name}: {results[0].name}")
+    raise refusal(name, results[0])
+
+
+def refusal(name: str, status: Any) -> DeviceUnavailableError:
+    return DeviceUnavailableError(f"the CUDA driver refused {name}: {status.name}")
 
 
 def _explain(name: str, status: Any) -> str:
@@ -117,6 +123,7 @@ def context(index: int) -> Any:
     if index not in _contexts:
         start(index)
         _contexts[index] = call("cuDevicePrimaryCtxRetain", index, gpu=index)
+        _gpus[int(_contexts[index])] = index
         live.add(index)
     return _contexts[index]
 
@@ -127,11 +134,6 @@ def bind(index: int) -> None:
         call("cuCtxSetCurrent", context(index))
 
 
-def is_bound(index: int) -> bool:
-    """Whether the GPU's primary context is known to be current in this thread."""
-    return index in _contexts and api().cuCtxGetCurrent()[1] == _contexts[index]
-
-
 def users_context() -> Any:
     """This thread's context if the user made it, and it is not a primary one. Otherwise None."""
     if (index := current()) is None:
@@ -139,6 +141,24 @@ def users_context() -> Any:
     found = call("cuCtxGetCurrent")
     primary = has_context(index) and int(found) == int(context(index))
     return None if primary else found
+
+
+def bound() -> int | None:
+    """The GPU whose primary context is known to be current in this thread, if any."""
+    return _gpus.get(int(api().cuCtxGetCurrent()[1])) if _gpus else None
+
+
+def gpu_of(address: int) -> int:
+    attribute = api() and api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(call("cuPointerGetAttribute", attribute, address))
+
+
+def is_pinned(address: int) -> bool:
+    if not started():
+        return False
+    attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    status, kind = api().cuPointerGetAttribute(attribute, address)
+    return not status and kind == api().CUmemorytype.CU_MEMORYTYPE_HOST
 
 
 def free_memory() -> int | None:
@@ -177,6 +197,7 @@ def _in_child() -> None:
     Fork.too_late = Fork.driver_had_started
     live.clear()
     _contexts.clear()
+    _gpus.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -73,6 +73,11 @@ class Library(plugin.Library):
         """
         return None
 
+    def stream_handle(self, gpu: int) -> int:
+        """The handle of `stream` on a GPU that has a context, if there is a quicker way to it."""
+        stream = self.stream(plugin.Location("cuda", gpu))
+        return stream.handle if stream else 0
+
     def use_stream(self, stream: Stream) -> Undo | None:
         """Make a stream current. Both this and its undoing run with the stream's GPU current."""
         return None

@@ -7,7 +7,8 @@ is dropped. To the producer's pool, it is then as if its own stream had done all
 from __future__ import annotations
 
 from collections import deque
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 from ...plugin import Buffer, Framework, Location, Stream
@@ -27,25 +28,48 @@ class _Loan:
 _loans: set[_Loan] = set()
 #: Those whose views are gone. They have to wait while either stream is being captured in a graph.
 _dropped: deque[_Loan] = deque()
+#: The sources of uploads that the host did not wait for, each with what says that it is done.
+_uploads: deque[tuple[Callable[[], bool], object]] = deque()
+
+_bare, _at = lru_cache(64)(Stream), lru_cache(64)(partial(Location, "cuda"))
 
 
 def lend(source: Framework, array: Any, consumer: Stream) -> Buffer:
     if _dropped:
         return_dropped()
     # With its stream's object, the default export would add a wait of its own.
-    buffer, producer = source.export(array, Stream(consumer.gpu, consumer.handle)), None
+    buffer, producer = source.export(array, _bare(consumer.gpu, consumer.handle)), None
     if isinstance(source, Library):
-        where = Location("cuda", consumer.gpu)
-        producer = source.stream_of(array, where) or Stream(consumer.gpu, 0)
+        producer = source.stream_of(array, _at(consumer.gpu)) or Stream(consumer.gpu, 0)
         streams.order(producer, consumer)
-    # The consumer's importer may name yet another stream. DLPack calls the legacy one None or 1.
-    buffer.make_ready = lambda handle: streams.order(
-        consumer, Stream(consumer.gpu, 0 if handle in (None, 1) else handle)
-    )
+    # The consumer's importer may name yet another stream.
+    buffer.make_ready = lambda to: streams.order(consumer, streams.from_protocol(consumer.gpu, to))
     if producer is None or producer.handle != consumer.handle:
         _loans.add(loan := _Loan(buffer.owner, producer, consumer))
         buffer.owner = Lease(None, partial(_drop, loan))
     return buffer
+
+
+def keep_until_done(memory: object, stream: Stream) -> None:
+    release_uploaded()
+    _uploads.append((streams.mark(stream), memory))
+
+
+def release_uploaded() -> None:
+    """Let go of sources, the oldest first, as far as their copies have run."""
+    while _uploads and not driver.Fork.too_late:
+        try:
+            upload = _uploads.popleft()
+        except IndexError:  # Another thread has seen to it.
+            return
+        done = False
+        try:
+            done = upload[0]()
+        finally:
+            if not done:
+                _uploads.appendleft(upload)
+        if not done:
+            return
 
 
 def _drop(loan: _Loan) -> None:
@@ -59,7 +83,8 @@ def return_dropped() -> None:
             loan = _dropped.popleft()
         except IndexError:  # Another thread has seen to it.
             return
-        if any(streams.touches_capture(each) for each in (loan.producer, loan.consumer) if each):
+        touches = streams.touches_capture
+        if touches(loan.consumer) or (loan.producer and touches(loan.producer)):
             _dropped.append(loan)
             continue
         if loan.producer:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 
-from . import driver, loans, nvml, shared_stream, switch
+from . import driver, loans, nvml, shared_stream, streams, switch
 from .roster import roster
 
 
@@ -18,6 +19,22 @@ class Nvidia:
 
     def current(self) -> int:
         return switch.local.switch.current()
+
+    def calm_test(self, index: int) -> Callable[[], bool]:
+        get_context, holders, context = driver.api().cuCtxGetCurrent, roster.hooks.holders, None
+
+        def is_calm() -> bool:
+            nonlocal context
+            if get_context()[1] != context or holders:
+                if not _may_copy(index):
+                    return False
+                context = driver.context(index)
+            for handle_on in roster.stream_handles:
+                if (handle := handle_on(index)) and streams.is_captured(handle):
+                    return False
+            return True
+
+        return is_calm
 
     def catch_up(self) -> None:
         switch.local.switch.refresh()
@@ -77,6 +94,14 @@ class Nvidia:
                     f"{', '.join(f'{each} says {real}' for each in followers)}, {name} says {said}."
                 )
         return found
+
+
+def _may_copy(index: int) -> bool:
+    """Whether a library's own guard can visit a GPU and come back, and disturb nothing."""
+    here = driver.bound()
+    if here is None or index not in driver.live or switch.local.switch.lookout.on_duty:
+        return False
+    return here == index or not shared_stream.capturing(here)
 
 
 def _hidden(visible: int) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,9 @@ class Rocm:
 
     def capturing(self, index: int) -> dict[str, Stream]:
         return {}
+
+    def calm_test(self, index: int) -> Callable[[], bool]:
+        return lambda: False
 
     def catch_up(self) -> None:
         """Every switch has been carried out already."""

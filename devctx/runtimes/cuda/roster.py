@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ... import plugin
 from ...plugin import Hooks
@@ -27,6 +27,8 @@ class Roster:
         self.own_gpus: tuple[OwnGpu, ...] = ()
         #: The one of those, if setting it is all that a switch between contexts takes.
         self.sole_gpu: OwnGpu | None = None
+        #: Of those that can capture a graph, what gives the handle of their stream on a GPU.
+        self.stream_handles: list[Callable[[int], int]] = []
         #: Whether `update` has anything to do.
         self.outdated = False
         self._imported: list[plugin.Library] = []
@@ -74,6 +76,8 @@ class Roster:
         following = [each.name for each in libraries if "cuda" in each.follows]
         self.unhooked = [name for name in following if name not in (*self._hooked, *self.broken)]
         self.hooks.reinstall()
+        capable = [x for x in libraries if isinstance(x, Library) and overrides(x, "use_stream")]
+        self.stream_handles = [each.stream_handle for each in capable]
         self.libraries, self._by_method, self._examined = libraries, {}, imported
 
     def forget_started(self) -> None:

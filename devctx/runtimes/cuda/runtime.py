@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ... import plugin
 from ...plugin import ANY, Buffer, DeviceUnavailableError, Framework, Step, Stream, Undo
 from ...plugin.gpu_runtime import GpuRuntime
-from . import driver, loans, nvml, shared_stream, streams
+from . import array_interface, driver, loans, nvml, shared_stream, streams
 from .interface import Library
 from .nvidia import Nvidia
 from .pool import pool
@@ -132,17 +132,29 @@ class Cuda(GpuRuntime):
     def take_stream(self, index: int) -> tuple[Stream, Undo]:
         return streams.take(index)
 
-    def stream_steps(self, stream: Stream) -> dict[str, Step]:
+    def stream_steps(self, stream: Stream) -> Callable[[], dict[str, Step]]:
         return shared_stream.steps(stream)
 
     def capturing(self, index: int) -> Mapping[str, Stream]:
         return self.backend.capturing(index)
+
+    def calm_test(self, index: int) -> Callable[[], bool]:
+        return self.backend.calm_test(index)
 
     def lend(self, source: Framework, array: Any, consumer: Stream) -> Buffer:
         return self.backend.lend(source, array, consumer)
 
     def return_loans(self) -> None:
         loans.return_dropped()
+        loans.release_uploaded()
+
+    def download(self, buffer: Buffer) -> Buffer:
+        return streams.download(buffer, Stream(buffer.device[1], 0))
+
+    has_interface = staticmethod(array_interface.offered)
+    read_interface = staticmethod(array_interface.read)
+    is_pinned = staticmethod(driver.is_pinned)
+    keep_until_done = staticmethod(loans.keep_until_done)
 
 
 #: NVIDIA's form, of which the start will do, or the bare one that torch prints.

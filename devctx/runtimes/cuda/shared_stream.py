@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -34,53 +35,64 @@ def capturing(gpu: int) -> dict[str, Stream]:
     """The libraries whose current stream on a GPU is being captured, with those streams."""
     if not driver.has_context(gpu):
         return {}
-    where = Location("cuda", gpu)
     found = {}
     for library in roster.with_method("use_stream"):
-        if (stream := library.stream(where)) and streams.is_capturing(stream):
-            found[library.name] = stream
+        if streams.is_captured(library.stream_handle(gpu)):
+            if stream := library.stream(Location("cuda", gpu)):
+                found[library.name] = stream
     return found
 
 
-def steps(shared: Stream) -> dict[str, Step]:
-    libraries = roster.with_method("use_stream")
-    each: dict[str, Step] = {f"stream {x.name}": partial(_join, x, shared) for x in libraries}
-    return {"pool of a capture": partial(_share_pool_of_capture, shared)} | each
+def steps(shared: Stream) -> Callable[[], dict[str, Step]]:
+    """The libraries that are imported now join together, and any later one by itself."""
+    first = roster.with_method("use_stream")
+
+    def by_name() -> dict[str, Step]:
+        groups = {
+            f"stream {x.name}": [x] for x in roster.with_method("use_stream") if x not in first
+        }
+        return {
+            name: partial(_join, xs, shared) for name, xs in ({"stream": first} | groups).items()
+        }
+
+    return by_name
 
 
-def _share_pool_of_capture(shared: Stream) -> Undo | None:
-    """A library that captures sets memory aside for its graph. The others have to use that.
-
-    From their own pools, a new allocation would spoil the capture, and memory that they had
-    freed would be handed out again while the graph still writes to it.
-    """
-    captured = capturing(shared.gpu)
+def _join(libraries: list[Library], shared: Stream) -> Undo:
+    """A stream that is outside a capture is not ordered with one inside: that would spoil it."""
+    gpu = shared.gpu
+    # One for each handle. Its owner keeps it alive for the wait at the end.
+    found = [library.stream(Location("cuda", gpu)) or Stream(gpu, 0) for library in libraries]
+    earlier = {stream.handle: stream for stream in found}.values()
+    recording, captured = streams.is_captured(shared.handle), capturing(gpu)
     if captured and shared.handle <= 1:
         raise DevctxError("the default stream cannot be used while a CUDA graph is being captured.")
-    if not any(each.name in captured for each in roster.with_method("allocator")):
-        return None
-    pool.enter()
-    return pool.leave
-
-
-def _join(library: Library, shared: Stream) -> Undo:
-    """A stream that is outside a capture is not ordered with one inside: that would spoil it."""
-    earlier = library.stream(Location("cuda", shared.gpu)) or Stream(shared.gpu, 0)
     restore: list[Undo | None] = []
 
     def undo() -> None:
-        with undoing(visit(shared.gpu)):
-            if restore and (back := restore.pop()):
-                back()
-            if streams.is_capturing(shared) == streams.is_capturing(earlier):
-                streams.order(shared, earlier)
+        with undoing(visit(gpu)):
+            while restore:
+                if back := restore[-1]:
+                    back()
+                restore.pop()
+            still_recording = streams.is_captured(shared.handle)
+            for stream in earlier:
+                if streams.is_captured(stream.handle) == still_recording:
+                    streams.order(shared, stream)
 
     try:
-        with undoing(visit(shared.gpu)):
-            in_capture = streams.is_capturing(shared) or capturing(shared.gpu)
-            if streams.is_capturing(earlier) or not in_capture:
-                streams.order(earlier, shared)
-            restore.append(library.use_stream(shared))
+        with undoing(visit(gpu)):
+            # A library that captures sets memory aside for its graph, and the others have to use
+            # that. From their own pools, a new allocation would spoil the capture, and memory
+            # that they had freed would be handed out again while the graph still writes to it.
+            if captured and any(x.name in captured for x in roster.with_method("allocator")):
+                pool.enter()
+                restore.append(pool.leave)
+            for stream in earlier:
+                if not (recording or captured) or streams.is_captured(stream.handle):
+                    streams.order(stream, shared)
+            for library in libraries:
+                restore.append(library.use_stream(shared))
         return undo
     except BaseException:
         if restore:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
-from ...plugin import Stream, Undo
+from ...plugin import Buffer, Stream, Undo
 from . import driver
 
 #: The largest handle of a default stream, which is the per-thread one. They are on any GPU.
@@ -30,7 +30,7 @@ def take(gpu: int) -> tuple[Stream, Undo]:
     """
     idle, unfit = _idle[gpu], []
     try:
-        while is_capturing(stream := idle.pop()):  # It stays in a capture until that ends.
+        while is_captured((stream := idle.pop()).handle):  # It stays in a capture until that ends.
             unfit.append(stream)
     except IndexError:
         with driver.Pushed(driver.context(gpu)):
@@ -40,9 +40,14 @@ def take(gpu: int) -> tuple[Stream, Undo]:
     return stream, partial(idle.append, stream)
 
 
+def from_protocol(gpu: int, handle: int | None) -> Stream:
+    """DLPack and the CUDA array interface call the legacy stream None or 1."""
+    return Stream(gpu, 0 if handle is None or handle == 1 else handle)
+
+
 def _context(stream: Stream) -> Any:
     """The stream's own context, which need not be a primary one."""
-    if stream.handle > _PER_THREAD:
+    if stream.handle > _PER_THREAD and stream.handle not in lasting:
         return driver.call("cuStreamGetCtx", stream.handle)
     return driver.context(stream.gpu)
 
@@ -55,15 +60,22 @@ def gpu_of(handle: int) -> int | None:
         return int(driver.call("cuCtxGetDevice"))
 
 
-def is_capturing(stream: Stream) -> bool:
-    """Whether the stream's work is being recorded in a graph. The legacy stream's never is."""
-    return stream.handle > _PER_THREAD and bool(driver.call("cuStreamIsCapturing", stream.handle))
+def is_captured(handle: int) -> bool:
+    """Whether a stream's work is being recorded in a graph. The legacy stream's never is."""
+    if handle <= _PER_THREAD:
+        return False
+    status, capture = driver.api().cuStreamIsCapturing(handle)
+    if status:
+        raise driver.refusal("cuStreamIsCapturing", status)
+    return bool(capture)
 
 
 def touches_capture(stream: Stream) -> bool:
     """Also true of the legacy stream, while a stream that would wait for it is being captured."""
     if stream.handle > _PER_THREAD:
-        return is_capturing(stream)
+        return is_captured(stream.handle)
+    if driver.bound() == stream.gpu:
+        return bool(driver.api().cuStreamIsCapturing(0)[0])
     with driver.Pushed(driver.context(stream.gpu)):
         return bool(driver.api().cuStreamIsCapturing(0)[0])
 
@@ -75,23 +87,31 @@ def _anywhere(stream: Stream) -> int:
 
 def order(first: Stream, then: Stream) -> None:
     """Make ``then`` wait for what is queued on ``first``. The host does not wait."""
-    if driver.Fork.too_late or first[:2] == then[:2]:
+    if driver.Fork.too_late or (first.handle == then.handle and first.gpu == then.gpu):
         return
-    context, waiter = _context(first), _anywhere(then)
+    context = _context(first)
     primary = context == driver.context(first.gpu)
-    spare = _events[first.gpu] if primary else []  # Any other context may be destroyed.
+    if context == driver.api().cuCtxGetCurrent()[1]:
+        return _signal(first, then, primary)
     with driver.Pushed(context):
-        try:
-            event = spare.pop()
-        except IndexError:
-            event = driver.call("cuEventCreate", _DISABLE_TIMING)
-        driver.call("cuEventRecord", event, _anywhere(first))
-        if waiter > _PER_THREAD or (primary and then.gpu == first.gpu):
+        return _signal(first, then, primary)
+
+
+def _signal(first: Stream, then: Stream, primary: bool) -> None:
+    """The context of ``first`` is current. Unless it is a primary one, it may yet be destroyed."""
+    spare, waiter, api = _events[first.gpu] if primary else [], _anywhere(then), driver.api()
+    try:
+        event = spare.pop()
+    except IndexError:
+        event = driver.call("cuEventCreate", _DISABLE_TIMING)
+    if status := api.cuEventRecord(event, _anywhere(first))[0]:
+        raise driver.refusal("cuEventRecord", status)
+    if waiter <= _PER_THREAD and not (primary and then.gpu == first.gpu):
+        with driver.Pushed(driver.context(then.gpu)):  # A default stream is the current context's.
             driver.call("cuStreamWaitEvent", waiter, event, 0)
-        else:  # A default stream is that of whichever context is current.
-            with driver.Pushed(driver.context(then.gpu)):
-                driver.call("cuStreamWaitEvent", waiter, event, 0)
-        spare.append(event) if primary else driver.call("cuEventDestroy", event)
+    elif status := api.cuStreamWaitEvent(waiter, event, 0)[0]:
+        raise driver.refusal("cuStreamWaitEvent", status)
+    spare.append(event) if primary else driver.call("cuEventDestroy", event)
 
 
 def wait(stream: Stream) -> None:
@@ -125,12 +145,41 @@ def copy(target: int, to: Stream, source: int, from_: Stream, size: int) -> None
     order(to, from_)
 
 
-def read(target: int, source: int, stream: Stream, size: int) -> None:
-    """Copy bytes from a GPU to the host, after the work on a stream, and wait for them."""
-    if size:
+def upload(target: int, buffer: Buffer, stream: Stream) -> None:
+    """Queue a copy of compact host memory to a GPU."""
+    if buffer.size:
         with driver.Pushed(_context(stream)):
-            driver.call("cuMemcpyDtoHAsync", target, source, size, stream.handle)
+            size = buffer.size * buffer.itemsize
+            driver.call("cuMemcpyHtoDAsync", target, buffer.pointer, size, stream.handle)
+
+
+def download(buffer: Buffer, stream: Stream) -> Buffer:
+    """A compact copy on the host, of GPU memory in any layout, after the work on a stream."""
+    import numpy
+
+    span = buffer.span
+    block = numpy.empty(len(span), "u1")
+    if span:
+        with driver.Pushed(_context(stream)):
+            driver.call(
+                "cuMemcpyDtoHAsync", block.ctypes.data, span.start, len(span), stream.handle
+            )
         wait(stream)
+    start = block.ctypes.data + (buffer.pointer - span.start if span else 0)
+    return Buffer(start, buffer.shape, buffer.strides, buffer.dtype, owner=block).copy_on_host()
+
+
+def mark(stream: Stream) -> Callable[[], bool]:
+    """A function that says whether the work queued now has run. Once it has, ask no more."""
+    with driver.Pushed(_context(stream)):
+        event = driver.call("cuEventCreate", _DISABLE_TIMING)
+        driver.call("cuEventRecord", event, _anywhere(stream))
+
+    def done() -> bool:
+        with driver.Pushed(driver.context(stream.gpu)), _relaxed():
+            return not (driver.api().cuEventQuery(event)[0] or driver.call("cuEventDestroy", event))
+
+    return done
 
 
 @cache

@@ -292,7 +292,7 @@ def visit(index: int) -> Undo:
     """Make a GPU current for real, for a moment."""
     switch = local.switch
     if switch.wanted is None and not (roster.outdated or roster.leaving_contexts):
-        if driver.is_bound(index) and switch.current() == index:
+        if driver.bound() == index and switch.current() == index:
             return _nothing
     back, own = switch.way_back(), driver.users_context()
 

@@ -1,0 +1,70 @@
+"""Warning of the arrays that a walk leaves behind, in objects that it cannot enter."""
+
+from __future__ import annotations
+
+import gc
+import types
+from collections.abc import Callable
+
+from .._catalog.registry import registry
+from .._errors import warn_once
+from ..plugin import Framework
+from .containers import ATOMS, PLAIN
+from .foreign import is_host_data, is_sparse, offers_host_data
+
+#: Through these, any object leads to the whole program.
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+_CODE += (types.FrameType, types.TracebackType, types.GeneratorType)  # type: ignore[assignment]
+#: The search through one object ends after this many others, the nearest first.
+_REACH = 10_000
+
+
+class Leftovers:
+    """One walk's. It warns once for each type, and looks at no object twice."""
+
+    def __init__(self, path: Callable[[], str], only: Framework | None = None) -> None:
+        self.path, self.only = path, only
+        self.reported: set[type] = set()
+        self.seen: dict[int, object] = {}
+
+    def check(self, leaf: object) -> None:
+        if is_sparse(leaf):
+            self.report(leaf, "is sparse")
+        elif not (type(leaf) in self.reported or offers_host_data(leaf)):
+            if self._finds_array([leaf], set()):
+                self.report(leaf, "holds arrays, and devctx cannot enter it")
+
+    def check_beside(self, node: object, children: list[object]) -> None:
+        """A container can have attributes besides its children."""
+        roots = [*getattr(node, "__dict__", {}).values()] or [node][isinstance(node, PLAIN) :]
+        if roots and type(node) not in self.reported:
+            if self._finds_array(roots, set(map(id, children))):
+                self.report(node, "holds arrays besides its items")
+
+    def report(self, node: object, what: str) -> None:
+        if type(node) not in self.reported:
+            self.reported.add(type(node))
+            warn_once(
+                f"the {type(node).__name__} at {self.path() or 'the top'} {what}, so its arrays "
+                "are left as they are. Take them out, or use devctx.register_container."
+            )
+
+    def _finds_array(self, level: list[object], skip: set[int]) -> bool:
+        seen: dict[int, object] = {}
+        while level and len(seen) < _REACH:
+            holders = []
+            for each in level:
+                cls, key = type(each), id(each)
+                if cls in ATOMS or key in skip or key in seen or key in self.seen:
+                    continue
+                seen[key] = each
+                if owner := registry.owner(cls):
+                    if self.only in (None, owner):
+                        return True
+                elif self.only is None and hasattr(cls, "__dlpack__"):
+                    return True
+                elif not (issubclass(cls, _CODE) or is_host_data(cls)):
+                    holders.append(each)
+            level = gc.get_referents(*holders)
+        self.seen |= seen
+        return False

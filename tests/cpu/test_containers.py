@@ -1,0 +1,273 @@
+"""`to` and `device_of` over containers: the standard ones, registered ones, and the rest."""
+
+import collections
+import dataclasses
+import functools
+import types
+import warnings
+from collections.abc import MutableMapping
+
+import numpy
+import pytest
+
+import devctx
+from devctx import DevctxWarning, ExchangeError, device_of, to
+
+from ..support import need
+from ..support.arrays import address, sample
+
+torch, jax, paddle = need("torch"), need("jax"), need("paddle")
+
+Point = collections.namedtuple("Point", "x y")
+
+
+class Batch(list):
+    pass
+
+
+def test_containers_keep_their_types():
+    x, other = sample("float32"), object()
+    tree = collections.OrderedDict(
+        point=Point(x, other),
+        batch=Batch([x, None, "text", 3]),
+        lists=collections.defaultdict(list, a=(x,)),
+        best=torch.ones(2, 2).max(0),
+        size=torch.Size([1, 2]),
+    )
+    tree["batch"].label = "kept"
+    result = to(tree, "paddle")
+    assert [type(each) for each in (result, *result.values())] == list(
+        map(type, (tree, *tree.values()))
+    )
+    assert result["point"].y is other and result["batch"][1:] == [None, "text", 3]
+    assert result["batch"].label == "kept" and result["lists"].default_factory is list
+    assert isinstance(result["best"].values, paddle.Tensor)
+    assert result["point"].x is result["batch"][0] is result["lists"]["a"][0]
+    assert address(result["point"].x) == address(x) and tree["point"].x is x
+    assert to(result, "paddle") is result
+
+
+def test_a_dict_whose_items_are_its_attributes():
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    source = Attributes(x=sample("float32"))
+    result = to(source, "torch")
+    assert result.x is result["x"] and torch.is_tensor(result.x) and not torch.is_tensor(source.x)
+
+
+def test_cyclic_deep_and_wide_containers():
+    cycle = [sample("float32")]
+    cycle.append({"again": cycle})
+    with pytest.raises(ExchangeError, match="cyclic"):
+        to(cycle, "torch")
+    tree = sample("float32")
+    for _ in range(100):
+        tree = [tree, tree]  # 2**100 paths, and 100 lists
+    assert type(to(tree, "torch")) is list
+    with pytest.raises(ExchangeError, match="more than 100 deep"):
+        to([tree], "torch")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    x: object
+    label: str = "cat"
+
+
+@dataclasses.dataclass
+class Checked:
+    x: object
+    made: list = dataclasses.field(default_factory=list)
+
+    def __post_init__(self):
+        self.made.append(1)
+
+
+class Store(MutableMapping):
+    """Its shallow copy shares its items, and its constructor takes no dict."""
+
+    def __init__(self, x, name):
+        self.items_, self.name = {"x": x}, name
+
+    def __getitem__(self, key):
+        return self.items_[key]
+
+    def __setitem__(self, key, value):
+        self.items_[key] = value
+
+    def __delitem__(self, key):
+        del self.items_[key]
+
+    def __iter__(self):
+        return iter(self.items_)
+
+    def __len__(self):
+        return len(self.items_)
+
+
+class Box:
+    def __init__(self, x):
+        self.x = x
+
+
+Ours, Jaxs, Torchs = (type(name, (Box,), {}) for name in ("Ours", "Jaxs", "Torchs"))
+devctx.register_container(Ours, lambda box: ([box.x], None), lambda _, xs: Ours(*xs))
+jax.tree_util.register_pytree_node(Jaxs, lambda box: ([box.x], None), lambda _, xs: Jaxs(*xs))
+torch.utils._pytree.register_pytree_node(
+    Torchs, lambda box: ([box.x], None), lambda xs, _: Torchs(*xs)
+)
+KINDS = {
+    "frozen dataclass": Frozen,
+    "dataclass": Checked,
+    "deque": lambda x: collections.deque([x], maxlen=3),
+    "UserDict": lambda x: collections.UserDict(x=x),
+    "ChainMap": lambda x: collections.ChainMap({}, {"x": x}),
+    "proxy": lambda x: types.MappingProxyType({"x": x}),
+    "mapping": lambda x: Store(x, "kept"),
+    "registered": Ours,
+    "JAX's pytree": Jaxs,
+    "torch's pytree": Torchs,
+}
+
+
+def child(node):
+    return node.x if hasattr(node, "x") else node[0 if hasattr(node, "maxlen") else "x"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_is_entered_keeps_its_type_and_is_not_changed(kind):
+    x = sample("float32")
+    node = KINDS[kind](x)
+    for result in (to(node, "torch"), to({"a": [node]}, "torch")["a"][0]):
+        assert type(result) is type(node) and child(node) is x
+        assert torch.is_tensor(child(result)) and address(child(result)) == address(x)
+        for name in ("label", "made", "maxlen", "name"):
+            assert getattr(result, name, None) == getattr(node, name, None)
+    assert to(node, "numpy") is node and to([empty := KINDS[kind]("text")], "torch")[0] is empty
+    assert device_of(to(node, "torch", device="meta")) == "meta"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_may_be_neither_cyclic_nor_too_deep(kind):
+    inner = []
+    inner.append(KINDS[kind](inner))
+    deep = sample("float32")
+    for _ in range(5000):
+        deep = KINDS[kind](deep)
+    for walk in (device_of, lambda tree: to(tree, "torch")):
+        with pytest.raises(ExchangeError, match="cyclic"):
+            walk(inner[0])
+        with pytest.raises(ExchangeError, match="more than 100 deep"):
+            walk(deep)
+
+
+def test_each_object_is_taken_apart_once():
+    opened = []
+    counted = type("Counted", (Box,), {})
+    devctx.register_container(
+        counted, lambda box: (opened.append(box) or box.x, None), lambda _, xs: counted(xs)
+    )
+    tree = sample("float32")
+    for _ in range(60):
+        tree = counted([tree, tree])
+    to(tree, "torch")
+    assert len(opened) == 60
+
+
+def test_a_dataclass_takes_along_the_arrays_that_it_added():
+    @dataclasses.dataclass
+    class Cached:
+        x: object
+
+        @functools.cached_property
+        def double(self):
+            return self.x * 2
+
+    node = Cached(torch.ones(1))
+    assert node.double.is_cpu and to(node, device="meta").double.is_meta
+
+
+def test_an_error_names_the_path():
+    tree = {"ok": sample("float32"), "rows": [0, Frozen(Jaxs(numpy.array(["text"])))]}
+    with pytest.raises(ExchangeError, match=r"^at \['rows'\]\[1\]\.x\[0\]: dtype str"):
+        to(tree, "torch")
+
+
+def test_what_cannot_be_entered_passes_with_one_warning_for_its_type():
+    class Tagged(list):
+        pass
+
+    x, tagged = torch.ones(1), Tagged([torch.ones(1)])
+    tagged.weights = x
+    hidden = {"boxes": [Box({"deep": [x]}), Box(x)], "net": torch.nn.Linear(1, 1), "set": {x}}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            result = to(hidden | {"x": x, "tagged": tagged}, device="meta")
+    assert [str(each.message).split(" holds")[0] for each in caught] == [
+        "the Box at ['boxes'][0]",
+        "the Linear at ['net']",
+        "the set at ['set']",
+        "the Tagged at ['tagged']",
+    ]
+    assert {(each.category, each.filename) for each in caught} == {(DevctxWarning, __file__)}
+    assert result["x"].is_meta and all(result[key] is hidden[key] for key in hidden)
+
+
+def test_labels_pass_without_a_word():
+    import array
+
+    x = torch.ones(1)
+    labels = [numpy.float32(1), b"raw", array.array("f", [1]), Box("text"), {1}, lambda: x, torch]
+    labels += [Checked, torch.float32, x.device, range(3), devctx.device("cpu")]
+    result = to([x, *labels], "numpy")
+    assert type(result[0]) is numpy.ndarray
+    assert all(new is old for new, old in zip(result[1:], labels, strict=True))
+
+
+def test_a_mapping_that_cannot_be_rebuilt_says_so(tmp_path):
+    numpy.savez(tmp_path / "saved.npz", x=sample("float32"))
+    with numpy.load(tmp_path / "saved.npz") as saved:
+        with pytest.raises(ExchangeError, match=r"NpzFile cannot be rebuilt.*plain dict"):
+            to(saved, "torch")
+        with pytest.warns(DevctxWarning, match=r"NpzFile at \[0\]"):
+            assert to([saved], "torch")[0] is saved
+
+
+def test_a_packed_sequence_goes_as_by_its_own_method():
+    rows = [torch.ones(1, 2), torch.ones(3, 2)]
+    packed = torch.nn.utils.rnn.pack_sequence(rows, enforce_sorted=False)
+    ours, own = to(packed, device="meta", dtype="float16"), packed.to("meta", torch.float16)
+    assert type(ours) is type(own) and device_of(ours) == "meta"
+    assert [(x.device, x.dtype) for x in ours] == [(x.device, x.dtype) for x in own]
+    in_numpy = to(packed, "numpy")
+    assert {type(x) for x in in_numpy} == {numpy.ndarray}
+    assert to(in_numpy, "torch", device="meta").batch_sizes.tolist() == [2, 1, 1]
+
+
+def test_the_device_of_modules_and_of_several():
+    net = torch.nn.BatchNorm1d(2, device="meta")
+    assert device_of(net) is device_of({"net": net, "n": 3}) is devctx.device("meta")
+    net.running_mean = torch.zeros(2)
+    with pytest.raises(ExchangeError, match=r"meta at \['weight'\], cpu at \['running_mean'\]"):
+        device_of(net)
+    with pytest.raises(TypeError, match="ReLU"):
+        device_of(torch.nn.ReLU())
+
+
+def test_bad_registrations():
+    for arguments, error in [
+        ((Box(1), list, list), TypeError),
+        ((Box, None, list), TypeError),
+        ((dict, list, list), ValueError),
+        ((torch.Tensor, list, list), ValueError),
+    ]:
+        with pytest.raises(error):
+            devctx.register_container(*arguments)
+    bare = type("Bare", (Box,), {})
+    devctx.register_container(bare, lambda box: (box.x, None), lambda _, xs: bare(*xs))
+    with pytest.raises(TypeError, match="must return"):
+        to(bare(torch.ones(2)), "numpy")
