@@ -15,7 +15,7 @@ from .plugin import ANY, DeviceLike, Location, Stream, undoing
 
 _gpu = registry.gpu
 #: The GPUs that are known to be fit for a shared stream, each with the plans of its blocks.
-_ready: dict[int, dict[tuple[Stream, Device], Plan]] = registry.new_cache()
+_ready: dict[int, dict[tuple[int, Device], Plan]] = registry.new_cache()
 
 
 class SharedStream:
@@ -90,8 +90,8 @@ def stream(source: object = None) -> Iterator[SharedStream]:
     plans, outer = {} if given else _ready.get(current, {}), current_device()
     opener = SharedStream(shared)
     with undoing(give_back):
-        if (plan := plans.get((shared, outer))) is None:
-            plan = plans[shared, outer] = _plan(shared, outer)
+        if (plan := plans.get(key := (shared.handle, outer))) is None:
+            plan = plans[key] = _plan(shared, outer)
         try:
             local.stack.push(opener, plan)
             yield opener

@@ -14,7 +14,8 @@ create a context.
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from .plugin import Hook, Undo, undoing
 from .runtimes.cuda import driver, streams
@@ -42,6 +43,7 @@ __all__ = [
     "Library",
     "OwnGpu",
     "asks_gpu",
+    "called_back",
     "cannot_run",
     "copy",
     "current_gpu",
@@ -75,6 +77,20 @@ hooks = roster.hooks
 def current_gpu() -> int:
     """The GPU that this thread's next allocation goes to, whether or not it has a context."""
     return CUDA.current()
+
+
+@contextmanager
+def called_back() -> Iterator[int]:
+    """A block for a library's callback. It gives the GPU that the library has made current.
+
+    That one is current again afterwards, whatever blocks are open, since the library relies on it.
+    """
+    index = driver.current()
+    try:
+        yield index or 0
+    finally:
+        if index is not None and driver.current() != index:
+            driver.bind(index)
 
 
 def on_gpu(index: int) -> AbstractContextManager[None]:

@@ -103,9 +103,11 @@ def _same(x: Any) -> Any:
 
 
 def _detach(source: Framework, options: Options) -> Shortcut:
-    return (
-        (lambda x: source.detach(x) if source.requires_grad(x) else x) if options.detach else _same
-    )
+    if not options.detach or type(source).detach is Framework.detach:
+        return _same
+    if options.target not in (None, source):
+        return source.detach
+    return lambda x: source.detach(x) if source.requires_grad(x) else x
 
 
 def _chain(*parts: Shortcut | None, calm: int | None = None) -> Shortcut:

@@ -9,10 +9,13 @@ from typing import Any
 
 from .._catalog.registry import registry
 from .._errors import shorten
+from .._exchange.foreign import source_of
 from ..plugin import Framework, Library
 from ..plugin.autodiff import Autodiff, Slot, bridges
-from . import trees
+from . import arguments
 from .call import Call
+from .callee import Callee
+from .structure import Flattening
 
 Function = Callable[..., Any]
 
@@ -35,12 +38,12 @@ def bridge(
     Making a bridge imports no framework and creates no context.
 
     Args:
-        fn: A function of arrays, which may be nested in dicts, lists and tuples.
+        fn: A function of arrays, which may be in any containers that `to` takes.
         framework: The name or module of the framework that ``fn`` is written in.
         backward: ``backward(grad_out, *inputs)`` returns a gradient or None for each input.
             Without it, the framework's own autodiff is used.
         out_like: ``out_like(*inputs)`` returns arrays of the caller's with the outputs' shapes
-            and dtypes, for a compiler.
+            and dtypes, for a compiler. For JAX and torch, devctx tries to work that out.
         readonly: A promise that neither function writes to its inputs, so that they need no
             protective copy.
 
@@ -97,13 +100,20 @@ class Bridge:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         for compiler in _compilers:
-            if compiler.compiling() and self.out_like is not None:
-                return compiler.trace(self, args, kwargs)
+            if compiler.compiling() and (traced := compiler.trace(self, args, kwargs)):
+                return traced[0]
         return _call_eagerly(self, args, kwargs)
 
     def start(self, caller: str, inputs: Any, results: Any = None) -> Call:
         """For a framework's adapter: begin a call from that framework."""
-        return Call(self, registry.framework(caller), inputs, results)
+        template = Flattening(lambda x: Slot(x.position) if type(x) is Slot else x).template
+        args, kwargs = (
+            list(map(template, inputs[0])),
+            {k: template(x) for k, x in inputs[1].items()},
+        )
+        callee = Callee(self, registry.framework(self.framework), args, kwargs)
+        callee.results = template(results)
+        return Call(callee, registry.framework(caller))
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return Bridge, (self.fn, self.framework, self.backward, self.out_like, self.readonly)
@@ -115,23 +125,16 @@ class Bridge:
 @_eager
 def _call_eagerly(bridge: Bridge, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     callee = registry.framework(bridge.framework)
-    owners = [
-        owner for leaf in trees.leaves((args, kwargs)) if (owner := registry.owner(type(leaf)))
-    ]
-    if not owners:
+    caller, arrays, constants, positional, keywords = arguments.take_apart(callee, args, kwargs)
+    if caller is None:
         raise TypeError(f"{bridge.__name__} needs an array argument, to tell who is calling it")
-    caller = max(owners, key=lambda each: (each.autodiff() is not None, each is not callee))
-    if caller is callee and (bridge.backward is None or caller.autodiff() is None):
+    autodiff = caller.autodiff()
+    if caller is callee and (bridge.backward is None or autodiff is None):
         return bridge.fn(*args, **kwargs)
-    arrays: list[Any] = []
-
-    def take(leaf: Any) -> Any:
-        if registry.owner(type(leaf)) is not caller:
-            return leaf
-        arrays.append(leaf)
-        return Slot(len(arrays) - 1)
-
-    call = Call(bridge, caller, trees.map_leaves(take, (args, kwargs)))
-    if autodiff := caller.autodiff():
-        return call.pack(autodiff.call(call, arrays))
-    return call.pack(call.forward(arrays)[0])
+    call = Call(Callee(bridge, callee, positional, keywords), caller, constants)
+    for x in constants:
+        if (source := source_of(x)) and source.requires_grad(x):
+            raise call.callee.error(
+                f"both {caller.name} and {source.name} arguments need gradients"
+            )
+    return call.pack(autodiff.call(call, arrays) if autodiff else call.forward(arrays)[0])

@@ -3,232 +3,209 @@
 from __future__ import annotations
 
 import copy
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
-from .._blocks.device import Guard, device_at, device_guard
+from .._blocks.device import device_at, device_guard
+from .._blocks.stack import local
 from .._catalog.registry import registry
-from .._errors import DevctxError, shorten
-from .._exchange.foreign import source_of
+from .._exchange.foreign import host_framework, source_of
 from .._exchange.routes import landing_place
 from .._sharing import stream
-from ..plugin import ANY, CPU, Framework, Location, Stream, autodiff
-from ..plugin.autodiff import Pullback, Slot, Spec, mismatch
-from . import trees
-from .carry import Footprint, Narrowing, carry
+from ..plugin import ANY, CPU, Framework, Location
+from ..plugin.autodiff import Pass, Record, Spec, wanted_of
+from . import structure
+from .callee import Callee
+from .carry import Carrier, carrier, entangled
+
+T = TypeVar("T")
 
 
-class Bridge(autodiff.Bridge, Protocol):
-    """What a call needs of its bridge."""
+class _Crossing:
+    """All that follows from the two frameworks and their devices, worked out once."""
 
-    fn: Callable[..., Any]
-    framework: str
-    backward: Callable[..., Any] | None
-    readonly: bool
+    def __init__(self, call: Call, origin: Location, site: Location) -> None:
+        caller, callee = call.caller, call.callee.framework
+        self.origin, self.guard = origin, device_guard(device_at(site), frameworks=[callee.name])
+        self.capturer = caller.name if origin.kind == registry.gpu.kind and origin == site else None
+        #: Outside all blocks, one on the CPU changes nothing for a callee with no default device.
+        self.idle = site == CPU and type(callee).guard is Framework.guard
+        # An immutable callee's arrays are read-only, so they are copied for whoever could write.
+        self.aliasing = not (callee.immutable or caller.immutable)
+        #: Whether a view of an input is read-only, and so is copied on its way back.
+        self.copies_views = callee.keeps_readonly and not caller.keeps_readonly
+        #: What the callee gets is read-only by a promise, so only devctx may hold it unprotected.
+        there = site if call.via_host else None
+        self.lend, self.lend_copy = (
+            carrier(callee, callee, call.narrowed_there, there, copy, True) for copy in (None, True)
+        )
+        self.give_back = call.carrier_to(origin)
+
+    def in_block(self, function: Callable[..., T], *args: Any) -> T:
+        """Call in the callee's block. Its work joins any graph that the caller is capturing."""
+        captured = self.capturer and registry.gpu.capturing(self.origin.index).get(self.capturer)
+        with self.guard, stream(captured) if captured else nullcontext():
+            return function(*args)
+
+
+_crossings: dict[tuple[Any, ...], _Crossing] = registry.new_cache()
 
 
 class Call:
     """The implementation of `devctx.plugin.autodiff.Call`, which describes its methods."""
 
-    def __init__(self, bridge: Bridge, caller: Framework, inputs: Any, results: Any = None) -> None:
-        self.bridge, self.caller, self.inputs, self.results = bridge, caller, inputs, results
-        self.callee = registry.framework(bridge.framework)
-        #: Where the callee runs, fixed by the forward pass.
-        self.site: Location | None = None
-        self.via_host, self.narrowing = False, Narrowing.of(caller)
+    #: Where the callee runs, fixed by the forward pass.
+    site: Location | None = None
+    crossing: _Crossing | None = None
+    via_host = constants_are_copies = False
 
-    def on_host(self) -> Call:
-        self.site = self.site or landing_place(self.callee, self.caller.current() or CPU)
+    def __init__(self, callee: Callee, caller: Framework, constants: Sequence[Any] = ()) -> None:
+        self.callee, self.constants = callee, constants
+        #: The framework whose arrays the call takes, and the one that really calls.
+        self.caller = self.end = caller
+        self.narrowed_here, self.narrowed_there = caller.narrowed(), callee.framework.narrowed()
+        self.needs_record = not callee.bridge.backward and bool(callee.framework.autodiff())
+
+    def on_host(self, where: Location) -> Call:
         call = copy.copy(self)
-        call.caller, call.via_host = registry.framework("numpy"), True
+        call.site = self.site or landing_place(self.callee.framework, where)
+        call.caller, call.via_host, call.crossing = host_framework(), True, None
         return call
 
     def pack(self, outputs: Sequence[Any]) -> Any:
-        return _fill(self.results, outputs)
+        return structure.fill(self.callee.results, outputs)
 
     def predict(self, arrays: Sequence[Any]) -> list[Spec]:
-        assert self.bridge.out_like
-        args, kwargs = _fill(self.inputs, arrays)
-        self.results = None
-        return list(map(Spec.of, self._unpack(self.bridge.out_like(*args, **kwargs), "out_like")))
+        callee, there = self.callee, self.narrowed_there
+        if out_like := callee.bridge.out_like:
+            args, kwargs = callee.arguments([*arrays, *self.constants])
+            return list(map(Spec.of, callee.unpack(out_like(*args, **kwargs), "out_like")))
+        lend = carrier(callee.framework, callee.framework, there, None, None, True)
+        specs = [Spec(shape, there.get(dtype, dtype)) for shape, dtype in map(Spec.of, arrays)]
+        found = callee.outline(specs, list(map(lend, self.constants)))
+        return [Spec(shape, self.narrowed_here.get(dtype, dtype)) for shape, dtype in found]
 
     def forward(
-        self, arrays: Sequence[Any], wanted: Sequence[int] = (), expected: list[Spec] | None = None
-    ) -> tuple[list[Any], Pullback | None]:
-        origin, guard = self._place(arrays)
-        with guard:
-            if wanted:  # Nothing watches other frameworks' arrays until the backward pass.
-                self.inputs = trees.map_leaves(lambda x: self._constant(x, True), self.inputs)
-            inputs = list(map(self._lend, arrays))
-            outputs, pullback = self._run(inputs, wanted)
-            # The pullback may read the outputs, and the caller may write to what it is given.
-            outputs = self._hand_back(outputs, [origin] * len(outputs), inputs, bool(pullback))
-        if expected is not None:
-            for n, (spec, y) in enumerate(zip(expected, outputs, strict=True)):
-                self._fail(mismatch(spec, f"out_like's array {n}", Spec.of(y), "the output"))
-        return outputs, pullback
-
-    def backward(
         self,
         arrays: Sequence[Any],
-        wanted: Sequence[int],
-        grads: Sequence[Any],
-        pullback: Pullback | None = None,
+        wanted: Sequence[int] = (),
+        expected: list[Spec] | None = None,
+        repeated: bool = False,
+    ) -> tuple[list[Any], Record | None]:
+        crossing = self._cross(arrays)
+        if crossing.idle and not local.stack.frames:
+            outputs, record = self._forward(crossing, arrays, wanted, repeated)
+        else:
+            outputs, record = crossing.in_block(self._forward, crossing, arrays, wanted, repeated)
+        if expected is not None:
+            for n, (spec, y) in enumerate(zip(expected, outputs, strict=True)):
+                self.callee.compare(spec, f"out_like's array {n}", Spec.of(y), "the output")
+        return outputs, record
+
+    def _forward(
+        self, crossing: _Crossing, arrays: Sequence[Any], wanted: Sequence[int], repeated: bool
+    ) -> tuple[list[Any], Record | None]:
+        if repeated:
+            with self._repeating():
+                return self._forward(crossing, arrays, wanted, False)
+        records = wanted and self.needs_record
+        # A compiler reuses the memory of its arrays, which a record would go on reading.
+        inputs = [*map(crossing.lend_copy if records and self.via_host else crossing.lend, arrays)]
+        if self.constants:
+            inputs += self._lend_constants(crossing, keep=bool(wanted))
+        if not records:
+            outputs = [*map(crossing.give_back, self.callee.run(inputs))]
+            return self._apart(outputs, arrays, crossing), None
+        outputs, record = self.callee.record(inputs, wanted)
+        # The record may read the outputs, and the caller may write to what it is given.
+        return [*map(self.carrier_to(crossing.origin, crossing.aliasing or None), outputs)], record
+
+    def backward(
+        self, arrays: Sequence[Any], passes: Sequence[Pass], record: Record | None
     ) -> list[Any]:
-        if not (self.bridge.backward or self.callee.autodiff()):
-            self._fail(f"{self.callee.name} has no autodiff, so bridge() needs backward=")
-        with self._place(arrays)[1]:
-            given = [None if grad is None else self._lend(grad) for grad in grads]
-            inputs = [] if pullback else list(map(self._lend, arrays))
-            if self.bridge.backward:
-                found = self._hand_written(inputs, wanted, given)
-            else:
-                pullback = pullback or self._run(inputs, wanted)[1]
-                assert pullback
-                found = list(pullback(given))
-            return self._hand_back(found, [self._locate(arrays[i]) for i in wanted], inputs + given)
+        count = len(arrays)
+        for each in passes:
+            count -= sum(each.given)
+        crossing = self.crossing or self._cross(arrays[:count])
+        if crossing.idle and not local.stack.frames:
+            return self._backward(crossing, arrays, count, passes, record)
+        return crossing.in_block(self._backward, crossing, arrays, count, passes, record)
+
+    def _backward(
+        self,
+        crossing: _Crossing,
+        arrays: Sequence[Any],
+        count: int,
+        passes: Sequence[Pass],
+        record: Record | None,
+    ) -> list[Any]:
+        callee, lend = self.callee, crossing.lend
+        if callee.bridge.backward:
+            found = callee.pull_by_hand([*map(lend, (*arrays, *self.constants))], count, passes)
+        elif not self.needs_record:
+            name = callee.framework.name
+            raise callee.error(f"{name} has no autodiff, so bridge() needs backward=")
+        elif record and set(wanted_of(passes, count)) <= set(record.primals):
+            found = callee.pull(
+                record, [None] * count + [*map(lend, arrays[count:])], count, passes
+            )
+        else:
+            inputs = [*map(lend, (*arrays, *self.constants))]
+            with self._repeating():
+                _, record = callee.record(inputs, wanted_of(passes, count))
+            found = callee.pull(record, inputs, count, passes)
+        if crossing.origin == CPU:  # Then every argument is there.
+            return self._apart([*map(crossing.give_back, found)], arrays, crossing)
+        both = zip(found, passes[-1].wanted, strict=True)
+        found = [self.carrier_to(self._locate(arrays[i]))(grad) for grad, i in both]
+        return self._apart(found, arrays, crossing)
+
+    def carrier_to(self, where: Location | None, copy: bool | None = None) -> Carrier:
+        return carrier(self.caller, self.end, self.narrowed_here, where, copy, False)
+
+    def _repeating(self) -> AbstractContextManager[object]:
+        own = self.callee.framework.autodiff()
+        return own.repeating() if own else nullcontext()
+
+    def _lend_constants(self, crossing: _Crossing, keep: bool) -> list[Any]:
+        """Nothing watches other frameworks' arrays until the backward pass, so they are copied."""
+        if keep and not self.constants_are_copies:
+            fixed = [getattr(source_of(x), "immutable", False) for x in self.constants]
+            both = zip(self.constants, fixed, strict=True)
+            self.constants = [x if safe else crossing.lend_copy(x) for x, safe in both]
+            self.constants_are_copies = True
+        return list(map(crossing.lend, self.constants))
 
     def _locate(self, array: Any) -> Location:
         where = self.caller.locate(array)
         return where._replace(index=0) if where.index == ANY else where
 
-    def _place(self, arrays: Sequence[Any]) -> tuple[Location, AbstractContextManager[Any]]:
-        """The arguments' device, and the callee's block there."""
-        origin = next((where for where in map(self._locate, arrays) if where != CPU), CPU)
-        self.site = self.site or landing_place(self.callee, origin)
-        guard = _guard(self.site, self.callee.name)
-        if origin.kind == registry.gpu.kind and origin == self.site:
-            if captured := registry.gpu.capturing(origin.index).get(self.caller.name):
-                return origin, _in_capture(guard, captured)
-        return origin, guard
+    def _cross(self, arrays: Sequence[Any]) -> _Crossing:
+        """The way across from the arguments' device."""
+        origin, callee = CPU, self.callee.framework
+        for x in arrays:
+            if self.caller.locate(x) != CPU and (origin := self._locate(x)) != CPU:
+                break
+        site = self.site = self.site or landing_place(callee, origin)
+        narrows = not self.narrowed_here, not self.narrowed_there
+        if (
+            crossing := _crossings.get(
+                key := (self.caller, self.end, callee, origin, site, narrows)
+            )
+        ) is None:
+            crossing = _crossings[key] = _Crossing(self, origin, site)
+        self.crossing = crossing
+        return crossing
 
-    def _lend(self, x: Any, copy: bool | None = None) -> Any:
-        """The callee's view of an array, which only devctx's own code may hold unprotected."""
-        where = self.site if self.via_host else None
-        return carry(x, self.callee, Narrowing.of(self.callee), where, readonly=True, copy=copy)
-
-    def _constant(self, leaf: Any, copy: bool | None = None) -> Any:
-        """For the callee, an argument that is an array of some framework other than the caller."""
-        source = None if type(leaf) is Slot else source_of(leaf)
-        if source and source.requires_grad(leaf):
-            self._fail(f"both {self.caller.name} and {source.name} arguments need gradients")
-        return self._lend(leaf, None if source.immutable else copy) if source else leaf
-
-    def _protect(self, x: Any) -> Any:
-        trusted = self.bridge.readonly and not self.callee.keeps_readonly
-        return x if x is None or trusted else self.callee.protect(x)
-
-    def _arguments(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        def prepare(leaf: Any) -> Any:
-            if type(leaf) is Slot:
-                return self._protect(inputs[leaf.position])
-            return self._protect(self._constant(leaf)) if source_of(leaf) else leaf
-
-        args, kwargs = trees.map_leaves(prepare, self.inputs)
-        return args, kwargs
-
-    def _run(self, inputs: list[Any], wanted: Sequence[int]) -> tuple[list[Any], Pullback | None]:
-        def function(*primals: Any) -> list[Any]:
-            merged = list(inputs)
-            for position, primal in zip(wanted, primals, strict=False):
-                merged[position] = primal
-            args, kwargs = self._arguments(merged)
-            return self._unpack(self.bridge.fn(*args, **kwargs), "it")
-
-        own = None if self.bridge.backward or not wanted else self.callee.autodiff()
-        if own is None:
-            return function(), None
-        return own.vjp(function, [inputs[i] for i in wanted])
-
-    def _unpack(self, result: Any, who: str) -> list[Any]:
-        """The arrays in a result, in the order of ``results`` if its structure is known."""
-        arrays: list[Any] = []
-        if self.results is not None:
-            for path, slot, leaf in self._pairs(self.results, result, "out_like", "the result"):
-                if (slot is None) != (leaf is None):
-                    self._fail(f"out_like and fn disagree on whether the result{path} is None")
-                if leaf is not None:
-                    arrays.append(self._array(leaf, f"what {who} returned"))
-            return arrays
-
-        def take(leaf: Any) -> Any:
-            if leaf is None:
-                return None
-            arrays.append(self._array(leaf, f"what {who} returned"))
-            return Slot(len(arrays) - 1)
-
-        self.results = trees.map_leaves(take, result)
-        return arrays
-
-    def _pairs(self, template: Any, tree: Any, first: str, second: str) -> list[trees.Pair]:
-        try:
-            return list(trees.pairs(template, tree))
-        except trees.Mismatch as error:
-            path, what, one, other = error.args
-            problem = f"{second}{path} has the wrong {what}: {other}, against {one} for {first}"
-            raise self._error(problem) from None
-
-    def _array(self, leaf: Any, what: str) -> Any:
-        leaf = self.callee.adopt(leaf)
-        if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
-            self._fail(f"{what} holds {shorten(leaf)}, which is not an array")
-        return leaf
-
-    def _hand_written(
-        self, inputs: list[Any], wanted: Sequence[int], grads: list[Any]
-    ) -> list[Any]:
-        assert self.bridge.backward
-        args, kwargs = self._arguments(inputs)
-        result = self.bridge.backward(self.pack(list(map(self._protect, grads))), *args, **kwargs)
-        result, found = result if isinstance(result, (tuple, list)) else [result], {}
-        for path, slot, grad in self._pairs(self.inputs[0], result, "the inputs", "backward"):
-            if type(slot) is Slot and slot.position in wanted:
-                if grad is not None:
-                    what = f"backward's gradient for input {path[1:].replace(']', '', 1)}"
-                    grad, given = self._array(grad, what), inputs[slot.position]
-                    self._fail(mismatch(Spec.of(grad), what, Spec.of(given), "the input"))
-                found[slot.position] = grad
-        if len(found) < len(wanted):
-            self._fail("backward covers the positional inputs, and a keyword one needs a gradient")
-        return [found[position] for position in wanted]
-
-    def _hand_back(
-        self, results: list[Any], places: list[Location], lent: list[Any], kept: bool = False
-    ) -> list[Any]:
-        """To the caller, sharing only memory that nothing else in this call has."""
-        # An immutable callee's arrays are read-only, so they are copied for whoever could write.
-        aliasing = not (self.callee.immutable or self.caller.immutable)
-        footprint, handed = Footprint(), []
-        for x in lent if aliasing and not kept else ():
-            footprint.add(x)
-        for result, where in zip(results, places, strict=True):
-            if result is not None:
-                copy = aliasing and (kept or not footprint.add(result))
-                result = carry(result, self.caller, self.narrowing, where, copy=copy or None)
-            handed.append(result)
-        return handed
-
-    def _error(self, problem: str) -> DevctxError:
-        return DevctxError(f"the bridge to {self.bridge.__name__}: {problem}.")
-
-    def _fail(self, problem: str | None) -> None:
-        if problem:
-            raise self._error(problem)
-
-
-def _fill(template: Any, arrays: Sequence[Any]) -> Any:
-    return trees.map_leaves(lambda x: arrays[x.position] if type(x) is Slot else x, template)
-
-
-@contextmanager
-def _in_capture(guard: Guard, captured: Stream) -> Iterator[None]:
-    """The callee's block, with its work recorded in the graph that the caller is capturing."""
-    with guard, stream(captured):
-        yield
-
-
-@functools.cache
-def _guard(where: Location, framework: str) -> Guard:
-    return device_guard(device_at(where), frameworks=[framework])
+    def _apart(self, results: list[Any], given: Sequence[Any], crossing: _Crossing) -> list[Any]:
+        """The results, sharing only memory that nothing else in this call has."""
+        if not crossing.aliasing:
+            return results
+        given = () if crossing.copies_views else given
+        if len(results) == 1 and not given:
+            if results[0] is None or self.caller.footprint(results[0])[2]:
+                return results
+        for position in entangled(self.caller, results, given):
+            results[position] = self.carrier_to(None, copy=True)(results[position])
+        return results

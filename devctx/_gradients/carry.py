@@ -2,68 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from .._blocks.device import device_at
+from .._catalog.registry import registry
 from .._errors import ExchangeError
-from .._exchange.convert import to
-from .._exchange.foreign import source_of
-from .._exchange.routes import landing_place
-from ..plugin import CPU, Framework, Location, dtype_name
+from .._exchange.conversion import conversion_for
+from .._exchange.routes import Options
+from ..plugin import Framework, Location, dtype_name
+
+Carrier = Callable[[Any], Any]
+_carriers: dict[tuple[Any, ...], Carrier] = registry.new_cache()
 
 
-class Narrowing(NamedTuple):
-    """The integer dtypes that a framework replaces with narrower ones, and how to stop that."""
-
-    dtypes: Mapping[str, str]
-    remedy: str
-
-    @classmethod
-    def of(cls, framework: Framework) -> Narrowing:
-        return cls(framework.narrowed(), framework.why_narrowed())
-
-
-def carry(
-    x: Any,
+def carrier(
     target: Framework,
-    narrowing: Narrowing,
-    where: Location | None = None,
-    **options: Any,
-) -> Any:
-    """`to`, but outside autograd, and with integers narrowed if that loses nothing."""
-    source, (narrowed, remedy) = source_of(x), narrowing
-    if source is None:
-        return to(x, target.name)  # This raises the usual error.
-    if source.requires_grad(x):
-        x = source.detach(x)
-    origin = source.locate(x)
-    if narrowed and (dtype := dtype_name(getattr(x, "dtype", None))) in narrowed:
-        wide = to(x, "numpy")
-        x, where, origin = wide.astype(narrowed[dtype]), where or landing_place(target, origin), CPU
-        if (x != wide).any():
-            raise ExchangeError(f"these {dtype} values do not fit in {x.dtype}; {remedy}.")
-    if where is not None and where != origin:
-        options["device"] = device_at(where)
-    return to(x, target.name, **options)
+    end: Framework,
+    narrowed: Mapping[str, str],
+    where: Location | None,
+    copy: bool | None,
+    readonly: bool,
+) -> Carrier:
+    """`to`, but outside autograd, and with integers narrowed if that loses nothing.
+
+    ``end`` is the framework that narrows them, which is ``target`` unless that only relays arrays.
+    """
+    key = (target, end, bool(narrowed), where, copy, readonly)
+    if found := _carriers.get(key):
+        return found
+    options = Options(target, where, copy, readonly, detach=True)
+    plain, casting = (
+        conversion_for(options),
+        conversion_for(options._replace(casts=(*narrowed.items(),))),
+    )
+    routes = plain.routes
+
+    def carry(x: Any) -> Any:
+        if narrowed and (dtype := dtype_name(getattr(x, "dtype", None))) in narrowed:
+            try:
+                return casting.run(x)
+            except ExchangeError as error:
+                error.args = (f"{error} To keep {dtype}, {end.why_narrowed()}.",)
+                raise
+        result = (routes.get(type(x)) or plain.route(type(x)))(x)
+        return plain.run(x) if result is None and x is not None else result
+
+    return _carriers.setdefault(key, carry)
 
 
-class Footprint:
-    """The memory that the arrays of one call have so far."""
-
-    def __init__(self) -> None:
-        self.spans: list[range] = []
-
-    def add(self, x: Any) -> bool:
-        """Whether each element has memory of its own, apart from all that were added before."""
-        source = source_of(x)
-        try:
-            buffer = source.export(source.detach(x), None) if source else None
-        except ExchangeError:
-            buffer = None
-        if buffer is None:  # It will be copied, or refused, anyway.
-            return True
-        span = buffer.span
-        apart = all(span.stop <= other.start or other.stop <= span.start for other in self.spans)
-        self.spans.append(span)
-        return apart and 0 not in buffer.strides and len(span) >= buffer.size * buffer.itemsize
+def entangled(framework: Framework, results: Sequence[Any], others: Sequence[Any]) -> Sequence[int]:
+    """The positions of the results that need a copy, if each element is to have its own memory."""
+    spans, found = [], []
+    for position, x in enumerate([*results, *others]):
+        if x is not None:
+            start, stop, apart = framework.footprint(x)
+            if not apart and position < len(results):
+                found.append(position)
+            elif start < stop:
+                spans.append((start, stop, position))
+    end = 0
+    group: list[int] = []
+    for start, stop, position in [*sorted(spans), (2**64, 0, 0)]:
+        if start >= end:
+            if len(group) > 1:  # If all are results, the first can stay.
+                own = sorted(each for each in group if each < len(results))
+                found += own[len(own) == len(group) :]
+            group = []
+        end = max(end, stop)
+        group.append(position)
+    return found

@@ -1,5 +1,9 @@
 """What `devctx.bridge` needs from a framework that has gradients.
 
+A call's forward pass leaves a *record*, which is the callee's own graph. Every backward pass is
+worked out from that record, so the function runs once. A backward pass is itself a function of
+arrays, and its backward pass in turn gives the next order.
+
 Complex gradients follow torch's convention; an adapter whose framework differs converts.
 """
 
@@ -8,13 +12,15 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 from .._errors import DevctxError
 from .buffer import dtype_name
+from .locations import Location
 
-#: From a gradient or None for each output, to a gradient or None for each primal.
-Pullback = Callable[[Sequence[Any]], Sequence[Any]]
+Function = Callable[..., list[Any]]
 
 
 class Spec(NamedTuple):
@@ -25,23 +31,49 @@ class Spec(NamedTuple):
     def of(cls, array: Any) -> Spec:
         return cls(tuple(array.shape), dtype_name(array.dtype))
 
-    @property
-    def differentiable(self) -> bool:
-        return "float" in self.dtype or "complex" in self.dtype
+
+@lru_cache(256, typed=True)
+def differentiable(dtype: Any) -> bool:
+    name = dtype_name(dtype)
+    return "float" in name or "complex" in name
 
 
 class Slot:
     """Stands for an array in a structure of arguments or results."""
 
+    __slots__ = ("position",)
+
     def __init__(self, position: int) -> None:
         self.position = position
 
 
-def mismatch(found: Spec, what: str, right: Spec, whose: str) -> str | None:
-    for field, mine, theirs in zip(Spec._fields, found, right, strict=True):
-        if mine != theirs:
-            return f"{what} has the wrong {field}: {mine}, where {whose} has {theirs}"
-    return None
+class Pullback(Protocol):
+    """The callee's graph of one run of a function."""
+
+    def __call__(self, grads: Sequence[Any]) -> Sequence[Any]:
+        """From a gradient or None for each output, to the same for each primal."""
+
+    def derive(self, grads: Sequence[Any], picked: Sequence[int]) -> Pullback:
+        """The graph of a call of this one, with the gradients of the picked primals as outputs.
+
+        Its primals are those of this one, and then the ``grads`` that are not None.
+        """
+
+
+class Record:
+    """What a forward pass leaves: a pullback, and the positions of its primals among the arrays."""
+
+    def __init__(self, pullback: Pullback, primals: Sequence[int]) -> None:
+        self.pullback, self.primals = pullback, primals
+
+
+class Pass(NamedTuple):
+    """A backward pass through the forward one, or through the backward pass before it."""
+
+    #: The positions of the arrays whose gradients it gives.
+    wanted: Sequence[int]
+    #: For each output of what it goes through, whether there is a gradient.
+    given: Sequence[bool]
 
 
 class Bridge(Protocol):
@@ -50,10 +82,14 @@ class Bridge(Protocol):
     __name__: str
     #: Stands for the bridge in a compiled graph, which can hold a string but not a function.
     key: str
+    framework: str
     out_like: Callable[..., Any] | None
 
     def start(self, caller: str, inputs: Any, results: Any = None) -> Call:
-        """A call from the named framework, with the structures that `Call` describes."""
+        """A call from the named framework, with a `Slot` for each array.
+
+        ``inputs`` is ``(args, kwargs)``, and ``results`` is what the function returns, if known.
+        """
 
 
 #: Every bridge that is alive, by its key.
@@ -61,37 +97,40 @@ bridges: weakref.WeakValueDictionary[str, Bridge] = weakref.WeakValueDictionary(
 
 
 class Call(Protocol):
-    """One call of a bridge. It works on flat lists of the caller's arrays, and holds none.
+    """One call of a bridge. It works on flat lists of the caller's arrays."""
 
-    ``wanted`` always lists the positions of the arrays that need a gradient.
-    """
+    #: Whether its gradients come from the callee's autodiff, and not from ``backward=``.
+    needs_record: bool
 
-    @property
-    def bridge(self) -> Bridge: ...
+    def on_host(self, where: Location) -> Call:
+        """The same call, for arrays that were on that device and pass through NumPy."""
 
-    #: ``(args, kwargs)``, and what the function returns, each with a `Slot` for every array.
-    inputs: Any
-    results: Any
-
-    def on_host(self) -> Call:
-        """The same call, for a caller that passes its arrays through NumPy, in any thread."""
+    def pack(self, outputs: Sequence[Any]) -> Any:
+        """The function's result, once its structure is known."""
 
     def predict(self, arrays: Sequence[Any]) -> list[Spec]:
-        """What ``out_like`` says of the outputs."""
+        """The outputs, from ``out_like`` or the callee. Only shapes and dtypes are looked at."""
 
     def forward(
-        self, arrays: Sequence[Any], wanted: Sequence[int] = (), expected: list[Spec] | None = None
-    ) -> tuple[list[Any], Pullback | None]:
-        """The outputs, and the callee's own pullback if it has one and one is wanted."""
-
-    def backward(
         self,
         arrays: Sequence[Any],
-        wanted: Sequence[int],
-        grads: Sequence[Any],
-        pullback: Pullback | None = None,
+        wanted: Sequence[int] = (),
+        expected: list[Spec] | None = None,
+        repeated: bool = False,
+    ) -> tuple[list[Any], Record | None]:
+        """The outputs, and a record for the wanted positions unless ``backward=`` needs none.
+
+        A pass that is ``repeated`` raises if it would draw random numbers or change any state.
+        """
+
+    def backward(
+        self, arrays: Sequence[Any], passes: Sequence[Pass], record: Record | None
     ) -> list[Any]:
-        """A gradient or None for each wanted array. Without ``pullback``, ``fn`` runs again."""
+        """A gradient or None for each array that the last pass wants.
+
+        ``arrays`` are the forward pass's, and then the gradients that each pass is given. Without
+        a record that has all that is wanted, the function runs again.
+        """
 
 
 class Autodiff(ABC):
@@ -101,45 +140,87 @@ class Autodiff(ABC):
     compiles = False
 
     @abstractmethod
-    def vjp(
-        self, function: Callable[..., list[Any]], primals: Sequence[Any]
-    ) -> tuple[list[Any], Pullback]:
-        """As the callee: ``function(*primals)``, and its pullback, which may be called often."""
+    def vjp(self, function: Function, primals: Sequence[Any]) -> tuple[list[Any], Pullback]:
+        """As the callee: ``function(*primals)``, in which None may occur, and its graph."""
 
     @abstractmethod
     def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
         """As the caller: the outputs of ``call``, joined to the graph of ``arrays``."""
 
+    def outline(self, function: Function, specs: Sequence[Spec]) -> list[Spec]:
+        """As the callee: what the outputs would be like, found without data or side effects."""
+        raise NotImplementedError("its framework cannot work out shapes without data")
+
+    def repeating(self) -> AbstractContextManager[object]:
+        """As the callee: a block that raises `unrepeatable` at a random draw or any change."""
+        return nullcontext()
+
     def compiling(self) -> bool:
         return False
 
     def trace(self, bridge: Bridge, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """As the caller, while `compiling`. The compiler traces this very code."""
+        """As the caller, while `compiling`. The compiler traces this very code.
+
+        It gives a list that holds the result, or None if the call has to be made eagerly.
+        """
         raise NotImplementedError
 
 
 def unsupported(mode: str) -> DevctxError:
+    return DevctxError(f"devctx.bridge does not support {mode}.")
+
+
+def unrepeatable(what: str) -> DevctxError:
     return DevctxError(
-        f"devctx.bridge does not support {mode}: it gives first-order gradients, in reverse mode."
+        f"a bridge's function {what}, and its gradient needs it to run a second time, which would "
+        "differ from the first. Keep it out of any checkpoint, or pass its random numbers and its "
+        "state in as arguments."
     )
+
+
+def wanted_of(passes: Sequence[Pass], count: int) -> list[int]:
+    """The positions among the first ``count`` whose gradient any of the passes wants."""
+    return sorted({position for each in passes for position in each.wanted if position < count})
 
 
 def spread(found: Sequence[Any], wanted: Sequence[int], count: int) -> list[Any]:
     """One entry for each of ``count`` arrays, from one for each wanted position."""
-    by_position = dict(zip(wanted, found, strict=True))
-    return [by_position.get(position) for position in range(count)]
+    entries = [None] * count
+    for position, each in zip(wanted, found, strict=True):
+        entries[position] = each
+    return entries
 
 
-def tape(
-    outputs: list[Any], leaves: list[Any], tracked: Callable[[Any], bool], grad: Callable[..., Any]
-) -> Pullback:
-    """The pullback of a framework that records a graph, and has torch's ``autograd.grad``."""
+class Tape(ABC):
+    """The `Pullback` of a framework that records a graph as it runs."""
 
-    def pullback(grads: Sequence[Any]) -> Sequence[Any]:
-        used = [i for i, g in enumerate(grads) if g is not None and tracked(outputs[i])]
+    def __init__(self, outputs: Sequence[Any], leaves: Sequence[Any]) -> None:
+        self.outputs, self.leaves = outputs, leaves
+
+    @staticmethod
+    @abstractmethod
+    def leaf(array: Any) -> Any:
+        """The same values, as a new start of a graph."""
+
+    @staticmethod
+    @abstractmethod
+    def tracked(array: Any) -> bool: ...
+
+    @abstractmethod
+    def grad(self, ys: list[Any], xs: Sequence[Any], grads: list[Any], record: bool) -> list[Any]:
+        """Gradients or None, which keep the graph. With ``record`` they have one of their own."""
+
+    def _pull(self, grads: Sequence[Any], leaves: Sequence[Any], record: bool) -> list[Any]:
+        both = zip(self.outputs, grads, strict=True)
+        used = [(y, g) for y, g in both if y is not None and g is not None and self.tracked(y)]
         if not used:
             return [None] * len(leaves)
-        ys, gs = [outputs[i] for i in used], [grads[i] for i in used]
-        return list(grad(ys, leaves, gs, retain_graph=True, allow_unused=True))
+        return self.grad([y for y, _ in used], leaves, [g for _, g in used], record)
 
-    return pullback
+    def __call__(self, grads: Sequence[Any]) -> Sequence[Any]:
+        return self._pull(grads, self.leaves, False)
+
+    def derive(self, grads: Sequence[Any], picked: Sequence[int]) -> Pullback:
+        grads = [None if grad is None else self.leaf(grad) for grad in grads]
+        outputs = self._pull(grads, [self.leaves[i] for i in picked], True)
+        return type(self)(outputs, [*self.leaves, *(grad for grad in grads if grad is not None)])

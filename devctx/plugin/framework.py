@@ -93,6 +93,16 @@ class Transfers(Arrays):
         """A copy of a device's array on the host."""
         return self.export(self.copy(array, CPU), None)
 
+    def footprint(self, array: Any) -> tuple[int, int, bool]:
+        """The addresses at which an array starts and stops, and whether its elements lie apart."""
+        try:
+            buffer = self.export(self.detach(array), None)  # type: ignore[attr-defined]
+        except ExchangeError:  # Then nothing else has its memory either.
+            return 0, 0, True
+        span = buffer.span
+        apart = 0 not in buffer.strides and len(span) >= buffer.size * buffer.itemsize
+        return span.start, span.stop, apart
+
     def protect(self, array: Any) -> Any:
         """The same values, in an array through which ``array`` cannot be written to."""
         return array if self.immutable else self.copy(array, self.locate(array))

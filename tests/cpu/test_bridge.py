@@ -249,57 +249,8 @@ def test_the_callee_is_on_the_device_again_in_jaxs_thread():
     assert set(seen) == {"cpu:1"}
 
 
-def test_jit_without_out_like_says_so():
-    with pytest.raises(DevctxError, match="needs out_like"):
-        jax.jit(square("torch"))(jnp.ones(2))
-
-
 def compiled(function, **options):
     return torch.compile(lambda *args: function(*args), **{"backend": "aot_eager"} | options)
-
-
-def dual(f, x):
-    with torch.autograd.forward_ad.dual_level():
-        return f(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()))
-
-
-def twice(f, x):
-    (grad,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
-    (grad.sum() + x.sum()).backward()
-
-
-TORCH_MODES = {
-    "dual": dual,
-    "jvp": lambda f, x: torch.func.jvp(f, (x,), (x,)),
-    "func.grad": lambda f, x: torch.func.grad(lambda x: f(x).sum())(x),
-    "twice": twice,
-}
-
-
-@pytest.mark.parametrize("how", ["eager", "compiled inside", "compiled around"])
-@pytest.mark.parametrize("mode", TORCH_MODES)
-def test_unsupported_modes_raise_in_torch(mode, how):
-    f, run = square("jax", out_like=lambda x: x), TORCH_MODES[mode]
-    f = compiled(f, backend="eager") if how == "compiled inside" else f
-    run = compiled(run, backend="eager") if how == "compiled around" else run
-    with pytest.raises(DevctxError, match="does not support"):
-        run(f, torch.ones(2, requires_grad=True))
-
-
-@pytest.mark.parametrize("out_like", [None, lambda x: x])
-def test_unsupported_modes_raise_in_jax(out_like):
-    f = square("torch", out_like=out_like)
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(f, (jnp.ones(2),), (jnp.ones(2),))
-    for second in (jax.grad, jax.jacfwd):
-        with pytest.raises(DevctxError, match="second-order"):
-            second(jax.grad(f))(jnp.float32(1))
-
-
-def test_second_order_raises_in_paddle():
-    x = paddle.to_tensor(X, stop_gradient=False)
-    with pytest.raises(Exception, match="second-order"):
-        paddle.grad(square("torch")(x).sum(), x, create_graph=True)
 
 
 @pytest.mark.parametrize("caller", ["torch", "jax", "paddle"])
@@ -440,8 +391,7 @@ def test_jax_differentiates_python_and_numpy_inputs_also_in_inference_mode():
     with torch.inference_mode():
         assert jax.grad(sin)(0.0) == 1
     assert_allclose(jax.grad(lambda x: sin(x).sum())(X), numpy.cos(X), 1e-6)
-    with pytest.raises(DevctxError, match="empty batch"):
-        jax.vmap(sin)(jnp.zeros((0, 2)))
+    assert jax.vmap(sin)(jnp.zeros((0, 2))).shape == (0, 2)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -68,7 +68,7 @@ def test_both_operators_pass_opcheck(callee, case):
 
     function, _, arguments, keywords = prepare(callee, case)
     with Operators() as seen:
-        compiled.trace(function, arguments, keywords).sum().backward()
+        compiled.trace(function, arguments, keywords)[0].sum().backward()
     (forward, (_, *rest)), (backward, (tensors, *others)) = seen.calls.items()
     torch.library.opcheck(forward, (list(arguments), *rest))
     torch.library.opcheck(backward, ([x.detach() for x in tensors], *others))
@@ -119,11 +119,3 @@ def run_five_shapes(callee, case, backend):
             scatter.assert_matches_torch(
                 compiled, operation, scatter.inputs(operation, shape, index), keywords
             )
-
-
-def test_a_bridged_model_trains_like_its_twin():
-    from examples import train
-
-    bridged, twin = train.train(train.gate_in_jax), train.train(train.gate_in_torch)
-    assert bridged[-1] < bridged[0] / 20
-    numpy.testing.assert_allclose(bridged, twin, rtol=1e-3)

@@ -223,16 +223,44 @@ def test_torch_calls_jax_forward_and_backward():
     assert (gpu_of(y), gpu_of(grad), seen) == (FAR, FAR, [f"cuda:{FAR}"])
 
 
+def test_torch_is_called_by_jax_in_stream_order_without_a_host_wait():
+    bridged = devctx.bridge(lambda x: x, "torch")
+    with devctx.device(FAR), streams.side("torch"), streams.side("cupy"):
+        jax.vjp(bridged, put(HOST, FAR))[1](put(HOST, FAR))  # JAX's first calls compile, and wait.
+        x, grad = (to(streams.late("cupy", n).view("f"), "jax") for n in (7, 8))
+        waits = driver.host_waits()
+        y, pullback = jax.vjp(bridged, x)
+        (found,) = pullback(grad)
+        assert driver.host_waits() == waits
+        assert (numpy.asarray(y).view("u1") == 7).all()
+        assert (numpy.asarray(found).view("u1") == 8).all()
+
+
+@pytest.mark.parametrize("target", ["torch", "jax"])
+def test_a_cast_and_a_pinned_upload_reach_jax_without_x64(target):
+    with devctx.device(FAR):
+        tokens = to(to(numpy.array([5, 7]), "torch", device=FAR), target, dtype="int32")
+        pinned = torch.from_numpy(HOST).pin_memory()
+        sent = to(pinned, target, device=FAR, non_blocking=True)
+    assert (gpu_of(tokens), tokens.tolist(), gpu_of(sent), sent.tolist()) == (
+        FAR,
+        [5, 7],
+        FAR,
+        [1] * 3,
+    )
+
+
+@pytest.mark.parametrize("block", ["own", 0, "cpu"])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_jax_calls_torch_forward_and_backward(compiled):
+def test_jax_calls_torch_forward_and_backward(compiled, block):
     seen = []
-    bridged = devctx.bridge(lambda x: seen.append(gpu_of(x)) or x, "torch", out_like=lambda x: x)
+    bridged = devctx.bridge(lambda x: (x.is_meta or seen.append(gpu_of(x)), x)[1], "torch")
 
     def both(x, grad):
         y, pullback = jax.vjp(bridged, x)
         return y, pullback(grad)[0]
 
-    with devctx.device(FAR):
+    with devctx.device(FAR if block == "own" else block):
         y, grad = (jax.jit(both) if compiled else both)(put(HOST * 7, FAR), put(HOST * 8, FAR))
     assert (y.tolist(), grad.tolist()) == ([7] * 3, [8] * 3)
     assert {gpu_of(y), gpu_of(grad), *seen} == {FAR}

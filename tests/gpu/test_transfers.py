@@ -33,6 +33,7 @@ def test_copies_take_the_fast_path_in_a_block_and_after_it(framework):
             assert_same(to(x, "torch", device="cpu"), VALUES)
 
     to(VALUES, framework, device=FAR)
+    assert devctx.cuda.current_gpu() == cupy.cuda.Device().id == 0
     del routes.convert
     with devctx.device(FAR), streams.side(framework):
         round_trips()

@@ -2,78 +2,95 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import jax
 import numpy
 from jax.custom_derivatives import SymbolicZero
 
-from ...plugin import DevctxError
-from ...plugin.autodiff import Autodiff, Call, Pullback, Spec, spread, unsupported
+from ...plugin.autodiff import (
+    Autodiff,
+    Call,
+    Function,
+    Pass,
+    Pullback,
+    Spec,
+    differentiable,
+    spread,
+    unrepeatable,
+)
+from .primitive import Job, Site, bind, traced
 
 
 class JaxAutodiff(Autodiff):
-    def vjp(
-        self, function: Callable[..., list[Any]], primals: Sequence[Any]
-    ) -> tuple[list[Any], Pullback]:
-        outputs, native = jax.vjp(function, *primals)
-        shapes = [y.shape for y in outputs]
+    def vjp(self, function: Function, primals: Sequence[Any]) -> tuple[list[Any], Pullback]:
+        pullback = _Pullback(function, primals)
+        return pullback.outputs, pullback
 
-        def pullback(grads: Sequence[Any]) -> Sequence[Any]:
-            cotangents = [
-                numpy.zeros(shape, jax.dtypes.float0) if grad is None else _conjugate(grad)
-                for shape, grad in zip(shapes, grads, strict=True)
-            ]
-            return list(map(_conjugate, native(cotangents)))
-
-        return outputs, pullback
+    def outline(self, function: Function, specs: Sequence[Spec]) -> list[Spec]:
+        abstract = [jax.ShapeDtypeStruct(*spec) for spec in specs]
+        return list(map(Spec.of, jax.eval_shape(function, *abstract)))
 
     def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
-        if not _traced(arrays):
+        if not traced(arrays):
             return call.forward(arrays)[0]
+        return _differentiable(Job(Site(call)), arrays)[1:]
 
-        def run(*xs: Any, wanted: Sequence[int] = ()) -> tuple[list[Any], Pullback | None]:
-            if not _traced(xs):
-                return call.forward(xs, wanted)
-            specs = call.predict(xs) if call.bridge.out_like else _probe(call, xs)
-            on_host = call.on_host()
-            return _callback(lambda *a: on_host.forward(a, expected=specs)[0], specs, xs), None
 
-        def forward(*primals: Any) -> tuple[list[Any], Any]:
-            xs = [jax.numpy.asarray(primal.value) for primal in primals]
-            wanted = [i for i, primal in enumerate(primals) if primal.perturbed]
-            outputs, pullback = run(*xs, wanted=wanted)
-            return outputs, (xs, _Static(wanted, pullback))
+def _differentiable(job: Job, arrays: Sequence[Any]) -> list[Any]:
+    """A job's outputs. The forward pass gives a ticket before them, and a backward pass takes it.
 
-        def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-            xs, static = saved
-            wanted, pullback = static.wanted, static.pullback
-            grads = [_gradient(cotangent) for cotangent in cotangents]
-            if _traced([*xs, *grads]):
-                found = _backward_on_host(call.on_host(), xs, wanted, grads, pullback)
-            else:
-                found = call.backward(xs, wanted, grads, pullback)
-            return tuple(spread(list(map(_conjugate, found)), wanted, len(xs)))
+    Each rule calls this again, so that a transformation further out can differentiate the rule.
+    """
+    start = bool(job.passes)
 
-        bridged = jax.custom_vjp(lambda *xs: run(*xs)[0])
-        bridged.defvjp(forward, backward, symbolic_zeros=True)
-        outputs: Sequence[Any] = bridged(*arrays)
-        return outputs
+    def forward(*primals: Any) -> tuple[list[Any], Any]:
+        xs = [x.value if traced([x.value]) else _array(x.value) for x in primals]
+        wanted = tuple(i for i, x in enumerate(primals[start:]) if x.perturbed)
+        if job.passes:
+            return _differentiable(job, xs), (xs, _Static(wanted))
+        if job.wanted:  # For a higher order, each record is used more than once.
+            job.site.spare = 4
+        wider = job._replace(wanted=tuple(sorted({*job.wanted, *wanted})))
+        outputs = _differentiable(wider._replace(repeated=job.repeated or _in_checkpoint()), xs)
+        return outputs, ([outputs[0], *xs], _Static(wanted))
+
+    def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        (ticket, *xs), wanted = saved[0], saved[1].wanted
+        cotangents = cotangents[not start :]
+        given = tuple(x.dtype != jax.dtypes.float0 and differentiable(x.dtype) for x in cotangents)
+        grads = list(map(_gradient, compress(cotangents, given)))
+        further = Job(job.site, (*job.passes, Pass(wanted, given)))
+        found = _differentiable(further, [ticket, *xs, *grads])
+        return (None,) * start + tuple(spread(list(map(_conjugate, found)), wanted, len(xs)))
+
+    function = jax.custom_vjp(lambda *xs: bind(job, xs))
+    function.defvjp(forward, backward, symbolic_zeros=True)
+    return list(function(*arrays))
+
+
+def _in_checkpoint() -> bool:
+    """Whether ``jax.checkpoint`` is differentiating this call, and so will make it twice."""
+    names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "jax._src.ad_checkpoint" in names
 
 
 class _Static:
     """What the backward pass needs besides arrays."""
 
-    def __init__(self, wanted: list[int], pullback: Pullback | None) -> None:
-        self.wanted, self.pullback = wanted, pullback
+    def __init__(self, wanted: tuple[int, ...]) -> None:
+        self.wanted = wanted
 
 
 jax.tree_util.register_static(_Static)
 
 
-def _traced(arrays: Sequence[Any]) -> bool:
-    return any(isinstance(x, jax.core.Tracer) for x in arrays)
+def _array(value: Any) -> Any:
+    """A ticket stays on the host."""
+    return value if getattr(value, "dtype", None) == "uint32" else jax.numpy.asarray(value)
 
 
 def _conjugate(x: Any) -> Any:
@@ -81,59 +98,47 @@ def _conjugate(x: Any) -> Any:
 
 
 def _gradient(cotangent: Any) -> Any:
-    if cotangent.dtype == jax.dtypes.float0 or not Spec.of(cotangent).differentiable:
-        return None
     if isinstance(cotangent, SymbolicZero):
         return jax.numpy.zeros(cotangent.shape, cotangent.dtype)
     return _conjugate(jax.numpy.asarray(cotangent))
 
 
-def _probe(call: Call, arrays: Sequence[Any]) -> list[Spec]:
-    """Under vmap the values are there, so the first example shows what the outputs are like."""
+class _Pullback:
+    """JAX's pullback does not show how it depends on the primals, so `derive` traces afresh."""
 
-    def first(x: Any) -> Any:
-        if hasattr(x, "batch_dim") and (x.batch_dim is None or x.val.shape[x.batch_dim]):
-            inner = first(x.val)
-            return inner if x.batch_dim is None else inner.take(0, axis=x.batch_dim)
-        if hasattr(x, "primal"):
-            return first(x.primal)
-        if isinstance(x, jax.core.Tracer):
-            raise DevctxError(
-                f"the bridge to {call.bridge.__name__} needs out_like: under jax.jit, or with "
-                "an empty batch, it cannot be run to see its outputs' shapes."
-            )
-        return numpy.asarray(x)
+    def __init__(self, function: Function, primals: Sequence[Any], is_first: bool = True) -> None:
+        self.function, self.primals, self.is_first = function, primals, is_first
+        self.outputs, self.native = jax.vjp(function, *primals)
 
-    on_host = call.on_host()
-    outputs, _ = on_host.forward([numpy.asarray(first(x)) for x in arrays])
-    call.results = on_host.results
-    return list(map(Spec.of, outputs))
+    def __call__(self, grads: Sequence[Any]) -> Sequence[Any]:
+        return _pull(self.native, self.outputs, grads)
 
+    def derive(self, grads: Sequence[Any], picked: Sequence[int]) -> Pullback:
+        count = len(self.primals)
 
-def _backward_on_host(
-    call: Call, xs: list[Any], wanted: list[int], grads: list[Any], pullback: Pullback | None
-) -> list[Any]:
-    def function(xs: list[Any], grads: list[Any]) -> list[Any]:
-        found = zip(wanted, call.backward(xs, wanted, grads, pullback), strict=True)
-        return [numpy.zeros_like(xs[i]) if grad is None else grad for i, grad in found]
+        def function(*arrays: Any) -> list[Any]:
+            outputs, native = jax.vjp(self.function, *arrays[:count])
+            if self.is_first and not all(map(_alike, outputs, self.outputs)):
+                raise unrepeatable("draws random numbers or has state")
+            rest = iter(arrays[count:])
+            found = _pull(native, outputs, [None if g is None else next(rest) for g in grads])
+            return [found[position] for position in picked]
 
-    return _callback(function, [Spec.of(xs[i]) for i in wanted], (xs, grads))
+        given = [grad for grad in grads if grad is not None]
+        return _Pullback(function, [*self.primals, *given], is_first=False)
 
 
-def _callback(function: Callable[..., list[Any]], specs: list[Spec], args: Any) -> list[Any]:
-    if any(jax.dtypes.canonicalize_dtype(spec.dtype) != spec.dtype for spec in specs):
-        raise DevctxError("a bridge's output has 64 bits; turn on jax_enable_x64, or cast it.")
+def _alike(traced_now: Any, earlier: Any) -> bool:
+    if earlier is None:
+        return traced_now is None
+    now = jax.lax.stop_gradient(traced_now)
+    return bool(jax.numpy.allclose(now, earlier, rtol=1e-2, equal_nan=True))
 
-    def on_host(*args: Any) -> list[Any]:
-        return function(*jax.tree.map(numpy.asarray, args))
 
-    def call(*args: Any) -> Any:
-        shapes = [jax.ShapeDtypeStruct(*spec) for spec in specs]
-        return jax.pure_callback(on_host, shapes, *args, vmap_method="sequential")
+def _pull(native: Any, outputs: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
+    def cotangent(y: Any, grad: Any) -> Any:
+        if y is None:
+            return None
+        return numpy.zeros(y.shape, jax.dtypes.float0) if grad is None else _conjugate(grad)
 
-    def refuse(primals: Any, tangents: Any) -> None:
-        raise unsupported("second-order gradients")
-
-    guarded = jax.custom_jvp(call)
-    guarded.defjvp(refuse)
-    return list(guarded(*args))
+    return list(map(_conjugate, native(list(map(cotangent, outputs, grads)))))

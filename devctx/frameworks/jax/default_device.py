@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from ...plugin import Hook, Hooks, Location, Step, Undo, entered, private
+from ...plugin import CPU, Hook, Hooks, Location, Step, Undo, entered, private
 
 _get = private("jax:default_device.get_local")
 _set = private("jax:default_device.set_local")
@@ -61,6 +61,14 @@ _hooks.add([Hook(_placement, "get_default_device", _resolve_first)] if _USABLE e
 def started() -> bool:
     """Whether JAX has started its backends. With no way to ask, it is assumed."""
     return bool(_started()) if _started else True
+
+
+def cpu() -> Location:
+    """The virtual CPU that is this thread's default device, or else the first."""
+    value = jax.config.jax_default_device
+    if getattr(value, "platform", None) == "cpu":
+        return Location("cpu", value.local_hardware_id or 0)
+    return value.where if isinstance(value, _Deferred) and value.where.kind == "cpu" else CPU
 
 
 def step(where: Location, platform: str, native: Callable[[Location], Any]) -> Step:

@@ -79,7 +79,7 @@ class Adapter(HostFramework):
 
     def protect(self, array: Any) -> Any:
         view = array.view()
-        view.flags.writeable = False
+        view.setflags(False)
         return view
 
     def exporter(self, form: str) -> Shortcut | None:

@@ -80,7 +80,8 @@ class Adapter(gpu.Gpu, Framework):
         return bool(array.requires_grad or has_tangent(array))
 
     def detach(self, array: Any) -> Any:
-        return array.detach()
+        plain = not array.requires_grad and getattr(forward_ad, "_current_level", 0) < 0
+        return array if plain else array.detach()
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         tensor = _ordinary(array)
@@ -131,6 +132,14 @@ class Adapter(gpu.Gpu, Framework):
             return array.to(getattr(torch, dtype))
         except (AttributeError, NotImplementedError):  # It lacks the dtype, or the kernel.
             return None
+
+    def footprint(self, array: Any) -> tuple[int, int, bool]:
+        try:
+            if array.is_contiguous():
+                return (start := array.data_ptr()), start + array.nbytes, True
+        except RuntimeError:  # It is sparse, or has no memory of its own.
+            pass
+        return super().footprint(array)
 
     def download(self, array: Any) -> Buffer:
         return super().download(_ordinary(array))

@@ -6,6 +6,7 @@ stay symbolic, and a graph from torch's on-disk cache cannot belong to a differe
 
 # No postponed annotations here: torch reads each operator's schema from them.
 import ast
+import functools
 import itertools
 import sys
 from collections.abc import Sequence
@@ -16,10 +17,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ...plugin import DevctxError, private
-from ...plugin.autodiff import Call, Slot, Spec, bridges, spread, unsupported
+from ...plugin.autodiff import Call, Pass, Slot, Spec, bridges, differentiable, spread, unsupported
+from .eager import in_transform, refuse_forward_mode
 
 _TENSOR, _INT, _FLOAT = b"tensor", b"int", b"float"
-_in_transform = private("torch._C:_are_functorch_transforms_active") or (lambda: False)
+_dispatch_modes = private("torch._C:_len_torch_dispatch_stack")
+_function_modes = private("torch._C:_len_torch_function_stack")
 _compiled: set[object] = set()  # A backward graph can outlive every other reference to one.
 
 
@@ -27,21 +30,14 @@ def tracing() -> bool:
     """Whether ``torch.compile``, ``torch.export`` or ``make_fx`` is recording this thread."""
     if torch.compiler.is_dynamo_compiling():
         return True
+    if _dispatch_modes and _function_modes and not (_dispatch_modes() or _function_modes()):
+        return False  # Every other tracer works through one of those.
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return proxies is not None and proxies.get_proxy_mode() is not None
 
 
-def check_mode(tensors: Sequence[Tensor]) -> None:
-    """A custom operator would give these a zero gradient, without a word."""
-    if _in_transform():
-        raise unsupported("torch.func transforms (grad, jvp, vmap); use torch.autograd")
-    for tensor in tensors:
-        if forward_ad.unpack_dual(tensor).tangent is not None:
-            raise unsupported("forward mode")
-
-
-def _literal(tree: Any, tensors: list[Any], ints: list[int], floats: list[float]) -> str:
-    """The structure as a Python literal. Tensors and numbers go into the lists instead."""
+def _literal(tree: Any, tensors: list[Any], ints: list[int], floats: list[float]) -> str | None:
+    """The structure as a Python literal, if it has one. Tensors and numbers go into the lists."""
     if isinstance(tree, Tensor):
         tensors.append(tree)
         return repr(_TENSOR)
@@ -53,16 +49,16 @@ def _literal(tree: Any, tensors: list[Any], ints: list[int], floats: list[float]
     if isinstance(tree, float):
         floats.append(tree)
         return repr(_FLOAT)
+    if type(tree) not in (dict, list, tuple, torch.Size):
+        return None
+    children = list(tree.values() if type(tree) is dict else tree)
+    parts = [_literal(child, tensors, ints, floats) for child in children]
+    if any([part is None for part in parts]):  # noqa: C419
+        return None
     if type(tree) is dict:
-        items = [f"{key!r}: {_literal(x, tensors, ints, floats)}" for key, x in tree.items()]
-        return "{" + ", ".join(items) + "}"
-    if type(tree) in (list, tuple, torch.Size):
-        text = "".join([_literal(x, tensors, ints, floats) + ", " for x in tree])
-        return f"[{text}]" if type(tree) is list else f"({text})"
-    raise DevctxError(
-        "under torch.compile, a bridge takes tensors, numbers, strings and None, "
-        f"in plain tuples, lists and dicts, and not a {type(tree).__name__}"
-    )
+        return "{" + ", ".join([f"{key!r}: {x}" for key, x in zip(tree, parts, strict=True)]) + "}"
+    text = "".join([f"{part}, " for part in parts])
+    return f"[{text}]" if type(tree) is list else f"({text})"
 
 
 def _map(function: Any, tree: Any) -> Any:
@@ -74,28 +70,91 @@ def _map(function: Any, tree: Any) -> Any:
 
 
 def trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    tensors: list[Tensor] = []
-    likes: list[Tensor] = []
-    ints: list[int] = []
-    floats: list[float] = []
-    strays: list[Any] = []
-    inputs = _literal((args, kwargs), tensors, ints, floats)
-    check_mode(tensors)
+    traced = _trace(bridge, args, kwargs)
+    if traced is None and not torch.compiler.is_dynamo_compiling():  # It would record a constant.
+        raise DevctxError("a bridge needs out_like to be traced, and no torch.func transform.")
+    return traced
+
+
+def _trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if getattr(forward_ad, "_current_level", -1) >= 0:  # Traced tensors may hide their tangents.
         raise unsupported("forward mode")
-    like = bridge.out_like(*args, **kwargs)
-    results = _literal(like, likes, strays, strays)
-    if strays:
-        raise DevctxError("out_like returned a number, which is not an array")
-    sizes = [size for y in likes for size in y.shape]
-    layout = "".join([f"({len(y.shape)}, '{y.dtype}'), " for y in likes])
-    call = f"({bridge.key!r}, {inputs}, {results}, [{layout}])"
-    outputs = list(torch.ops.devctx.bridge(tensors, ints, floats, sizes, call))
-    return _map(lambda y: None if y is None else outputs.pop(0), like)
+    if in_transform and in_transform():  # It would give a custom operator a zero gradient.
+        return None
+    if bridge.out_like is None and bridge.framework != "jax":
+        return None
+    tensors: list[Tensor] = []
+    ints: list[int] = []
+    floats: list[float] = []
+    inputs = _literal((args, kwargs), tensors, ints, floats)
+    if inputs is None and bridge.out_like is not None:
+        raise DevctxError(
+            "under torch.compile, a bridge takes tensors, numbers, strings and None, "
+            "in plain tuples, lists and dicts."
+        )
+    if inputs is None or not tensors:
+        return None
+    refuse_forward_mode(tensors)
+    if bridge.out_like is None:  # The graph then holds for these sizes and numbers only.
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        ints, floats = [guard_scalar(x) for x in ints], [guard_scalar(x) for x in floats]
+        specs = [(tuple([guard_scalar(n) for n in x.shape]), f"{x.dtype}") for x in tensors]
+        outline = _outline(f"({bridge.key!r}, {inputs}, None)", specs, ints, floats)
+        if outline is None:
+            return None
+        like, results, outputs = _thaw(outline[0]), outline[1], outline[2]
+    else:
+        like, likes, strays = bridge.out_like(*args, **kwargs), [], []  # type: ignore[var-annotated]
+        results = _literal(like, likes, strays, strays)
+        if strays or results is None:
+            raise DevctxError("out_like returned something that is not an array")
+        outputs = [(y.shape, f"{y.dtype}") for y in likes]
+    sizes = [size for shape, _ in outputs for size in shape]
+    layout = "".join([f"({len(shape)}, '{dtype}'), " for shape, dtype in outputs])
+    wanted = [i for i, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled()]
+    call = f"({bridge.key!r}, {inputs}, {results}, [{layout}], {wanted})"
+    # The compiler would merge two calls with the same arguments, but never two new tensors.
+    unique = torch.empty(0, device="cpu")
+    found = list(torch.ops.devctx.bridge(tensors, ints, floats, sizes, call, unique))
+    return [_map(lambda y: None if y is None else found.pop(0), like)]
+
+
+def _outline(call: str, specs: Any, ints: Any, floats: Any) -> Any:
+    """The result's structure, its literal, and its arrays' shapes and dtypes, or else None."""
+    started = _decode(call, ints, floats)
+    try:
+        outputs = started.predict([Spec(shape, x.removeprefix("torch.")) for shape, x in specs])
+        like = started.pack([_TENSOR] * len(outputs))
+        return _freeze(like), repr(like), tuple(map(tuple, outputs))
+    except DevctxError:
+        return None
+
+
+def _freeze(tree: Any) -> Any:
+    """As nested tuples, which are all that the compiler takes for a constant."""
+    if tree is None or tree is _TENSOR:
+        return tree
+    if type(tree) not in (dict, list, tuple):
+        raise DevctxError("a compiled bridge returns plain containers")
+    items = tree.items() if type(tree) is dict else enumerate(tree)
+    return type(tree).__name__, tuple((key, _freeze(child)) for key, child in items)
+
+
+def _thaw(frozen: Any) -> Any:
+    if not isinstance(frozen, tuple):
+        return frozen
+    items = {key: _thaw(child) for key, child in frozen[1]}
+    return {"dict": items, "list": list(items.values()), "tuple": tuple(items.values())}[frozen[0]]
+
+
+# What torch.compiler.assume_constant_result does, without importing the compiler.
+_outline._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_parse = functools.lru_cache(1024)(ast.literal_eval)
 
 
 def _decode(call: str, ints: Sequence[int], floats: Sequence[float]) -> Call:
-    key, inputs, results, _ = ast.literal_eval(call)
+    key, inputs, results, *_ = _parse(call)
     _compiled.add(bridges[key])
 
     def fill(template: Any) -> Any:
@@ -109,7 +168,7 @@ def _specs(call: str, sizes: Sequence[int]) -> list[Spec]:
     rest = iter(sizes)
     return [
         Spec(tuple(itertools.islice(rest, ndim)), dtype.removeprefix("torch."))
-        for ndim, dtype in ast.literal_eval(call)[3]
+        for ndim, dtype in _parse(call)[3]
     ]
 
 
@@ -123,16 +182,25 @@ def _as_promised(tensor: Tensor) -> Tensor:
 
 @torch.library.custom_op("devctx::bridge", mutates_args=())  # type: ignore[untyped-decorator]
 def _forward(
-    tensors: list[Tensor], ints: list[int], floats: list[float], sizes: list[int], call: str
+    tensors: list[Tensor],
+    ints: list[int],
+    floats: list[float],
+    sizes: list[int],
+    call: str,
+    unique: Tensor,
 ) -> list[Tensor]:
-    outputs, _ = _decode(call, ints, floats).forward(tensors, expected=_specs(call, sizes))
-    return list(map(_as_promised, outputs))
+    """The outputs and then a ticket, whose memory holds on to the callee's record."""
+    wanted = _parse(call)[4]
+    outputs, record = _decode(call, ints, floats).forward(tensors, wanted, _specs(call, sizes))
+    ticket = torch.zeros(1, dtype=torch.uint8, device="cpu")
+    ticket.untyped_storage().devctx_record = record
+    return [*map(_as_promised, outputs), ticket]
 
 
-def _forward_fake(tensors: list[Tensor], ints: Any, floats: Any, sizes: Any, call: str) -> Any:
+def _forward_fake(tensors: Any, ints: Any, floats: Any, sizes: Any, call: str, unique: Any) -> Any:
     first = next((x for x in tensors if not x.is_cpu), tensors[0])
-    specs = _specs(call, sizes)
-    return [first.new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in specs]
+    outputs = [first.new_empty(x.shape, dtype=getattr(torch, x.dtype)) for x in _specs(call, sizes)]
+    return [*outputs, unique.new_empty(1, dtype=torch.uint8)]
 
 
 @torch.library.custom_op("devctx::bridge_backward", mutates_args=())  # type: ignore[untyped-decorator]
@@ -143,39 +211,40 @@ def _backward(
     grads: list[Tensor],
     wanted: list[int],
     call: str,
+    ticket: Tensor,
 ) -> list[Tensor]:
-    rest = iter(grads)
-    given = [next(rest) if ok else None for ok in _differentiable(call)]
-    found = _decode(call, ints, floats).backward(tensors, wanted, given)
+    record = getattr(ticket.untyped_storage(), "devctx_record", None)
+    passes = [Pass(wanted, _given(call))]
+    found = _decode(call, ints, floats).backward([*tensors, *grads], passes, record)
     return [
         tensors[i].new_zeros(tensors[i].shape) if grad is None else _as_promised(grad)
         for i, grad in zip(wanted, found, strict=True)
     ]
 
 
-def _backward_fake(tensors: Any, ints: Any, floats: Any, grads: Any, wanted: Any, call: str) -> Any:
+def _backward_fake(tensors: Any, ints: Any, floats: Any, grads: Any, wanted: Any, *_: Any) -> Any:
     return [tensors[i].new_empty(tensors[i].shape) for i in wanted]
 
 
-def _differentiable(call: str) -> list[bool]:
-    return [spec.differentiable for spec in _specs(call, ())]
+def _given(call: str) -> list[bool]:
+    return [differentiable(spec.dtype) for spec in _specs(call, ())]
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    tensors, ctx.ints, ctx.floats, ctx.sizes, ctx.call = inputs
+    tensors, ctx.ints, ctx.floats, ctx.sizes, ctx.call, _ = inputs
     ctx.wanted = [i for i, tensor in enumerate(tensors) if tensor.requires_grad]
-    ctx.save_for_backward(*tensors)
+    ctx.save_for_backward(output[-1], *tensors)
 
 
 def _gradients(ctx: Any, grads: list[Any]) -> Any:
     if torch.is_grad_enabled():
-        raise unsupported("second-order gradients (create_graph=True)")
-    tensors = list(ctx.saved_tensors)
-    given = list(itertools.compress(grads, _differentiable(ctx.call)))
-    found = _backward(tensors, ctx.ints, ctx.floats, given, ctx.wanted, ctx.call)
+        raise unsupported("second-order gradients in compiled code")
+    ticket, *tensors = ctx.saved_tensors
+    given = list(itertools.compress(grads, _given(ctx.call)))
+    found = _backward(tensors, ctx.ints, ctx.floats, given, ctx.wanted, ctx.call, ticket)
     # torch takes an empty list for a list of tensors, and expects the same back.
     lists: list[Any] = [None if each else [] for each in (ctx.ints, ctx.floats, ctx.sizes)]
-    return spread(found, ctx.wanted, len(tensors)), *lists, None
+    return spread(found, ctx.wanted, len(tensors)), *lists, None, None
 
 
 _forward.register_fake(_forward_fake)

@@ -21,7 +21,8 @@ class Nvidia:
         return switch.local.switch.current()
 
     def calm_test(self, index: int) -> Callable[[], bool]:
-        get_context, holders, context = driver.api().cuCtxGetCurrent, roster.hooks.holders, None
+        get_context, holders = driver.api().cuCtxGetCurrent, roster.hooks.holders
+        context = object()  # It equals nothing that the driver gives, until the first full check.
 
         def is_calm() -> bool:
             nonlocal context

@@ -1,0 +1,68 @@
+"""Telling from a bridge's arguments who is calling, and which of them are that caller's arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._catalog.registry import registry
+from .._exchange.containers import ATOMS
+from .._exchange.foreign import FOREIGN, source_of
+from .._exchange.leftovers import Leftovers
+from ..plugin import Framework
+from ..plugin.autodiff import Slot
+from .structure import Flattening
+
+#: The caller, its arrays, other frameworks' arrays, and the templates of ``args`` and ``kwargs``.
+Parts = tuple[Framework | None, list[Any], list[Any], list[Any], dict[str, Any]]
+_owners = registry.owners
+
+
+def take_apart(callee: Framework, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parts:
+    """Most calls have only one framework's arrays and plain values, and need no walk."""
+    caller, templates = None, []
+    arrays: list[Any] = []
+    for x in (*args, *kwargs.values()) if kwargs else args:
+        if type(x) in ATOMS:
+            templates.append(x)
+        elif (owner := _owners.get(type(x))) and caller in (None, owner):
+            caller = owner
+            templates.append(Slot(len(arrays)))
+            arrays.append(x)
+        else:
+            return _walk(callee, args, kwargs)
+    if not kwargs:
+        return caller, arrays, [], templates, kwargs
+    keywords = dict(zip(kwargs, templates[len(args) :], strict=True))
+    return caller, arrays, [], templates[: len(args)], keywords
+
+
+def _walk(callee: Framework, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parts:
+    found: list[tuple[Slot, Any, Framework]] = []
+    opaque: list[tuple[str, Any]] = []
+
+    def take(leaf: Any) -> Any:
+        if type(leaf) in ATOMS:
+            return leaf
+        if source := source_of(leaf):
+            found.append((Slot(0), leaf, source))
+            return found[-1][0]
+        opaque.append((name + flattening.path(), leaf))
+        return leaf
+
+    flattening, templates = Flattening(take), []
+    for name, x in [*((f"argument {n}", x) for n, x in enumerate(args)), *kwargs.items()]:  # noqa: B007
+        templates.append(flattening.template(x))
+    owners = dict.fromkeys([source for _, _, source in found if source is not FOREIGN])
+    caller = max(owners, key=lambda x: (x.autodiff() is not None, x is not callee), default=None)
+    if caller and caller is not callee and caller.autodiff():
+        # No gradient can reach the caller's arrays in an argument that cannot be entered.
+        leftovers = Leftovers(lambda: path, caller)
+        for path, leaf in opaque:  # noqa: B007
+            leftovers.check(leaf)
+    arrays: list[Any] = []
+    constants: list[Any] = []
+    for slot, x, source in found:
+        (arrays if source is caller else constants).append(x)
+        slot.position = len(arrays) - 1 if source is caller else -len(constants)
+    keywords = dict(zip(kwargs, templates[len(args) :], strict=True))
+    return caller, arrays, constants[::-1], templates[: len(args)], keywords

@@ -1,0 +1,98 @@
+"""The structure of a bridge's arguments and results, apart from their arrays."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from .._errors import ExchangeError
+from .._exchange.containers import branch_of
+from .._exchange.trees import Trail
+from ..plugin import Branch
+from ..plugin.autodiff import Slot
+
+#: Each occurrence of an array gets a gradient of its own, so a container that occurs many times is
+#: written out as often. This many items in such repeats are the most that a call takes.
+MAX_REPEATS = 10_000
+
+
+class Tree:
+    """A container that has a `Slot` somewhere in it. In its branch, the children are templates."""
+
+    __slots__ = ("branch",)
+
+    def __init__(self, branch: Branch) -> None:
+        self.branch = branch
+
+
+class Flattening(Trail):
+    """One pass that makes a template, in which ``take`` has replaced the arrays with slots."""
+
+    def __init__(self, take: Callable[[Any], Any]) -> None:
+        self.open, self.take = {}, take
+        #: The containers met so far, each with whether it has slots.
+        self.seen: dict[int, tuple[object, bool]] = {}
+        self.repeats = 0
+
+    def template(self, node: Any) -> Any:
+        if not (branch := branch_of(node)):
+            return self.take(node)
+        if (seen := self.seen.get(id(node))) is not None:
+            if not seen[1]:
+                return node
+            self.repeats += len(branch.children)
+            if self.repeats > MAX_REPEATS:
+                raise ExchangeError(
+                    f"containers that occur more than once hold over {MAX_REPEATS:,} items in "
+                    "all, which is the most that a bridge takes. Pass each of them once."
+                )
+        children = self.enter(node, branch)
+        for child in branch.children:
+            children.append(self.template(child))
+        del self.open[id(node)]
+        has_slots = any(map(operator.is_not, branch.children, children))
+        self.seen[id(node)] = node, has_slots
+        return Tree(Branch(children, *branch[1:])) if has_slots else node
+
+
+def fill(template: Any, arrays: Sequence[Any], through: Callable[[Any], Any] | None = None) -> Any:
+    """The template with its slots' arrays, each passed ``through`` a function if there is one."""
+    if type(template) is Slot:
+        x = arrays[template.position]
+        return through(x) if through and x is not None else x
+    if type(template) is Tree:
+        branch = template.branch
+        return branch.rebuild([fill(child, arrays, through) for child in branch.children])
+    return template
+
+
+class Mismatch(Exception):
+    """Its arguments are a path, what differs there, and the template's and the tree's."""
+
+
+def pairs(template: Any, tree: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each leaf of the template, with its path and what the tree has there.
+
+    Children are matched by key, or else by position. None matches any container.
+    """
+    if type(template) is not Tree:
+        if type(template) is Slot and (branch := branch_of(tree)):
+            raise Mismatch(path, "count", 1, len(branch.children))
+        yield path, template, tree
+        return
+    own = template.branch
+    values = [None] * len(own.children)
+    if tree is not None:
+        branch = branch_of(tree)
+        if not branch or len(branch.children) != len(values):
+            count = len(branch.children) if branch else "a single value"
+            raise Mismatch(path, "count", len(values), count)
+        values = branch.children
+        if own.keys != branch.keys:
+            keys, found = (list(x.keys or range(len(values))) for x in (own, branch))
+            if set(found) != set(keys):
+                raise Mismatch(path, "keys", keys, found)
+            values = list(map(dict(zip(found, values, strict=True)).__getitem__, keys))
+    for position, child in enumerate(own.children):
+        yield from pairs(child, values[position], path + own.step(position))

@@ -1,0 +1,315 @@
+"""Bridges to functions that draw random numbers, have state, or take whole trees of parameters."""
+
+import copy
+import dataclasses
+import gc
+import sys
+import weakref
+
+import numpy
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import devctx
+from devctx import DevctxError, bridge
+from devctx.frameworks.jax import primitive
+
+from ..support import need
+
+torch, jax, paddle = need("torch"), need("jax"), need("paddle")
+jnp, nn = jax.numpy, torch.nn
+ONES = jnp.ones((4, 64))
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+
+
+def with_gradient(f):
+    """For dropout of ones, the gradient of the sum is the output itself."""
+    return jax.grad(lambda x: ((y := f(x)).sum(), y), has_aux=True)
+
+
+def scanned(f):
+    return lambda x: jax.lax.scan(lambda _, row: (0, f(row)), 0, x)[1]
+
+
+IN_JAX = {
+    "jit": (1, lambda f: jax.jit(with_gradient(f))),
+    "grad jit": (1, lambda f: with_gradient(jax.jit(f))),
+    "vmap": (4, lambda f: jax.vmap(with_gradient(f))),
+    "grad vmap": (4, lambda f: with_gradient(jax.vmap(f))),
+    "jit vmap": (4, lambda f: jax.jit(jax.vmap(with_gradient(f)))),
+    "scan": (4, lambda f: jax.jit(with_gradient(scanned(f)))),
+    "twice": (2, lambda f: jax.jit(with_gradient(lambda x: f(x) + 3 * f(x)))),
+}
+
+
+@pytest.mark.parametrize("callee", ["torch", "paddle"])
+@pytest.mark.parametrize("name", IN_JAX)
+def test_the_gradient_has_the_mask_of_the_one_run_in_jax(name, callee):
+    runs, (count, transform) = [], IN_JAX[name]
+
+    def dropout(x):
+        runs.extend([] if getattr(x, "is_meta", False) else [1])
+        return (nn if callee == "torch" else paddle.nn).functional.dropout(x, 0.5)
+
+    out_like = (lambda x: x) if callee == "paddle" and name not in ("vmap", "grad vmap") else None
+    step = transform(bridge(dropout, callee, out_like=out_like))
+    (grad, y), (_, later) = step(ONES), step(ONES)
+    assert_array_equal(grad, y)
+    assert len(runs) == 2 * count and (y != later).any() and (y[0] != y[1]).any()
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+def test_the_gradient_has_the_mask_of_the_one_run_under_torch_compile(backend):
+    runs = []
+    dropout = bridge(
+        lambda x: runs.append(1) or paddle.nn.functional.dropout(x), "paddle", out_like=lambda x: x
+    )
+    f = torch.compile(lambda x: dropout(x) + 3 * dropout(x), backend=backend, fullgraph=True)
+    x = torch.ones(256, requires_grad=True)
+    y = f(x)
+    y.sum().backward()
+    assert torch.equal(x.grad, y) and len(runs) == 2 and set(y.tolist()) == {0, 2, 6, 8}
+
+
+def test_the_gradient_has_each_examples_mask_under_torchs_vmap():
+    dropout = bridge(paddle.nn.functional.dropout, "paddle")
+    grad = torch.func.grad(lambda x: ((y := dropout(x)).sum(), y), has_aux=True)
+    found, y = torch.func.vmap(grad, randomness="different")(torch.ones(4, 64))
+    assert torch.equal(found, y) and not torch.equal(y[0], y[1])
+
+
+def test_a_second_derivative_has_the_same_mask():
+    f = bridge(lambda x: nn.functional.dropout(x**3), "torch")
+
+    def slope(x):
+        grad, y = with_gradient(f)(x)
+        return grad.sum(), y
+
+    curvature, y = jax.jit(jax.grad(slope, has_aux=True))(ONES)
+    assert_array_equal(curvature, 6 * y)
+
+
+def test_a_module_with_dropout_and_batch_normalisation_trains_from_jax_as_in_torch():
+    torch.manual_seed(0)
+    ours = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1))
+    twin, x, losses = copy.deepcopy(ours), torch.randn(16, 3), []
+    optimizer = torch.optim.SGD(twin.parameters(), lr=0.05)
+    torch.manual_seed(1)
+    for _ in range(10):
+        optimizer.zero_grad()
+        (loss := (twin(x) - x[:, :1]).square().mean()).backward()
+        optimizer.step()
+        losses.append(loss.item())
+
+    apply = bridge(lambda params, x: torch.func.functional_call(ours, params, x), "torch")
+
+    @jax.jit
+    def step(params, x):
+        loss, grads = jax.value_and_grad(lambda p: ((apply(p, x) - x[:, :1]) ** 2).mean())(params)
+        return loss, jax.tree.map(lambda p, g: p - 0.05 * g, params, grads)
+
+    params = devctx.to(dict(ours.named_parameters()), "jax", detach=True, copy=True)
+    torch.manual_seed(1)
+    for expected in losses:
+        loss, params = step(params, devctx.to(x, "jax"))
+        assert_allclose(loss, expected, rtol=1e-4)
+    torch.testing.assert_close(dict(ours.named_buffers()), dict(twin.named_buffers()))
+    assert ours[1].num_batches_tracked == 10
+
+
+def test_a_flax_model_trains_from_torch():
+    linen, optax = need("flax.linen"), need("optax")
+    model = linen.Sequential([linen.Dense(8), linen.tanh, linen.Dense(1)])
+    x = jax.random.normal(jax.random.key(0), (16, 3))
+    twin = need("flax.core").freeze(model.init(jax.random.key(1), x))
+    params, inputs = devctx.to((twin, x), "torch")
+    optimizer = torch.optim.SGD([p.requires_grad_() for p in jax.tree.leaves(params)], lr=0.1)
+    apply = bridge(model.apply, "jax")
+    for _ in range(10):
+        optimizer.zero_grad()
+        (apply(params, inputs) - inputs[:, :1]).square().mean().backward()
+        optimizer.step()
+        grads = jax.grad(lambda p: ((model.apply(p, x) - x[:, :1]) ** 2).mean())(twin)
+        twin = optax.apply_updates(twin, jax.tree.map(lambda g: -0.1 * g, grads))
+    found = devctx.to(params, "jax", detach=True)
+    jax.tree.map(lambda ours, own: assert_allclose(ours, own, atol=1e-5), found, twin)
+
+
+def test_under_jaxs_checkpoint_only_a_pure_function_is_taken():
+    def gradient(fn):
+        return jax.jit(jax.grad(lambda x: jax.checkpoint(bridge(fn, "torch"))(x).sum()))(ONES)
+
+    def pure(x):
+        return nn.functional.dropout(x * x, training=False).add_(torch.tensor(1.0).mul_(2))
+
+    assert_array_equal(gradient(pure), 2 * ONES)
+    norm, draw = nn.BatchNorm1d(64), numpy.random.default_rng(0).random
+    for fn in (nn.Dropout(), norm, lambda x: x * draw()):
+        with pytest.raises(Exception, match="run a second time"):
+            gradient(fn).block_until_ready()
+    assert norm.num_batches_tracked == 0
+
+
+def test_under_jaxs_checkpoint_the_same_holds_for_paddle():
+    def gradient(fn):
+        bridged = jax.checkpoint(bridge(fn, "paddle", out_like=lambda x: x))
+        return jax.grad(lambda x: bridged(x).sum())(ONES).block_until_ready()
+
+    assert_array_equal(gradient(paddle.nn.ReLU()), ONES)
+    for fn in (paddle.nn.Dropout(), paddle.nn.BatchNorm1D(64)):
+        with pytest.raises(Exception, match="run a second time"):
+            gradient(fn)
+
+
+def test_a_record_that_was_dropped_is_made_again_only_for_a_pure_function(monkeypatch):
+    monkeypatch.setattr(primitive, "MAX_RECORDS", 2)
+    grad, _ = jax.jit(with_gradient(scanned(bridge(torch.square, "torch"))))(ONES)
+    assert_array_equal(grad, 2 * ONES)
+    with pytest.raises(Exception, match="draws random numbers"):
+        jax.block_until_ready(jax.jit(with_gradient(scanned(bridge(nn.Dropout(), "torch"))))(ONES))
+
+
+@pytest.mark.parametrize("name", [*IN_JAX, "value only"])
+def test_records_do_not_pile_up(name):
+    alive = weakref.WeakSet()
+
+    class Held:
+        pass
+
+    def square(x):
+        y = x * x
+        if y.grad_fn:
+            alive.add(y.grad_fn.metadata.setdefault("held", Held()))
+        return y
+
+    f, x = bridge(square, "torch"), ONES
+    step = IN_JAX[name][1](f) if name in IN_JAX else jax.jit(lambda x: with_gradient(f)(x)[1])
+    for _ in range(12):
+        jax.block_until_ready(step(x))
+    gc.collect()
+    assert len(alive) <= 4
+
+
+def test_a_record_goes_with_the_compiled_graph():
+    values = numpy.ones(16, "f")
+    alive, constant = weakref.ref(values), [values]
+    del values
+    scale = bridge(
+        lambda x: x * devctx.to(constant.pop(), "paddle"), "paddle", out_like=lambda x: x
+    )
+    y = torch.compile(lambda x: scale(x), backend="aot_eager")(torch.ones(16, requires_grad=True))
+    gc.collect()
+    assert alive() is not None
+    y.sum().backward()
+    gc.collect()
+    assert alive() is None
+
+
+def test_working_out_shapes_leaves_a_module_as_it_was():
+    class Averaging(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.norm = 0, nn.BatchNorm1d(64, momentum=None)
+            self.register_buffer("mean", torch.zeros(()))
+
+        def forward(self, x):
+            self.calls, self.mean = self.calls + 1, (self.mean + x.mean()) / 2
+            return {"y": self.norm(x + torch.randn(64)), "best": x.argmax()}
+
+    module, before = Averaging(), torch.get_rng_state()
+    shapes = jax.eval_shape(bridge(module, "torch"), ONES)
+    assert (shapes["y"].shape, shapes["best"].dtype) == (ONES.shape, "int32")
+    assert torch.equal(before, torch.get_rng_state()) and module.calls == 0
+    jax.block_until_ready(jax.jit(bridge(module, "torch"))(ONES))
+    assert (module.calls, module.mean, module.norm.num_batches_tracked) == (1, 0.5, 1)
+
+
+def test_where_shapes_cannot_be_worked_out_the_error_asks_for_out_like():
+    for f in (bridge(torch.nonzero, "torch"), bridge(paddle.sin, "paddle"), bridge(abs, "numpy")):
+        with pytest.raises(DevctxError, match="needs out_like"):
+            jax.jit(f)(ONES)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_torch_compile_needs_no_out_like_for_jax(dynamic):
+    head = bridge(lambda x, n, scale: {"y": x[:n] * scale, "best": x.argmax()}, "jax")
+    f = torch.compile(
+        lambda x, n: head(x, n, 2.0), backend="aot_eager", fullgraph=True, dynamic=dynamic
+    )
+    for size, n in [(4, 2), (7, 3)]:
+        x = torch.ones(size, requires_grad=True)
+        f(x, n)["y"].sum().backward()
+        assert x.grad.tolist() == [2] * n + [0] * (size - n)
+    torch.compiler.reset()
+    positive = bridge(lambda x: x[x > 0], "jax")  # This one has to run eagerly.
+    assert torch.compile(lambda x: positive(x), backend="eager")(torch.ones(2)).tolist() == [1, 1]
+
+
+@dataclasses.dataclass
+class Pair:
+    a: object
+    b: object
+
+
+@pytest.mark.parametrize("callee", ["jax", "numpy"])
+def test_containers_carry_gradients_in_and_out(callee):
+    def backward(grad, pair):
+        return [Pair(grad.a * pair.b["w"], {"w": grad.a * pair.a})]
+
+    f = bridge(
+        lambda pair: Pair(pair.a * pair.b["w"], None),
+        callee,
+        backward=backward if callee == "numpy" else None,
+    )
+    a, w = torch.tensor([2.0], requires_grad=True), torch.tensor([3.0], requires_grad=True)
+    f(Pair(a, need("collections").UserDict(w=w))).a.backward()
+    assert (a.grad, w.grad) == (3, 2)
+
+
+def test_the_callers_arrays_in_an_object_that_cannot_be_entered_are_reported():
+    first = bridge(lambda x, hidden: x * 2, "jax")
+    with pytest.warns(devctx.DevctxWarning, match="Linear at hidden"):
+        first(torch.ones(1), hidden=nn.Linear(1, 1))
+    assert bridge(lambda net, x: net(x), "torch")(nn.Linear(64, 2), ONES).shape == (4, 2)
+
+
+def test_a_container_that_repeats_is_taken_up_to_a_limit():
+    def total(tree):
+        return total(tree[0]) + total(tree[1]) if isinstance(tree, list) else tree
+
+    def doubled(tree, times):
+        return doubled([tree, tree], times - 1) if times else tree
+
+    x = torch.ones(1, requires_grad=True)
+    bridge(total, "jax")(doubled(x, 4)).backward()
+    assert x.grad == 16
+    assert bridge(lambda x, labels: x + 1, "jax")(x, doubled("text", 60)) == 2
+    with pytest.raises(devctx.ExchangeError, match="10,000"):
+        bridge(total, "jax")(doubled(x, 60))
+
+
+@pytest.mark.parametrize("callee", ["numpy", "paddle"])
+def test_the_work_is_linear_in_the_number_of_arrays(callee):
+    def lines_run(count):
+        backward = (lambda grads, xs: [grads]) if callee == "numpy" else None
+        f = bridge(lambda xs: [x + 1 for x in xs], callee, backward=backward)
+        xs, events = [torch.ones(2, requires_grad=True) for _ in range(count)], []
+
+        def tracer(frame, event, argument):
+            events.append(event)
+            return tracer
+
+        earlier = sys.gettrace()
+        sys.settrace(tracer)
+        try:
+            torch.stack(f(xs)).sum().backward()
+        finally:
+            sys.settrace(earlier)
+        return len(events)
+
+    lines_run(2)
+    assert lines_run(400) < 10.5 * lines_run(40)
