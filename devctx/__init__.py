@@ -14,8 +14,10 @@ _PARTS = {
     "._exchange": "device_of register_container to",
     "._gradients.bridge": "Bridge bridge",
     "._sharing": "SharedMemoryPool SharedStream empty_cache shared_memory_pool stream synchronize",
+    "._tools.benchmark": "Comparison Timing benchmark",
     "._tools.ipython": "load_ipython_extension",
     "._tools.report": "Report info",
+    "._tools.watch": "Watch watch",
     ".plugin": "API_VERSION Buffer DeviceLike Framework Location Runtime Stream",
 }
 
@@ -32,7 +34,7 @@ else:
             if name in names.split():
                 globals()[name] = value = getattr(import_module(part, __name__), name)
                 return value
-        if name in ("cuda", "plugin", "testing"):
+        if name in ("cuda", "plugin", "testing", "workers"):
             return import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

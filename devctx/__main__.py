@@ -1,51 +1,96 @@
-"""``python -m devctx``: report on the devices, or run a program on one."""
+"""``python -m devctx``: report on the devices, check the promises, or run or watch a program."""
 
 from __future__ import annotations
 
 import argparse
+import atexit
 import json
 import os
 import runpy
 import sys
+from collections.abc import Callable
 from importlib.util import find_spec
 from types import ModuleType
 
-from . import DevctxError, info, set_device
+from . import DevctxError, set_device
 
 _USAGE = """%(prog)s [--json]
-       %(prog)s run DEVICE script.py [ARGS ...]
-       %(prog)s run DEVICE -m module [ARGS ...]"""
+       %(prog)s check [--json]
+       %(prog)s run DEVICE (script.py | -m module) [ARGS ...]
+       %(prog)s watch [--only DEVICE] (script.py | -m module) [ARGS ...]"""
+_COMMANDS = """\
+With no command, it lists devices, frameworks and contexts.
+
+commands:
+  check   try devctx's promises on this machine's GPUs and frameworks
+  run     run a program on a device
+  watch   run a program, and report the line that creates each context; with --only, which may
+          be repeated, a context on any other device is an error"""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m devctx",
         usage=_USAGE,
-        description="List devices, frameworks and contexts, or run a program on a device.",
+        description=_COMMANDS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    # All that follows the program is its own, so argparse must not see it.
-    if sys.argv[1:2] == ["run"]:
-        _run(parser, sys.argv[2:])
-    else:
-        as_json = parser.parse_args().json
-        print(json.dumps(info(), indent=2) if as_json else info())
-
-
-def _run(parser: argparse.ArgumentParser, words: list[str]) -> None:
-    if words[:1] in (["-h"], ["--help"]):
+    parser.add_argument("--json", action="store_true", help="print JSON, and not tables")
+    command, *words = sys.argv[1:] or [""]
+    # All that follows a program is its own, so argparse must not see it.
+    if command in ("run", "watch") and words[:1] in (["-h"], ["--help"]):
         parser.parse_args(words[:1])
-    as_module = words[1:2] == ["-m"]
-    if len(words) < 2 + as_module:
-        parser.error("run needs a device, and a script or -m module")
-    program, *arguments = words[1 + as_module :]
+    elif command == "run":
+        # The device is never unset, so it holds for exit handlers too.
+        _run(parser, words[1:], "run needs a device, and", lambda _: set_device(words[0]))
+    elif command == "watch":
+        _watch(parser, words)
+    elif command == "check":
+        from .testing import check
+
+        as_json, found = parser.parse_args(words).json, check.run()
+        print(json.dumps(found, indent=2) if as_json else check.as_text(found))
+        sys.exit(0 if found["ok"] else 1)
+    else:
+        from . import info
+
+        print(json.dumps(info(), indent=2) if parser.parse_args().json else info())
+
+
+def _watch(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    from ._tools.watch import Watch
+
+    only = []
+    while words and words[0].partition("=")[0] == "--only":
+        _, equals, name = words.pop(0).partition("=")
+        only.append(name if equals or not words else words.pop(0))
+
+    def report(text: str) -> None:
+        rank = f"rank {os.environ['RANK']}, " if "RANK" in os.environ else ""
+        sys.stderr.write(f"devctx ({rank}process {os.getpid()}): {text}\n")
+
+    def start(package: str) -> None:
+        seen = Watch(only or None, report)._start(package)
+        atexit.register(seen.__exit__, None)  # So the program's threads and handlers are seen too.
+
+    _run(parser, words, "watch needs", start)
+
+
+def _run(
+    parser: argparse.ArgumentParser, words: list[str], needs: str, prepare: Callable[[str], object]
+) -> None:
+    as_module = words[:1] == ["-m"]
+    if len(words) < 1 + as_module:
+        parser.error(f"{needs} a script or -m module")
+    program, *arguments = words[as_module:]
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(program))
     # Only the outermost package is looked for: finding one inside it would import it too soon.
-    if not (find_spec(program.partition(".")[0] or "?") if as_module else os.path.isfile(program)):
+    package = program.partition(".")[0] if as_module else "__main__"
+    if not (find_spec(package or "?") if as_module else os.path.isfile(program)):
         parser.exit(2, f"devctx: there is no {'module' if as_module else 'file'} {program!r}\n")
     try:
-        set_device(words[0])  # It is never undone, so it holds for exit handlers too.
+        prepare(package)
     except DevctxError as error:
         parser.exit(2, f"devctx: {error}\n")
     sys.argv = [program, *arguments]

@@ -1,5 +1,9 @@
 """The public names, for type checkers, which cannot follow the loading in ``__init__``."""
 
+from . import cuda as cuda
+from . import plugin as plugin
+from . import testing as testing
+from . import workers as workers
 from ._blocks.device import Device as Device
 from ._blocks.device import Guard as Guard
 from ._blocks.device import current_device as current_device
@@ -25,9 +29,14 @@ from ._sharing import empty_cache as empty_cache
 from ._sharing import shared_memory_pool as shared_memory_pool
 from ._sharing import stream as stream
 from ._sharing import synchronize as synchronize
+from ._tools.benchmark import Comparison as Comparison
+from ._tools.benchmark import Timing as Timing
+from ._tools.benchmark import benchmark as benchmark
 from ._tools.ipython import load_ipython_extension as load_ipython_extension
 from ._tools.report import Report as Report
 from ._tools.report import info as info
+from ._tools.watch import Watch as Watch
+from ._tools.watch import watch as watch
 from .plugin import API_VERSION as API_VERSION
 from .plugin import Buffer as Buffer
 from .plugin import DeviceLike as DeviceLike

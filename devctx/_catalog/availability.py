@@ -46,13 +46,15 @@ def unavailable(name: str, reason: str) -> DeviceUnavailableError:
 
 
 def resolve(where: Location) -> Location:
-    """What ``auto``, ``local`` or a kind without an index stands for now."""
+    """What ``auto``, ``local``, ``free`` or a kind without an index stands for now."""
     if where.index != ANY:
         return where
     if where.kind == "auto":
         return resolve(_auto())
     if where.kind == "local":
         return _local()
+    if where.kind == "free":
+        return _free()
     registry.imported()  # A library may have chosen the current device.
     return Location(where.kind, registry.runtimes[where.kind].current())
 
@@ -124,6 +126,15 @@ def _auto() -> Location:
                 return Location(kind, runtime.default_index)
         registry.entry_points.load_all()
     return CPU
+
+
+def _free() -> Location:
+    gpu = runtime_of(registry.gpu.kind)
+    if not gpu.count():
+        raise unavailable("free", f"{gpu.why_missing(0)} (auto takes the CPU in that case)")
+    if (index := registry.gpu.freest()) is None:
+        raise unavailable("free", "NVML cannot say how much memory is free on these GPUs")
+    return Location(gpu.kind, index)
 
 
 def _local() -> Location:

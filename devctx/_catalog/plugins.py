@@ -7,7 +7,7 @@ from typing import Any
 from .._errors import DevctxError, shorten
 from ..plugin import API_VERSION, Framework, Library, Runtime
 
-RESOLVED_ON_ENTRY = ("auto", "local")
+RESOLVED_ON_ENTRY = ("auto", "local", "free")
 
 
 def checked(plugin: Any) -> Runtime | Library:

@@ -1,1 +1,1 @@
-"""What people look at: the report and the notebook's magics."""
+"""What people look at and run: the report, the watch, the timer, the check and the magics."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import sys
 from typing import Any
 
@@ -11,6 +12,7 @@ from .._catalog import availability
 from .._catalog.registry import registry
 from .._catalog.spelling import spell
 from ..plugin import Build, Framework, Location
+from . import tables
 
 #: A header and rows.
 Table = tuple[list[str], list[list[str]]]
@@ -40,12 +42,12 @@ class Report(dict[str, Any]):
             ]
             for row in self["frameworks"]
         ]
-        tables: list[Table] = [
+        found: list[Table] = [
             (["device", "name", "memory in use", "context"], devices),
             (["framework", "version", "built for", "current device"], frameworks),
             (["plug-in", "state"], [list(row.values()) for row in self["plugins"]]),
         ]
-        return [table for table in tables if table[1]]
+        return [table for table in found if table[1]]
 
     def _title(self) -> str:
         return f"devctx {self['version']}, current device {self['current_device']}"
@@ -53,9 +55,7 @@ class Report(dict[str, Any]):
     def __repr__(self) -> str:
         lines = [self._title()]
         for header, rows in self._tables():
-            widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-            lines.append("")
-            lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
+            lines += ["", tables.as_text([header, *rows])]
         if self["problems"]:
             lines += ["", *(f"! {problem}" for problem in self["problems"])]
         return "\n".join(lines)
@@ -64,16 +64,8 @@ class Report(dict[str, Any]):
         printer.text(repr(self))
 
     def _repr_html_(self) -> str:
-        import html
-
-        def row(tag: str, cells: list[str]) -> str:
-            opening = f'<{tag} style="text-align:left">'
-            return "<tr>" + "".join(f"{opening}{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
-
         parts = [f"<p><b>{html.escape(self._title())}</b></p>"]
-        for header, rows in self._tables():
-            body = "".join(row("td", cells) for cells in rows)
-            parts.append(f"<table><thead>{row('th', header)}</thead><tbody>{body}</tbody></table>")
+        parts += [tables.as_html([header, *rows]) for header, rows in self._tables()]
         if self["problems"]:
             items = "".join(f"<li>{html.escape(problem)}</li>" for problem in self["problems"])
             parts.append(f"<ul>{items}</ul>")

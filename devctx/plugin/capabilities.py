@@ -136,6 +136,10 @@ class Upkeep:
     def empty_cache(self) -> None:
         """Give unused memory back, on initialised devices only."""
 
+    def meter_memory(self, where: Location) -> Callable[[], int] | None:
+        """Begin to measure. The result ends that, and gives the most bytes taken since, at once."""
+        return None
+
 
 class FastPaths:
     """For a framework that can hand plain arrays over faster than through a `Buffer`.

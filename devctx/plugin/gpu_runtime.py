@@ -46,6 +46,14 @@ class GpuRuntime(Runtime):
         """Why a library that was built with this major version of the toolkit cannot run."""
 
     @abstractmethod
+    def freest(self) -> int | None:
+        """The visible GPU with the most free memory, or None if that cannot be found out."""
+
+    @abstractmethod
+    def bound(self) -> int | None:
+        """The GPU of the context that is really current in this thread, if it has one."""
+
+    @abstractmethod
     def in_use(self) -> list[int]:
         """The GPUs that have a context, found without counting them all."""
 

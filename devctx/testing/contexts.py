@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._blocks.device import Device, device_at, locate
-from .._catalog import availability
-from .._catalog.registry import registry
+from .._blocks.device import device_at, locate
+from .._tools.watch import watch
 from ..plugin import DeviceLike
 
 
@@ -16,13 +15,9 @@ def expect(condition: object, otherwise: str) -> None:
         raise AssertionError(otherwise)
 
 
-def _initialized() -> set[Device]:
-    return {each for each in map(device_at, availability.locations()) if each.initialized}
-
-
 @contextmanager
 def assert_no_new_contexts(*allowed: DeviceLike) -> Iterator[None]:
-    """A block that fails if it gives a device a context. It creates none itself.
+    """A block that fails if it gives a device a context, and names the line. It creates none.
 
     Args:
         allowed: The devices that may get one.
@@ -31,8 +26,8 @@ def assert_no_new_contexts(*allowed: DeviceLike) -> Iterator[None]:
         >>> with devctx.testing.assert_no_new_contexts(), devctx.device("auto"):
         ...     pass
     """
-    registry.entry_points.load_all()
-    expected = _initialized() | {device_at(locate(spec)) for spec in allowed}
-    yield
-    new = sorted(_initialized() - expected)
-    expect(not new, f"new contexts on {', '.join(new)}")
+    expected = {device_at(locate(spec)) for spec in allowed}
+    with watch() as seen:
+        yield
+    new = sorted(seen.contexts.keys() - expected)
+    expect(not new, "\n".join([f"new contexts on {', '.join(new)}", *map(seen._describe, new)]))

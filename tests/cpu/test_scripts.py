@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -46,6 +47,11 @@ def test_run_passes_on_arguments_and_the_exit_status(how, tmp_path):
         ("run cpu absent.py", 2, "no file 'absent.py'"),
         ("run cpu -m absent", 2, "no module 'absent'"),
         ("run cpu fails.py", 1, "ZeroDivisionError"),
+        ("watch", 2, "needs a script"),
+        ("watch --only", 2, "needs a script"),
+        ("watch --only=cdua fails.py", 2, "Did you mean 'cuda'"),
+        ("watch fails.py", 1, "ZeroDivisionError"),
+        ("check --jsno", 2, "unrecognized"),
         ("--jsno", 2, "unrecognized"),
     ],
 )
@@ -54,6 +60,12 @@ def test_run_goes_wrong(words, status, message, tmp_path):
     done = python("-m", "devctx", *words.split(), check=False, cwd=tmp_path)
     assert done.returncode == status and message in done.stderr
     assert ("Traceback" in done.stderr) == (status == 1)
+
+
+def test_the_check_passes_without_a_gpu():
+    said = python("-m", "devctx", "check", env={"CUDA_VISIBLE_DEVICES": ""}).stdout
+    assert "there is no GPU" in said and " 0 failed" in said
+    assert "passed     torch + jax" in said
 
 
 def test_the_report():
@@ -114,6 +126,17 @@ def test_installed_with_no_framework(source, repository, tmp_path):
         assert types <= set(zipfile.ZipFile(requirement).namelist())
     python("-m", "pip", "install", "--target", tmp_path / "site", requirement)
     assert python("-S", "-c", ALONE, tmp_path / "site", cwd=tmp_path).stdout == "cpu {'a': 1} 0\n"
+    alone = {"env": {"PYTHONPATH": str(tmp_path / "site")}, "cwd": tmp_path}
+    if source == "wheel":  # The check needs nothing but the package, and can fail.
+        (tmp_path / "python").write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "$@"\n')
+        (tmp_path / "python").chmod(0o700)
+        run = "import sys, devctx.__main__ as m; sys.executable = './python'; m.main()"
+        said = python("-S", "-c", run, "check", **alone).stdout
+        assert "torch is not installed" in said and "1 passed, 0 failed" in said
+        with (tmp_path / "site" / "devctx" / "__init__.py").open("a") as package:
+            package.write("import sys; sys.modules['jax'] = sys")
+        done = python("-S", "-c", run, "check", check=False, **alone)
+        assert done.returncode == 1 and "it imported jax" in done.stdout
 
 
 def test_torch_without_numpy():

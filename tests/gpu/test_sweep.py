@@ -10,7 +10,7 @@ from ..support import need
 torch, cupy = need("torch"), need("cupy")
 pytestmark = [pytest.mark.gpu(3), pytest.mark.simulator]
 
-from ..sweep import cases, classify, compare, program, report, rules  # noqa: E402
+from ..sweep import cases, classify, compare, names, program, report, rules  # noqa: E402
 
 SAMPLE, SEED = 60, 0
 
@@ -73,4 +73,5 @@ def test_a_seeded_sample_behaves_as_with_the_native_guards():
 
 
 def test_every_case_that_ever_failed_behaves_as_with_the_native_guards():
-    check(cases.ever_failed())
+    failed = cases.ever_failed()  # A later release may have dropped some of the names.
+    check({call: failed[call] for call in failed if call.name in names.public()})

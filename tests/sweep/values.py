@@ -33,7 +33,8 @@ def shared():
     torch.save(torch.ones(3), saved)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.jit.save(torch.jit.script(torch.nn.Linear(2, 2)), scripted)
+        if hasattr(torch.jit, "save"):  # torch 2.16 has no TorchScript.
+            torch.jit.save(torch.jit.script(torch.nn.Linear(2, 2)), scripted)
     return {
         **{module.__name__: module for module in (cupy, cupyx, io, numpy, torch)},
         **{function.__name__: function for function in (to_gpu, new_on_gpu, nothing)},

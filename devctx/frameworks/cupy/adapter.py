@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import cupy
 import numpy
 
 from ... import cuda
-from ...plugin import CPU, DTYPES, Buffer, Framework, Location, Shortcut, Stream, dtype_name
+from ...plugin import (
+    CPU,
+    DTYPES,
+    Buffer,
+    Framework,
+    Location,
+    Shortcut,
+    Stream,
+    dtype_name,
+    entered,
+)
 from ..numpy import dtypes
 from .gpu import ROCM, Gpu, current_stream
 
@@ -100,11 +111,27 @@ class Adapter(Gpu, Framework):
             host = _bits(array).get(order="A")
         return Buffer(host.ctypes.data, host.shape, host.strides, array.dtype.name, owner=host)
 
+    def meter_memory(self, where: Location) -> Callable[[], int]:
+        leave = entered(meter := _Meter(where.index))
+        return lambda: (leave(), meter.peak)[1]
+
     def empty_cache(self) -> None:
         for index in cuda.gpus_in_use():
             with cuda.on_gpu(index):
                 cupy.get_default_memory_pool().free_all_blocks()
                 cupy.get_default_pinned_memory_pool().free_all_blocks()
+
+
+class _Meter(cupy.cuda.MemoryHook):  # type: ignore[misc]
+    def __init__(self, index: int) -> None:
+        self.name, self.index, self.taken, self.peak = f"devctx {id(self)}", index, 0, 0
+
+    def malloc_postprocess(self, device_id: int, mem_size: int, **_: object) -> None:
+        self.taken += mem_size * (device_id == self.index)
+        self.peak = max(self.peak, self.taken)
+
+    def free_postprocess(self, device_id: int, mem_size: int, **_: object) -> None:
+        self.taken -= mem_size * (device_id == self.index)
 
 
 _gpu_at = functools.cache(functools.partial(Location, "cuda"))

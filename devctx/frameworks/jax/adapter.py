@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -212,9 +213,22 @@ class Adapter(Framework, cuda.Library):
                     where.kind == "cpu" or where in map(self.parse, array.devices())
                 ):
                     array.block_until_ready()
+            # Work whose result has been dropped is not among those. A CPU runs its work in order.
+            for device in jax.local_devices(backend="cpu") if where.kind == "cpu" else ():
+                with jax.ensure_compile_time_eval():
+                    _no_work(device)().block_until_ready()
 
 
 _WIDE_DTYPES = frozenset(map(numpy.dtype, WIDE))
+
+
+@functools.cache
+def _no_work(device: Any) -> Any:
+    """A compiled program that takes no time. It is compiled ahead, so that no trace takes it in."""
+    x = _put(numpy.zeros(1, "int32"), device)
+    with ThreadPoolExecutor(1) as thread:  # A new thread is in no trace or mesh.
+        program = thread.submit(lambda: jax.jit(lambda x: x + 1).lower(x).compile()).result()
+    return functools.partial(program, x)
 
 
 def _refuse_keys(array: Any) -> None:

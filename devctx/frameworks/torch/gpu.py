@@ -70,6 +70,12 @@ class Gpu(cuda.Library):
         torch.cuda.set_stream(streams.own(stream))
         return undo
 
+    def meter_memory(self, where: Location) -> Callable[[], int]:
+        if torch.cuda.is_initialized() and cuda.has_context(where.index):
+            torch.cuda.reset_peak_memory_stats(where.index)
+        before = torch.cuda.memory_allocated(where.index)
+        return lambda: int(torch.cuda.max_memory_allocated(where.index) - before)
+
     def allocator(self) -> cuda.Allocator:
         own = torch.cuda
         return cuda.Allocator(_allocate, own.caching_allocator_delete, own.memory_reserved)

@@ -87,6 +87,17 @@ def uuids_in_cudas_order() -> list[str] | None:
     return [gpu.uuid for gpu in shown] if shown is not None and in_order else None
 
 
+def free_memory(uuid: str) -> int:
+    """The bytes that no process has taken, or 0 if NVML cannot tell."""
+
+    def question(nvml: Any) -> int:
+        number = next((gpu.number for gpu in gpus() or () if gpu.uuid == uuid), None)
+        handle = None if number is None else nvml.nvmlDeviceGetHandleByIndex(number)
+        return int(nvml.nvmlDeviceGetMemoryInfo(handle).free) if handle else 0
+
+    return _ask(question) or 0
+
+
 def describe(index: int) -> dict[str, object]:
     def question(nvml: Any) -> dict[str, object]:
         handle = nvml.nvmlDeviceGetHandleByIndex(shown[index].number)

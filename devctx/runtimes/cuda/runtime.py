@@ -77,9 +77,7 @@ class Cuda(GpuRuntime):
     def index_of(self, serial: str) -> int | None:
         if "-" not in serial or not re.fullmatch(_UUID, serial):
             return None
-        uuids = None if driver.started() else nvml.uuids_in_cudas_order()
-        if uuids is None:
-            uuids = driver.uuids() if driver.api() else []
+        uuids = _uuids()
         wanted = "gpu-" + serial.removeprefix("gpu-").removeprefix("mig-")
         found = [index for index, uuid in enumerate(uuids) if uuid.lower().startswith(wanted)]
         if len(found) != 1:
@@ -88,6 +86,14 @@ class Cuda(GpuRuntime):
                 f"GPUs, which are: {', '.join(uuids) or 'none'}. See CUDA_VISIBLE_DEVICES."
             )
         return found[0]
+
+    def freest(self) -> int | None:
+        if self.count() == 1:
+            return 0
+        free = list(map(nvml.free_memory, _uuids())) if nvml.visible() else []
+        return free.index(max(free)) if any(free) else None
+
+    bound = staticmethod(driver.current)
 
     def index_for_rank(self, rank: int, scheduled: bool) -> int:
         # A scheduler that binds GPUs to tasks shows each rank its own GPU only.
@@ -155,6 +161,12 @@ class Cuda(GpuRuntime):
     read_interface = staticmethod(array_interface.read)
     is_pinned = staticmethod(driver.is_pinned)
     keep_until_done = staticmethod(loans.keep_until_done)
+
+
+def _uuids() -> list[str]:
+    """Of the visible GPUs, by index. If NVML cannot tell their order, this starts the driver."""
+    found = None if driver.started() else nvml.uuids_in_cudas_order()
+    return (driver.uuids() if driver.api() else []) if found is None else found
 
 
 #: NVIDIA's form, of which the start will do, or the bare one that torch prints.

@@ -53,6 +53,7 @@ static const struct {
     {"cuCtxCreate", 12050, "cuCtxCreate_v3"},
     {"cuCtxGetDevice", 13000, "cuCtxGetDevice"},
     {"cuCtxSynchronize", 13000, "cuCtxSynchronize"},
+    {"cuLaunchHostFunc", 13020, "cuLaunchHostFunc"},
     {"cuStreamGetCtx", 12050, "cuStreamGetCtx"},
 };
 

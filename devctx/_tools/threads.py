@@ -1,0 +1,72 @@
+"""Running a function in every other thread, by way of a profiler that is called once."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+from types import FrameType
+from typing import Any
+
+_wanted: list[Callable[[FrameType], None]] = []
+
+
+def in_every_thread(function: Callable[[FrameType], None]) -> Callable[[], None]:
+    """Each calls it with its frame, at its next call or return. So do new ones, until stopped."""
+    for_new_threads, own = threading.getprofile(), sys.getprofile()
+    _wanted[:] = [function]
+    if own is None and for_new_threads is None:  # A profiler that is at work is not disturbed.
+        _in_running_threads()
+        sys.setprofile(None)
+
+    def in_a_new_thread(frame: FrameType, *_: object) -> None:
+        _once(frame)
+        sys.setprofile(for_new_threads)
+
+    def stop() -> None:
+        _wanted.clear()
+        if threading.getprofile() is in_a_new_thread:
+            threading.setprofile(for_new_threads)
+
+    threading.setprofile(in_a_new_thread)
+    return stop
+
+
+def _once(frame: FrameType, *_: object) -> None:
+    sys.setprofile(None)
+    for function in _wanted:
+        function(frame)
+
+
+def _in_running_threads() -> None:
+    if sys.version_info >= (3, 12):
+        threading.setprofile_all_threads(_once)
+    elif threading.active_count() > 1:
+        interval = sys.getswitchinterval()
+        try:
+            sys.setswitchinterval(60)  # No thread may end while its state is being looked at.
+            state = _c("PyInterpreterState_ThreadHead", 1)(_c("PyInterpreterState_Get", 0)())
+            while state:
+                _c("_PyEval_SetProfile", 3)(state, _callback(), None)
+                state = _c("PyThreadState_Next", 1)(state)
+        finally:
+            sys.setswitchinterval(interval)
+
+
+@cache
+def _c(name: str, arguments: int) -> Any:
+    """One of CPython's functions of pointers. It is called with the interpreter's lock held."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * arguments)
+    return prototype((name, ctypes.pythonapi))
+
+
+@cache
+def _callback() -> Any:
+    def profile(_: object, frame: FrameType, event: int, argument: object) -> int:
+        _once(frame)
+        return 0
+
+    pointer, number = ctypes.c_void_p, ctypes.c_int
+    return ctypes.PYFUNCTYPE(number, pointer, ctypes.py_object, number, pointer)(profile)

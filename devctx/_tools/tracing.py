@@ -1,0 +1,217 @@
+"""Following every thread through the user's code, beside any debugger or coverage tool.
+
+A line is followed instruction by instruction the first few times that it runs. After that, and
+inside libraries, the observer is called only when some time has passed: making a context is slow.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from types import CodeType, FrameType
+from typing import Any
+
+from .._catalog.registry import registry
+from ..plugin import Hook, Hooks
+from .threads import in_every_thread
+
+#: How often a line runs before it counts as hot, and the seconds that are then worth a look.
+_COLD_RUNS, _WORTH_A_LOOK = 16, 10e-6
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_WAITING = ("threading", "queue", "selectors", "concurrent.futures._base")
+_get_trace, _set_trace = sys.gettrace, sys.settrace
+_eager = registry.eager("devctx.watch follows eager code")
+
+
+class Tracer:
+    """One thread's. While it is installed, ``sys.settrace`` sets the one that it passes on to."""
+
+    def __init__(self) -> None:
+        self.earlier: Any = _get_trace()
+        self.own = self.on_call
+        self.looked = perf_counter()
+        #: Whether the user's line is a hot one, and whether it has waited for another thread.
+        self.hot = self.waited = False
+        #: Whether the step has called any Python code.
+        self.called = False
+        #: What is to be raised at the next step of the user's code.
+        self.error: BaseException | None = None
+        self.earlier_changed = False
+
+    def install(self, frame: FrameType | None) -> None:
+        while frame:
+            if not isinstance(getattr(frame.f_trace, "__self__", None), _Frame):
+                if (runs := tracing.runs_of(frame)) is not None:
+                    frame.f_trace = _Frame(self, frame, runs, frame.f_trace).on_event
+                    frame.f_trace_opcodes = True
+            frame = frame.f_back
+        _set_trace(self.own)
+
+    def remove(self, frame: FrameType | None) -> None:
+        _set_trace(self.earlier)
+        tracing.local.tracer = None
+        while frame:
+            if isinstance(own := getattr(frame.f_trace, "__self__", None), _Frame):
+                frame.f_trace, frame.f_trace_opcodes = own.earlier, own.wants_opcodes
+            frame = frame.f_back
+
+    def look(self, frame: FrameType, line: int) -> None:
+        self.waited = self.waited or frame.f_globals.get("__name__") in _WAITING
+        for observer in tracing.observers:
+            observer(self, frame, line)
+        self.looked, self.waited = perf_counter(), False
+
+    @_eager
+    def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        if not tracing.observers:
+            self.remove(frame)
+            return self.earlier and self.earlier(frame, event, argument)
+        earlier, self.called = None, True
+        if self.earlier:
+            earlier = self.earlier(frame, event, argument)
+            _set_trace(self.own)  # coverage's tracer installs itself whenever it is called.
+        if perf_counter() - self.looked > _WORTH_A_LOOK and (caller := frame.f_back):
+            self.look(caller, caller.f_lineno)
+        if (runs := tracing.runs_of(frame)) is None:
+            self.waited = self.waited or frame.f_globals.get("__name__") in _WAITING
+            return earlier
+        return _Frame(self, frame, runs, earlier).on_event
+
+
+class _Frame:
+    """One running frame of the user's."""
+
+    __slots__ = ("cold", "earlier", "line", "runs", "tracer", "wants_opcodes")
+
+    def __init__(
+        self, tracer: Tracer, frame: FrameType, runs: dict[int, int], earlier: Any
+    ) -> None:
+        self.tracer, self.runs, self.earlier = tracer, runs, earlier
+        self.line, self.cold = frame.f_lineno, True
+        self.wants_opcodes = bool(earlier) and frame.f_trace_opcodes
+
+    @_eager
+    def on_event(self, frame: FrameType, event: str, argument: object) -> Any:
+        tracer = self.tracer
+        if self.cold or perf_counter() - tracer.looked > _WORTH_A_LOOK:
+            if not tracing.observers:
+                tracer.remove(frame)
+                return self.earlier and self.earlier(frame, event, argument)
+            tracer.look(frame, self.line)
+            tracer.called = False
+        if event == "line":
+            self.line = line = frame.f_lineno
+            if (count := self.runs.get(line, 0)) < _COLD_RUNS:
+                self.runs[line] = count + 1
+                self.cold = frame.f_trace_opcodes = True
+            elif self.cold:
+                self.cold, frame.f_trace_opcodes = False, self.wants_opcodes
+            tracer.hot = not self.cold
+        if self.earlier and (event != "opcode" or self.wants_opcodes):
+            self.earlier = self.earlier(frame, event, argument) or self.earlier
+            if tracer.earlier_changed:  # A debugger has taken itself out of every frame.
+                tracer.earlier_changed, self.earlier = False, tracer.earlier and self.earlier
+                frame.f_trace = self.on_event
+                tracer.install(frame)
+        if tracer.error and event != "exception":
+            self._raise()
+        return frame.f_trace
+
+    def _raise(self) -> None:
+        """Python turns tracing off when a tracer raises, so it is turned on at the next call."""
+        tracer, owner = self.tracer, sys._getframe(2)
+        error, tracer.error = tracer.error, None
+
+        def resume(frame: FrameType, *_: object) -> None:
+            if _get_trace() is None:
+                sys.setprofile(None)
+                tracer.install(frame)
+                if own := getattr(owner.f_trace, "__self__", None):
+                    own.earlier = self.earlier
+
+        if sys.getprofile() is None:
+            sys.setprofile(resume)
+        assert error
+        raise error
+
+
+class _Local(threading.local):
+    tracer: Tracer | None = None
+
+
+class Tracing:
+    def __init__(self) -> None:
+        #: Each is called with the tracer, and the frame and line that have just done something.
+        self.observers: tuple[Callable[[Tracer, FrameType, int], None], ...] = ()
+        self.local, self._lock = _Local(), threading.Lock()
+        #: The packages that count as the user's, wherever they are installed.
+        self.packages: set[str] = set()
+        self._runs: dict[CodeType, dict[int, int] | None] = {}
+        self._hooks = Hooks()
+        self._hooks.add([Hook(sys, "settrace", self._setter), Hook(sys, "gettrace", self._getter)])
+        self._stop_joining: Callable[[], None] = lambda: None
+
+    def start(self, observer: Callable[[Tracer, FrameType, int], None], package: str) -> None:
+        with self._lock:
+            self.packages.add(package)
+            self._runs = {}
+            self.observers += (observer,)
+            if len(self.observers) == 1:
+                self._hooks.hold(self)
+                self._stop_joining = in_every_thread(self.join)
+        self.join(sys._getframe(1))
+
+    def stop(self, observer: Callable[[Tracer, FrameType, int], None]) -> None:
+        """Any other thread takes its tracer out at its next step."""
+        with self._lock:
+            self.observers = tuple(each for each in self.observers if each != observer)
+            if not self.observers:
+                self._stop_joining()
+                self._hooks.release(self)
+                self.packages, self._runs = set(), {}
+                if self.local.tracer:
+                    self.local.tracer.remove(sys._getframe(1))
+
+    def join(self, frame: FrameType) -> None:
+        if self.observers:
+            self.local.tracer = self.local.tracer or Tracer()
+            self.local.tracer.install(frame)
+
+    def runs_of(self, frame: FrameType) -> dict[int, int] | None:
+        """For the user's code, how often each of its lines has run. For a library's, None."""
+        try:
+            return self._runs[frame.f_code]
+        except KeyError:
+            return self._runs.setdefault(frame.f_code, {} if self.is_users(frame) else None)
+
+    def is_users(self, frame: FrameType) -> bool:
+        path, package = frame.f_code.co_filename, package_of(frame)
+        if package in self.packages or package == "__main__":
+            return True
+        known = {each.module.partition(".")[0] for each in registry.listings.values()}
+        installed = path.startswith(_LIBRARY_FOLDERS) or f"-packages{os.sep}" in path
+        return not (installed or package == "devctx" or package in known)
+
+    def _setter(self, original: Callable[[Any], None]) -> Callable[[Any], None]:
+        def settrace(function: Any) -> None:
+            if tracer := self.local.tracer:
+                tracer.earlier, tracer.earlier_changed = function, True
+                tracer.install(sys._getframe(1))
+            else:
+                original(function)
+
+        return settrace
+
+    def _getter(self, original: Callable[[], Any]) -> Callable[[], Any]:
+        return lambda: self.local.tracer.earlier if self.local.tracer else original()
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+tracing = Tracing()

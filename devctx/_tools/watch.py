@@ -1,0 +1,174 @@
+"""`watch`: finding the line that created each context."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any, NamedTuple
+
+from .._blocks.device import Device, device_at, locate
+from .._catalog import availability
+from .._catalog.registry import registry
+from .._errors import DevctxError
+from ..plugin import DeviceLike, Location
+from .tracing import Tracer, package_of, tracing
+
+#: The seconds that a thread waits for others to say that a new context is theirs.
+_PATIENCE = 0.05
+_MACHINERY = ("devctx", "contextlib")
+
+
+class _Claim(NamedTuple):
+    #: Whether the context is current in the thread, whether its line could have made one, whether
+    #: its step was all native code, and how much work that was.
+    strength: tuple[float, ...]
+    stack: traceback.StackSummary
+    line: traceback.FrameSummary
+
+
+class Watch:
+    """What `watch` gives. Looking at it creates no context.
+
+    ``contexts`` maps each `Device` that got one to the `traceback.StackSummary` that created it.
+
+    Example:
+        >>> with devctx.watch() as seen:
+        ...     pass
+        >>> print(seen)
+        No context was created.
+    """
+
+    def __init__(self, only: Any = None, report: Callable[[str], object] | None = None) -> None:
+        several = isinstance(only, Iterable) and not isinstance(only, (str, bytes))
+        names = only if several else [only]
+        self._allowed = None if only is None else {device_at(locate(name)) for name in names}
+        self.contexts: dict[Device, traceback.StackSummary] = {}
+        self._lines: dict[Device, traceback.FrameSummary] = {}
+        self._report, self._unraised = report, list[DevctxError]()
+        self._unborn: tuple[Location, ...] = ()
+        self._claims: dict[Location, tuple[float, list[_Claim]]] = {}
+        self._lock, self._work, self._is_open = threading.RLock(), threading.local(), False
+
+    def __enter__(self) -> Watch:
+        frame = sys._getframe(1)
+        while frame.f_back and package_of(frame) in _MACHINERY:
+            frame = frame.f_back
+        return self._start(package_of(frame))
+
+    def _start(self, package: str) -> Watch:
+        if self._is_open:
+            raise DevctxError("this watch is open already; call devctx.watch() for another.")
+        registry.entry_points.load_all()
+        self._is_open, self._bound_before = True, self._bound()
+        places = [each for each in availability.locations() if each != self._bound_before]
+        self._unborn = tuple(each for each in places if not _is_alive(each))
+        if self._unborn:
+            tracing.start(self._look, package)
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        tracer = tracing.local.tracer
+        tracing.stop(self._look)
+        self._is_open, frame = False, sys._getframe(1)
+        for where in filter(_is_alive, self._unborn):  # No thread that is followed has seen these.
+            self._record(where, self._claim(frame, frame.f_lineno, ()), found=False)
+        self._unborn = ()
+        if tracer and tracer.error in self._unraised:
+            tracer.error = None
+        errors, self._unraised = [each for each in self._unraised if not each.__traceback__], []
+        if errors and kind is None:
+            raise errors[0]
+
+    @staticmethod
+    def _bound() -> Location | None:
+        index = registry.gpu.bound()
+        return None if index is None else Location(registry.gpu.kind, index)
+
+    def _look(self, tracer: Tracer, frame: FrameType, line: int) -> None:
+        if not self._unborn:
+            return
+        now, bound = time.thread_time(), self._bound()
+        for where in self._unborn:
+            # A context that is not a GPU's primary one shows only by being current.
+            if where == bound or _is_alive(where):
+                likely, work = (
+                    not (tracer.hot or tracer.waited),
+                    now - getattr(self._work, "time", now),
+                )
+                claim = self._claim(frame, line, (where == bound, likely, not tracer.called, work))
+                if self._wins(where, claim) and (error := self._record(where, claim)):
+                    tracer.error = tracer.error or error
+        self._work.time = time.thread_time()
+
+    def _claim(self, frame: FrameType, line: int, strength: tuple[float, ...]) -> _Claim:
+        steps = [(frame, line), *list(traceback.walk_stack(frame))[1:]]
+        users = next((n for n, (each, _) in enumerate(steps) if tracing.is_users(each)), 0)
+        stack = traceback.StackSummary.extract(iter(steps))
+        own = stack[users]
+        stack.reverse()
+        return _Claim(strength, stack, own)
+
+    def _wins(self, where: Location, claim: _Claim) -> bool:
+        """Any thread may be the first to notice, so in a doubtful case the others are heard."""
+        is_plain = claim.strength[0] or threading.active_count() == 1
+        with self._lock:
+            deadline, claims = self._claims.setdefault(where, (time.monotonic() + _PATIENCE, []))
+            claims.append(claim)
+        while not is_plain and where in self._unborn and time.monotonic() < deadline:
+            time.sleep(0.001)
+        with self._lock:
+            best = max(claims, key=lambda each: each.strength)
+            won = where in self._unborn and (is_plain or best is claim)
+            if won:
+                self._unborn = tuple(each for each in self._unborn if each != where)
+            return won
+
+    def _record(self, where: Location, claim: _Claim, found: bool = True) -> DevctxError | None:
+        device = device_at(where)
+        self.contexts[device] = claim.stack
+        if found:
+            self._lines[device] = claim.line
+        if self._report:
+            self._report(self._describe(device))
+        if self._allowed is None or device in self._allowed:
+            return None
+        allowed = ", ".join(sorted(self._allowed)) or "no device"
+        self._unraised.append(
+            DevctxError(f"only {allowed} may get a context, but {self._describe(device)}")
+        )
+        return self._unraised[-1]
+
+    def _describe(self, device: Device) -> str:
+        if (line := self._lines.get(device)) is None:
+            return f"{device} got a context, from code that runs outside Python's threads"
+        source = f"\n    {line.line}" if line.line else ""
+        path = line.filename.removeprefix(os.getcwd() + os.sep)
+        return f"{device} got a context at {path}:{line.lineno}, in {line.name}{source}"
+
+    def __repr__(self) -> str:
+        return "\n".join(map(self._describe, self.contexts)) or "No context was created."
+
+
+def _is_alive(where: Location) -> bool:
+    return registry.runtimes[where.kind].is_initialized(where.index)
+
+
+def watch(only: DeviceLike | Iterable[DeviceLike] | None = None) -> Watch:
+    """A block that finds the line which created each context, in any thread. It creates none.
+
+    Args:
+        only: The device or devices that may get one. Any other raises `DevctxError` from its line.
+
+    Example:
+        >>> import torch
+        >>> with devctx.watch() as seen:
+        ...     x = torch.empty(1, device="cuda:0")
+        >>> list(seen.contexts)
+        [devctx.device('cuda:0')]
+    """
+    return Watch(only)

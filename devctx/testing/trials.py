@@ -1,0 +1,198 @@
+"""The trials of ``python -m devctx check``. Each runs as the only thing in a new process.
+
+They ask the CUDA driver for the truth themselves, and do not take devctx's word for it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import json
+import sys
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import devctx
+
+from ..runtimes.cuda import nvml
+from . import check_framework
+from .contexts import expect
+
+_VALUES = [1.0, 2.0, 3.0]
+#: For each framework, its module, and how to make an array on its default device.
+_MAKERS = {
+    "numpy": ("numpy", lambda numpy: numpy.array(_VALUES, "float32")),
+    "torch": ("torch", lambda torch: torch.tensor(_VALUES)),
+    "cupy": ("cupy", lambda cupy: cupy.array(_VALUES, "float32")),
+    "jax": ("jax", lambda jax: jax.device_put(_make("numpy"))),
+    "paddle": ("paddle", lambda paddle: paddle.to_tensor(_VALUES)),
+    "numba": ("numba.cuda", lambda cuda: cuda.to_device(_make("numpy"))),
+}
+
+
+class NotTried(Exception):
+    """This machine lacks what the trial needs."""
+
+
+def _import(name: str) -> Any:
+    try:
+        return importlib.import_module(_MAKERS[name][0])
+    except Exception as error:
+        raise NotTried(f"{name} cannot be imported: {error}") from None
+
+
+def _make(name: str) -> Any:
+    return _MAKERS[name][1](_import(name))  # type: ignore[no-untyped-call]
+
+
+def _ask(function: str, *before: object, after: tuple[object, ...] = ()) -> int | None:
+    with suppress(OSError):
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        if not getattr(driver, function)(*before, ctypes.byref(answer := ctypes.c_int()), *after):
+            return answer.value
+    return None
+
+
+def _driver_has_started() -> bool:
+    return _ask("cuDeviceGetCount") is not None
+
+
+def _contexts() -> list[int]:
+    flags, gpus = ctypes.byref(ctypes.c_uint()), range(_ask("cuDeviceGetCount") or 0)
+    return [gpu for gpu in gpus if _ask("cuDevicePrimaryCtxGetState", gpu, flags)]
+
+
+def _address(array: Any) -> int:
+    for method in ("data_ptr", "unsafe_buffer_pointer"):
+        if hasattr(array, method):
+            return int(getattr(array, method)())
+    return int(array.__cuda_array_interface__["data"][0])
+
+
+def _gpu_of(array: Any) -> int | None:
+    device_ordinal = 9
+    return _ask("cuPointerGetAttribute", after=(device_ordinal, ctypes.c_void_p(_address(array))))
+
+
+def _last_gpu(*names: str, least: int = 1) -> int:
+    if len(gpus := devctx.devices("cuda")) < least:
+        raise NotTried("there is no GPU" if not gpus else f"it needs {least} GPUs")
+    for name in names:
+        _import(name)
+        if not gpus[-1].supports(name):
+            raise NotTried(f"{name}, as it is installed, cannot use the GPU")
+        if name == "jax" and _import(name).default_backend() != "gpu":
+            raise NotTried("JAX found no GPU")
+    if nvml.gpus() is None and not _driver_has_started():
+        raise NotTried("it needs NVIDIA's driver")
+    return len(gpus) - 1
+
+
+def _devices_of(name: str) -> list[devctx.Device]:
+    able = [each for each in devctx.devices() if each.supports(name)]
+    if not able:
+        _last_gpu(name)  # This says why not.
+    return able
+
+
+def _expect_contexts(wanted: list[int], when: str) -> None:
+    expect(_contexts() == wanted, f"{when}, GPUs {_contexts()} had contexts, and not {wanted}")
+
+
+def is_thin() -> None:
+    for each in [devctx.device("cpu"), *devctx.devices("cuda")]:
+        with each:
+            pass
+    imported = [name for name in ("torch", "cupy", "jax", "paddle", "numba") if name in sys.modules]
+    expect(not imported, f"it imported {', '.join(imported)}")
+    _expect_contexts([], "after an empty block")
+    if _driver_has_started() and nvml.visible() is None:
+        raise NotTried("with MIG, or without NVML, only the driver can count the GPUs")
+    expect(not _driver_has_started(), "the driver was started")
+
+
+def starts_nothing(name: str) -> None:
+    _import(name)
+    started, contexts = _driver_has_started() or nvml.visible() is None, _contexts()
+    for each in _devices_of(name):
+        with each:
+            pass
+    if name == "paddle" and _import(name).is_compiled_with_cuda():
+        raise NotTried("Paddle's GPU build has no hooks, so each block makes its context")
+    _expect_contexts(contexts, "after an empty block on each device")
+    expect(started or not _driver_has_started(), "an empty block started the driver")
+    if name == "jax":
+        backends = importlib.import_module("jax._src.xla_bridge")
+        expect(not backends.backends_are_initialized(), "an empty block started JAX")
+
+
+def keeps_to_its_gpu(name: str) -> None:
+    gpu = _last_gpu(name)
+    before = _contexts() if name == "jax" else []  # It has given every GPU one by now.
+    with devctx.device(gpu):
+        with devctx.device(0):
+            pass
+        array = _make(name)
+    expect(_gpu_of(array) == gpu, f"an array made in a block of GPU {gpu} is on {_gpu_of(array)}")
+    expect(devctx.to(array, "numpy").tolist() == _VALUES, "its values changed on the way back")
+    if name != "paddle":  # It has no hooks, so each of its blocks makes a context.
+        _expect_contexts(sorted({*before, gpu}), f"after one array on GPU {gpu}")
+    if name in ("cupy", "numba"):
+        expect(_gpu_of(_make(name)) == 0, "an array made after the block is not on GPU 0")
+
+
+def conforms(name: str) -> None:
+    _import("numpy"), _import(name)
+    if any(each.kind == "cuda" for each in _devices_of(name)) and name == "jax":
+        _last_gpu(name)
+    check_framework(name)
+
+
+def share_a_gpu(*names: str) -> None:
+    gpu = _last_gpu(*names)
+    with devctx.device(gpu):
+        arrays = [_make(name) for name in names]
+        with devctx.stream():
+            views = [devctx.to(x, other) for x, other in zip(arrays, names[::-1], strict=True)]
+    expect([*map(_gpu_of, arrays)] == [gpu] * len(names), "they are not all on the block's GPU")
+    expect([*map(_address, views)] == [*map(_address, arrays)], "the memory was copied")
+    expect(all(devctx.to(x, "numpy").tolist() == _VALUES for x in views), "the values are wrong")
+    _expect_contexts([gpu], "at the end")
+
+
+def copies_between_gpus(name: str) -> None:
+    gpu = _last_gpu(name, least=2)
+    with devctx.device(gpu):
+        moved = devctx.to(_make(name), device=gpu - 1)
+    expect(_gpu_of(moved) == gpu - 1 and moved.tolist() == _VALUES, "the copy is wrong")
+    _expect_contexts([gpu - 1, gpu], "after a copy between those two")
+
+
+def bridges(caller: str, callee: str) -> None:
+    own, _ = _import(caller), _import(callee)
+    square = devctx.bridge(lambda x: x * x, callee)
+    with devctx.device("cpu"):
+        x = _make(caller)
+        if caller == "jax":
+            gradient = own.grad(lambda x: square(x).sum())(x)
+        else:
+            (gradient,) = own.autograd.grad(square(x.requires_grad_()).sum(), x)
+    expect(gradient.tolist() == [2 * each for each in _VALUES], f"the gradient is {gradient}")
+
+
+def main(trial: str, *names: str) -> None:
+    warnings.filterwarnings("error", ".*no hook for", devctx.DevctxWarning)
+    try:
+        globals()[trial](*names)
+        verdict = "passed", ""
+    except NotTried as reason:
+        verdict = "not tried", str(reason)
+    except Exception as error:
+        kind = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
+        verdict = "FAILED", f"{kind}{error}"
+    print("\n" + json.dumps(["devctx", *verdict]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,64 @@
+"""`DaskPlugin`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from distributed import WorkerPlugin
+
+from .._blocks.device import device_at, locate
+from .._catalog import availability
+from . import seats
+
+
+class DaskPlugin(WorkerPlugin):  # type: ignore[misc]
+    """Gives each worker on a host the next device, for its tasks. It creates no context.
+
+    A worker that is restarted gets the device that it had.
+
+    Args:
+        devices: The devices to take in turn. By default each host's visible GPUs, or else its CPU.
+
+    Example:
+        >>> from distributed import Client
+        >>> with Client(n_workers=1, host="127.0.0.1", dashboard_address=None) as client:
+        ...     _ = client.register_plugin(devctx.workers.DaskPlugin("meta"))
+        ...     client.submit(devctx.current_device).result()
+        devctx.device('meta')
+    """
+
+    name = "devctx"
+
+    def __init__(self, devices: seats.Choice = None) -> None:
+        self.devices, self.row = seats.named(devices), seats.Seats()
+
+    def setup(self, worker: Any) -> None:
+        seat, devices = self.row.take(), self.devices or seats.visible()
+        availability.check(where := locate(devices[seat.number % len(devices)]))
+        _held[worker.address] = seat
+        for executor in _own_executors(worker):
+            executor.submit = _submitting_on(device_at(where), executor.submit)
+
+    def teardown(self, worker: Any) -> None:
+        if seat := _held.pop(worker.address, None):
+            for executor in _own_executors(worker):
+                vars(executor).pop("submit", None)
+            seat.give_up()
+
+
+#: By the worker's address. A plug-in has to stay fit to be pickled, so it cannot hold its seat.
+_held: dict[str, seats.Seat] = {}
+
+
+def _own_executors(worker: Any) -> list[Any]:
+    """Those that run tasks. The one called offload serves the whole process, for Dask itself."""
+    executors = {id(each): each for name, each in worker.executors.items() if name != "offload"}
+    return [each for each in executors.values() if "Thread" in type(each).__name__]
+
+
+def _submitting_on(device: Any, submit: Any) -> Any:
+    def run(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with device:
+            return function(*args, **kwargs)
+
+    return lambda function, /, *args, **kwargs: submit(run, function, *args, **kwargs)

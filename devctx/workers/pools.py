@@ -1,0 +1,38 @@
+"""`initializer`, for the pools of the standard library."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from .._blocks.device import Device, locate, set_device
+from .._catalog import availability
+from . import seats
+
+_local = threading.local()
+
+
+def initializer(devices: seats.Choice = None) -> Callable[[], None]:
+    """A pool's ``initializer=``, which gives each worker the next device. It creates no context.
+
+    It can be pickled. A worker that replaces another gets that one's device.
+
+    Args:
+        devices: The devices to take in turn. By default the visible GPUs, or else the CPU.
+
+    Example:
+        >>> from concurrent.futures import ThreadPoolExecutor
+        >>> with ThreadPoolExecutor(initializer=devctx.workers.initializer(["meta"])) as pool:
+        ...     pool.submit(devctx.current_device).result()
+        devctx.device('meta')
+    """
+    chosen = seats.named(devices) or seats.visible()
+    for each in chosen:  # Some pools would start failing workers without end.
+        availability.check(locate(each))
+    return partial(_initialize, seats.Seats(), chosen)
+
+
+def _initialize(row: seats.Seats, devices: list[Device]) -> None:
+    _local.seat = seat = row.take()
+    set_device(devices[seat.number % len(devices)])

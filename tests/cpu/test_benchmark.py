@@ -1,0 +1,103 @@
+"""`benchmark` on the host. Only lower bounds on time are tested, which no slow machine can miss."""
+
+import json
+import time
+
+import pytest
+
+import devctx
+from devctx import benchmark
+
+from ..support import need
+
+torch, jax = need("torch"), need("jax")
+
+
+def test_the_calls_and_the_result():
+    seen = []
+
+    def work():
+        time.sleep(0.002 if seen else 0.02)
+        seen.append(torch.ones(1).device.type)
+
+    timing = benchmark(work, device="meta", warmup=2, repeat=5)
+    assert seen == ["meta"] * 8 and devctx.current_device() == "cpu"
+    assert timing.first >= 0.02 and len(timing.times) == 5 and min(timing.times) >= 0.002
+    _, low, middle, high, _ = sorted(timing.times)
+    assert (timing.median, timing.iqr, timing.peak_memory) == (
+        middle,
+        pytest.approx(high - low),
+        None,
+    )
+    assert json.loads(json.dumps(timing.to_dict()))["times"] == timing.times
+    assert " on meta (IQR " in str(timing)
+
+
+def test_a_quick_function_is_called_many_times_for_each_sample():
+    calls = []
+    timing = benchmark(lambda: calls.append(None), warmup=0)
+    assert len(timing.times) >= 5 and len(calls) > 20 * len(timing.times)
+
+
+def test_a_dict_is_timed_in_rounds_and_shown_as_a_table():
+    order = []
+    slow = "<b>slow</b>"
+    functions = {
+        "a": lambda: order.append("a"),
+        slow: lambda: (order.append("b"), time.sleep(0.01)),
+    }
+    found = benchmark(functions, warmup=0, repeat=4)
+    assert "".join(order) == "ab" + "abba" * 2 and list(found) == list(found.to_dict()) == [
+        "a",
+        slow,
+    ]
+    header, *rows = (line.split() for line in str(found).splitlines())
+    assert header[:3] == ["function", "median", "ratio"] and "1.00" in [row[3] for row in rows]
+    html = found._repr_html_()
+    assert "&lt;b&gt;slow" in html and "<b>" not in html and html.count("<div style") == 2
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_it_waits_for_jax(returns):
+    ended = []
+
+    def slow(x):
+        time.sleep(0.05)
+        ended.append(1)
+        return x
+
+    def program(x):  # The product makes it large enough for JAX not to run it inline.
+        return jax.pure_callback(slow, x, x @ x)
+
+    f, x = jax.jit(program), jax.numpy.ones((256, 256))
+    timing = benchmark(lambda: f(x) if returns else f(x) is None, warmup=0, repeat=3)
+    assert min(timing.times) >= 0.04 and len(ended) == 4
+
+
+def test_synchronize_waits_for_jaxs_work_whose_result_is_dropped():
+    f, x = jax.jit(lambda x: x @ x @ x), jax.numpy.ones((1000, 1000))
+    f(x).block_until_ready()
+    earlier = f(x)
+    live_arrays, jax.live_arrays = jax.live_arrays, lambda platform: []  # As if it were dropped.
+    try:
+        devctx.synchronize("cpu")
+    finally:
+        jax.live_arrays = live_arrays
+    assert earlier.is_ready()
+
+
+def test_bad_arguments_and_a_function_that_raises():
+    import gc
+
+    for fn, options, error in [
+        (3, {}, TypeError),
+        ({"a": None}, {}, TypeError),
+        ({}, {}, ValueError),
+        (list, {"repeat": 0}, ValueError),
+        (list, {"warmup": 1.5}, ValueError),
+        (list, {"device": "cuda:99"}, devctx.DeviceUnavailableError),
+        (lambda: 1 / 0, {"device": "meta"}, ZeroDivisionError),
+    ]:
+        with pytest.raises(error):
+            benchmark(fn, **options)
+    assert gc.isenabled() and devctx.current_device() == "cpu"

@@ -1,0 +1,50 @@
+"""``python -m devctx check`` on GPUs."""
+
+import json
+
+import pytest
+
+from devctx.testing import check
+
+from ..support import python
+
+pytestmark = pytest.mark.gpu(2)
+
+
+def test_every_promise_holds():
+    found = json.loads(python("-m", "devctx", "check", "--json").stdout)
+    passed = [" ".join(x["frameworks"]) for x in found["checks"] if x["result"] == "passed"]
+    assert found["ok"] and len(found["gpus"]) > 1
+    assert (passed.count("torch"), passed.count("cupy"), passed.count("torch cupy")) == (4, 3, 1)
+
+
+FAULTS = {
+    "a stray context": (
+        "from devctx.runtimes.cuda import driver; driver.context(0)",
+        ("keeps_to_its_gpu", "had contexts"),
+    ),
+    "a block that does nothing": (
+        "from devctx.runtimes.cuda.runtime import CUDA; CUDA.select = lambda index: None",
+        ("keeps_to_its_gpu", "is on 0"),
+    ),
+    "a driver that starts early": (
+        "from devctx.runtimes.cuda import driver; driver.start(0)",
+        ("is_thin", "driver was started"),
+    ),
+    "no stream order": (
+        "from devctx.runtimes.cuda import streams; streams.order = lambda first, then: None",
+        ("conforms", "before the producer's stream"),
+    ),
+    "a crash": ("import os; os._exit(9)", ("is_thin", "status 9")),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_broken_promise_is_found(fault, tmp_path):
+    import os
+
+    code, (trial, message) = FAULTS[fault]
+    (tmp_path / "sitecustomize.py").write_text(code)
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    result, detail = check._try(trial, ["cupy"] * (trial != "is_thin"), ["cupy"])
+    assert result == "FAILED" and message in detail
