@@ -6,6 +6,7 @@ inside libraries, the observer is called only when some time has passed: making 
 
 from __future__ import annotations
 
+import opcode
 import os
 import sys
 import sysconfig
@@ -23,6 +24,7 @@ from .threads import in_every_thread
 _COLD_RUNS, _WORTH_A_LOOK = 16, 10e-6
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _WAITING = ("threading", "queue", "selectors", "concurrent.futures._base")
+_CALLS = frozenset(code for name, code in opcode.opmap.items() if name.startswith("CALL"))
 _get_trace, _set_trace = sys.gettrace, sys.settrace
 _eager = registry.eager("devctx.watch follows eager code")
 
@@ -36,8 +38,8 @@ class Tracer:
         self.looked = perf_counter()
         #: Whether the user's line is a hot one, and whether it has waited for another thread.
         self.hot = self.waited = False
-        #: Whether the step has called any Python code.
-        self.called = False
+        #: Whether the step is a call that has run no Python code, as one through ctypes is.
+        self.native_call = False
         #: What is to be raised at the next step of the user's code.
         self.error: BaseException | None = None
         self.earlier_changed = False
@@ -70,7 +72,7 @@ class Tracer:
         if not tracing.observers:
             self.remove(frame)
             return self.earlier and self.earlier(frame, event, argument)
-        earlier, self.called = None, True
+        earlier, self.native_call = None, False
         if self.earlier:
             earlier = self.earlier(frame, event, argument)
             _set_trace(self.own)  # coverage's tracer installs itself whenever it is called.
@@ -102,7 +104,7 @@ class _Frame:
                 tracer.remove(frame)
                 return self.earlier and self.earlier(frame, event, argument)
             tracer.look(frame, self.line)
-            tracer.called = False
+            tracer.native_call = frame.f_code.co_code[frame.f_lasti] in _CALLS
         if event == "line":
             self.line = line = frame.f_lineno
             if (count := self.runs.get(line, 0)) < _COLD_RUNS:

@@ -25,7 +25,7 @@ _MACHINERY = ("devctx", "contextlib")
 
 class _Claim(NamedTuple):
     #: Whether the context is current in the thread, whether its line could have made one, whether
-    #: its step was all native code, and how much work that was.
+    #: its step was a native call, and how much work that was.
     strength: tuple[float, ...]
     stack: traceback.StackSummary
     line: traceback.FrameSummary
@@ -100,7 +100,7 @@ class Watch:
                     not (tracer.hot or tracer.waited),
                     now - getattr(self._work, "time", now),
                 )
-                claim = self._claim(frame, line, (where == bound, likely, not tracer.called, work))
+                claim = self._claim(frame, line, (where == bound, likely, tracer.native_call, work))
                 if self._wins(where, claim) and (error := self._record(where, claim)):
                     tracer.error = tracer.error or error
         self._work.time = time.thread_time()
