@@ -9,10 +9,20 @@ import sys
 
 import devctx
 from tests.simcuda import build
+from tests.support import installs
 
 from . import timing
 
-GROUPS = ("host", "gpu", "contexts")
+#: Each group's module and function.
+GROUPS = {
+    "host": "host.rows",
+    "gpu": "gpu.rows",
+    "contexts": "contexts.rows",
+    "routes": "routes.on_the_host",
+    "gpu-routes": "routes.on_gpus",
+    "jax-routes": "routes.on_gpus_with_jax",
+}
+ON_THE_HOST = {"host", "routes"}
 SIMULATED = "simulated GPUs: Python-side overhead only"
 
 
@@ -20,11 +30,18 @@ def measure(group, env, rounds):
     """Each group has a process of its own, with only its own frameworks imported."""
     code = (
         f"import json, benchmarks.timing; benchmarks.timing.ROUNDS = {rounds}\n"
-        f"from benchmarks.{group} import rows; print(json.dumps(list(rows())))"
+        f"import benchmarks.{GROUPS[group].partition('.')[0]}\n"
+        f"print(json.dumps(list(benchmarks.{GROUPS[group]}())))"
     )
     done = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | env, capture_output=True, text=True
+        [sys.executable, "-c", code],
+        env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | env,
+        capture_output=True,
+        text=True,
     )
+    if "ModuleNotFoundError" in done.stderr and not os.environ.get("CI"):
+        print(f"{group}: {done.stderr.splitlines()[-1]}", file=sys.stderr)
+        return []
     if done.returncode:
         sys.exit(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
@@ -68,7 +85,8 @@ def context_cells(row):
 
 
 def markdown(rows):
-    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    filled = [key for key in rows[0] if any(row[key] for row in rows)]
+    lines = [filled, *([row[key] for key in filled] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
@@ -83,11 +101,14 @@ def main():
     parser.add_argument("--rounds", type=int, default=timing.ROUNDS, help="default: %(default)s")
     options = parser.parse_args()
     groups, report = options.only or GROUPS, devctx.info()
-    gpus, env = find_gpus(report) if set(groups) != {"host"} else ("", None)
+    gpus, env = find_gpus(report) if set(groups) - ON_THE_HOST else ("", None)
     results = {"python": platform.python_version(), "groups": {}}
     results["frameworks"] = {row["name"]: row["version"] for row in report["frameworks"]}
     for group in groups:
-        on, variables = (f"the CPU ({processor()})", {}) if group == "host" else (gpus, env)
+        on, variables = (f"the CPU ({processor()})", {}) if group in ON_THE_HOST else (gpus, env)
+        if group == "jax-routes" and variables:  # On the simulator, its plug-in is installed apart.
+            paths = installs.jax_on_gpus().get("PYTHONPATH", ""), variables["PYTHONPATH"]
+            variables = variables | {"PYTHONPATH": os.pathsep.join(paths)}
         rows = [] if variables is None else measure(group, variables, options.rounds)
         results["groups"][group] = {"on": on, "rows": rows}
         if not options.json:

@@ -1,5 +1,6 @@
 """Measures on GPUs, with torch and CuPy imported."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -7,16 +8,18 @@ import os
 import cupy
 import torch
 
-from .timing import compare, hand_over, in_blocks, statement
+import devctx
+
+from .timing import beside, compare, hand_over, in_blocks, statement
 
 
 def serve(connection):
-    """Time statements on request, in a process that has no devctx."""
+    """Run statements on request, in a process that has never opened a block."""
     names = {"a": torch.zeros(4, device="cuda"), "c": cupy.zeros(4)}
-    timer = functools.cache(lambda code: statement(code, names))
+    contender = functools.cache(lambda code: statement(code, names))
     while True:
         code, count = connection.recv()
-        connection.send(timer(code)(count))
+        connection.send(contender(code)(count))
 
 
 def rows():
@@ -25,10 +28,8 @@ def rows():
     here, there = multiprocessing.Pipe()
     multiprocessing.get_context("fork").Process(target=serve, args=[there], daemon=True).start()
 
-    def without_devctx(code):
+    def without_blocks(code):
         return lambda count: here.send((code, count)) or here.recv()
-
-    import devctx
 
     gpu = min(1, torch.cuda.device_count() - 1)
     name, names = f"cuda:{gpu}", {"cupy": cupy, "devctx": devctx, "torch": torch}
@@ -42,16 +43,24 @@ def rows():
         for label, code in (("torch's a + a", "a + a"), ("CuPy's c[1:]", "c[1:]")):
             yield compare(
                 f"{label} after a block, GPU 0 unused",
-                "devctx not imported",
+                "a process without blocks",
                 statement(code, on_gpu),
-                without_devctx(code),
+                without_blocks(code),
             )
         yield compare(
             "CuPy's c + c in blocks of ten, GPU 0 unused",
-            "devctx not imported",
+            "a process without blocks",
             statement(f"with devctx.device({name!r}): {'c + c; ' * 10}", names | on_gpu),
-            without_devctx("c + c; " * 10),
+            without_blocks("c + c; " * 10),
         )
+        loop = "for _ in range(500): a + a"
+        for label, a in (("the host", torch.zeros(4)), ("a GPU", on_gpu["a"])):
+            contenders = (
+                statement(loop, {"a": a}, x) for x in (devctx.watch, contextlib.nullcontext)
+            )
+            yield compare(
+                f"500 of a + a on {label}, watched", "not watched", *contenders, 3.0, effort=0.3
+            )
         assert not devctx.device(0).initialized
     after = statement("c + c", {"c": cupy.zeros(4)})
     stacked = (
@@ -65,15 +74,47 @@ def rows():
         0.6,
     )
     yield from in_blocks(name, names | on_gpu)
-    plain = without_devctx("c + c")
+    plain = without_blocks("c + c")
     inside = statement("c + c", on_gpu, lambda: devctx.device(gpu))
-    yield compare("CuPy's c + c in a block", "devctx not imported", inside, plain, 1.05)
-    yield compare("CuPy's c + c after a block", "devctx not imported", after, plain, 1.05)
+    yield compare("CuPy's c + c in a block", "a process without blocks", inside, plain, 1.05)
+    yield compare("CuPy's c + c after a block", "a process without blocks", after, plain, 1.05)
     with devctx.device_guard(gpu, frameworks=["cupy"]):
         routes = ["cupy.asarray(x)", "cupy.from_dlpack(torch.utils.dlpack.to_dlpack(x))"]
         yield hand_over("torch", "cupy", names | {"x": on_gpu["a"]}, 0.25, routes)
         routes = ["torch.as_tensor(x)", "torch.from_dlpack(x.__dlpack__(stream=-1))"]
         yield hand_over("cupy", "torch", names | {"x": on_gpu["c"]}, 0.4, routes)
-        with cupy.cuda.Stream(non_blocking=True):
-            row = hand_over("torch", "cupy", names | {"x": on_gpu["a"]}, None, [])
-            yield row | {"measure": row["measure"] + ", two streams"}
+        yield from exchange(names, name)
+    with devctx.device(gpu):
+        names |= on_gpu | {"t": torch.zeros(64)}
+        measure = "to: torch to numpy, in a block that guards torch"
+        yield beside(measure, "devctx.to(t, 'numpy')", "t.cpu().numpy()", names)
+
+
+def exchange(names, name):
+    host, side = torch.ones(64), torch.cuda.Stream()
+    names = names | {"h": host, "x": host.numpy(), "t": host.cuda(), "c": cupy.zeros(64, "f")}
+    names |= {"d": {f"k{n}": host.cuda() for n in range(100)}, "p": torch.nn.Parameter(names["t"])}
+    names |= {"gpu": torch.device(name), "side": side, "same": cupy.cuda.Stream.from_external(side)}
+    each = "{k: cupy.from_dlpack(x) for k, x in d.items()}"
+    for measure, ours, theirs, limit in [
+        ("torch to cupy, a dict of 100", "d, 'cupy'", each, 0.3),
+        ("a Parameter to cupy", "p, 'cupy', detach=True", "cupy.from_dlpack(p.detach())", 0.4),
+        ("torch to numpy", "t, 'numpy'", "t.cpu().numpy()", 1.3),
+        ("cupy to numpy", "c, 'numpy'", "c.get()", 1.3),
+        ("the host to torch", "h, device=gpu", "h.to(gpu)", 1.3),
+        ("the host to cupy", "x, 'cupy'", "cupy.asarray(x)", 1.3),
+    ]:
+        label = "from_dlpack" if theirs is each else None
+        yield beside(f"to: {measure}", f"devctx.to({ours})", theirs, names, limit, label)
+    with cupy.cuda.Stream(non_blocking=True):
+        measure = "to: torch to cupy, two streams"
+        yield beside(
+            measure, "devctx.to(t, 'cupy')", "cupy.from_dlpack(t)", names, 1.0, "from_dlpack"
+        )
+    by_hand = (
+        "side.wait_stream(torch.cuda.current_stream())\n"
+        "with torch.cuda.stream(side), same: pass\n"
+        "torch.cuda.current_stream().wait_stream(side)"
+    )
+    ours = "with devctx.stream(): pass"
+    yield beside("an empty stream() block", ours, by_hand, names, 1.0, "two guards and two waits")

@@ -14,7 +14,7 @@ import torch
 
 import devctx
 
-from .timing import compare, hand_over, in_blocks, statement
+from .timing import beside, compare, hand_over, in_blocks, statement
 
 NAMES = {"devctx": devctx, "jax": jax, "numpy": numpy, "paddle": paddle, "torch": torch}
 LIMITS = {
@@ -66,18 +66,17 @@ def exchange():
             names["from_dlpack"] = "jax.numpy.from_dlpack(mended)"
         extra = ", readonly=True" if pair[0] == "jax" and pair[1] != "numpy" else ""
         yield hand_over(*pair, names, LIMITS.get(pair, 1.0), ROUTES.get(pair, []), extra)
-    names = NAMES | {
-        "x": numpy.ones((8, 8), "F"),
-        "large": numpy.empty(2**27),
-        "small": numpy.empty(8),
-    }
-    ours = statement("devctx.to(x, 'torch')", names)
-    yield compare(
-        "to: numpy to torch, complex (the full route)",
-        "from_dlpack",
-        ours,
-        statement("torch.from_dlpack(x)", names),
-    )
+    names = NAMES | {"x": arrays["numpy"], "t": tensor, "z": numpy.ones(64, "complex64")}
+    names |= {"d": {f"k{n}": numpy.ones(64, "f") for n in range(100)}}
+    names |= {"large": numpy.empty(2**27), "small": numpy.empty(8)}
+    for label, ours, theirs, limit in [
+        ("like=", "x, like=t", "torch.from_dlpack(x)", 1.0),
+        ("copy=True", "x, 'torch', copy=True", "torch.from_dlpack(x)", 1.0),
+        ("complex", "z, 'torch'", "torch.from_dlpack(z)", 1.0),
+        ("a dict of 100", "d, 'torch'", "{k: torch.from_dlpack(x) for k, x in d.items()}", 0.8),
+    ]:
+        measure = f"to: numpy to torch, {label}"
+        yield beside(measure, f"devctx.to({ours})", theirs, names, limit, "from_dlpack")
     sizes = (statement(f"devctx.to({name}, 'torch')", names) for name in ("large", "small"))
     yield compare("to: numpy to torch, 1 GiB", "the same for 64 bytes", *sizes)
 
@@ -118,29 +117,32 @@ def gradients():
             statement("torch.autograd.grad(f(x), x, grad)", names | {"f": f})
             for f in (bridged, by_hand.apply)
         )
-        yield compare(f"bridge to {callee}, forward and backward", "autograd.Function", *contenders)
+        measure, limit = f"bridge to {callee}, forward and backward", {"numpy": 2.0}.get(callee)
+        yield compare(measure, "autograd.Function", *contenders, limit)
+    double = devctx.bridge(
+        lambda xs: [2 * x for x in xs], "numpy", backward=lambda gs, xs: [[2 * g for g in gs]]
+    )
+    many = [torch.ones(4, requires_grad=True) for _ in range(2500)]
+    code, names = "torch.stack(double(xs)).sum().backward()", NAMES | {"double": double}
+    contenders = (statement(code, names | {"xs": xs}) for xs in (many, many[:250]))
+    yield compare("bridge to numpy, 2,500 arrays", "the same for 250", *contenders, 15, effort=0.1)
 
 
-def importing():
-    """In new interpreters, from cached bytecode, with nothing imported by ``site`` beforehand."""
+def starting():
+    """In new interpreters, from cached bytecode."""
     with tempfile.TemporaryDirectory() as cache:
         env = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
-        env["PYTHONPATH"] = os.pathsep.join(os.path.dirname(m.__path__[0]) for m in (devctx, numpy))
 
-        def contender(module):
-            code = f"from time import perf_counter as t; s = t(); import {module}\nprint(t() - s)"
-            command = [sys.executable, "-S", "-c", f"import os; {code}"]
-            return lambda _: float(subprocess.check_output(command, env=env))
+        def contender(code):
+            return lambda count: subprocess.check_call(
+                [sys.executable, "-c", code * count], env=env
+            )
 
-        yield compare("import devctx", "import numpy", contender("devctx"), contender("numpy"), 0.2)
-        for what, code in {
-            "name a device": "devctx; devctx.device('cpu')",
-            "open a block": "devctx\nwith devctx.device('cpu'): pass",
-        }.items():
-            measure = f"import devctx and {what}"
-            yield compare(measure, "import numpy", contender(code), contender("numpy"))
+        ours = contender("import devctx\nwith devctx.device('cpu'): pass\n")
+        measure = "import devctx and open a first block"
+        yield compare(measure, "import numpy", ours, contender("import numpy\n"), effort=0.2)
 
 
 def rows():
-    for group in (blocks, exchange, gradients, importing):
+    for group in (blocks, exchange, gradients, starting):
         yield from group()

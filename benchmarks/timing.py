@@ -1,8 +1,12 @@
-"""Interleaved timing. A contender is a function from a count to seconds for each repetition."""
+"""Rows of the tables. A contender is a function that does its work a given number of times."""
 
 import contextlib
+import functools
+import itertools
 import statistics
-import timeit
+import textwrap
+
+import devctx
 
 ROUNDS = 151
 SLICE = 0.002  # seconds for each contender in a round
@@ -10,42 +14,65 @@ SLICE = 0.002  # seconds for each contender in a round
 
 def statement(code, names, around=contextlib.nullcontext):
     """A contender that runs ``code``, inside the context manager that ``around()`` gives."""
-    timer = timeit.Timer(code, globals=names)
+    body, scope = textwrap.indent(code, "  "), names | {"_repeat": itertools.repeat}
+    exec(f"def loop(_count):\n for _ in _repeat(None, _count):\n{body}", scope)
 
     def run(count):
         with around():
-            timer.timeit(count // 4)  # entering the blocks has left the caches cold
-            return timer.timeit(count) / count
+            scope["loop"](count)
 
     return run
 
 
-def compare(measure, beside, ours, theirs, limit=None, routes=None):
+def per_repetition(contenders, counts, rounds):
+    """Each is timed with and without its repetitions, which takes out the cost of getting ready."""
+    functions = {
+        (name, extra): functools.partial(run, counts[name] // 4 + extra)
+        for name, run in contenders.items()
+        for extra in (counts[name], 0)
+    }
+    found = devctx.benchmark(functions, warmup=0, repeat=rounds)
+    return {
+        name: [
+            max(more - less, 1e-9) / count
+            for more, less in zip(found[name, count].times, found[name, 0].times, strict=True)
+        ]
+        for name, count in counts.items()
+    }
+
+
+def compare(measure, beside, ours, theirs, limit=None, routes=None, effort=1.0):
     """One row. Every round times each contender once; the ratio is the median of the rounds'."""
     contenders = {"devctx": ours, beside: theirs, **(routes or {})}
     counts = {}
     for name, run in contenders.items():
-        run(3)
-        counts[name] = max(1, int(SLICE / run(3)))
-    times = {name: [] for name in contenders}
-    for round_ in range(ROUNDS):
-        for name in list(contenders)[:: 1 if round_ % 2 else -1]:
-            times[name].append(contenders[name](counts[name]))
+        rough = devctx.benchmark(functools.partial(run, 1), warmup=1, repeat=1).median
+        count = max(1, int(SLICE * effort / rough))
+        if rough < 10 * SLICE and ROUNDS > 1:  # One repetition is mostly the getting ready.
+            finer = per_repetition({name: run}, {name: count + 20}, 3)[name]
+            count = min(10_000, max(1, int(SLICE * effort / statistics.median(finer))))
+        counts[name] = count
+    times = per_repetition(contenders, counts, max(1, int(ROUNDS * effort)))
     micros = {name: 1e6 * statistics.median(found) for name, found in times.items()}
+    ratios = [a / b for a, b in zip(times["devctx"], times[beside], strict=True)]
     row = {
         "measure": measure,
         "beside": beside,
         "devctx_us": micros.pop("devctx"),
         "native_us": micros[beside],
-        "ratio": statistics.median(
-            a / b for a, b in zip(times["devctx"], times[beside], strict=True)
-        ),
+        "ratio": statistics.median(ratios),
         "limit": limit,
     }
     if routes is not None:
         row["fastest_route"] = min(micros, key=micros.get)
         row["fastest_us"] = min(micros.values())
     return row
+
+
+def beside(measure, ours, theirs, names, limit=None, label=None):
+    """One row for two statements."""
+    contenders = statement(ours, names), statement(theirs, names)
+    return compare(measure, label or f"`{theirs}`", *contenders, limit)
 
 
 def hand_over(source, target, names, limit, routes, extra=""):

@@ -14,6 +14,7 @@ from . import routes
 from .foreign import FOREIGN, host_framework
 from .routes import Casts, Options
 
+Move = Callable[[Any, Options], Any]
 _OF_PYTHON = {"int": "int64", "float": "float64", "complex": "complex128"}
 
 
@@ -43,15 +44,14 @@ def _name(dtype: Any) -> str:
 
 
 def convert(
-    x: Any, source: Framework, options: Options, move: Callable[[Any, Options], Any]
+    x: Any, source: Framework, casts: Mapping[str | None, str], options: Options, move: Move
 ) -> Any:
-    """One array, cast if ``options`` say so. ``move`` does all the rest."""
-    wanted, options = dict(options.casts), options._replace(casts=())
+    """One array, cast if ``casts`` say so. ``move`` does all the rest, as ``options`` say."""
     if source is FOREIGN:  # Only an export would tell its dtype, and some can be exported once.
         source = routes.xp_of(source.locate(x))
         x = move(x, Options(source, None, options.copy and None, options.readonly))
     old = dtype_name(x.dtype) if hasattr(x, "dtype") else source.export(x, None).dtype
-    new = wanted.get(old) or wanted.get(None, old)
+    new = casts.get(old) or casts.get(None, old)
     if new == old:
         return move(x, options)
     if old not in DTYPES:
@@ -70,6 +70,8 @@ def convert(
         cast = host_framework().cast_checked(on_host(), new)
         if source.requires_grad(x) or origin.index == ANY:  # NumPy's result has lost something.
             cast = None
+    elif routes.on_host(where) and target is not source and source.immutable:
+        cast = host_framework().cast_array(on_host(), new)  # The source would compile its cast.
     elif routes.on_host(where) and not routes.on_host(origin) and origin.index != ANY:
         source = source if availability.can_use(source, CPU.kind) else host_framework()
         x, origin = move(x, Options(source, CPU)), CPU
@@ -87,7 +89,7 @@ def convert(
             "NumPy cannot keep a gradient, and needs ml_dtypes for bfloat16 and float8."
         )
     # The cast is the copy that was asked for, unless it could not be written to.
-    return move(cast, final._replace(copy=options.copy if source.immutable else None))
+    return move(cast, final._replace(copy=True) if options.copy and source.immutable else final)
 
 
 @cache

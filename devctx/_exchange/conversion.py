@@ -17,10 +17,11 @@ from .trees import Walk
 class Conversion:
     """For each type of array it has a route to try first. If that declines, `run` goes on."""
 
-    __slots__ = ("has_routes", "lending", "located", "options", "routes")
+    __slots__ = ("casting", "has_routes", "lending", "located", "options", "routes")
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.casting = dict(options.casts), options._replace(casts=())
         self.has_routes = not (options.casts or isinstance(options.target, Consumer))
         self.routes: dict[type, Shortcut] = {}
         #: The types whose route begins by asking where the array is.
@@ -62,7 +63,7 @@ class Conversion:
         if isinstance(consumer := self.options.target, Consumer):
             return consumer.take(x, source, self.options, move)
         if self.options.casts:
-            return casts.convert(x, source, self.options, move)
+            return casts.convert(x, source, *self.casting, move)
         return routes.convert(x, source, self.options)
 
     def _second_route(self, x: Any, source: Framework) -> Shortcut:

@@ -23,7 +23,12 @@ def decline(x: Any, /) -> Any:
 def in_place(source: Framework, options: Options) -> Shortcut:
     """The route of an array that stays on its device and is not copied."""
     target = options.target or source
-    return _chain(_detach(source, options), _share(source, target, options.readonly))
+    share = _share(source, target, options.readonly)
+    if share is None and source.immutable and options.copy is None and CPU.kind in target.kinds:
+        # Read-only memory on the host is copied for a target that could write to it.
+        copier = target.copier(target.name, CPU, CPU)
+        return _chain(_detach(source, options), _by_capsule(source, target), copier)
+    return _chain(_detach(source, options), share)
 
 
 def lending(source: Framework, options: Options) -> Shortcut:
@@ -132,8 +137,13 @@ def _share(source: Framework, target: Framework, readonly: bool) -> Shortcut | N
     names = source.name, target.name
     if released := source.shortcut(*names) or target.shortcut(*names):
         return lambda x: released(x, readonly)
+    safe = readonly or target.keeps_readonly or not source.immutable
+    return _by_capsule(source, target) if safe else None
+
+
+def _by_capsule(source: Framework, target: Framework) -> Shortcut | None:
     export, wrap = source.exporter(CAPSULE), target.importer(CAPSULE)
-    if not (export and wrap) or (source.immutable and not (readonly or target.keeps_readonly)):
+    if not (export and wrap):
         return None
 
     def by_capsule(x: Any) -> Any:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from .._catalog import availability
@@ -99,12 +98,12 @@ def xp_of(where: Location) -> Framework:
     raise TypeError(f"name the framework that this array is to have on {spell(where)}")
 
 
-@contextmanager
-def working(framework: Framework, where: Location) -> Iterator[None]:
+def working(framework: Framework, where: Location) -> AbstractContextManager[None]:
     """A block for a framework's own operation on one of its arrays."""
+    if where == CPU or where.index == ANY:
+        return nullcontext()
     _refuse_to_spoil_a_capture(framework, where, framework, where)
-    with _selected(where) if where.index != ANY else nullcontext():
-        yield
+    return _selected(where)
 
 
 def _start_upload(x: Any, source: Framework, target: Framework, where: Location) -> Any:

@@ -84,7 +84,7 @@ def test_the_report():
             "mixed.py cpu",
             ["torch on cpu -> numpy on cpu: [1. 2. 3.], shared: True", "contexts: none"],
         ),
-        ("benchmark.py cpu --size 64", ["numpy   ", "torch   ", "jax     ", "paddle  ", " ms"]),
+        ("benchmark.py cpu --size 64", ["numpy   ", "torch   ", "jax     ", "paddle  ", "ratio"]),
         ("scatter.py", ["numpy   x.grad [1.0, 0.0, 1.0, 0.0]  updates.grad [0.0, 1.0, 1.0]"]),
     ],
 )

@@ -43,6 +43,7 @@ RECIPES = {
     "torch.jit.trace": ["(to_gpu, tensor)(tensor)"],
     "torch.jit.fork": ["(new_on_gpu).wait()"],
     "torch.cuda.GreenContext": ["(num_sms=8)"],
+    "torch.cuda.execute_on_streams": ["([torch.cuda.Stream()], to_gpu, [tensor])"],
     "torch.cuda.make_graphed_callables": ["(new_on_gpu, ())"],
     "torch.distributed.scatter_object_list": ["([None], [1], src=0)"],
     "torch.distributed.recv_object_list": ["([None], src=0)"],
@@ -110,6 +111,7 @@ EXCEPTIONS = [
     (r"cupy\.cuda\.(thrust\..*|cufft\.(Xt)?PlanNd|get_local_runtime_version)|.*\.tune_gemm_in_file"
      r"|torch\.distributed\.(monitored_barrier|shrink_group|split_group)", LACKS,
      "They need Thrust, cuFFT, cuBLAS, NVIDIA's own runtime or a real process group."),
+    (r"torch\.cuda\.LocalizedAllocator", LACKS, "It needs a GPU with several locality domains."),
     (r"torch\.cuda\.gds\..*", UNSAFE, "cuFile opens device files and writes logs."),
 ]  # fmt: skip
 

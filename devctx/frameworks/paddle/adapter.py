@@ -139,6 +139,9 @@ class Adapter(Framework, cuda.Library):
     def importer(self, form: str) -> Shortcut | None:
         return _from_plain_capsule if form == CAPSULE else None
 
+    def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
+        return _plain_copy if form == self.name and _HOST_ONLY else None
+
     @functools.cache  # noqa: B019
     def autodiff(self) -> Autodiff:
         from .autodiff import PaddleAutodiff
@@ -171,6 +174,11 @@ def _is_plain(x: Any) -> bool:
         pointer = x.data_ptr()
         return bool(pointer and not pointer % 16 and (_HOST_ONLY or x.place.is_cpu_place()))
     return False
+
+
+def _plain_copy(x: Any) -> Any:
+    has_kernel = dtype_name(x.dtype) in (*_CASTS, "int32", "int64")
+    return x.clone() if has_kernel and paddle.in_dynamic_mode() and _is_plain(x) else None
 
 
 def _plain_capsule(array: Any) -> Any:
