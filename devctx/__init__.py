@@ -3,7 +3,7 @@
 Importing devctx imports no framework, starts no driver, and loads each part on its first use.
 """
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 #: The public names, by the module that each is loaded from.
 _PARTS = {

@@ -66,6 +66,10 @@ class Foreign(Framework):
         carrier, carried = self.carry(array)
         return carrier.copy(carried, where)
 
+    def normalize(self, array: Any) -> Any:
+        carrier, carried = self.carry(array)
+        return carrier.normalize(carried)
+
     def download(self, array: Any) -> Buffer:
         try:
             buffer = Buffer.from_dlpack(array, dl_device=HOST, copy=True)

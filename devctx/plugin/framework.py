@@ -52,7 +52,7 @@ class Arrays(Library, ABC):
 
     def lack_of(self, dtype: str) -> ExchangeError:
         """The error for a dtype that the framework does not have."""
-        return ExchangeError(f"{self.name} has no dtype {dtype}. Cast the array first.")
+        return ExchangeError(f"{self.name} has no dtype {dtype}. Cast it with dtype=.")
 
 
 class Transfers(Arrays):
@@ -74,7 +74,7 @@ class Transfers(Arrays):
         return buffer
 
     def normalize(self, array: Any) -> Any:
-        """A copy of an array that `export` refused with `CopyNeeded`, which it will accept."""
+        """A copy of an array that was refused with `CopyNeeded`, in C order if it can be."""
         return self.copy(array, self.locate(array))
 
     def upload(self, buffer: Buffer, where: Location) -> Any:

@@ -255,6 +255,24 @@ def test_the_source_lives_exactly_as_long_as_its_views(first, second, layout):
     assert alive() is None
 
 
+@pytest.mark.isolated
+@pytest.mark.parametrize("through", ["numpy", "torch", "jax"])
+def test_paddle_lets_go_after_any_number_of_round_trips(through):
+    import signal
+
+    signal.alarm(60)  # A deleter that is entered from itself would hang.
+    for x in (sample("float32"), sample("float32").T, sample("uint16"), sample("bfloat16", ())):
+        expected, alive = x.copy(), weakref.ref(x.base)
+        p = to(to(x, "paddle"), copy=x.ndim == 0 or None)
+        for _ in range(5):
+            p = to(to(p, through), "paddle", readonly=True)
+        assert_same(to(p, "numpy"), expected)
+        del p
+    del x
+    gc.collect()
+    assert alive() is None
+
+
 def resident_bytes():
     import resource
 

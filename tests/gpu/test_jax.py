@@ -189,6 +189,19 @@ def test_moves_between_gpus_and_from_a_mesh():
     assert_same(streams.download(to(spread, "torch", device=2)), values)
 
 
+@pytest.mark.parametrize("source", ["torch", "cupy", "numba"])
+def test_a_jax_that_misreads_transposes_gets_a_copy(source):
+    from devctx.frameworks.jax import adapter
+
+    adapter._CAREFUL = False  # As it is before JAX 0.8.1.
+    with devctx.device(FAR):
+        x = to(streams.upload("cupy", sample("float32")).T, source)
+        y = to(x, "jax")
+    assert (y.shape, gpu_of(y)) == ((6, 4), FAR) and pointer(y) != pointer(x)
+    if source == "numba" or not driver.SIMULATED:  # The others copy with a kernel.
+        assert_same(numpy.asarray(y), sample("float32").T)
+
+
 def test_uploads_and_downloads_need_no_cpu_backend():
     jax.config.update("jax_platforms", "cuda")
     values = sample("float32")

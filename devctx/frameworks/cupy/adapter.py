@@ -83,6 +83,12 @@ class Adapter(Gpu, Framework):
         cuda.copy(target.data.ptr, to, source.data.ptr, from_, source.nbytes)
         return target
 
+    def normalize(self, array: Any) -> Any:
+        if array.flags.c_contiguous:
+            return self.copy(array, self.locate(array))
+        with cuda.on_gpu(array.data.device_id):
+            return _retyped(_bits(array).copy(order="C"), array)
+
     def upload(self, buffer: Buffer, where: Location) -> Any:
         target = _allocate(buffer.shape, dtypes.named(buffer.dtype, self.name), where.index)
         source, stream = buffer.compact_on_host(), current_stream(where.index).owner

@@ -133,7 +133,7 @@ class Adapter(Framework, cuda.Library):
         if buffer.dtype in WIDE and not jax.config.jax_enable_x64:
             raise ExchangeError(
                 f"JAX would narrow {buffer.dtype} to {WIDE[buffer.dtype]}. Turn on "
-                f"jax_enable_x64, or cast the array to {WIDE[buffer.dtype]} first."
+                f"jax_enable_x64, or cast with dtype={{{buffer.dtype!r}: {WIDE[buffer.dtype]!r}}}."
             )
         if not hasattr(jax.numpy, buffer.dtype):
             raise self.lack_of(buffer.dtype)

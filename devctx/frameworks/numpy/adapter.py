@@ -63,7 +63,7 @@ class Adapter(HostFramework):
         return array.copy(order="K")
 
     def normalize(self, array: Any) -> Any:
-        return array.astype(array.dtype.newbyteorder("="))
+        return array.astype(array.dtype.newbyteorder("="), order="C")
 
     def cast_array(self, array: Any, dtype: str) -> Any:
         return values.cast(array, dtype)

@@ -26,7 +26,7 @@ from ...plugin import (
     warn,
 )
 from ..numpy import capsules
-from . import place
+from . import host, place
 from .runtime import runtimes
 
 if TYPE_CHECKING:
@@ -35,10 +35,6 @@ if TYPE_CHECKING:
 _HOST_ONLY = not (paddle.is_compiled_with_cuda() or runtimes())
 _to_capsule = private("paddle.base.core:DenseTensor._to_dlpack")
 _to_versioned = private("paddle.base.core:DenseTensor._to_dlpack_versioned")
-_from_capsule = private("paddle.base.core:from_dlpack")
-_share = private("paddle.base.core:DenseTensor._share_data_with")
-_empty = private("paddle._C_ops:empty")
-_HOST = paddle.CPUPlace()
 #: The dtypes that can have gradients. Paddle lacks kernels for some of the others.
 _CASTS = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
@@ -103,7 +99,9 @@ class Adapter(Framework, cuda.Library):
         if not hasattr(paddle, buffer.dtype):
             raise self.lack_of(buffer.dtype)
         buffer.require()
-        return (_on_host if where.kind == "cpu" else paddle.from_dlpack)(buffer.capsule())
+        if where.kind == "cpu":
+            return host.from_buffer(buffer)
+        return paddle.from_dlpack(buffer.capsule())
 
     def copy(self, array: Any, where: Location) -> Any:
         origin = self.locate(array)
@@ -137,7 +135,7 @@ class Adapter(Framework, cuda.Library):
         return _plain_capsule if form == CAPSULE and _to_capsule else None
 
     def importer(self, form: str) -> Shortcut | None:
-        return _from_plain_capsule if form == CAPSULE else None
+        return {CAPSULE: _from_plain_capsule, "numpy": host.from_plain}.get(form)
 
     def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
         return _plain_copy if form == self.name and _HOST_ONLY else None
@@ -186,16 +184,8 @@ def _plain_capsule(array: Any) -> Any:
 
 
 def _from_plain_capsule(capsule: Any) -> Any:
-    return _on_host(capsule) if paddle.in_dynamic_mode() else None
-
-
-def _on_host(capsule: Any) -> Any:
-    """``paddle.from_dlpack`` takes twice as long, and leaks 80 bytes a call in Paddle 3.3."""
-    if not (_from_capsule and _share and _empty):
-        return paddle.from_dlpack(capsule)
-    tensor = _empty([0], paddle.float32, _HOST)
-    _share(tensor.get_tensor(), _from_capsule(capsule))
-    return tensor
+    # NumPy marks it read-only, since a capsule of this form cannot say that it is not.
+    return host.from_plain(capsules.to_numpy(capsule), writable=True)
 
 
 def _to_numpy(array: Any) -> Any:

@@ -122,6 +122,9 @@ class Adapter(gpu.Gpu, Framework):
             return gpu.copy(array, device)
         return array.to(device, copy=True)
 
+    def normalize(self, array: Any) -> Any:
+        return array.detach().clone(memory_format=torch.contiguous_format)
+
     def start_upload(self, buffer: Buffer, where: Location) -> Any:
         own = isinstance(buffer.producer, torch.Tensor)  # Its gradient is then kept.
         source = buffer.producer if own else self.wrap(buffer.compact_on_host(), CPU)
