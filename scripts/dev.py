@@ -2,6 +2,7 @@
 
 demo [DEVICE]   run examples/mixed.py on the best device there is
 test [ARGS]     run the tests; ARGS go to pytest
+quick           run the part of the tests that takes two minutes
 lint            run ruff, mypy and import-linter
 bench [ARGS]    run the benchmarks
 oldest [ARGS]   run the CPU tests on the oldest supported Python and frameworks
@@ -63,6 +64,13 @@ def test(*arguments):
     run(development(), "-m", "pytest", *workers, *arguments)
 
 
+def quick(*arguments):
+    names = (
+        "cpu/blocks cpu/devices cpu/exchange cpu/containers cpu/bridge gpu/contexts gpu/exchange"
+    )
+    test(*(f"tests/{name.replace('/', '/test_')}.py" for name in names.split()), *arguments)
+
+
 def lint():
     for command in ("ruff check .", "ruff format --check .", "mypy"):
         run(development(), "-m", *command.split())
@@ -81,12 +89,14 @@ def oldest(*arguments):
     pins = [f"{name}=={version}" for name, version in bounds if not re.search("cuda|nvidia", name)]
     if sys.platform == "linux":
         pins.append(f"cupy-cuda12x=={dict(bounds)['cupy-cuda12x']}")
-    python = environment(".venv-oldest", "--editable", ".[test]", *pins, base=OLDEST_PYTHON)
+    python = environment(
+        ".venv-oldest", "--editable", ".[test,ecosystem]", *pins, base=OLDEST_PYTHON
+    )
     run(python, "-m", "pytest", "tests/cpu", *arguments)
 
 
 def newest(*arguments):
-    requirements = "--upgrade", "--editable", ".[test,numpy,jax,paddle,simulator]", "torch"
+    requirements = "--upgrade", "--editable", ".[test,dask,numpy,jax,paddle,simulator]", "torch"
     python = environment(".venv-newest", *requirements)
     run(python, "-c", "import torch; print('torch', torch.__version__)")
     run(python, "-m", "pytest", *WORKERS, *(arguments or ["tests/gpu"]))
@@ -97,7 +107,9 @@ def sweep(*arguments):
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (demo, test, lint, bench, oldest, newest, sweep)}
+    tasks = {
+        task.__name__: task for task in (demo, test, quick, lint, bench, oldest, newest, sweep)
+    }
     if sys.argv[1:2] not in [[name] for name in tasks]:
         sys.exit(__doc__)
     tasks[sys.argv[1]](*sys.argv[2:])

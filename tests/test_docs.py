@@ -9,14 +9,19 @@ import pytest
 
 import devctx
 
-from .support import ROOT, driver, installs, need
+from .support import ROOT, driver, installs, need, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = ROOT / "docs" / "recipes.md"
+
+
+def python_in(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
 
 
 def examples():
     for page in PAGES:
-        for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)):
+        for number, code in enumerate(python_in(page) if page != RECIPES else []):
             marks = [
                 pytest.mark.isolated(env=installs.custom_cpu if "custom_cpu" in code else None)
             ]
@@ -28,6 +33,34 @@ def examples():
 @pytest.mark.parametrize("code", list(examples()))
 def test_example(code):
     exec(code, {"__name__": "example"})
+
+
+def recipes():
+    titles = re.findall(r"^## (.*)", RECIPES.read_text(), re.M)
+    for title, code in zip(titles, python_in(RECIPES), strict=True):
+        on_gpus = re.search(r"cuda|workers\.", code)  # The others need kernels that really run.
+        yield pytest.param(code, id=title, marks=[pytest.mark.gpu(2)] if on_gpus else [])
+
+
+def save_a_tiny_model(folder):
+    transformers = need("transformers")
+    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 5}
+    transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained(folder)
+    (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n")
+
+
+@pytest.mark.parametrize("code", list(recipes()))
+def test_recipe(code, tmp_path):
+    (tmp_path / "script.py").write_text(code)
+    command = ["script.py"]
+    if launch := re.match(r"# torchrun (.*)", code):
+        command = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", *launch[1].split()]
+    if model := re.search(r'^name = "(.*)"', code, re.M):  # A folder by that name comes first.
+        save_a_tiny_model(tmp_path / model[1])
+    done = python(
+        "-W", "error::RuntimeWarning", *command, cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"}
+    )
+    assert "workers." not in code or "cuda:" in done.stdout
 
 
 def outcome(source, target):
@@ -62,7 +95,7 @@ def test_the_table_of_what_is_shared():
     names |= {"g": names["t"].cuda(), "c": names["cupy"].asarray(x)}
     names |= {"k": put(x, 0), "n": need("numba.cuda").to_device(x)}
     text = (ROOT / "docs" / "exchange.md").read_text()
-    table = text[text.index("| Source |") :].split("\n\n")[0].splitlines()
+    table = text[text.index("| Source | Example |") :].split("\n\n")[0].splitlines()
     header, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table)
     assert len(rows) > 20
     found, written = {}, {}
@@ -78,7 +111,7 @@ def test_the_reference_has_every_public_name_with_its_signature():
     from devctx import testing
 
     reference = (ROOT / "docs" / "api.md").read_text()
-    for module in (devctx, testing):
+    for module in (devctx, testing, devctx.workers):
         for name in module.__all__:
             value, arguments = getattr(module, name), ""
             if inspect.isfunction(value):
@@ -92,16 +125,19 @@ def test_the_reference_has_every_public_name_with_its_signature():
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+    for link, anchor in re.findall(r"\]\(([^)#]*)#([^)]+)\)", page.read_text()):
+        titles = re.findall(r"^#+ (.*)", (page.parent / (link or page.name)).read_text(), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles]
 
 
 def public_names():
     from devctx import testing
 
-    for module in (devctx, testing, devctx.cuda):
+    for module in (devctx, testing, devctx.workers, devctx.cuda):
         for name in ["Library"] if module is devctx.cuda else module.__all__:
             if name not in ("API_VERSION", "DeviceLike"):  # Constants cannot have docstrings.
                 text = getattr(module, name).__doc__
-                on_gpu = re.search(r">>>.*(cuda:0|cuda_core)", text)
+                on_gpu = re.search(r"(>>>|\.\.\.) .*(cuda:0|cuda_core)", text)
                 marks = [pytest.mark.isolated, *([pytest.mark.gpu] if on_gpu else [])]
                 yield pytest.param(module.__name__, name, marks=marks, id=name)
 

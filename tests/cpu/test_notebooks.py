@@ -1,13 +1,13 @@
 """The magics and the demo notebook, in a real kernel."""
 
-from ..support import ROOT, need
+from ..support import ROOT, installs, need
 
 nbformat, nbclient = need("nbformat"), need("nbclient")
 need("torch"), need("ipykernel")
 
 
-def execute(notebook, **options):
-    resources = {"metadata": {"path": str(ROOT / "examples")}}
+def execute(notebook, folder, **options):
+    resources = {"metadata": {"path": str(folder)}}
     nbclient.NotebookClient(notebook, timeout=900, resources=resources, **options).execute()
     return [cell.outputs for cell in notebook.cells if cell.cell_type == "code"]
 
@@ -17,7 +17,7 @@ def text(outputs):
     return "".join(parts).strip()
 
 
-def test_the_magics():
+def test_the_magics(tmp_path):
     where = "str(devctx.current_device()), torch.ones(1).device.type"
     cells = [
         ("%load_ext devctx\n%devctx meta\nimport devctx, torch", ""),
@@ -35,15 +35,20 @@ def test_the_magics():
     notebook = nbformat.v4.new_notebook(
         cells=[nbformat.v4.new_code_cell(code) for code, _ in cells]
     )
-    outputs = execute(notebook, allow_errors=True)
+    outputs = execute(notebook, tmp_path, allow_errors=True)
     for found, (code, expected) in zip(outputs, cells, strict=True):
         assert expected in text(found), code
     assert text(outputs[4]) == "env: A=1"
     assert "<table>" in outputs[-1][0].data["text/html"]
 
 
-def test_the_tour():
-    outputs = execute(nbformat.read(ROOT / "examples" / "tour.ipynb", 4))
+def test_the_tour_from_an_installed_package(tmp_path, monkeypatch):
+    site = installs.devctx_itself()["PYTHONPATH"]
+    monkeypatch.setenv("PYTHONPATH", site)
+    notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", 4)
+    notebook.cells.append(nbformat.v4.new_code_cell("devctx.__file__"))
+    *outputs, origin = execute(notebook, tmp_path)
     said = "\n".join(map(text, outputs))
     assert "device(type='meta')" in said and "tensor([100.," in said and "jax_enable_x64" in said
-    assert "image/png" in outputs[-1][-1].data
+    assert "context" in text(outputs[-2]) and "<div style" in outputs[-1][-1].data["text/html"]
+    assert site in text(origin)

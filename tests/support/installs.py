@@ -26,7 +26,7 @@ def _scratch():
 
 
 @functools.cache
-def _plug_in(source):
+def _installed(source):
     scratch = Path(tempfile.mkdtemp(dir=_scratch().name))
     pip_install(
         shutil.copytree(source, scratch / "source"), scratch / "site", "--no-build-isolation"
@@ -34,13 +34,23 @@ def _plug_in(source):
     return {"PYTHONPATH": str(scratch / "site")}
 
 
+@functools.cache
+def devctx_itself():
+    """The package as pip installs it, away from the checkout."""
+    source = Path(_scratch().name, "devctx")
+    shutil.copytree(ROOT / "devctx", source / "devctx")
+    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    return _installed(source)
+
+
 def custom_cpu():
     """The tutorial's plug-in, installed with pip."""
-    return _plug_in(ROOT / "examples" / "custom_cpu")
+    return _installed(ROOT / "examples" / "custom_cpu")
 
 
 def released_custom_cpu():
-    return _plug_in(ROOT / "tests" / "released" / "custom_cpu")
+    return _installed(ROOT / "tests" / "released" / "custom_cpu")
 
 
 @functools.cache
