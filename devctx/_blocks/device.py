@@ -12,10 +12,10 @@ from .._catalog import availability
 from .._catalog.registry import registry
 from .._catalog.spelling import parse, spell
 from .._errors import DeviceUnavailableError, InvalidDeviceError, MissingFrameworkError, shorten
-from ..plugin import ANY, CPU, DeviceLike, Location, Runtime
+from ..plugin import ANY, CPU, DeviceLike, Location, Resume, Runtime
 from . import late_imports
 from .plan import Plan, Request
-from .stack import Frame, eager, finish, local, revert, running_task
+from .stack import Frame, eager, finish, local
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -49,9 +49,19 @@ class Guard:
         plan, stack = self._lasting, local.stack
         if plan is None or plan.generation != registry.generation:
             plan = self._plan()
-        if (task := stack.running_loop() and running_task()) and stack.frames:
-            stack.check_tasks(plan, task)
-        return stack.push(self, plan, task)  # type: ignore[no-any-return]
+        running_loop, frame = stack.running_loop, stack.spare
+        if frame is None or stack.behind or running_loop():
+            return stack.push(self, plan, stack.check_tasks(plan))  # type: ignore[no-any-return]
+        # `Stack.push` and `revert` are written out here: the two calls are a fifth of a block.
+        stack.spare, frame.opener, frame.plan = None, self, plan
+        try:
+            for step in plan.steps:
+                frame.append(step())
+            stack.frames.append(frame)
+            return plan.device  # type: ignore[no-any-return]
+        except BaseException:
+            stack.abort(frame)
+            raise
 
     @eager
     def __exit__(
@@ -59,16 +69,23 @@ class Guard:
     ) -> None:
         # `_own` is an argument only so that it is bound before the first line can be interrupted.
         try:
-            frames = local.stack.frames
-            if frames and frames[-1].opener is self and frames[-1].task is None:
-                revert(_own := frames[-1])
-                frames.pop()
+            frames = (stack := local.stack).frames
+            if frames and (top := frames[-1]).opener is self and top.task is None:
+                _own = top
+                while top:
+                    if (undo := top[-1]) and (result := undo()) and type(result) is Resume:
+                        result.again()
+                    del top[-1]
+                del frames[-1]
+                stack.spare = top
             else:
                 _own = local.stack.find(self)
                 local.stack.leave(self)
-        except BaseException:
+        except BaseException as failure:
             _own = local.stack.find(self) if _own is None else _own
             if local.stack.frames and local.stack.frames[-1] is _own:
+                if isinstance(failure, Exception):  # An undo that failed is given up.
+                    del _own[-1:]
                 finish(_own)
             local.stack.close(_own)
             raise
@@ -124,6 +141,7 @@ class Device(Guard, str):
         True
     """
 
+    __slots__ = ("_lasting",)  # A string's other attributes are slow to read.
     _natives: dict[object, Any]
 
     @property

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from operator import length_hint
 from typing import Any
@@ -66,11 +66,14 @@ class Stack:
         self.frames: list[Frame] = []
         #: Whether another thread has imported a library that these blocks are yet to guard.
         self.behind = False
+        #: The frame of the last block to end, which saves the next block making one.
+        self.spare: Frame | None = None
+        self.running_loop: Callable[[], object] = self._find_loop
 
-    def running_loop(self) -> object:
+    def _find_loop(self) -> object:
         """Importing asyncio is slow. Once the program has, its own function takes over."""
         if loops := sys.modules.get("_asyncio"):
-            self.running_loop = loops._get_running_loop  # type: ignore[method-assign]
+            self.running_loop = loops._get_running_loop
         return loops and loops._get_running_loop()
 
     def push(self, opener: object, plan: Plan, task: object = None) -> Any:
@@ -85,10 +88,14 @@ class Stack:
             self.frames.append(frame)
             return plan.device
         except BaseException:
-            finish(frame)
-            if self.frames and self.frames[-1] is frame:
-                self.frames.pop()
+            self.abort(frame)
             raise
+
+    def abort(self, frame: Frame) -> None:
+        """Take back a block whose entry has failed."""
+        finish(frame)
+        if self.frames and self.frames[-1] is frame:
+            self.frames.pop()
 
     def find(self, opener: object) -> Frame | None:
         """The innermost frame that this opener has open, in the running task if there is one."""
@@ -202,15 +209,21 @@ class Stack:
                 if frame.plan.names[position] in names:
                     frame[position] = frame.plan.steps[position]()
 
-    def check_tasks(self, plan: Plan, task: object) -> None:
-        """Warn if this task is about to change the device under another that is suspended."""
-        top = self.frames[-1]
-        if top.task not in (None, task) and top.plan.device is not plan.device:
+    def check_tasks(self, plan: Plan) -> object:
+        """The running task. Warn if it would change the device under one that is suspended."""
+        task, top = running_task(), self.frames[-1] if self.frames else None
+        if (
+            task
+            and top is not None
+            and top.task not in (None, task)
+            and top.plan.device is not plan.device
+        ):
             warn(
                 f"one task enters {plan.device} while another holds {top.plan.device} across an "
                 "await, so they can see each other's device. Use the device as a decorator on the "
                 f"coroutine: @devctx.device('{plan.device}')."
             )
+        return task
 
 
 class _Local(threading.local):

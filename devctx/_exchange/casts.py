@@ -16,6 +16,7 @@ from .routes import Casts, Options
 
 Move = Callable[[Any, Options], Any]
 _OF_PYTHON = {"int": "int64", "float": "float64", "complex": "complex128"}
+_OF_PYTHON |= {"longlong": "int64", "ulonglong": "uint64"}  # NumPy has these besides.
 
 
 def parse(dtype: Any) -> Casts:

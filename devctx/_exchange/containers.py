@@ -83,11 +83,14 @@ def branch_of(node: Any) -> Branch | None:
         return None
     if isinstance(node, PLAIN):
         return None if is_sparse(node) else _subclass(node)
-    if source_of(node) or isinstance(node, (type, WeakValueDictionary)):
+    if registry.owner(cls) or hasattr(cls, "__dlpack__") or isinstance(node, type):
         return None
     for framework in registry.frameworks():
         if branch := framework.flatten_node(node):
             return branch
+    # Only now, since a pytree may pass look-ups on to its array, and so seem to be one.
+    if source_of(node) or isinstance(node, WeakValueDictionary):
+        return None
     if isinstance(node, Mapping):
         keys = [*node]
         children = [node[key] for key in keys]

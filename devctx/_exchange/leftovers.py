@@ -10,7 +10,7 @@ from .._catalog.registry import registry
 from .._errors import warn_once
 from ..plugin import Framework
 from .containers import ATOMS, PLAIN
-from .foreign import is_host_data, is_sparse, offers_host_data
+from .foreign import host_framework, is_host_data, is_sparse, offers_host_data
 
 #: Through these, any object leads to the whole program.
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
@@ -30,15 +30,15 @@ class Leftovers:
     def check(self, leaf: object) -> None:
         if is_sparse(leaf):
             self.report(leaf, "is sparse")
-        elif not (type(leaf) in self.reported or offers_host_data(leaf)):
-            if self._finds_array([leaf], set()):
+        elif type(leaf) not in self.reported:
+            if self.finds_array([leaf], set(), in_column=offers_host_data(leaf)):
                 self.report(leaf, "holds arrays, and devctx cannot enter it")
 
     def check_beside(self, node: object, children: list[object]) -> None:
         """A container can have attributes besides its children."""
         roots = [*getattr(node, "__dict__", {}).values()] or [node][isinstance(node, PLAIN) :]
         if roots and type(node) not in self.reported:
-            if self._finds_array(roots, set(map(id, children))):
+            if self.finds_array(roots, set(map(id, children))):
                 self.report(node, "holds arrays besides its items")
 
     def report(self, node: object, what: str) -> None:
@@ -49,7 +49,8 @@ class Leftovers:
                 "are left as they are. Take them out, or use devctx.register_container."
             )
 
-    def _finds_array(self, level: list[object], skip: set[int]) -> bool:
+    def finds_array(self, level: list[object], skip: set[int], in_column: bool = False) -> bool:
+        """The arrays that a column of labels keeps its own data in do not count."""
         seen: dict[int, object] = {}
         while level and len(seen) < _REACH:
             holders = []
@@ -59,12 +60,12 @@ class Leftovers:
                     continue
                 seen[key] = each
                 if owner := registry.owner(cls):
-                    if self.only in (None, owner):
+                    if self.only in (None, owner) and not (in_column and owner is host_framework()):
                         return True
-                elif self.only is None and hasattr(cls, "__dlpack__"):
+                elif not (self.only or in_column) and hasattr(cls, "__dlpack__"):
                     return True
-                elif not (issubclass(cls, _CODE) or is_host_data(cls)):
+                elif not (issubclass(cls, _CODE) or (is_host_data(cls) and len(seen) > 1)):
                     holders.append(each)
             level = gc.get_referents(*holders)
-        self.seen |= seen
+        self.seen |= {} if in_column else seen
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,24 +16,41 @@ from .leftovers import Leftovers
 MAX_DEPTH = 100
 
 
+class Endless(ExchangeError):
+    """A container is cyclic, or too deep."""
+
+
 class Trail:
     """The containers that a walk is in, each with the results for its children so far."""
 
     def __init__(self) -> None:
-        self.open: dict[int, tuple[Branch, list[Any]]] = {}
+        self.open: dict[int, tuple[Branch, list[Any], object]] = {}
 
     def enter(self, node: object, branch: Branch) -> list[Any]:
         if id(node) in self.open:
-            raise ExchangeError(f"the {type(node).__name__} is cyclic: it contains itself.")
+            raise Endless(f"the {type(node).__name__} is cyclic: it contains itself.")
         if len(self.open) == MAX_DEPTH:
-            raise ExchangeError(f"containers are nested more than {MAX_DEPTH} deep.")
+            raise Endless(f"containers are nested more than {MAX_DEPTH} deep.")
         results: list[Any] = []
-        self.open[id(node)] = branch, results
+        self.open[id(node)] = branch, results, node
         return results
+
+    def is_plain(self) -> bool:
+        """Whether the walk is in nothing but dicts, lists and tuples."""
+        return all(isinstance(node, PLAIN) for _, _, node in self.open.values())
+
+    def is_label(self, node: object, depth: int) -> bool:
+        """After `Endless` from a node at this depth: whether it has no arrays, and may pass."""
+        outer = dict(itertools.islice(self.open.items(), depth))
+        plain = all(isinstance(each, PLAIN) for _, _, each in outer.values())
+        if isinstance(node, PLAIN) or not plain or Leftovers(str).finds_array([node], set()):
+            return False
+        self.open = outer
+        return True
 
     def path(self) -> str:
         """Where the walk is, as Python would write it."""
-        steps = [branch.step(len(results)) for branch, results in self.open.values()]
+        steps = [branch.step(len(results)) for branch, results, _ in self.open.values()]
         return "".join(steps if len(steps) < 12 else [*steps[:8], "...", *steps[-3:]])
 
 
@@ -93,12 +111,18 @@ class Walk(Trail):
         if type(node) in ATOMS:
             return node
         if branch := branch_of(node):
+            depth = len(self.open)
             try:
                 return self.container(node, branch)
+            except Endless:
+                if not self.is_label(node, depth):
+                    raise
             except CannotRebuild:
                 self.leftovers.report(node, "cannot be rebuilt")
         elif source := source_of(node):
-            return self.array(node, source)
+            # Text in a dataclass or the like is a label. In a plain container it is an error.
+            is_text = getattr(getattr(node, "dtype", None), "kind", None) in ("U", "S", "T")
+            return node if is_text and not self.is_plain() else self.array(node, source)
         else:
             self.leftovers.check(node)
         return node

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from .._catalog.registry import registry
-from .._exchange.containers import ATOMS
+from .._exchange.containers import ATOMS, PLAIN
 from .._exchange.foreign import FOREIGN, source_of
 from .._exchange.leftovers import Leftovers
 from ..plugin import Framework
 from ..plugin.autodiff import Slot
-from .structure import Flattening
+from .structure import Flattening, slots
 
 #: The caller, its arrays, other frameworks' arrays, and the templates of ``args`` and ``kwargs``.
 Parts = tuple[Framework | None, list[Any], list[Any], list[Any], dict[str, Any]]
@@ -36,7 +37,10 @@ def take_apart(callee: Framework, args: tuple[Any, ...], kwargs: dict[str, Any])
     return caller, arrays, [], templates[: len(args)], keywords
 
 
-def _walk(callee: Framework, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parts:
+def _walk(
+    callee: Framework, args: tuple[Any, ...], kwargs: dict[str, Any], whole: Sequence[object] = ()
+) -> Parts:
+    """The containers in ``whole`` are passed as they are."""
     found: list[tuple[Slot, Any, Framework]] = []
     opaque: list[tuple[str, Any]] = []
 
@@ -50,8 +54,20 @@ def _walk(callee: Framework, args: tuple[Any, ...], kwargs: dict[str, Any]) -> P
         return leaf
 
     flattening, templates = Flattening(take), []
-    for name, x in [*((f"argument {n}", x) for n, x in enumerate(args)), *kwargs.items()]:  # noqa: B007
+    flattening.seen |= {id(node): (node, False) for node in whole}
+    named = [*((f"argument {n}", x) for n, x in enumerate(args)), *kwargs.items()]
+    for name, x in named:  # noqa: B007
         templates.append(flattening.template(x))
+    sources = {slot: source for slot, _, source in found}
+    if not whole and set(sources.values()) - {callee}:
+        # An object with only the callee's arrays is its own, and it may want to change that.
+        own = [
+            node
+            for node, template in flattening.trees
+            if not isinstance(node, PLAIN) and all(sources[x] is callee for x in slots(template))
+        ]
+        if own:
+            return _walk(callee, args, kwargs, own)
     owners = dict.fromkeys([source for _, _, source in found if source is not FOREIGN])
     caller = max(owners, key=lambda x: (x.autodiff() is not None, x is not callee), default=None)
     if caller and caller is not callee and caller.autodiff():

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._errors import ExchangeError
 from .._exchange.containers import branch_of
-from .._exchange.trees import Trail
+from .._exchange.trees import Endless, Trail
 from ..plugin import Branch
 from ..plugin.autodiff import Slot
 
@@ -33,6 +33,8 @@ class Flattening(Trail):
         self.open, self.take = {}, take
         #: The containers met so far, each with whether it has slots.
         self.seen: dict[int, tuple[object, bool]] = {}
+        #: Each one that has slots, with its template.
+        self.trees: list[tuple[object, Tree]] = []
         self.repeats = 0
 
     def template(self, node: Any) -> Any:
@@ -47,13 +49,29 @@ class Flattening(Trail):
                     f"containers that occur more than once hold over {MAX_REPEATS:,} items in "
                     "all, which is the most that a bridge takes. Pass each of them once."
                 )
-        children = self.enter(node, branch)
-        for child in branch.children:
-            children.append(self.template(child))
+        depth = len(self.open)
+        try:
+            children = self.enter(node, branch)
+            for child in branch.children:
+                children.append(self.template(child))
+        except Endless:
+            if self.is_label(node, depth):
+                return node
+            raise
         del self.open[id(node)]
         has_slots = any(map(operator.is_not, branch.children, children))
         self.seen[id(node)] = node, has_slots
-        return Tree(Branch(children, *branch[1:])) if has_slots else node
+        if not has_slots:
+            return node
+        self.trees.append((node, tree := Tree(Branch(children, *branch[1:]))))
+        return tree
+
+
+def slots(template: Any) -> Iterator[Slot]:
+    if type(template) is Slot:
+        yield template
+    for child in template.branch.children if type(template) is Tree else ():
+        yield from slots(child)
 
 
 def fill(template: Any, arrays: Sequence[Any], through: Callable[[Any], Any] | None = None) -> Any:

@@ -1,7 +1,7 @@
 """Following every thread through the user's code, beside any debugger or coverage tool.
 
 A line is followed instruction by instruction the first few times that it runs. After that, and
-inside libraries, the observer is called only when some time has passed: making a context is slow.
+inside libraries, the observer is called only after a slow step, since making a context is slow.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from .._catalog.registry import registry
 from ..plugin import Hook, Hooks
 from .threads import in_every_thread
 
-#: How often a line runs before it counts as hot, and the seconds that are then worth a look.
-_COLD_RUNS, _WORTH_A_LOOK = 16, 10e-6
+#: How often a line runs before it counts as hot, and the seconds that make a step slow.
+_COLD_RUNS, _SLOW = 16, 10e-6
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _WAITING = ("threading", "queue", "selectors", "concurrent.futures._base")
 _CALLS = frozenset(code for name, code in opcode.opmap.items() if name.startswith("CALL"))
@@ -35,7 +35,8 @@ class Tracer:
     def __init__(self) -> None:
         self.earlier: Any = _get_trace()
         self.own = self.on_call
-        self.looked = perf_counter()
+        #: When the last step ended.
+        self.stepped = perf_counter()
         #: Whether the user's line is a hot one, and whether it has waited for another thread.
         self.hot = self.waited = False
         #: Whether the step is a call that has run no Python code, as one through ctypes is.
@@ -65,7 +66,7 @@ class Tracer:
         self.waited = self.waited or frame.f_globals.get("__name__") in _WAITING
         for observer in tracing.observers:
             observer(self, frame, line)
-        self.looked, self.waited = perf_counter(), False
+        self.stepped, self.waited = perf_counter(), False
 
     @_eager
     def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
@@ -76,7 +77,8 @@ class Tracer:
         if self.earlier:
             earlier = self.earlier(frame, event, argument)
             _set_trace(self.own)  # coverage's tracer installs itself whenever it is called.
-        if perf_counter() - self.looked > _WORTH_A_LOOK and (caller := frame.f_back):
+        start, self.stepped = self.stepped, perf_counter()
+        if self.stepped - start > _SLOW and (caller := frame.f_back):
             self.look(caller, caller.f_lineno)
         if (runs := tracing.runs_of(frame)) is None:
             self.waited = self.waited or frame.f_globals.get("__name__") in _WAITING
@@ -99,10 +101,11 @@ class _Frame:
     @_eager
     def on_event(self, frame: FrameType, event: str, argument: object) -> Any:
         tracer = self.tracer
-        if self.cold or perf_counter() - tracer.looked > _WORTH_A_LOOK:
-            if not tracing.observers:
-                tracer.remove(frame)
-                return self.earlier and self.earlier(frame, event, argument)
+        if not tracing.observers:
+            tracer.remove(frame)
+            return self.earlier and self.earlier(frame, event, argument)
+        start, tracer.stepped = tracer.stepped, perf_counter()
+        if self.cold or tracer.stepped - start > _SLOW:
             tracer.look(frame, self.line)
             tracer.native_call = frame.f_code.co_code[frame.f_lasti] in _CALLS
         if event == "line":

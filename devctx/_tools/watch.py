@@ -115,7 +115,7 @@ class Watch:
 
     def _wins(self, where: Location, claim: _Claim) -> bool:
         """Any thread may be the first to notice, so in a doubtful case the others are heard."""
-        is_plain = claim.strength[0] or threading.active_count() == 1
+        is_plain = bool(claim.strength[0]) or threading.active_count() == 1
         with self._lock:
             deadline, claims = self._claims.setdefault(where, (time.monotonic() + _PATIENCE, []))
             claims.append(claim)

@@ -173,8 +173,8 @@ def unsupported(mode: str) -> DevctxError:
 def unrepeatable(what: str) -> DevctxError:
     return DevctxError(
         f"a bridge's function {what}, and its gradient needs it to run a second time, which would "
-        "differ from the first. Keep it out of any checkpoint, or pass its random numbers and its "
-        "state in as arguments."
+        "differ from the first. Keep it out of checkpoints and of loops of over a thousand steps, "
+        "or pass its random numbers and its state in as arguments."
     )
 
 

@@ -191,8 +191,8 @@ def test_a_dataclass_takes_along_the_arrays_that_it_added():
 
 
 def test_an_error_names_the_path():
-    tree = {"ok": sample("float32"), "rows": [0, Frozen(Jaxs(numpy.array(["text"])))]}
-    with pytest.raises(ExchangeError, match=r"^at \['rows'\]\[1\]\.x\[0\]: dtype str"):
+    tree = {"ok": sample("float32"), "rows": [0, Frozen(Jaxs(numpy.array([None])))]}
+    with pytest.raises(ExchangeError, match=r"^at \['rows'\]\[1\]\.x\[0\]: dtype object"):
         to(tree, "torch")
 
 
@@ -226,6 +226,24 @@ def test_labels_pass_without_a_word():
     result = to([x, *labels], "numpy")
     assert type(result[0]) is numpy.ndarray
     assert all(new is old for new, old in zip(result[1:], labels, strict=True))
+
+
+def test_a_dataclass_of_labels_passes_even_with_text_arrays_or_parent_links():
+    parent = Checked(None)
+    parent.x = [Checked(parent)]
+    tree = {"x": sample("float32"), "names": Frozen(numpy.array(["a"])), "tree": parent}
+    result = to(tree, "torch")
+    assert torch.is_tensor(result["x"]) and all(result[k] is tree[k] for k in ("names", "tree"))
+    assert devctx.bridge(lambda x, label: x + 1, "jax")(torch.ones(1), parent) == 2
+    parent.made.append(sample("float32"))
+    with pytest.raises(ExchangeError, match="cyclic"):
+        to(tree, "torch")
+
+
+def test_a_tensor_behind_an_array_protocol_is_reported():
+    wrapper = type("Boxes", (Box,), {"__array__": lambda self, **_: self.x.numpy()})
+    with pytest.warns(DevctxWarning, match="Boxes"):
+        to([wrapper(torch.ones(1))], device="meta")
 
 
 def test_a_mapping_that_cannot_be_rebuilt_says_so(tmp_path):

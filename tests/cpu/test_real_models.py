@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import gc
 import sys
 import weakref
@@ -226,6 +227,54 @@ def test_working_out_shapes_leaves_a_module_as_it_was():
     assert torch.equal(before, torch.get_rng_state()) and module.calls == 0
     jax.block_until_ready(jax.jit(bridge(module, "torch"))(ONES))
     assert (module.calls, module.mean, module.norm.num_batches_tracked) == (1, 0.5, 1)
+
+
+def test_working_out_shapes_leaves_a_cache_true_or_says_so():
+    table, noise = functools.cache(torch.eye), functools.cache(torch.rand)
+    assert_array_equal(jax.jit(bridge(lambda x: x @ table(64), "torch"))(ONES), ONES)
+    filled = functools.cache(lambda: torch.empty(64).uniform_())
+    for fn in (lambda x: x * noise(64), lambda x: x * filled()):
+        with pytest.raises(DevctxError, match=r"needs out_like.*kept a tensor"):
+            jax.jit(bridge(fn, "torch"))(ONES)
+
+
+def test_a_checkpoint_is_noticed_also_around_a_function_that_jax_has_differentiated():
+    f = jax.jit(bridge(nn.Dropout(), "torch"))
+    jax.vjp(f, ONES)[1](ONES)
+    with pytest.raises(Exception, match="run a second time"):
+        jax.block_until_ready(jax.vjp(jax.checkpoint(f), ONES)[1](ONES))
+
+
+def test_each_step_of_a_loop_draws_afresh():
+    f = bridge(nn.Dropout(), "torch")
+    masks = jax.jit(lambda x: jax.lax.scan(lambda c, _: (c, f(x)), 0, length=3)[1])(ONES)
+    assert (masks[0] != masks[1]).any()
+
+
+def test_a_random_jax_callee_has_no_second_derivative():
+    keys = map(jax.random.key, range(9))
+    f = bridge(lambda x: 10 + jax.random.normal(next(keys), [3]) * x**2 / 100, "jax")
+    x = torch.ones(3, requires_grad=True)
+    (slope,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
+    with pytest.raises(DevctxError, match="run a second time"):
+        slope.sum().backward()
+
+
+def test_an_output_that_is_not_used_adds_no_nan():
+    both = bridge(lambda x: (2 * x, torch.sqrt(x)), "torch")
+    assert jax.grad(lambda x: both(x)[0])(0.0) == 2
+    x = torch.zeros(1, requires_grad=True)
+    bridge(lambda x: (2 * x, paddle.sqrt(x)), "paddle")(x)[0].backward()
+    assert x.grad == 2
+
+
+def test_an_object_with_only_the_callees_arrays_is_passed_as_it_is():
+    def count(x, state):
+        state.a, state.b = state.a * 2, state.b + 1
+        return x * state.a
+
+    state, f = Pair(numpy.ones(1, "f"), 0), bridge(count, "numpy")
+    assert [f(torch.ones(1), state).item() for _ in range(2)] == [2, 4] and state.b == 2
 
 
 def test_where_shapes_cannot_be_worked_out_the_error_asks_for_out_like():

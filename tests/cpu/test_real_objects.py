@@ -64,6 +64,15 @@ def test_a_flax_state():
     assert_same(moved.params["params"]["kernel"], read(params["params"]["kernel"]))
 
 
+def test_a_flax_module_keeps_its_variables():
+    nnx = need("flax.nnx")
+    (moved,) = to([nnx.Linear(2, 2, rngs=nnx.Rngs(0))], "torch")
+    assert type(moved.kernel) is nnx.Param and torch.is_tensor(*jax.tree.leaves(moved.kernel))
+    norm = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+    devctx.bridge(lambda module, x: module(x), "jax")(norm, torch.ones(4, 2))
+    assert norm.mean[0] > 0
+
+
 VALUES = aligned(numpy.array([1, 2, 3], "i4"))
 SOURCES = {
     "series": lambda: pandas.Series(VALUES),
@@ -107,6 +116,9 @@ def test_gaps_text_and_sparse_data_are_refused():
     for x, message in [
         (pandas.Series([2**60 + 1, None], dtype="Int64"), "null"),
         (pyarrow.chunked_array([[2**60 + 1, None]]), "null"),
+        (pyarrow.table({"a": [2**60 + 1, None]}), "rounded"),
+        (pandas.DataFrame({"a": [2**60 + 1], "b": [0.5]}), "rounded"),
+        (pandas.Series([2**60 + 1, None], dtype="Int64").astype("category"), "rounded|dtype"),
         (pandas.Series(["a"]), "dtype"),
         (sparse.dok_array(numpy.eye(2)), "sparse"),
         (sparse.csr_array(numpy.eye(2)), "sparse"),

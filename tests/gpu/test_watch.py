@@ -167,7 +167,7 @@ def test_a_hot_loop_seldom_asks_the_driver():
         for _ in range(20_000):
             pass
         tracing.observers = tracing.observers[:1]
-    assert 0 < len(looks) < 20_000
+    assert 0 < len(looks) < 10_000
 
 
 class Stepper(bdb.Bdb):

@@ -62,6 +62,10 @@ def _differentiable(job: Job, arrays: Sequence[Any]) -> list[Any]:
         (ticket, *xs), wanted = saved[0], saved[1].wanted
         cotangents = cotangents[not start :]
         given = tuple(x.dtype != jax.dtypes.float0 and differentiable(x.dtype) for x in cotangents)
+        if job.site.call.needs_record:  # Zero times an infinite slope would be NaN.
+            given = tuple(
+                ok and type(x) is not SymbolicZero for ok, x in zip(given, cotangents, strict=True)
+            )
         grads = list(map(_gradient, compress(cotangents, given)))
         further = Job(job.site, (*job.passes, Pass(wanted, given)))
         found = _differentiable(further, [ticket, *xs, *grads])
@@ -131,14 +135,20 @@ class _Pullback:
 def _alike(traced_now: Any, earlier: Any) -> bool:
     if earlier is None:
         return traced_now is None
+    inexact = differentiable(earlier.dtype)
+    tolerance = float(jax.numpy.finfo(earlier.dtype).eps) * 16 if inexact else 0
+    size = jax.numpy.abs(jax.numpy.nan_to_num(earlier * 1)).max(initial=0)
     now = jax.lax.stop_gradient(traced_now)
-    return bool(jax.numpy.allclose(now, earlier, rtol=1e-2, equal_nan=True))
+    return bool(jax.numpy.allclose(now, earlier, 0, tolerance * size, equal_nan=True))
 
 
 def _pull(native: Any, outputs: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
     def cotangent(y: Any, grad: Any) -> Any:
         if y is None:
             return None
-        return numpy.zeros(y.shape, jax.dtypes.float0) if grad is None else _conjugate(grad)
+        if grad is not None:
+            return _conjugate(grad)
+        inexact = differentiable(y.dtype)
+        return jax.numpy.zeros_like(y) if inexact else numpy.zeros(y.shape, jax.dtypes.float0)
 
     return list(map(_conjugate, native(list(map(cotangent, outputs, grads)))))

@@ -15,6 +15,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import jax
+import jax.experimental
 import jax.extend.core
 import numpy
 from jax.interpreters import batching, mlir
@@ -46,10 +47,17 @@ class Site:
         #: The numbers of those that have been used, the oldest first, and how many of them stay.
         self.used: dict[int, None] = {}
         self.spare = 0
+        self.unrecorded: deque[int] = deque(maxlen=MAX_RECORDS)
         self.numbers = itertools.count(1)
         self.specs: list[Spec] | None = None
         #: Among JAX's virtual CPUs, the one of the block in which the call was traced.
         self.cpu = default_device.cpu()
+
+    def has_just_run(self, job: Job, arrays: Sequence[Any]) -> bool:
+        """A checkpoint makes a pass without its ticket, and later the same one for the ticket."""
+        if job.pruned:
+            self.unrecorded.append(_checksum(arrays))
+        return bool(job.wanted and self.unrecorded and _checksum(arrays) in self.unrecorded)
 
     def keep(self, record: Record | None, compiled: bool) -> int:
         if record is None:
@@ -89,6 +97,8 @@ class Job(NamedTuple):
     wanted: tuple[int, ...] = ()
     #: Whether the program makes this forward pass twice, so that no record can be kept.
     repeated: bool = False
+    #: Whether it was differentiated, and its ticket then turned out not to be needed.
+    pruned: bool = False
 
 
 _primitive = jax.extend.core.Primitive("devctx_bridge")
@@ -106,9 +116,10 @@ def bind(job: Job, arrays: Sequence[Any]) -> list[Any]:
 def _run(call: Call, job: Job, arrays: list[Any], compiled: bool) -> list[Any]:
     site = job.site
     if not job.passes:
-        wanted, expected = () if job.repeated else job.wanted, site.specs if compiled else None
-        outputs, record = call.forward(arrays, wanted, expected, job.repeated)
-        may_run_again = job.wanted and call.needs_record and (compiled or job.repeated)
+        repeated = job.repeated or site.has_just_run(job, arrays)
+        wanted, expected = () if repeated else job.wanted, site.specs if compiled else None
+        outputs, record = call.forward(arrays, wanted, expected, repeated)
+        may_run_again = job.wanted and call.needs_record and (compiled or repeated)
         ticket = [site.keep(record, compiled), _checksum(outputs) if may_run_again else 0]
         return [numpy.array(ticket, "uint32"), *outputs]
     (number, checksum), xs = numpy.asarray(arrays[0]).tolist(), arrays[1:]
@@ -192,7 +203,9 @@ def _called_back(on_gpu: bool, *arrays: Any, job: Job) -> list[Any]:
             return _run(on_host(Location("cuda", index)), job, xs, True)
 
     shapes = [jax.ShapeDtypeStruct(*spec) for spec in _specs(arrays, job)]
-    return list(jax.pure_callback(function, shapes, *arrays))
+    # XLA would move a pure forward pass out of a loop, and so draw its random numbers only once.
+    callback = jax.pure_callback if job.passes else jax.experimental.io_callback
+    return list(callback(function, shapes, *arrays))
 
 
 def _lower(context: Any, *values: Any, job: Job) -> Any:
@@ -204,8 +217,8 @@ def _lower(context: Any, *values: Any, job: Job) -> Any:
 def _pruned(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
     """If nothing takes the ticket, there will be no backward pass to keep a record for."""
     job = equation.params["job"]
-    if not (job.passes or used[0]):
-        equation = equation.replace(params={"job": job._replace(wanted=())})
+    if job.wanted and not used[0]:
+        equation = equation.replace(params={"job": job._replace(wanted=(), pruned=True)})
     return [any(used)] * len(equation.invars), equation if any(used) else None
 
 

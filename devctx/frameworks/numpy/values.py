@@ -23,6 +23,14 @@ def view_of(data: Any, copy: bool | None) -> Any:
     widened = getattr(declared, "kind", "") in ("i", "u", "b") and array.dtype.kind in "fO"
     if widened or (isinstance(gaps := getattr(data, "null_count", 0), int) and gaps):
         raise ExchangeError(f"{what} has null values. Fill or drop them first.")
+    if array.dtype.kind == "f" and getattr(declared, "kind", "") != "f":  # So does a mixed table.
+        size, kinds = abs(array), [getattr(data, name, "") for name in ("dtypes", "schema")]
+        large = (size >= 2 / float(numpy.finfo(array.dtype).eps)) & (size <= numpy.float64(2**64))
+        if large.any() and "int" in repr(kinds).lower():
+            raise ExchangeError(
+                f"{what} would have its large integers rounded to {array.dtype}. "
+                "Hand its columns over one by one."
+            )
     return array
 
 

@@ -135,7 +135,9 @@ class Adapter(Framework, cuda.Library):
         return _plain_capsule if form == CAPSULE and _to_capsule else None
 
     def importer(self, form: str) -> Shortcut | None:
-        return {CAPSULE: _from_plain_capsule, "numpy": host.from_plain}.get(form)
+        if form == "numpy":
+            return host.from_plain
+        return _from_plain_capsule if form == CAPSULE else None
 
     def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
         return _plain_copy if form == self.name and _HOST_ONLY else None

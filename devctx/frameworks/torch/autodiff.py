@@ -29,13 +29,9 @@ class TorchAutodiff(Autodiff):
         return outputs, _Tape(outputs, leaves)
 
     def outline(self, function: Function, specs: Sequence[Spec]) -> list[Spec]:
-        from .dry_runs import without_data
+        from .dry_runs import outline
 
-        with without_data():
-            empty = [
-                torch.empty(x.shape, dtype=getattr(torch, x.dtype), device="meta") for x in specs
-            ]
-            return list(map(Spec.of, function(*empty)))
+        return outline(function, specs)
 
     def repeating(self) -> AbstractContextManager[object]:
         from .dry_runs import repeating

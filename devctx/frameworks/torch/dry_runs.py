@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 from torch.nn.modules import module as modules
 
 from ...plugin import private, warn
-from ...plugin.autodiff import unrepeatable
+from ...plugin.autodiff import Function, Spec, unrepeatable
 
 _Mode: Any = private("torch.utils._python_dispatch:TorchDispatchMode")
 
@@ -24,92 +26,47 @@ def _each(function: Any, value: Any) -> Any:
     return function(value) if isinstance(value, torch.Tensor) else value
 
 
-class _OnMeta(_Mode or object):  # type: ignore[misc]
-    """Every operator gets meta tensors, so it neither writes to real ones nor draws a number."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        #: Copies of real counters, by their address. Python may ask for the value of one.
-        self.counters: dict[int, Any] = {}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _COUNTING and not (
-            args[0].is_meta or args[0].ndim or any(map(torch.is_tensor, args[1:]))
-        ):
-            if (address := args[0].data_ptr()) not in self.counters:
-                self.counters[address] = args[0].clone()
-            return func(self.counters[address], *args[1:], **(kwargs or {}))
-        kwargs = {key: _each(_meta, x) for key, x in (kwargs or {}).items() if key != "pin_memory"}
-        if "device" in kwargs:
-            kwargs["device"] = torch.device("meta")
-        if "generator" in kwargs:
-            kwargs["generator"] = None
-        return func(*_each(_meta, args), **kwargs)
+def _address(tensor: Any) -> int:
+    strided = tensor.layout == torch.strided
+    return int(tensor.untyped_storage().data_ptr()) if strided else id(tensor)
 
 
-def _meta(x: Any) -> Any:
-    return (
-        x if x.is_meta else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
-    )
-
-
-@contextmanager
-def without_data() -> Iterator[None]:
-    """Each module that is called also gets back the attributes that it had."""
-    if _Mode is None:
-        raise NotImplementedError("torch's private API is missing or turned off")
-    thread, saved = threading.get_ident(), []
-
-    def before(module: Any, *_: object) -> None:
-        if threading.get_ident() == thread:
-            saved.append([(each, dict(each)) for each in (vars(module), module._buffers)])
-
-    def after(*_: object) -> None:
-        for current, earlier in saved.pop() if threading.get_ident() == thread and saved else ():
-            current.clear()
-            current.update(earlier)
-
-    with (
-        modules.register_module_forward_pre_hook(before),
-        modules.register_module_forward_hook(after, always_call=True),
-        _OnMeta(),
-    ):
-        yield
-
-
-class _Repeating(_Mode or object):  # type: ignore[misc]
+class _Examining(_Mode or object):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         #: The addresses of the memory that was allocated in this run, and may be written to.
         self.own: set[int] = set()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        schema = func._schema
-        given = {x.name: x.default_value for x in schema.arguments} | (kwargs or {})
+    def examine(self, func: Any, args: Any, kwargs: Any) -> tuple[bool, list[Any]]:
+        """Whether an operator draws random numbers, and the tensors that it writes to."""
+        schema, written = func._schema, list[Any]()
+        given = {x.name: x.default_value for x in schema.arguments} | kwargs
         given |= {x.name: value for x, value in zip(schema.arguments, args, strict=False)}
-        is_on = given.get("dropout_p", 1) and given.get("train", given.get("training")) is not False
-        if torch.Tag.nondeterministic_seeded in func.tags and is_on:
-            raise unrepeatable(f"draws random numbers ({func})")
-        written = [
-            given[x.name] for x in schema.arguments if x.alias_info and x.alias_info.is_write
-        ]
+        names = [x.name for x in schema.arguments if x.alias_info and x.alias_info.is_write]
         if given.get("training") and "running_mean" in given:  # Its schema does not admit to it.
-            written.append(given["running_mean"])
-        _each(self.check, written)
-        result = func(*args, **(kwargs or {}))
-        if not any(x.alias_info for x in schema.returns) or "lift_fresh" in schema.name:
+            names.append("running_mean")
+        _each(written.append, [given[name] for name in names])
+        is_on = given.get("dropout_p", 1) and given.get("train", given.get("training")) is not False
+        return bool(is_on and torch.Tag.nondeterministic_seeded in func.tags), written
+
+    def are_own(self, tensors: list[Any]) -> bool:
+        return all(not x.numel() or _address(x) in self.own for x in tensors)
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if not any(x.alias_info for x in func._schema.returns) or "lift_fresh" in str(func):
             _each(lambda x: self.own.add(_address(x)), result)
         return result
 
-    def check(self, tensor: Any) -> None:
-        if tensor.numel() and _address(tensor) not in self.own:
+
+class _Repeating(_Examining):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        draws, written = self.examine(func, args, kwargs or {})
+        if draws:
+            raise unrepeatable(f"draws random numbers ({func})")
+        if not self.are_own(written):
             raise unrepeatable("changes a tensor that outlives it")
-
-
-def _address(tensor: Any) -> int:
-    return (
-        int(tensor.untyped_storage().data_ptr()) if tensor.layout == torch.strided else id(tensor)
-    )
+        return self.run(func, args, kwargs or {})
 
 
 @contextmanager
@@ -120,3 +77,85 @@ def repeating() -> Iterator[None]:
     else:
         with _Repeating():
             yield
+
+
+class _WithoutData(_Examining):
+    """What depends on the inputs, draws numbers or would change a tensor runs on meta tensors.
+
+    The rest really runs, so that a table which the function builds and keeps is a true one.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: Copies of real counters, by their address. Python may ask for the value of one.
+        self.counters: dict[int, Any] = {}
+        #: The storage of every tensor that lacks its true values.
+        self.hollow: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, tensors = dict(kwargs or {}), list[Any]()
+        _each(tensors.append, [*args, *kwargs.values()])
+        draws, written = self.examine(func, args, kwargs)
+        real = not (draws or any(x.is_meta for x in tensors))
+        if real and func in _COUNTING and len(tensors) == 1 and not args[0].ndim:
+            if not self.are_own(tensors):
+                counter = self.counters.setdefault(args[0].data_ptr(), args[0].clone())
+                return func(counter, *args[1:], **kwargs)
+        if real and self.are_own(written):
+            result = self.run(func, args, kwargs)
+        else:
+            self.hollow |= {x.untyped_storage() for x in written if self.are_own([x])}
+            changes = {"device": torch.device("meta"), "generator": None, "pin_memory": None}
+            kwargs = {key: changes.get(key, _each(_meta, x)) for key, x in kwargs.items()}
+            if not tensors:
+                kwargs["device"] = changes["device"]
+            result = func(*_each(_meta, args), **kwargs)
+        _each((outputs := list[Any]()).append, result)
+        self.hollow |= {x.untyped_storage() for x in outputs if x.is_meta}
+        return result
+
+
+def _meta(x: Any) -> Any:
+    if x.is_meta:
+        return x
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def outline(function: Function, specs: Sequence[Spec]) -> list[Spec]:
+    if _Mode is None:
+        raise NotImplementedError("torch's private API is missing or turned off")
+
+    def empty(spec: Spec) -> Any:
+        return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device="meta")
+
+    with _restoring_modules(), _WithoutData() as mode, torch.no_grad():
+        found = list(map(Spec.of, function(*map(empty, specs))))
+    if mode.hollow:
+        gc.collect()
+    if mode.hollow:
+        raise RuntimeError(
+            "called without data, it kept a tensor that has none; make its caches afresh too"
+        )
+    return found
+
+
+@contextmanager
+def _restoring_modules() -> Iterator[None]:
+    """Each module that is called gets back the attributes that it had."""
+    thread, saved = threading.get_ident(), []
+
+    def before(module: Any, *_: object) -> None:
+        if threading.get_ident() == thread:
+            tables = [vars(module), *(x for x in vars(module).values() if type(x) is dict)]
+            saved.append([(each, dict(each)) for each in tables])
+
+    def after(*_: object) -> None:
+        for current, earlier in saved.pop() if threading.get_ident() == thread and saved else ():
+            current.clear()
+            current.update(earlier)
+
+    with (
+        modules.register_module_forward_pre_hook(before),
+        modules.register_module_forward_hook(after, always_call=True),
+    ):
+        yield

@@ -62,6 +62,8 @@ def _backward(
     ctx: Any, ticket: Any, wanted: Sequence[int], inputs: Sequence[Any], grads: Sequence[Any]
 ) -> tuple[Any, ...]:
     job, given = ctx.job, ctx.given
+    if job.call.needs_record:
+        given = [ok and grad is not None for ok, grad in zip(given, grads, strict=True)]
     passes, arrays = (*job.passes, Pass(wanted, given)), (*inputs, *compress(grads, given))
     if type(ticket) is int and not (torch.is_grad_enabled() or in_transform()):
         found: Sequence[Any] = job.call.backward(arrays, passes, job.records[ticket])
@@ -78,6 +80,8 @@ class _Bridged(torch.autograd.Function):  # type: ignore[misc]
         ctx.ticket, outputs = job.run(ticket, arrays)
         ctx.job, ctx.given = job, [*map(differentiable, map(_dtype, outputs))]
         ctx.save_for_backward(*arrays)
+        if job.call.needs_record:  # Zero times an infinite slope would be NaN.
+            ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod

@@ -26,7 +26,7 @@ from . import driver
 from .lookout import Lookout
 from .roster import roster
 
-_hooks = roster.hooks
+_hooks, _live = roster.hooks, driver.live
 #: After this many blocks that never used a GPU, more are expected, and the hooks stay for them.
 _MANY_BLOCKS = 8
 
@@ -263,7 +263,7 @@ def select(index: int) -> Undo:
     """Enter a block on a GPU."""
     switch, own = local.switch, roster.sole_gpu
     # Between GPUs that have contexts, with nothing pending, `go` comes to just one call.
-    if own and not _hooks.installed and index in driver.live and (back := own.get()) in driver.live:
+    if own and not _hooks.installed and index in _live and (back := own.get()) in _live:
         undo = _quick_way_back(back, switch.in_block)
     else:
         own, undo, switch.lookout.readings = None, switch.way_back(), 0
@@ -279,9 +279,9 @@ def select(index: int) -> Undo:
 @cache
 def _quick_way_back(index: int, in_block: bool) -> Undo:
     def undo() -> None:
-        if roster.sole_gpu and not _hooks.installed and index in driver.live:
+        if (own := roster.sole_gpu) and not _hooks.installed and index in _live:
             local.switch.in_block = in_block
-            driver.bind(index)  # The library has no GPU deferred, and so follows the driver.
+            own.set(index)
         else:
             local.switch.go(index, in_block)
 
