@@ -61,6 +61,13 @@ def finish(undos: list[Undo | None]) -> None:
             revert(undos)
 
 
+def _find_loop() -> object:
+    """Importing asyncio is slow. Once the program has, its own function takes over."""
+    if loops := sys.modules.get("_asyncio"):
+        local.stack.running_loop = loops._get_running_loop
+    return loops and loops._get_running_loop()
+
+
 class Stack:
     def __init__(self) -> None:
         self.frames: list[Frame] = []
@@ -68,13 +75,7 @@ class Stack:
         self.behind = False
         #: The frame of the last block to end, which saves the next block making one.
         self.spare: Frame | None = None
-        self.running_loop: Callable[[], object] = self._find_loop
-
-    def _find_loop(self) -> object:
-        """Importing asyncio is slow. Once the program has, its own function takes over."""
-        if loops := sys.modules.get("_asyncio"):
-            self.running_loop = loops._get_running_loop
-        return loops and loops._get_running_loop()
+        self.running_loop: Callable[[], object] = _find_loop
 
     def push(self, opener: object, plan: Plan, task: object = None) -> Any:
         """Take every step of a plan, or none. Returns its device."""

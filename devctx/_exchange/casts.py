@@ -73,6 +73,9 @@ def convert(
             cast = None
     elif routes.on_host(where) and target is not source and source.immutable:
         cast = host_framework().cast_array(on_host(), new)  # The source would compile its cast.
+    elif target is not source and source.immutable:  # The cast is then the target's own copy.
+        with routes.working(target, where):
+            cast = target.cast_array(move(x, final._replace(readonly=True)), new)
     elif routes.on_host(where) and not routes.on_host(origin) and origin.index != ANY:
         source = source if availability.can_use(source, CPU.kind) else host_framework()
         x, origin = move(x, Options(source, CPU)), CPU

@@ -202,6 +202,13 @@ def test_a_jax_that_misreads_transposes_gets_a_copy(source):
         assert_same(numpy.asarray(y), sample("float32").T)
 
 
+@pytest.mark.parametrize("target", ["torch", "cupy", "numba"])
+def test_a_cast_from_jax_stays_on_its_gpu(target):
+    x = put(HOST, FAR)
+    y = to(x, target, dtype="float16")
+    assert (str(y.dtype).endswith("float16"), gpu_of(y)) == (True, FAR) and pointer(y) != pointer(x)
+
+
 def test_uploads_and_downloads_need_no_cpu_backend():
     jax.config.update("jax_platforms", "cuda")
     values = sample("float32")
