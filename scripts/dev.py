@@ -34,7 +34,8 @@ def environment(name, *requirements, base=sys.executable):
     stamp, wanted = folder / "installed", repr(requirements) + (ROOT / "setup.cfg").read_text()
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Setting up {name}; the first time, this takes some minutes.", flush=True)
-        run(base, "-m", "venv", folder)
+        # The pip that comes with Python 3.10 does not finish resolving these requirements.
+        run(base, "-m", "venv", "--upgrade-deps", folder)
         run(python, "-m", "pip", "install", "--quiet", *requirements)
         stamp.write_text(wanted)
     return python
