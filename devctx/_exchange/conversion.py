@@ -48,7 +48,7 @@ class Conversion:
         if source := registry.owner(type(x)):
             return self.array(x, source)
         if branch := branch_of(x):
-            return Walk(self.routes, self.route, self.array, self.index).run(x, branch)
+            return _Converting(self).run(x, branch)
         if source := foreign.source_of(x):
             return self.foreign(x, source)
         return self.host_data(x)
@@ -76,13 +76,6 @@ class Conversion:
             self.lending[source] = quick.lending(source, self.options)
         return self.lending[source]
 
-    def index(self, x: Any, source: Framework, whose: str, place: Location | None) -> Any:
-        """An index that a container keeps for its own framework's use is never cast."""
-        options = self.options
-        if (options.target or source).name == whose:
-            options = options._replace(casts=(), where=place or options.where)
-        return move(x, options)
-
     def foreign(self, x: Any, source: Framework) -> Any:
         try:
             return self.array(x, source)
@@ -106,6 +99,27 @@ class Conversion:
             return x
         host = foreign.host_framework()
         return self.array(host.view_of(x, copy=self.options.copy and None), host)
+
+
+class _Converting(Walk):
+    """The walk of one container that `to` was given."""
+
+    def __init__(self, conversion: Conversion) -> None:
+        super().__init__(conversion.routes)
+        self.conversion = conversion
+
+    def learn(self, cls: type) -> Shortcut:
+        return self.conversion.route(cls)
+
+    def array(self, x: Any, source: Framework) -> Any:
+        return self.conversion.array(x, source)
+
+    def index(self, x: Any, source: Framework, whose: str, place: Location | None) -> Any:
+        """An index that a container keeps for its own framework's use is never cast."""
+        options = self.conversion.options
+        if (options.target or source).name == whose:
+            options = options._replace(casts=(), where=place or options.where)
+        return move(x, options)
 
 
 conversions: dict[Options, Conversion] = registry.new_cache()

@@ -20,32 +20,36 @@ _REACH = 10_000
 
 
 class Leftovers:
-    """One walk's. It warns once for each type, and looks at no object twice."""
+    """One walk's. It warns once for each type, and looks at no object twice.
 
-    def __init__(self, path: Callable[[], str], only: Framework | None = None) -> None:
-        self.path, self.only = path, only
+    Each method is given a function for the object's path, and does not keep it. To keep it would
+    make a cycle with the walk, and the walk's arrays would then live until the collector ran.
+    """
+
+    def __init__(self, only: Framework | None = None) -> None:
+        self.only = only
         self.reported: set[type] = set()
         self.seen: dict[int, object] = {}
 
-    def check(self, leaf: object) -> None:
+    def check(self, leaf: object, path: Callable[[], str]) -> None:
         if is_sparse(leaf):
-            self.report(leaf, "is sparse")
+            self.report(leaf, path, "is sparse")
         elif type(leaf) not in self.reported:
             if self.finds_array([leaf], set(), in_column=offers_host_data(leaf)):
-                self.report(leaf, "holds arrays, and devctx cannot enter it")
+                self.report(leaf, path, "holds arrays, and devctx cannot enter it")
 
-    def check_beside(self, node: object, children: list[object]) -> None:
+    def check_beside(self, node: object, children: list[object], path: Callable[[], str]) -> None:
         """A container can have attributes besides its children."""
         roots = [*getattr(node, "__dict__", {}).values()] or [node][isinstance(node, PLAIN) :]
         if roots and type(node) not in self.reported:
             if self.finds_array(roots, set(map(id, children))):
-                self.report(node, "holds arrays besides its items")
+                self.report(node, path, "holds arrays besides its items")
 
-    def report(self, node: object, what: str) -> None:
+    def report(self, node: object, path: Callable[[], str], what: str) -> None:
         if type(node) not in self.reported:
             self.reported.add(type(node))
             warn_once(
-                f"the {type(node).__name__} at {self.path() or 'the top'} {what}, so its arrays "
+                f"the {type(node).__name__} at {path() or 'the top'} {what}, so its arrays "
                 "are left as they are. Take them out, or use devctx.register_container."
             )
 

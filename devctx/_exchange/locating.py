@@ -8,7 +8,7 @@ from .._blocks.device import Device, device_at
 from .._catalog import availability
 from .._catalog.registry import registry
 from .._errors import ExchangeError, shorten
-from ..plugin import ANY, CPU, Framework, Location
+from ..plugin import ANY, CPU, Framework, Location, Shortcut
 from . import foreign
 from .containers import ATOMS, branch_of
 from .quick import decline
@@ -62,16 +62,19 @@ class _Survey(Walk):
     """Notes the path of the first array on each device, and changes nothing."""
 
     def __init__(self) -> None:
-        super().__init__({}, lambda _: decline, self.note, self.note_index)
+        super().__init__({})
         self.found: dict[Device, str] = {}
 
-    def note(self, x: Any, source: Framework) -> Any:
+    def learn(self, cls: type) -> Shortcut:
+        return decline
+
+    def array(self, x: Any, source: Framework) -> Any:
         if (device := _device(x, source)) not in self.found:
             self.found[device] = self.path()
         return x
 
-    def note_index(self, x: Any, source: Framework, whose: str, place: Location | None) -> Any:
-        return x if place else self.note(x, source)
+    def index(self, x: Any, source: Framework, whose: str, place: Location | None) -> Any:
+        return x if place else self.array(x, source)
 
     def other(self, node: Any) -> Any:
         arrays = None if type(node) in ATOMS else _module_arrays(node)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 from .._errors import DevctxError, ExchangeError
-from ..plugin import Branch, Location
+from ..plugin import Branch, Framework, Location, Shortcut
 from .containers import ATOMS, PLAIN, CannotRebuild, branch_of
 from .foreign import source_of
 from .leftovers import Leftovers
@@ -43,7 +44,7 @@ class Trail:
         """After `Endless` from a node at this depth: whether it has no arrays, and may pass."""
         outer = dict(itertools.islice(self.open.items(), depth))
         plain = all(isinstance(each, PLAIN) for _, _, each in outer.values())
-        if isinstance(node, PLAIN) or not plain or Leftovers(str).finds_array([node], set()):
+        if isinstance(node, PLAIN) or not plain or Leftovers().finds_array([node], set()):
             return False
         self.open = outer
         return True
@@ -54,28 +55,32 @@ class Trail:
         return "".join(steps if len(steps) < 12 else [*steps[:8], "...", *steps[-3:]])
 
 
-class Walk(Trail):
+class Walk(Trail, ABC):
     """One pass that replaces each array. An object that occurs twice is visited once.
+
+    It holds every source and every result, so nothing that it holds may refer back to it.
 
     Args:
         quick: By a child's type, what to try first. It gives the child's result, or None.
-        learn: Gives that for a type that is missing.
-        array: Takes an array and its framework, and gives the result.
-        index: The same for one of a `Branch`'s ``indices``, given also whose it is and its place.
     """
 
-    def __init__(
-        self,
-        quick: Mapping[type, Callable[[Any], Any]],
-        learn: Callable[[type], Callable[[Any], Any]],
-        array: Callable[[Any, Any], Any],
-        index: Callable[[Any, Any, str, Location | None], Any],
-    ) -> None:
-        self.open, self.quick, self.array, self.index = {}, quick, array, index
-        self.learn = learn
+    def __init__(self, quick: Mapping[type, Shortcut]) -> None:
+        self.open, self.quick = {}, quick
         self.done: dict[int, Any] = {}
         self.visited: list[list[Any]] = []  # No id may be reused while it is in `done`.
-        self.leftovers = Leftovers(self.path)
+        self.leftovers = Leftovers()
+
+    @abstractmethod
+    def learn(self, cls: type) -> Shortcut:
+        """What to try first, for a type that is missing from ``quick``."""
+
+    @abstractmethod
+    def array(self, x: Any, source: Framework) -> Any:
+        """The result for an array of that framework."""
+
+    @abstractmethod
+    def index(self, x: Any, source: Framework, whose: str, place: Location | None) -> Any:
+        """The same for one of a `Branch`'s ``indices``, given also whose it is and its place."""
 
     def run(self, root: Any, branch: Branch) -> Any:
         try:
@@ -104,7 +109,7 @@ class Walk(Trail):
         if any(map(operator.is_not, branch.children, results)):
             node = branch.rebuild(results)
         if type(node) not in PLAIN:
-            self.leftovers.check_beside(node, results)
+            self.leftovers.check_beside(node, results, self.path)
         return node
 
     def other(self, node: Any) -> Any:
@@ -118,11 +123,11 @@ class Walk(Trail):
                 if not self.is_label(node, depth):
                     raise
             except CannotRebuild:
-                self.leftovers.report(node, "cannot be rebuilt")
+                self.leftovers.report(node, self.path, "cannot be rebuilt")
         elif source := source_of(node):
             # Text in a dataclass or the like is a label. In a plain container it is an error.
             is_text = getattr(getattr(node, "dtype", None), "kind", None) in ("U", "S", "T")
             return node if is_text and not self.is_plain() else self.array(node, source)
         else:
-            self.leftovers.check(node)
+            self.leftovers.check(node, self.path)
         return node

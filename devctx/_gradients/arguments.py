@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from .._catalog.registry import registry
 from .._exchange.containers import ATOMS, PLAIN
 from .._exchange.foreign import FOREIGN, source_of
 from .._exchange.leftovers import Leftovers
+from .._exchange.trees import Trail
 from ..plugin import Framework
 from ..plugin.autodiff import Slot
 from .structure import Flattening, slots
@@ -44,13 +46,13 @@ def _walk(
     found: list[tuple[Slot, Any, Framework]] = []
     opaque: list[tuple[str, Any]] = []
 
-    def take(leaf: Any) -> Any:
+    def take(leaf: Any, trail: Trail) -> Any:
         if type(leaf) in ATOMS:
             return leaf
         if source := source_of(leaf):
             found.append((Slot(0), leaf, source))
             return found[-1][0]
-        opaque.append((name + flattening.path(), leaf))
+        opaque.append((name + trail.path(), leaf))
         return leaf
 
     flattening, templates = Flattening(take), []
@@ -72,9 +74,9 @@ def _walk(
     caller = max(owners, key=lambda x: (x.autodiff() is not None, x is not callee), default=None)
     if caller and caller is not callee and caller.autodiff():
         # No gradient can reach the caller's arrays in an argument that cannot be entered.
-        leftovers = Leftovers(lambda: path, caller)
-        for path, leaf in opaque:  # noqa: B007
-            leftovers.check(leaf)
+        leftovers = Leftovers(only=caller)
+        for path, leaf in opaque:
+            leftovers.check(leaf, partial(str, path))
     arrays: list[Any] = []
     constants: list[Any] = []
     for slot, x, source in found:

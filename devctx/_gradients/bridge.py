@@ -106,7 +106,7 @@ class Bridge:
 
     def start(self, caller: str, inputs: Any, results: Any = None) -> Call:
         """For a framework's adapter: begin a call from that framework."""
-        template = Flattening(lambda x: Slot(x.position) if type(x) is Slot else x).template
+        template = Flattening(lambda x, _: Slot(x.position) if type(x) is Slot else x).template
         args, kwargs = (
             list(map(template, inputs[0])),
             {k: template(x) for k, x in inputs[1].items()},

@@ -124,7 +124,7 @@ class Callee:
     def _unpack_tree(self, result: Any, who: str) -> list[Any]:
         arrays: list[Any] = []
 
-        def take(leaf: Any) -> Any:
+        def take(leaf: Any, _: object = None) -> Any:
             if leaf is None:
                 return None
             arrays.append(self._array(leaf, f"what {who} returned"))

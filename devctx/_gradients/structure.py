@@ -27,9 +27,13 @@ class Tree:
 
 
 class Flattening(Trail):
-    """One pass that makes a template, in which ``take`` has replaced the arrays with slots."""
+    """One pass that makes a template, in which ``take`` has replaced the arrays with slots.
 
-    def __init__(self, take: Callable[[Any], Any]) -> None:
+    ``take`` gets each leaf, and the trail that leads to it. It must keep no reference to this pass:
+    that would be a cycle, in which the arrays would live until the collector ran.
+    """
+
+    def __init__(self, take: Callable[[Any, Trail], Any]) -> None:
         self.open, self.take = {}, take
         #: The containers met so far, each with whether it has slots.
         self.seen: dict[int, tuple[object, bool]] = {}
@@ -39,7 +43,7 @@ class Flattening(Trail):
 
     def template(self, node: Any) -> Any:
         if not (branch := branch_of(node)):
-            return self.take(node)
+            return self.take(node, self)
         if (seen := self.seen.get(id(node))) is not None:
             if not seen[1]:
                 return node

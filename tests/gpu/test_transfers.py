@@ -1,6 +1,7 @@
 """`to` between the host and a GPU: fast routes, casts, pinned memory and the array interface."""
 
 import gc
+import os
 import threading
 import weakref
 
@@ -193,3 +194,14 @@ def test_another_module_gets_gpu_memory_in_stream_order():
         assert pointer(y) == pointer(x) and (streams.finish(y) == 7).all()
     assert to(x, need("array_api_strict"), device="cpu")[0] == 7
     assert driver.contexts() == [FAR]
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("target", ["torch", "cupy"])
+def test_a_loop_over_batches_needs_the_memory_of_two(target):
+    os.environ["SIMCUDA_MEMORY_MB"] = "64"
+    gc.disable()
+    source = torch.zeros(16 << 20, dtype=torch.uint8)
+    for _ in range(12):
+        batch = to({"x": source}, target, device=FAR)
+    assert gpu_of(batch["x"]) == FAR
