@@ -1,4 +1,4 @@
-"""What shows only before a framework is imported or has started."""
+"""Blocks that are opened before a framework is imported or has started."""
 
 import sys
 import threading
@@ -9,40 +9,13 @@ import pytest
 import devctx
 from devctx import device
 
-from ..support import installs, need, python
+from ..support import need
 
 pytestmark = pytest.mark.isolated
 
 
 def jax_has_started():
     return sys.modules["jax"]._src.xla_bridge.backends_are_initialized()
-
-
-def test_importing_and_naming_import_nothing_else():
-    program = "import sys, devctx; devctx.device('cuda:1'); print(*sys.modules)"
-    imported = set(python("-c", program).stdout.split())
-    assert not imported & {"numpy", "torch", "cupy", "jax", "paddle", "wrapt", "pynvml", "cuda"}
-
-
-def test_a_program_that_only_opens_blocks_loads_no_other_part():
-    with device("cpu"), device("meta"):
-        need("torch").ones(1), need("jax")
-    parts = "_gradients", "_tools", "_exchange", "_sharing", "autodiff", "compiled", "testing"
-    assert not [x for x in sys.modules if x.startswith("devctx.") and set(x.split(".")) & {*parts}]
-
-
-def test_supports_imports_no_framework():
-    names = ("numpy", "torch", "cupy", "jax", "paddle", "numba")
-    program = f"""if True:
-        import sys, devctx
-        for name in ("cpu", "meta", "cuda:99", "ipu"):
-            print(*filter(devctx.device(name).supports, {names}))
-        print(*set({names}) & set(sys.modules))
-    """
-    assert python("-c", program).stdout == "numpy torch jax paddle\ntorch\n\n\n\n"
-    assert device("meta").supports(need("torch")) and not device("meta").supports(need("numpy"))
-    with pytest.raises(ValueError, match="Did you mean 'torch'"):
-        device("cpu").supports("tortch")
 
 
 def test_another_thread_imports_jax_while_this_one_is_in_a_block():
@@ -63,13 +36,6 @@ def test_a_thread_that_has_ended_does_not_slow_a_framework_down(ends):
     assert need("torch").ones(1).is_cpu and type(need("torch").nn) is type(need("torch")) is type(
         sys
     )
-
-
-def test_only_the_target_of_a_conversion_is_imported():
-    numpy = need("numpy")
-    with device("cpu"):
-        devctx.to(numpy.ones(2), "torch")
-    assert {"torch", "cupy", "jax", "paddle"} & set(sys.modules) == {"torch"}
 
 
 def test_frameworks_first_imported_inside_nested_blocks():
@@ -158,12 +124,6 @@ def test_torchs_renamed_private_backend_needs_no_plug_in():
         pass
 
 
-def test_a_bridge_made_before_torch_is_imported_can_be_compiled():
-    negative = devctx.bridge(need("numpy").negative, "numpy", out_like=lambda x: x)
-    torch = need("torch")
-    assert torch.compile(negative, fullgraph=True, backend="eager")(torch.ones(1)).tolist() == [-1]
-
-
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_the_very_first_block_is_inside_compiled_code(fullgraph):
     torch = need("torch")
@@ -179,34 +139,3 @@ def test_the_very_first_block_is_inside_compiled_code(fullgraph):
     else:
         assert function(torch.ones(1))[0].is_meta
     assert torch.ones(1).is_cpu
-
-
-def test_a_framework_that_is_not_installed():
-    numpy = need("numpy")
-    sys.modules["paddle"] = None
-    with device("cpu"), pytest.raises(ImportError, match="paddle cannot be imported; install it"):
-        devctx.to(numpy.ones(1), "paddle")
-
-
-@pytest.mark.isolated(env=installs.public_only)
-@pytest.mark.parametrize("name", ["numpy", "torch", "jax", "paddle"])
-def test_the_public_routes_conform_too(name):
-    from devctx import testing
-
-    module = need("jax.numpy" if name == "jax" else name)
-    assert testing.check_framework(name, lambda: module.zeros([2]))
-    with device("cpu:1"), device("meta"):
-        expected = {"torch": "meta", "jax": "cpu:1"}.get(name, "cpu")
-        assert devctx.device_of(module.zeros([2])) is device(expected)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="CuPy is installed on Linux only")
-def test_cupy_can_be_imported_and_hooked_without_a_gpu():
-    from devctx.runtimes.cuda.roster import roster
-
-    cupy = need("cupy")
-    with device("cpu"):
-        assert device(cupy.cuda.Device(3)) is device("cuda:3")
-    roster.update(start=False)
-    assert [each.name for each in roster.libraries] == ["cupy"]
-    assert (roster.broken, roster.unhooked) == ({}, [])

@@ -1,6 +1,5 @@
-"""JAX on a GPU: blocks, exchange, stream order, bridges and waiting."""
+"""JAX's arrays on a GPU: sharing, moves, stream order and waiting."""
 
-import copy
 import gc
 
 import numpy
@@ -14,104 +13,10 @@ from ..support.arrays import assert_same, sample
 from ..support.driver import FAR, gpu_of, pointer
 from ..support.gpu_jax import jax, put
 
-torch, cupy, numba = need("torch"), need("cupy"), need("numba.cuda")
+torch, cupy = need("torch"), need("cupy")
 pytestmark = [pytest.mark.gpu, pytest.mark.isolated(env=installs.jax_on_gpus)]
 OTHERS = ("torch", "cupy")
 HOST = numpy.ones(3, "f")
-
-
-def places():
-    made = torch.empty(1), torch.from_numpy(HOST).cuda(), cupy.empty(1), cupy.add(1, 2)
-    streams_ = torch.cuda.Stream().device.index, torch.Stream("cuda").device.index
-    asked = torch.cuda.current_device(), cupy.cuda.Device().id, devctx.current_device().index
-    return {*map(gpu_of, (*made, numba.device_array(1))), *streams_, *asked}
-
-
-@pytest.mark.gpu(3)
-def test_a_block_starts_nothing_and_places_jaxs_arrays():
-    with devctx.device(2):
-        with devctx.device(0):
-            pass
-        assert not driver.started()
-        assert gpu_of(jax.device_put(HOST)) == 2
-        with devctx.device(0):
-            assert gpu_of(jax.numpy.ones(2)) == 0
-        assert gpu_of(jax.numpy.ones(2)) == 2
-
-
-@pytest.mark.gpu(4)
-@pytest.mark.usefixtures("forgetful")
-@pytest.mark.parametrize("used_first", [True, False])
-def test_jax_does_not_take_the_others_along(used_first):
-    with devctx.device(2):
-        if used_first:
-            torch.empty(1)
-        jax.devices()
-        assert gpu_of(torch.empty(1)) == 2
-        x, add = put(HOST, 1), jax.jit(lambda x: x + 1)
-        for allocate in (torch.empty, cupy.empty, numba.device_array):
-            add(x)
-            assert gpu_of(allocate(1)) == 2
-        add(x)
-        assert places() == {2}
-        add(x)
-        with devctx.device(3):
-            add(x)
-        assert places() == {2}
-        with devctx.device("cpu"):
-            add(x)
-            assert gpu_of(torch.empty(1, device="cuda")) == 2
-        add(x)
-        with torch.cuda.device(3):
-            add(x)
-            assert places() == {3}
-        assert places() == {2}
-        with torch.cuda.stream(torch.cuda.Stream(3)):
-            assert places() == {3}
-        cupy.cuda.Device(0).use()
-        add(x)
-        assert places() == {0}
-
-
-@pytest.mark.gpu(3)
-def test_holding_the_gpu_leaves_cupys_own_visits_and_forked_workers_alone():
-    with devctx.device(1):
-        x = cupy.empty((4, 4))
-    with devctx.device(2):
-        cupy.empty(1)
-        assert gpu_of(copy.deepcopy(x)) == 1 and gpu_of(x[:, ::2].copy()) == 2
-        assert x[:, ::2].get().shape == (4, 2)
-        assert list(torch.utils.data.DataLoader([1], num_workers=1)) == [1]
-
-
-@pytest.mark.gpu(3)
-def test_to_leaves_the_current_gpu_alone_outside_a_block():
-    torch.cuda.set_device(2)
-    x = to(HOST, "jax", device=1)
-    for _ in (to(x, "torch"), to(x, device=0), to(x, "numpy"), to(x, copy=True)):
-        assert gpu_of(torch.empty(1, device="cuda")) == gpu_of(cupy.empty(1)) == 2
-
-
-@pytest.mark.gpu(3)
-def test_a_library_without_hooks_may_follow_jax_and_that_is_said():
-    @devctx.register
-    class Raw(devctx.cuda.Library):
-        api_version, name, module = 1, "raw", "os"
-
-    with pytest.warns(devctx.DevctxWarning, match="jax left cuda:0 current"), devctx.device(2):
-        jax.devices()
-
-
-@pytest.mark.gpu(3)
-@pytest.mark.parametrize("started", [False, True])
-def test_a_gpu_that_is_hidden_from_jax_is_an_error(started):
-    jax.config.update("jax_cuda_visible_devices", "2")
-    if started:
-        jax.devices()
-    with pytest.raises(devctx.DeviceUnavailableError, match="cuda:0"), devctx.device(0):
-        jax.numpy.ones(1)
-    with devctx.device(2):
-        assert gpu_of(jax.device_put(HOST)) == 2
 
 
 @pytest.mark.parametrize("other", [*OTHERS, "numba"])
@@ -232,30 +137,6 @@ def test_synchronize_waits_for_it():
     assert x.is_ready()
 
 
-def test_torch_calls_jax_forward_and_backward():
-    seen = []
-    bridged = devctx.bridge(lambda x: seen.append(devctx.current_device()) or x, "jax")
-    with devctx.device(FAR), streams.side("torch"):
-        x = streams.late("torch", 7).view(torch.float32).requires_grad_()
-        y = bridged(x)
-        (grad,) = torch.autograd.grad(y, x, streams.late("torch", 8).view(torch.float32))
-        assert (streams.finish(y) == 7).all() and (streams.finish(grad) == 8).all()
-    assert (gpu_of(y), gpu_of(grad), seen) == (FAR, FAR, [f"cuda:{FAR}"])
-
-
-def test_torch_is_called_by_jax_in_stream_order_without_a_host_wait():
-    bridged = devctx.bridge(lambda x: x, "torch")
-    with devctx.device(FAR), streams.side("torch"), streams.side("cupy"):
-        jax.vjp(bridged, put(HOST, FAR))[1](put(HOST, FAR))  # JAX's first calls compile, and wait.
-        x, grad = (to(streams.late("cupy", n).view("f"), "jax") for n in (7, 8))
-        waits = driver.host_waits()
-        y, pullback = jax.vjp(bridged, x)
-        (found,) = pullback(grad)
-        assert driver.host_waits() == waits
-        assert (numpy.asarray(y).view("u1") == 7).all()
-        assert (numpy.asarray(found).view("u1") == 8).all()
-
-
 @pytest.mark.parametrize("target", ["torch", "jax"])
 def test_a_cast_and_a_pinned_upload_reach_jax_without_x64(target):
     with devctx.device(FAR):
@@ -268,19 +149,3 @@ def test_a_cast_and_a_pinned_upload_reach_jax_without_x64(target):
         FAR,
         [1] * 3,
     )
-
-
-@pytest.mark.parametrize("block", ["own", 0, "cpu"])
-@pytest.mark.parametrize("compiled", [False, True])
-def test_jax_calls_torch_forward_and_backward(compiled, block):
-    seen = []
-    bridged = devctx.bridge(lambda x: (x.is_meta or seen.append(gpu_of(x)), x)[1], "torch")
-
-    def both(x, grad):
-        y, pullback = jax.vjp(bridged, x)
-        return y, pullback(grad)[0]
-
-    with devctx.device(FAR if block == "own" else block):
-        y, grad = (jax.jit(both) if compiled else both)(put(HOST * 7, FAR), put(HOST * 8, FAR))
-    assert (y.tolist(), grad.tolist()) == ([7] * 3, [8] * 3)
-    assert {gpu_of(y), gpu_of(grad), *seen} == {FAR}

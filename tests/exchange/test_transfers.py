@@ -197,11 +197,10 @@ def test_another_module_gets_gpu_memory_in_stream_order():
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize("target", ["torch", "cupy"])
-def test_a_loop_over_batches_needs_the_memory_of_two(target):
+def test_a_loop_over_batches_needs_the_memory_of_two():
     os.environ["SIMCUDA_MEMORY_MB"] = "64"
     gc.disable()
     source = torch.zeros(16 << 20, dtype=torch.uint8)
     for _ in range(12):
-        batch = to({"x": source}, target, device=FAR)
+        batch = to({"x": source}, device=FAR)
     assert gpu_of(batch["x"]) == FAR

@@ -9,7 +9,7 @@ import pytest
 
 import devctx
 
-from .support import ROOT, driver, installs, need, python
+from ..support import ROOT, driver, installs, need, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RECIPES = ROOT / "docs" / "recipes.md"
@@ -64,7 +64,7 @@ def test_recipe(code, tmp_path):
 
 
 def outcome(source, target):
-    from .support.arrays import address
+    from ..support.arrays import address
 
     def where(array):
         return address(array) if hasattr(array, "ctypes") else driver.pointer(array)
@@ -85,8 +85,8 @@ def outcome(source, target):
 @pytest.mark.gpu
 @pytest.mark.isolated(env=installs.jax_on_gpus)
 def test_the_table_of_what_is_shared():
-    from .support.arrays import make, sample
-    from .support.gpu_jax import jax, put
+    from ..support.arrays import make, sample
+    from ..support.gpu_jax import jax, put
 
     names = {name: need(name) for name in ("numpy", "torch", "cupy")}
     x = sample("float32")

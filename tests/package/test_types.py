@@ -4,7 +4,7 @@ import re
 
 import devctx
 
-from .support import ROOT, need, python
+from ..support import ROOT, need, python
 
 PROGRAM = """
 import numpy, numpy.typing, torch

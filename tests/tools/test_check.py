@@ -1,4 +1,4 @@
-"""``python -m devctx check`` on GPUs."""
+"""``python -m devctx check``."""
 
 import json
 
@@ -8,9 +8,8 @@ from devctx.testing import check
 
 from ..support import python
 
-pytestmark = pytest.mark.gpu(2)
 
-
+@pytest.mark.gpu(2)
 def test_every_promise_holds():
     found = json.loads(python("-m", "devctx", "check", "--json").stdout)
     passed = [" ".join(x["frameworks"]) for x in found["checks"] if x["result"] == "passed"]
@@ -40,6 +39,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.gpu(2)
 def test_a_broken_promise_is_found(fault, tmp_path):
     import os
 
@@ -48,3 +48,9 @@ def test_a_broken_promise_is_found(fault, tmp_path):
     os.environ["PYTHONPATH"] = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
     result, detail = check._try(trial, ["cupy"] * (trial != "is_thin"), ["cupy"])
     assert result == "FAILED" and message in detail
+
+
+def test_the_check_passes_without_a_gpu():
+    said = python("-m", "devctx", "check", env={"CUDA_VISIBLE_DEVICES": ""}).stdout
+    assert "there is no GPU" in said and " 0 failed" in said
+    assert "passed     torch + jax" in said

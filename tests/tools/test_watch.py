@@ -71,7 +71,9 @@ def lines_here(stack):
 
 def assert_found(seen, maker):
     assert list(seen.contexts) == [GPU] and lines_here(seen.contexts[GPU]) == [maker]
-    assert f"{GPU} got a context at tests/gpu/test_watch.py:" in str(seen) and "# here" in str(seen)
+    assert f"{GPU} got a context at tests/tools/test_watch.py:" in str(seen) and "# here" in str(
+        seen
+    )
 
 
 @pytest.mark.parametrize("thread", ["main", "new", "running", "beside a busy one"])

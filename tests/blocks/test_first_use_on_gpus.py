@@ -1,0 +1,99 @@
+"""GPU blocks that are opened before the frameworks are imported."""
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import devctx
+
+from ..support import driver, python
+
+pytestmark = pytest.mark.gpu
+
+
+FRAMEWORKS = {"torch", "cupy", "numpy", "jax", "paddle"}
+
+
+def test_nothing_is_imported_or_started():
+    with devctx.device("auto") as best:
+        assert best is devctx.device("cuda:0")
+    with devctx.device(driver.FAR):
+        devctx.devices(), devctx.info(), devctx.synchronize(), devctx.empty_cache()
+    assert not FRAMEWORKS & set(sys.modules)
+    assert not driver.started()
+
+
+@pytest.mark.parametrize("order", [("torch", "cupy"), ("cupy", "torch")])
+@pytest.mark.usefixtures("forgetful")
+def test_frameworks_first_imported_inside_a_block(order):
+    with devctx.device("cpu"), devctx.device(driver.FAR):
+        for name in order:
+            assert driver.gpu_of(__import__(name).zeros(3)) == driver.FAR
+    assert driver.contexts() == [driver.FAR]
+    assert sys.modules["torch"].zeros(3).device.type == "cpu"
+    assert driver.gpu_of(sys.modules["cupy"].zeros(3)) == 0
+
+
+@pytest.mark.gpu(3)
+@pytest.mark.usefixtures("forgetful")
+def test_a_late_import_for_an_outer_block_does_not_overrule_the_inner():
+    with devctx.device_guard(1, frameworks=["torch"]):
+        with devctx.device(2):
+            import torch
+
+            assert driver.gpu_of(torch.zeros(1)) == 2
+        assert driver.gpu_of(torch.zeros(1)) == 1
+    assert driver.contexts() == [1, 2]
+
+
+@pytest.mark.gpu(2)
+@pytest.mark.simulator
+def test_set_device_keeps_few_frames_and_the_last_of_each_kind():
+    import jax
+    import torch
+
+    from devctx._blocks.stack import local
+
+    with pytest.warns(devctx.DevctxWarning, match="CPU-only"):
+        for _ in range(200):
+            devctx.set_device("cpu"), devctx.set_device(1), devctx.set_device("cpu:1")
+    assert len(local.stack.frames) == 2
+    assert (driver.gpu_of(torch.zeros(1, device="cuda")), torch.zeros(1).is_cpu) == (1, True)
+    assert devctx.device_of(jax.numpy.ones(1)) == "cpu:1"
+
+
+@pytest.mark.simulator
+def test_what_a_gpu_supports():
+    names = ("numpy", "torch", "cupy", "jax", "paddle", "numba")
+    assert list(filter(devctx.device(0).supports, names)) == ["torch", "cupy", "numba"]
+    assert not FRAMEWORKS & set(sys.modules) and not driver.started()
+
+
+@pytest.mark.gpu(4)
+def test_threads_that_all_import_inside_their_blocks():
+    inside = threading.Barrier(3)
+
+    def work(gpu):
+        with devctx.device(gpu):
+            inside.wait()
+            import cupy
+            import torch
+
+            return driver.gpu_of(torch.zeros(3)), driver.gpu_of(cupy.zeros(3))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(work, (1, 2, 3))) == [(1, 1), (2, 2), (3, 3)]
+    assert driver.contexts() == [1, 2, 3]
+    assert type(sys.modules["torch"]) is type(sys)
+
+
+def test_the_interpreter_exits_quietly_with_everything_still_open():
+    program = f"""if True:
+        import cupy, torch, devctx
+        with devctx.device({driver.FAR}), devctx.shared_memory_pool(), cupy.cuda.Stream():
+            views = devctx.to(torch.zeros(3), "cupy"), devctx.to(cupy.zeros(3), "torch")
+        devctx.set_device(0)
+    """
+    assert python("-c", program).stderr == ""

@@ -1,0 +1,69 @@
+"""A program loads only the frameworks, and the parts of devctx, that it uses."""
+
+import sys
+
+import pytest
+
+import devctx
+from devctx import device
+
+from ..support import need, python
+
+
+@pytest.mark.isolated
+def test_importing_and_naming_import_nothing_else():
+    program = "import sys, devctx; devctx.device('cuda:1'); print(*sys.modules)"
+    imported = set(python("-c", program).stdout.split())
+    assert not imported & {"numpy", "torch", "cupy", "jax", "paddle", "wrapt", "pynvml", "cuda"}
+
+
+@pytest.mark.isolated
+def test_a_program_that_only_opens_blocks_loads_no_other_part():
+    with device("cpu"), device("meta"):
+        need("torch").ones(1), need("jax")
+    parts = "_gradients", "_tools", "_exchange", "_sharing", "autodiff", "compiled", "testing"
+    assert not [x for x in sys.modules if x.startswith("devctx.") and set(x.split(".")) & {*parts}]
+
+
+@pytest.mark.isolated
+def test_supports_imports_no_framework():
+    names = ("numpy", "torch", "cupy", "jax", "paddle", "numba")
+    program = f"""if True:
+        import sys, devctx
+        for name in ("cpu", "meta", "cuda:99", "ipu"):
+            print(*filter(devctx.device(name).supports, {names}))
+        print(*set({names}) & set(sys.modules))
+    """
+    assert python("-c", program).stdout == "numpy torch jax paddle\ntorch\n\n\n\n"
+    assert device("meta").supports(need("torch")) and not device("meta").supports(need("numpy"))
+    with pytest.raises(ValueError, match="Did you mean 'torch'"):
+        device("cpu").supports("tortch")
+
+
+@pytest.mark.isolated
+def test_only_the_target_of_a_conversion_is_imported():
+    numpy = need("numpy")
+    with device("cpu"):
+        devctx.to(numpy.ones(2), "torch")
+    assert {"torch", "cupy", "jax", "paddle"} & set(sys.modules) == {"torch"}
+
+
+@pytest.mark.isolated
+def test_a_framework_that_is_not_installed():
+    numpy = need("numpy")
+    sys.modules["paddle"] = None
+    with device("cpu"), pytest.raises(ImportError, match="paddle cannot be imported; install it"):
+        devctx.to(numpy.ones(1), "paddle")
+
+
+def test_torch_without_numpy():
+    program = """if True:
+        import sys; sys.modules["numpy"] = None
+        import devctx, torch
+        x = torch.arange(6.0)[::2]
+        producer = type("Producer", (), {"__dlpack__": lambda self, **k: x.__dlpack__(**k)})()
+        with devctx.device("cpu"):
+            assert devctx.to(producer, "torch").data_ptr() == x.data_ptr()
+            print(devctx.to(producer, "torch", copy=True).tolist())
+    """
+    assert python("-c", program).stdout == "[0.0, 2.0, 4.0]\n"

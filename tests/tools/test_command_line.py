@@ -1,0 +1,56 @@
+"""``python -m devctx run`` and ``watch``, with their arguments and errors."""
+
+import pytest
+
+from ..support import ROOT, need, python
+
+need("torch")
+PROGRAM = """
+import atexit, os, pickle, sys, torch, helper
+assert os.path.isabs(__file__)
+class Own: pass
+atexit.register(lambda: pickle.dumps(Own) and print("pickled"))
+print(__name__, sys.argv[1:], torch.ones(1).device, helper.WORD)
+sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize("how", ["script", "module"])
+def test_run_passes_on_arguments_and_the_exit_status(how, tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    (tmp_path / "helper.py").write_text("WORD = 'sibling'")
+    program, cwd = (
+        ([tmp_path / "program.py"], ROOT) if how == "script" else (["-m", "program"], tmp_path)
+    )
+    done = python(
+        "-m", "devctx", "run", "meta", *program, "--json", "-h", "a b", check=False, cwd=cwd
+    )
+    assert (done.returncode, done.stdout) == (
+        3,
+        "__main__ ['--json', '-h', 'a b'] meta sibling\npickled\n",
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        ("run cpu", 2, "needs a device"),
+        ("run cpu -m", 2, "needs a device"),
+        ("run cdua fails.py", 2, "Did you mean 'cuda'"),
+        ("run cuda:99 fails.py", 2, "cuda:99 is unavailable"),
+        ("run cpu absent.py", 2, "no file 'absent.py'"),
+        ("run cpu -m absent", 2, "no module 'absent'"),
+        ("run cpu fails.py", 1, "ZeroDivisionError"),
+        ("watch", 2, "needs a script"),
+        ("watch --only", 2, "needs a script"),
+        ("watch --only=cdua fails.py", 2, "Did you mean 'cuda'"),
+        ("watch fails.py", 1, "ZeroDivisionError"),
+        ("check --jsno", 2, "unrecognized"),
+        ("--jsno", 2, "unrecognized"),
+    ],
+)
+def test_run_goes_wrong(words, status, message, tmp_path):
+    (tmp_path / "fails.py").write_text("1 / 0")
+    done = python("-m", "devctx", *words.split(), check=False, cwd=tmp_path)
+    assert done.returncode == status and message in done.stderr
+    assert ("Traceback" in done.stderr) == (status == 1)
