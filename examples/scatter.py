@@ -84,11 +84,10 @@ if __name__ == "__main__":
     import numpy
     import torch
 
-    for name, (scatter, _) in {
-        "jax": in_jax(),
-        "paddle": in_paddle(),
-        "numpy": by_hand(numpy),
-    }.items():
+    for name, make in {"jax": in_jax, "paddle": in_paddle, "numpy": lambda: by_hand(numpy)}.items():
+        if not devctx.device("cpu").supports(name):
+            continue
+        scatter, _ = make()
         x, updates = torch.ones(4, requires_grad=True), torch.ones(3, requires_grad=True)
         scatter(x, torch.tensor([1, 3, 1]), updates, overwrite=True).sum().backward()
         print(f"{name:7} x.grad {x.grad.tolist()}  updates.grad {updates.grad.tolist()}")

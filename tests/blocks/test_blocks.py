@@ -15,9 +15,9 @@ import pytest
 import devctx
 from devctx import current_device, device
 
-from ..support import interrupts, need
+from ..support import interrupts, need, paddle_or_none
 
-torch, jax, paddle = need("torch"), need("jax"), need("paddle")
+torch, jax, paddle = need("torch"), need("jax"), paddle_or_none()
 NAMES = ["cpu", "cpu:1", "meta"]
 
 

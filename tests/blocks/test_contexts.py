@@ -99,6 +99,7 @@ def test_an_empty_block_starts_nothing_and_a_child_can_use_cuda(which):
 
 
 @pytest.mark.parametrize("first", listed(ARRAYS))
+@pytest.mark.which_gpu
 def test_the_first_array_lands_on_the_blocks_gpu(first):
     with devctx.device(driver.FAR):
         assert driver.gpu_of(eval(first)) == driver.FAR
@@ -107,6 +108,7 @@ def test_the_first_array_lands_on_the_blocks_gpu(first):
 
 
 @pytest.mark.parametrize("first", listed(USES))
+@pytest.mark.which_gpu
 def test_the_first_stream_event_or_wait_is_on_the_blocks_gpu(first):
     with devctx.device(driver.FAR):
         result = eval(first)
@@ -115,6 +117,7 @@ def test_the_first_stream_event_or_wait_is_on_the_blocks_gpu(first):
 
 
 @pytest.mark.parametrize("query", listed(QUERIES))
+@pytest.mark.which_gpu
 def test_a_query_gives_the_blocks_gpu_and_afterwards_the_earlier_one(query):
     with devctx.device(driver.FAR):
         assert eval(query) == driver.FAR

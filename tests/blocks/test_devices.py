@@ -14,15 +14,15 @@ import pytest
 import devctx
 from devctx import DeviceUnavailableError, InvalidDeviceError, device
 
-from ..support import need, python
+from ..support import need, paddle_or_none, python
 
-torch, jax, paddle = need("torch"), need("jax"), need("paddle")
+torch, jax, paddle = need("torch"), need("jax"), paddle_or_none()
 
 
 @pytest.mark.parametrize(
     ("text", "kind", "index", "spellings"),
     [
-        ("cpu", "cpu", 0, ["cpu:0", "/CPU:0", " CPU\n", torch.device("cpu"), paddle.CPUPlace()]),
+        ("cpu", "cpu", 0, ["cpu:0", "/CPU:0", " CPU\n", torch.device("cpu")]),
         ("cpu:3", "cpu", 3, ["Cpu:3"]),
         (
             "cuda:1",
@@ -84,7 +84,7 @@ def test_devices_of_one_kind():
             devctx.devices(bad)
 
 
-def test_paddles_keyword():
+def test_the_device_may_be_a_keyword():
     assert devctx.device_guard(device="meta") is device("meta")
     assert devctx.device_guard(device=0, lazy=False) is devctx.device_guard(0, lazy=False)
     with pytest.raises(TypeError, match="not both"):
@@ -93,7 +93,15 @@ def test_paddles_keyword():
 
 def test_objects_of_a_running_framework():
     assert device(jax.devices("cpu")[1]) is device("cpu:1")
-    assert device(paddle.ones([1]).place) is device("cpu")
+
+
+def test_paddles_places():
+    assert device(paddle.CPUPlace()) is device(paddle.ones([1]).place) is device("cpu")
+    assert isinstance(device("cpu").native("paddle"), paddle.CPUPlace)
+    with pytest.raises(DeviceUnavailableError):
+        device("ipu").native("paddle")
+    with pytest.raises(InvalidDeviceError, match="device_of"):
+        device(paddle.ones([1]))
 
 
 def test_a_pickle_from_the_first_release_still_loads():
@@ -150,7 +158,6 @@ def test_devices_are_immutable():
         (b"cpu", "b'cpu' does not name"),
         (["cpu"], "type list"),
         (torch.tensor(1), "device_of"),
-        (paddle.ones([1]), "device_of"),
         (torch.device("xla"), "'xla'"),
     ],
     ids=lambda value: str(value)[:20],
@@ -176,12 +183,10 @@ def test_native_objects_and_xp():
     assert device("xpu:1").native("torch") == torch.device("xpu:1")
     assert device("cpu:1").native("torch") == torch.device("cpu")
     assert device("cpu:1").native("jax") == jax.devices("cpu")[1]
-    assert isinstance(device("cpu").native("paddle"), paddle.CPUPlace)
     assert device("cpu").xp is numpy
     for impossible in (
         lambda: device("cuda:0").native("numpy"),
         lambda: device("meta").xp,
-        lambda: device("ipu").native("paddle"),
     ):
         with pytest.raises(DeviceUnavailableError):
             impossible()

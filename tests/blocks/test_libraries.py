@@ -40,6 +40,7 @@ def test_first_in_a_block_and_first_after_one(name):
 
 
 @pytest.mark.parametrize("name", USES)
+@pytest.mark.which_gpu
 def test_each_conforms(name):
     assert len(testing.check_cuda_library(name, USES[name])) == 5
 

@@ -7,10 +7,10 @@ import pytest
 
 from devctx import ExchangeError, to
 
-from ..support import arrays, need
+from ..support import arrays, need, paddle_or_none
 from ..support.arrays import HOST_FRAMEWORKS, address, assert_same, make, sample
 
-torch, jax, paddle = need("torch"), need("jax"), need("paddle")
+torch, jax, paddle = need("torch"), need("jax"), paddle_or_none()
 PAIRS = list(itertools.product(HOST_FRAMEWORKS, repeat=2))
 DTYPES = (*arrays.STANDARD, "bfloat16", "float8_e4m3fn", "float8_e5m2")
 
@@ -67,11 +67,16 @@ def test_a_mapping_casts_only_what_it_names_and_serves_jax_without_x64(source):
 
 def test_any_frameworks_dtype_will_do_and_like_implies_none():
     x = numpy.ones(2)
-    for dtype in (numpy.float16, numpy.dtype("e"), torch.half, jax.numpy.float16, paddle.float16):
+    for dtype in (numpy.float16, numpy.dtype("e"), torch.half, jax.numpy.float16):
         assert to(x, dtype=dtype).dtype == "float16"
     assert [to(x, dtype=each).dtype for each in (int, float, bool)] == ["int64", "float64", "bool"]
     assert to(x, like=torch.ones(1)).dtype == torch.float64 and to(x, dtype=x.dtype) is x
     assert to(jax.numpy.ones(2), "numpy", dtype="float64", copy=True).flags.writeable
+
+
+def test_paddles_dtypes_will_do_and_its_cast_keeps_gradients():
+    assert to(numpy.ones(2), dtype=paddle.float16).dtype == "float16"
+    assert not to(paddle.to_tensor([1.0], stop_gradient=False), dtype="float64").stop_gradient
 
 
 def test_a_cast_within_a_framework_keeps_gradients_shards_and_meta():
@@ -80,7 +85,6 @@ def test_a_cast_within_a_framework_keeps_gradients_shards_and_meta():
     assert x.grad.tolist() == [1, 1] and not to(x, dtype="float64", detach=True).requires_grad
     with pytest.raises(ExchangeError, match="requires gradients"):
         to(x, "numpy", dtype="float64")
-    assert not to(paddle.to_tensor([1.0], stop_gradient=False), dtype="float64").stop_gradient
     assert to(torch.ones(2, device="meta"), dtype="int8").is_meta
     mesh = jax.sharding.Mesh(jax.devices("cpu"), "i")
     rows = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("i"))

@@ -14,9 +14,9 @@ import devctx
 from devctx import DevctxWarning, ExchangeError, device_of, to
 
 from ..support import need
-from ..support.arrays import address, sample
+from ..support.arrays import address, framework_of, sample
 
-torch, jax, paddle = need("torch"), need("jax"), need("paddle")
+torch, jax = need("torch"), need("jax")
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -25,8 +25,9 @@ class Batch(list):
     pass
 
 
-def test_containers_keep_their_types():
-    x, other = sample("float32"), object()
+@pytest.mark.parametrize("target", ["numpy", "paddle"])
+def test_containers_keep_their_types(target):
+    x, other = torch.ones(3), object()
     tree = collections.OrderedDict(
         point=Point(x, other),
         batch=Batch([x, None, "text", 3]),
@@ -35,16 +36,16 @@ def test_containers_keep_their_types():
         size=torch.Size([1, 2]),
     )
     tree["batch"].label = "kept"
-    result = to(tree, "paddle")
+    result = to(tree, target)
     assert [type(each) for each in (result, *result.values())] == list(
         map(type, (tree, *tree.values()))
     )
     assert result["point"].y is other and result["batch"][1:] == [None, "text", 3]
     assert result["batch"].label == "kept" and result["lists"].default_factory is list
-    assert isinstance(result["best"].values, paddle.Tensor)
+    assert framework_of(result["best"].values) == target
     assert result["point"].x is result["batch"][0] is result["lists"]["a"][0]
     assert address(result["point"].x) == address(x) and tree["point"].x is x
-    assert to(result, "paddle") is result
+    assert to(result, target) is result
 
 
 def test_a_dict_whose_items_are_its_attributes():

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import devctx
 
-from ..support import arrays, need
+from ..support import arrays, need, paddle_or_none
 from ..support.arrays import HOST_FRAMEWORKS, address, assert_same, make, sample
 
-torch, jax, paddle = need("torch"), need("jax"), need("paddle")
+torch, jax, paddle = need("torch"), need("jax"), paddle_or_none()
 PAIRS = list(itertools.product(HOST_FRAMEWORKS, repeat=2))
 
 
@@ -157,7 +157,9 @@ def views(draw):
 
 
 @settings(derandomize=True, deadline=None, max_examples=400, database=None)
-@given(views(), st.permutations(HOST_FRAMEWORKS), st.sampled_from([None, False, True]))
+@given(
+    views(), st.permutations(arrays.INSTALLED_HOST_FRAMEWORKS), st.sampled_from([None, False, True])
+)
 def test_any_strides_survive_any_chain_of_frameworks(x, chain, copy):
     expected, y = x.copy(), x
     for target in chain:

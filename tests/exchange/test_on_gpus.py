@@ -163,6 +163,7 @@ def test_a_move_between_gpus_is_in_stream_order(framework):
     assert (download(y) == 7).all()
 
 
+@pytest.mark.which_gpu
 def test_the_host_goes_to_cupys_current_gpu():
     with devctx.device(FAR):
         assert gpu_of(to(torch.ones(2, device="cpu"), "cupy")) == FAR

@@ -13,10 +13,10 @@ import devctx
 from devctx import ExchangeError, to
 from devctx._exchange import routes
 
-from ..support import arrays, need
+from ..support import arrays, need, paddle_or_none
 from ..support.arrays import HOST_FRAMEWORKS, address, assert_same, make, sample
 
-torch, jax, paddle = need("torch"), need("jax"), need("paddle")
+torch, jax, paddle = need("torch"), need("jax"), paddle_or_none()
 pyarrow, pydlpack, strict = need("pyarrow"), need("dlpack"), need("array_api_strict")
 PAIRS = list(itertools.permutations(HOST_FRAMEWORKS, 2))
 
@@ -283,9 +283,10 @@ def resident_bytes():
 
 @pytest.mark.isolated
 def test_a_hundred_thousand_hand_overs_do_not_grow_memory():
-    sources = [make(name, sample("float32")) for name in HOST_FRAMEWORKS]
+    frameworks = arrays.INSTALLED_HOST_FRAMEWORKS
+    sources = [make(name, sample("float32")) for name in frameworks]
     sources += [sample("float32")[::-1], sample("bfloat16"), Legacy(sample("int64"))]
-    cases = itertools.cycle(itertools.product(sources, HOST_FRAMEWORKS, (None, False, True)))
+    cases = itertools.cycle(itertools.product(sources, frameworks, (None, False, True)))
 
     def run(count):
         failures = 0
@@ -297,8 +298,8 @@ def test_a_hundred_thousand_hand_overs_do_not_grow_memory():
         gc.collect()
         return failures, resident_bytes(), list(map(sys.getrefcount, sources))
 
-    _, before, references = run(84 * 50)
-    failures, after, references_after = run(84 * 1200)
+    _, before, references = run(4_200)
+    failures, after, references_after = run(100_800)
     assert failures > 5000
     assert after - before < 2**20  # a leak of one capsule each would be ten times this
     assert references_after == references

@@ -13,10 +13,10 @@ from numpy.testing import assert_allclose
 import devctx
 from devctx import DevctxError, bridge
 
-from ..support import need
+from ..support import need, paddle_or_none
 from ..support.arrays import address, framework_of, make, read, sample
 
-torch, jax, paddle = need("torch"), need("jax"), need("paddle")
+torch, jax, paddle = need("torch"), need("jax"), paddle_or_none()
 jnp = jax.numpy
 XP = {"torch": torch, "jax": jnp, "paddle": paddle, "numpy": numpy}
 PAIRS = [(a, b) for a, b in itertools.product(["torch", "jax", "paddle"], XP) if a != b]
@@ -149,7 +149,7 @@ def test_memory_is_shared_where_that_is_safe(callee):
 
 
 @pytest.mark.parametrize("caller", ["torch", "jax"])
-def test_a_random_callee_runs_once_in_eager_code(caller):
+def test_a_random_paddle_callee_runs_once_in_eager_code(caller):
     dropped = []
 
     def fn(x):
@@ -192,7 +192,7 @@ def test_calls_that_need_no_bridge_or_no_gradient():
     with torch.no_grad():
         assert not square("jax")(x).requires_grad
     with torch.inference_mode():
-        assert square("paddle")(torch.ones(1)).tolist() == [1]
+        assert square("jax")(torch.ones(1)).tolist() == [1]
     assert bridge(lambda x, c: x * c, "jax")(x, X[:2]).tolist() == [0.5, -1]
 
 
@@ -362,7 +362,7 @@ def test_out_like_is_matched_by_key_and_not_by_order(caller, callee):
             read(run(wrong)(make(caller, X))["a"])
 
 
-def test_saved_tensor_hooks_do_not_make_the_callee_run_again():
+def test_saved_tensor_hooks_do_not_make_a_paddle_callee_run_again():
     x = torch.ones(64, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
         y = bridge(paddle.nn.functional.dropout, "paddle")(x)
@@ -380,7 +380,7 @@ def test_another_frameworks_argument_may_change_before_the_backward_pass(callee)
     assert_allclose(x.grad, sample("float32", (16,)))
 
 
-def test_a_broadcast_gradient_is_made_dense():
+def test_a_broadcast_gradient_is_made_dense_for_paddle():
     x = paddle.to_tensor(X, stop_gradient=False)
     bridge(lambda x: x.sum(), "torch")(x).backward()
     assert x.grad.strides == [1]

@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose
 from devctx import DevctxError, bridge
 from examples import pinn
 
-from ..support import need
+from ..support import need, paddle_or_none
 
-torch, jax, paddle = need("torch"), need("jax"), need("paddle")
+torch, jax, paddle = need("torch"), need("jax"), paddle_or_none()
 jnp, check_grads = jax.numpy, need("jax.test_util").check_grads
 XP = {"torch": torch, "jax": jnp, "paddle": paddle}
 X = numpy.array([0.5, -1.0, 2.0])

@@ -83,6 +83,7 @@ def test_cupy_cannot_corrupt_an_input_or_alias_it():
         assert pointer(devctx.bridge(lambda x: x, "cupy", readonly=True)(x)) != pointer(x)
 
 
+@pytest.mark.which_gpu
 def test_for_host_arguments_backward_runs_where_forward_did():
     x = torch.ones(2, requires_grad=True)
     with devctx.device(FAR):
@@ -102,6 +103,7 @@ def test_a_numpy_callee_gets_host_copies_and_its_results_go_back():
 
 
 @pytest.mark.parametrize("case", scatter.CASES)
+@pytest.mark.which_gpu
 def test_the_scatter_example_runs_on_its_inputs_gpu(case):
     operation, keywords, shape, index = scatter.CASES[case]
     with devctx.device(FAR), devctx.device("cpu"):

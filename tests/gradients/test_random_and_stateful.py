@@ -15,9 +15,9 @@ import devctx
 from devctx import DevctxError, bridge
 from devctx.frameworks.jax import primitive
 
-from ..support import need
+from ..support import need, paddle_or_none
 
-torch, jax, paddle = need("torch"), need("jax"), need("paddle")
+torch, jax, paddle = need("torch"), need("jax"), paddle_or_none()
 jnp, nn = jax.numpy, torch.nn
 ONES = jnp.ones((4, 64))
 
@@ -64,7 +64,7 @@ def test_the_gradient_has_the_mask_of_the_one_run_in_jax(name, callee):
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
-def test_the_gradient_has_the_mask_of_the_one_run_under_torch_compile(backend):
+def test_the_gradient_has_the_mask_of_paddles_one_run_under_torch_compile(backend):
     runs = []
     dropout = bridge(
         lambda x: runs.append(1) or paddle.nn.functional.dropout(x), "paddle", out_like=lambda x: x
@@ -76,7 +76,7 @@ def test_the_gradient_has_the_mask_of_the_one_run_under_torch_compile(backend):
     assert torch.equal(x.grad, y) and len(runs) == 2 and set(y.tolist()) == {0, 2, 6, 8}
 
 
-def test_the_gradient_has_each_examples_mask_under_torchs_vmap():
+def test_the_gradient_has_paddles_mask_for_each_example_under_torchs_vmap():
     dropout = bridge(paddle.nn.functional.dropout, "paddle")
     grad = torch.func.grad(lambda x: ((y := dropout(x)).sum(), y), has_aux=True)
     found, y = torch.func.vmap(grad, randomness="different")(torch.ones(4, 64))
@@ -195,7 +195,7 @@ def test_records_do_not_pile_up(name):
     assert len(alive) <= 4
 
 
-def test_a_record_goes_with_the_compiled_graph():
+def test_a_paddle_record_goes_with_the_compiled_graph():
     values = numpy.ones(16, "f")
     alive, constant = weakref.ref(values), [values]
     del values
@@ -263,6 +263,9 @@ def test_a_random_jax_callee_has_no_second_derivative():
 def test_an_output_that_is_not_used_adds_no_nan():
     both = bridge(lambda x: (2 * x, torch.sqrt(x)), "torch")
     assert jax.grad(lambda x: both(x)[0])(0.0) == 2
+
+
+def test_an_output_of_paddles_that_is_not_used_adds_no_nan():
     x = torch.zeros(1, requires_grad=True)
     bridge(lambda x: (2 * x, paddle.sqrt(x)), "paddle")(x)[0].backward()
     assert x.grad == 2
@@ -277,10 +280,10 @@ def test_an_object_with_only_the_callees_arrays_is_passed_as_it_is():
     assert [f(torch.ones(1), state).item() for _ in range(2)] == [2, 4] and state.b == 2
 
 
-def test_where_shapes_cannot_be_worked_out_the_error_asks_for_out_like():
-    for f in (bridge(torch.nonzero, "torch"), bridge(paddle.sin, "paddle"), bridge(abs, "numpy")):
-        with pytest.raises(DevctxError, match="needs out_like"):
-            jax.jit(f)(ONES)
+@pytest.mark.parametrize("callee", ["torch", "paddle", "numpy"])
+def test_where_shapes_cannot_be_worked_out_the_error_asks_for_out_like(callee):
+    with pytest.raises(DevctxError, match="needs out_like"):
+        jax.jit(bridge(torch.nonzero if callee == "torch" else abs, callee))(ONES)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

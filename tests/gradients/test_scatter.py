@@ -9,7 +9,7 @@ from examples import scatter as example
 
 from ..support import need
 
-torch, jax, paddle = need("torch"), need("jax"), need("paddle")
+torch, jax = need("torch"), need("jax")
 scatter = need("tests.support.scatter")
 CALLEES = {
     "jax": example.in_jax,

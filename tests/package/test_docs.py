@@ -84,14 +84,17 @@ def outcome(source, target):
 
 @pytest.mark.gpu
 @pytest.mark.isolated(env=installs.jax_on_gpus)
-def test_the_table_of_what_is_shared():
+@pytest.mark.parametrize("part", ["paddle", "the others"])
+def test_the_table_of_what_is_shared(part):
     from ..support.arrays import make, sample
     from ..support.gpu_jax import jax, put
 
     names = {name: need(name) for name in ("numpy", "torch", "cupy")}
     x = sample("float32")
     with jax.default_device("cpu"):
-        names |= {"x": x, "t": make("torch", x), "j": make("jax", x), "p": make("paddle", x)}
+        names |= {"x": x, "t": make("torch", x), "j": make("jax", x)}
+        if part == "paddle":
+            names["p"] = make("paddle", x)
     names |= {"g": names["t"].cuda(), "c": names["cupy"].asarray(x)}
     names |= {"k": put(x, 0), "n": need("numba.cuda").to_device(x)}
     text = (ROOT / "docs" / "exchange.md").read_text()
@@ -101,10 +104,11 @@ def test_the_table_of_what_is_shared():
     found, written = {}, {}
     for label, example, *cells in rows:
         for target, expected in zip(header[2:], cells, strict=True):
-            if (expected, target) != ("unchecked", "paddle"):
+            is_paddles = target == "paddle" or "Paddle" in label
+            if is_paddles == (part == "paddle") and (expected, target) != ("unchecked", "paddle"):
                 found[label, target] = outcome(eval(example, names), target)
                 written[label, target] = expected
-    assert not found.items() - written.items()
+    assert found and not found.items() - written.items()
 
 
 def test_the_reference_has_every_public_name_with_its_signature():

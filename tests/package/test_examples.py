@@ -14,7 +14,8 @@ from ..support import ROOT, driver, python
             "mixed.py cpu",
             ["torch on cpu -> numpy on cpu: [1. 2. 3.], shared: True", "contexts: none"],
         ),
-        ("benchmark.py cpu --size 64", ["numpy   ", "torch   ", "jax     ", "paddle  ", "ratio"]),
+        ("benchmark.py cpu --size 64", ["numpy   ", "torch   ", "jax     ", "ratio"]),
+        pytest.param("benchmark.py cpu --size 64", ["paddle  "], id="paddle"),
         ("scatter.py", ["numpy   x.grad [1.0, 0.0, 1.0, 0.0]  updates.grad [0.0, 1.0, 1.0]"]),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 import devctx
 from devctx import device
 
-from ..support import need, python
+from ..support import installed, need, python
 
 
 @pytest.mark.isolated
@@ -34,7 +34,8 @@ def test_supports_imports_no_framework():
             print(*filter(devctx.device(name).supports, {names}))
         print(*set({names}) & set(sys.modules))
     """
-    assert python("-c", program).stdout == "numpy torch jax paddle\ntorch\n\n\n\n"
+    on_the_host = " ".join(filter(installed, ("numpy", "torch", "jax", "paddle")))
+    assert python("-c", program).stdout == f"{on_the_host}\ntorch\n\n\n\n"
     assert device("meta").supports(need("torch")) and not device("meta").supports(need("numpy"))
     with pytest.raises(ValueError, match="Did you mean 'torch'"):
         device("cpu").supports("tortch")

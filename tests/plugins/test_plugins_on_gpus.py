@@ -39,6 +39,7 @@ class Plain(devctx.Framework):
 
 
 @pytest.mark.usefixtures("forgetful")
+@pytest.mark.which_gpu
 def test_a_plug_in_that_follows_the_current_gpu_allocates_first():
     devctx.register(Plain)
     address = ctypes.c_void_p()

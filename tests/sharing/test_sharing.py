@@ -68,6 +68,7 @@ def test_streams_nest_and_survive_an_error():
 
 
 @pytest.mark.parametrize("kind", ["torch", "cupy", "protocol"])
+@pytest.mark.which_gpu
 def test_a_streams_own_gpu_is_current_in_its_block(kind):
     with devctx.device(FAR):
         source = SOURCES[kind]()
@@ -106,6 +107,7 @@ def take(framework, size):
     return torch.empty(size, dtype=torch.uint8) if framework == "torch" else cupy.empty(size, "u1")
 
 
+@pytest.mark.fills_gpu
 def test_torch_and_cupy_take_most_of_the_gpu_in_turn():
     with devctx.device(FAR):
         size = most_of_the_gpu()
@@ -127,6 +129,7 @@ def test_torch_and_cupy_take_most_of_the_gpu_in_turn():
     assert driver.contexts() == [FAR]
 
 
+@pytest.mark.fills_gpu
 def test_what_cupy_had_cached_is_not_lost_to_the_shared_pool():
     with devctx.device(FAR):
         size = most_of_the_gpu()

@@ -1,6 +1,6 @@
 """What the tests have in common."""
 
-import importlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -11,18 +11,33 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-def missing(reason):
-    """A skip that says what was left out, except in CI, where nothing may be."""
-    if os.environ.get("CI"):
-        pytest.fail(reason, pytrace=False)
+def missing(name, reason=None):
+    """Skip, and say what is lacking. In CI that is a failure, unless DEVCTX_MAY_LACK names it."""
+    __tracebackhide__ = True
+    reason = reason or f"{name} is not installed"
+    if os.environ.get("CI") and name not in os.environ.get("DEVCTX_MAY_LACK", "").split():
+        pytest.fail(f"{reason}, and DEVCTX_MAY_LACK does not name {name}", pytrace=False)
     pytest.skip(reason, allow_module_level=True)
 
 
+def installed(package):
+    return importlib.util.find_spec(package) is not None
+
+
 def need(module):
+    __tracebackhide__ = True
     try:
         return importlib.import_module(module)
-    except ImportError as error:
-        missing(f"needs {module}: {error}")
+    except ModuleNotFoundError as error:
+        missing(error.name.partition(".")[0], f"{error.name} is not installed")
+
+
+def paddle_or_none():
+    """For a module that has a few cases for Paddle, which lags behind new Pythons.
+
+    Each of them has "paddle" in its name or its parameters, and is then skipped without Paddle.
+    """
+    return need("paddle") if installed("paddle") else None
 
 
 def python(*arguments, env=(), check=True, cwd=ROOT):

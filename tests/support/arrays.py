@@ -4,10 +4,11 @@ import importlib
 
 import numpy
 
-from . import need
+from . import installed, need
 
 need("ml_dtypes")
 HOST_FRAMEWORKS = ("numpy", "torch", "jax", "paddle")
+INSTALLED_HOST_FRAMEWORKS = tuple(filter(installed, HOST_FRAMEWORKS))
 STANDARD = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128"),

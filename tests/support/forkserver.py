@@ -15,22 +15,26 @@ import tempfile
 import traceback
 import warnings
 
-from . import ROOT
+import pytest
 
-TIMEOUT = 900
+from . import ROOT
 
 
 class ForkServer:
-    def __init__(self):
+    def __init__(self, timeout):
+        self.timeout = timeout
         self.key = self.process = None
 
     def run(self, module, env, *request):
-        """Run one test, and return what it printed if it failed."""
+        """Run one test, and return its outcome with a text.
+
+        That is "passed" and what it returned, "skipped" and the reason, or "failed" and its output.
+        """
         if self.key != (module, env):
             self.stop()
             self.key = module, env
             self.process = subprocess.Popen(
-                [sys.executable, "-m", __name__, module],
+                [sys.executable, "-m", __name__, module, str(self.timeout)],
                 cwd=ROOT,
                 env=os.environ | env,
                 stdin=subprocess.PIPE,
@@ -68,16 +72,18 @@ def _run_test(test, arguments, env):
     swallowed = []
     sys.unraisablehook = swallowed.append
     try:
-        test(**arguments)
+        returned = test(**arguments)
         if swallowed:
             raise swallowed[0].exc_value
+    except pytest.skip.Exception as skip:
+        return "skipped", skip.msg
     except BaseException:
         traceback.print_exc()
-        return 1
-    return 0
+        return "failed", None
+    return "passed", returned
 
 
-def _serve(name):
+def _serve(name, timeout):
     import signal
 
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
@@ -86,20 +92,29 @@ def _serve(name):
     module = _import_with_readable_asserts(name)
     while requests.peek(1):
         function, arguments, env = pickle.load(requests)
-        with tempfile.TemporaryFile("w+", errors="replace") as output:
+        with (
+            tempfile.TemporaryFile("w+", errors="replace") as output,
+            tempfile.TemporaryFile() as verdict,
+        ):
             child = os.fork()
             if not child:
-                signal.alarm(TIMEOUT)
+                signal.alarm(timeout)
                 for stream in (1, 2):
                     os.dup2(output.fileno(), stream)
-                status = _run_test(getattr(module, function), arguments, env)
+                reply = _run_test(getattr(module, function), arguments, env)
+                os.write(verdict.fileno(), pickle.dumps(reply))
                 sys.stdout.flush()
-                os._exit(status)
+                os._exit(reply[0] == "failed")
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
             output.seek(0)
-            pickle.dump(status and f"{output.read()}\nexit status {status}", replies)
+            verdict.seek(0)
+            if status:
+                reply = "failed", f"{output.read()}\nexit status {status}"
+            else:
+                reply = pickle.load(verdict)
+            pickle.dump(reply, replies)
             replies.flush()
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    _serve(sys.argv[1], int(sys.argv[2]))
