@@ -46,13 +46,22 @@ class Tracer:
         self.earlier_changed = False
 
     def install(self, frame: FrameType | None) -> None:
+        joined = []
         while frame:
             if not isinstance(getattr(frame.f_trace, "__self__", None), _Frame):
                 if (runs := tracing.runs_of(frame)) is not None:
                     frame.f_trace = _Frame(self, frame, runs, frame.f_trace).on_event
+                    # Python 3.12 gives opcode events only if they are asked for before tracing
+                    # starts: https://github.com/python/cpython/issues/103615
                     frame.f_trace_opcodes = True
+                    joined.append(frame)
             frame = frame.f_back
         _set_trace(self.own)
+        # From Python 3.13, starting to trace a frame again loses its opcode events, though the
+        # flag stays set. Only a change of the flag brings them back.
+        for each in joined:
+            each.f_trace_opcodes = False
+            each.f_trace_opcodes = True
 
     def remove(self, frame: FrameType | None) -> None:
         _set_trace(self.earlier)
