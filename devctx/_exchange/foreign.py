@@ -29,7 +29,7 @@ class Foreign(Framework):
     kinds = {}
 
     def owns(self, cls: type) -> bool:
-        return hasattr(cls, "__dlpack__")
+        return hasattr(cls, "__dlpack__") and not is_scalar(cls)
 
     def locate(self, array: Any) -> Location:
         if hasattr(array, "__dlpack_device__"):
@@ -92,7 +92,13 @@ def source_of(x: object) -> Framework | None:
         return owner
     if isinstance(x, type):
         return None
-    return FOREIGN if hasattr(x, "__dlpack__") or registry.gpu.has_interface(x) else None
+    if hasattr(x, "__dlpack__"):
+        return None if is_scalar(type(x)) else FOREIGN
+    return FOREIGN if registry.gpu.has_interface(x) else None
+
+
+def is_scalar(cls: type) -> bool:
+    return any(framework.is_scalar(cls) for framework in registry.frameworks())
 
 
 def as_producer(x: Any) -> Any:

@@ -10,7 +10,7 @@ from .._catalog.registry import registry
 from .._errors import warn_once
 from ..plugin import Framework
 from .containers import ATOMS, PLAIN
-from .foreign import host_framework, is_host_data, is_sparse, offers_host_data
+from .foreign import FOREIGN, host_framework, is_host_data, is_sparse, offers_host_data
 
 #: Through these, any object leads to the whole program.
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
@@ -66,7 +66,7 @@ class Leftovers:
                 if owner := registry.owner(cls):
                     if self.only in (None, owner) and not (in_column and owner is host_framework()):
                         return True
-                elif not (self.only or in_column) and hasattr(cls, "__dlpack__"):
+                elif not (self.only or in_column) and FOREIGN.owns(cls):
                     return True
                 elif not (issubclass(cls, _CODE) or (is_host_data(cls) and len(seen) > 1)):
                     holders.append(each)

@@ -118,6 +118,10 @@ class Containers:
         """One level of an object whose class is in the framework's registry of pytrees."""
         return None
 
+    def is_scalar(self, cls: type) -> bool:
+        """Whether a class is one of its scalars, which are labels even if they offer DLPack."""
+        return False
+
     def index_children(self, node: tuple[Any, ...]) -> Indices | None:
         """For one of its own kinds of tuple, the children that are indices."""
         return None

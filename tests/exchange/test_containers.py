@@ -290,3 +290,26 @@ def test_bad_registrations():
     devctx.register_container(bare, lambda box: (box.x, None), lambda _, xs: bare(*xs))
     with pytest.raises(TypeError, match="must return"):
         to(bare(torch.ones(2)), "numpy")
+
+
+SCALARS = {
+    "text": numpy.str_("cat"),
+    "bytes": numpy.bytes_(b"cat"),
+    "float": numpy.float32(1.5),
+    "integer": numpy.int64(2),
+    "bool": numpy.True_,
+    "date": numpy.datetime64("2020-01-01"),
+    "bfloat16": sample("bfloat16")[0, 0],
+}
+
+
+@pytest.mark.parametrize("kind", SCALARS)
+def test_a_numpy_scalar_is_a_label(kind):
+    x, label = sample("float32"), SCALARS[kind]
+    holder = types.SimpleNamespace(label=label)  # It holds no array, so there is no warning.
+    result = to({"x": x, "label": label, "holder": holder}, "torch", dtype="float64")
+    assert result["label"] is label and isinstance(result["x"], torch.Tensor)
+    assert devctx.device_of([torch.ones(1, device="meta"), label]) == "meta"
+    seen = []
+    devctx.bridge(lambda x, label: seen.append(label) or x, "jax")(torch.ones(1), label)
+    assert seen[0] is label

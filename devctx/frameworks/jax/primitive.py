@@ -214,8 +214,9 @@ def _lower(context: Any, *values: Any, job: Job) -> Any:
     return rule(context, *values)
 
 
-def _pruned(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """If nothing takes the ticket, there will be no backward pass to keep a record for."""
+    equation = rest[-1]  # From JAX 0.12, the live inputs come before it.
     job = equation.params["job"]
     if job.wanted and not used[0]:
         equation = equation.replace(params={"job": job._replace(wanted=(), pruned=True)})

@@ -31,6 +31,9 @@ class Adapter(HostFramework):
     def owns(self, cls: type) -> bool:
         return issubclass(cls, numpy.ndarray)
 
+    def is_scalar(self, cls: type) -> bool:
+        return issubclass(cls, numpy.generic)  # These have `__dlpack__` from NumPy 2.6.
+
     def locate(self, array: Any) -> Location:
         return CPU
 
