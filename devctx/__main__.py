@@ -6,11 +6,10 @@ import argparse
 import atexit
 import json
 import os
-import runpy
 import sys
 from collections.abc import Callable
 from importlib.util import find_spec
-from types import ModuleType
+from types import CodeType, ModuleType
 
 from . import DevctxError, set_device
 
@@ -97,12 +96,29 @@ def _run(
     # A __main__ of its own, for good: threads and exit handlers may still pickle from it.
     module = sys.modules["__main__"] = ModuleType("__main__")
     if as_module:
-        runpy._run_module_as_main(program)  # type: ignore[attr-defined]
+        code = _load_module(parser, program, module)
     else:
         module.__file__ = path = os.path.abspath(program)
         with open(path, "rb") as file:
             code = compile(file.read(), path, "exec", dont_inherit=True)
-        exec(code, vars(module))
+    exec(code, vars(module))
+
+
+def _load_module(parser: argparse.ArgumentParser, name: str, main: ModuleType) -> CodeType:
+    """The code that ``python -m name`` runs, with ``main`` set up for it.
+
+    ``runpy.run_module`` will not do, since it takes its ``__main__`` away again on return.
+    """
+    spec = find_spec(name)
+    if spec and spec.submodule_search_locations is not None:
+        name += ".__main__"
+        spec = find_spec(name)
+    code = spec and spec.loader.get_code(name)  # type: ignore[union-attr]
+    if not (spec and code):
+        parser.exit(2, f"devctx: there is no module {name!r}\n")
+    main.__spec__, main.__loader__, main.__package__ = spec, spec.loader, spec.parent
+    main.__file__ = sys.argv[0] = str(spec.origin)
+    return code  # type: ignore[no-any-return]
 
 
 if __name__ == "__main__":

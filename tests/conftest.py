@@ -1,5 +1,6 @@
 """Gives each test what its markers ask for: a fresh process, GPUs, or a reason to be skipped."""
 
+import collections
 import contextlib
 import inspect
 import os
@@ -156,11 +157,18 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 def pytest_terminal_summary(terminalreporter):
-    """Print the sentences that isolated tests have returned."""
-    findings = []
-    for outcome in ("passed", "skipped"):
-        for report in terminalreporter.getreports(outcome):
-            findings += [text for name, text in report.user_properties if name == "finding"]
+    """Print the sentences that isolated tests have returned, and each reason for a skip once."""
+    findings, reasons = [], collections.Counter()
+    for report in [*terminalreporter.getreports("passed"), *terminalreporter.getreports("skipped")]:
+        properties = getattr(report, "user_properties", ())
+        findings += [text for name, text in properties if name == "finding"]
+        if report.skipped:
+            what = "modules" if report.when == "collect" else "tests"
+            reasons[report.longrepr[2].removeprefix("Skipped: "), what] += 1
     if findings:
         terminalreporter.section("findings")
         terminalreporter.line("\n".join(sorted(findings)))
+    if reasons:
+        terminalreporter.section("skipped")
+        for (reason, what), count in sorted(reasons.items()):
+            terminalreporter.line(f"{count:5} {what}: {reason}")

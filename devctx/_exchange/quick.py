@@ -134,9 +134,6 @@ def _share(source: Framework, target: Framework, readonly: bool) -> Shortcut | N
         return _same
     if direct := source.exporter(target.name) or target.importer(source.name):
         return direct
-    names = source.name, target.name
-    if released := source.shortcut(*names) or target.shortcut(*names):
-        return lambda x: released(x, readonly)
     safe = readonly or target.keeps_readonly or not source.immutable
     return _by_capsule(source, target) if safe else None
 

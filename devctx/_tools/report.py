@@ -11,7 +11,7 @@ from .._blocks.stack import local
 from .._catalog import availability
 from .._catalog.registry import registry
 from .._catalog.spelling import spell
-from ..plugin import Build, Framework, Location
+from ..plugin import Build, Framework, Location, private
 from . import tables
 
 #: A header and rows.
@@ -98,7 +98,7 @@ def info() -> Report:
         plugins=[
             {"name": name, "state": state} for name, state in registry.entry_points.states.items()
         ],
-        problems=registry.gpu.problems() + _unable() + _disagreements(),
+        problems=registry.gpu.problems() + _unable() + _disagreements() + private.fallbacks(),
     )
 
 

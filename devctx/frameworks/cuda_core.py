@@ -5,19 +5,18 @@ from __future__ import annotations
 from cuda.core import Device
 
 from .. import cuda
-from ..plugin import private
+from ..plugin import require_private_apis
 
 
 class Adapter(cuda.Library):
     api_version = 1
     name, module = "cuda_core", "cuda.core"
 
-    def hooks(self) -> list[cuda.Hook] | None:
-        if not private("cuda.core:Device.__new__"):
-            return None
+    def hooks(self) -> list[cuda.Hook]:
+        require_private_apis()
         # A device that is named leaves the current GPU alone, which a negative index says.
         unless_named = cuda.sets_gpu(lambda cls, device_id=None: None if device_id is None else -1)
         return [
-            cuda.Hook(Device, "__new__", unless_named),
+            cuda.Hook(Device, "__new__", unless_named, reached_by=lambda: Device(0)),
             cuda.Hook(Device, "set_current", cuda.sets_gpu(lambda self, ctx=None: self.device_id)),
         ]

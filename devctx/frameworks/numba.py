@@ -10,7 +10,7 @@ import numpy
 from numba.cuda.cudadrv.devicearray import DeviceNDArrayBase
 
 from .. import cuda
-from ..plugin import Buffer, Framework, Hooks, Location, Stream, dtype_name, private
+from ..plugin import Buffer, Framework, Hooks, Location, Stream, dtype_name, require_private_apis
 
 
 class Adapter(Framework, cuda.Library):
@@ -18,15 +18,26 @@ class Adapter(Framework, cuda.Library):
     name, module = "numba", "numba.cuda"
     kinds = {"cuda": "cuda"}
 
-    def hooks(self) -> list[cuda.Hook] | None:
-        if not (devices := private("numba.cuda.cudadrv.devices")):
-            return None
+    def hooks(self) -> list[cuda.Hook]:
+        require_private_apis()
+        from numba.cuda.cudadrv import devices
+
         lasting = Hooks()  # Its guards lose a context whether or not a switch is pending.
         lasting.add([cuda.Hook(devices._Runtime, "_activate_context_for", _keeps_the_stack)])
         lasting.hold(self)
         return [
-            cuda.Hook(devices._Runtime, "ensure_context", cuda.uses_gpu),
-            cuda.Hook(devices._Runtime, "get_or_create_context", cuda.sets_gpu(_named_gpu)),
+            cuda.Hook(
+                devices._Runtime,
+                "ensure_context",
+                cuda.uses_gpu,
+                reached_by=lambda: numba.cuda.device_array(0),
+            ),
+            cuda.Hook(
+                devices._Runtime,
+                "get_or_create_context",
+                cuda.sets_gpu(_named_gpu),
+                reached_by=numba.cuda.current_context,
+            ),
             cuda.Hook(devices._DeviceList, "current", cuda.uses_gpu),
             *cuda.guard_hooks(devices._DeviceContextManager, "id"),
         ]

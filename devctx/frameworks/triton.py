@@ -6,22 +6,24 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import cuda
-from ..plugin import private
+from ..plugin import confirm, require_private_apis
 
 
 class Adapter(cuda.Library):
     api_version = 1
     name = module = "triton"
 
-    def hooks(self) -> list[cuda.Hook] | None:
-        jit, compiled = private("triton:JITFunction"), private("triton.compiler:CompiledKernel")
-        drivers = type(private("triton.runtime:driver"))
-        if not (jit and compiled and isinstance(getattr(drivers, "active", None), property)):
-            return None
+    def hooks(self) -> list[cuda.Hook]:
+        require_private_apis()
+        from triton import JITFunction
+        from triton.compiler import CompiledKernel
+        from triton.runtime import driver
+
+        confirm(isinstance(type(driver).active, property), "its active driver is not a property")
         return [
-            cuda.Hook(jit, "run preload", cuda.uses_gpu),
-            cuda.Hook(compiled, "_init_handles __getitem__", cuda.uses_gpu),
-            cuda.Hook(drivers, "active", _uses_in_a_block),
+            cuda.Hook(JITFunction, "run preload", cuda.uses_gpu),
+            cuda.Hook(CompiledKernel, "_init_handles __getitem__", cuda.uses_gpu),
+            cuda.Hook(type(driver), "active", _uses_in_a_block, reached_by=lambda: driver.active),
         ]
 
 

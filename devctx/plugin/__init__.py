@@ -16,8 +16,9 @@ from .buffer import DTYPES, HOST, PLAIN_DTYPES, Buffer, dtype_name
 from .capabilities import CAPSULE, Branch, Indices, Shortcut
 from .framework import Framework, HostFramework
 from .hooks import Hook, Hooks
-from .library import API_VERSION, Build, Library, Listing, installed_version, private
+from .library import API_VERSION, Build, Library, Listing, installed_version
 from .locations import ANY, CPU, DeviceLike, Location, Stream
+from .private import confirm, in_a_new_thread, private_api, require_private_apis
 from .runtime import Runtime
 from .undo import Resume, Step, Undo, entered, undoing
 
@@ -52,10 +53,13 @@ __all__ = [
     "Step",
     "Stream",
     "Undo",
+    "confirm",
     "dtype_name",
     "entered",
+    "in_a_new_thread",
     "installed_version",
-    "private",
+    "private_api",
+    "require_private_apis",
     "shorten",
     "undoing",
     "warn",

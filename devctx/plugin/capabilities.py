@@ -154,12 +154,11 @@ class FastPaths:
 
     def exporter(self, form: str) -> Shortcut | None:
         """What turns one of this framework's arrays into that form, over the same memory."""
-        return self.plain_capsule if form == CAPSULE else None
+        return None
 
     def importer(self, form: str) -> Shortcut | None:
         """What turns that form into one of this framework's arrays, over the same memory."""
-        offered = type(self).from_plain_capsule is not FastPaths.from_plain_capsule
-        return self.from_plain_capsule if form == CAPSULE and offered else None
+        return None
 
     def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
         """What copies an array of the named framework into one of its own, as `copy` does.
@@ -167,15 +166,4 @@ class FastPaths:
         Each end is the host or the same GPU. That GPU has a context, but need not be current. A
         framework that cannot live on the host takes and gives NumPy's arrays there.
         """
-        return None
-
-    # Plug-ins for devctx 0.1 override these three.
-
-    def shortcut(self, source: str, target: str) -> Callable[[Any, bool], Any] | None:
-        return None
-
-    def plain_capsule(self, array: Any) -> Any:
-        return None
-
-    def from_plain_capsule(self, capsule: Any) -> Any:
         return None

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 _IMMUTABLE_TYPE = 1 << 8
+_HAVE_VECTORCALL = 1 << 11
 _INHERITED = object()
 #: Removing and installing the hooks costs about as much as this many needless calls of them.
 _PATIENCE = 500
@@ -32,6 +33,8 @@ class Hook(NamedTuple):
     wrap: Callable[[Any], Any]
     #: Asked each time that the hooks are installed. While it says no, this one is left out.
     needed: Callable[[], bool] = lambda: True
+    #: A call that has to go through the first of ``names``. It is tried once, and is stopped there.
+    reached_by: Callable[[], object] | None = None
 
 
 class Hooks:
@@ -57,10 +60,13 @@ class Hooks:
     def add(self, hooks: Iterable[Hook]) -> None:
         """Add all or none. Of two hooks on one attribute, the first counts.
 
-        Raises `AttributeError` if an attribute is missing or cannot be replaced.
+        Raises if an attribute is missing, or if replacing it would have no effect.
         """
+        hooks = list(hooks)
         patches = [_Patch(hook, name) for hook in hooks for name in hook.names.split()]
         with self._lock:
+            for hook in hooks:
+                _try_out(hook)
             for patch in patches:
                 self._patches.setdefault((id(patch.hook.owner), patch.name), patch)
             self._searched.clear()
@@ -138,6 +144,8 @@ class _Patch:
         self.aliases: dict[tuple[str, str], dict[str, Any]] = {}
         frozen = isinstance(hook.owner, type) and hook.owner.__flags__ & _IMMUTABLE_TYPE
         self.flags = _flags_of(hook.owner) if frozen else None
+        if isinstance(hook.owner, type) and _is_bypassed(hook.owner, name):
+            raise AttributeError(f"{hook.owner.__name__}.{name} is bypassed by a vectorcall")
         self.prepare()
 
     def prepare(self) -> None:
@@ -202,14 +210,67 @@ class _Patch:
                 self.flags.value |= _IMMUTABLE_TYPE
 
 
+class _Reached(BaseException):
+    """It stops a trial call at the hook, past any handler of the library's."""
+
+
+def _try_out(hook: Hook) -> None:
+    """Raise unless the hook's ``reached_by`` arrives at it."""
+    if hook.reached_by is None:
+        return
+    thread, name = threading.get_ident(), hook.names.split()[0]
+
+    def trap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread:
+                raise _Reached
+            return original(*args, **kwargs)
+
+        return stand_in
+
+    patch = _Patch(hook._replace(wrap=trap), name)
+    try:
+        patch.install()
+        hook.reached_by()
+    except _Reached:
+        return
+    finally:
+        patch.remove()
+    raise RuntimeError(f"a call got past the hook on {hook.owner.__name__}.{name}")
+
+
+def _is_bypassed(cls: type, name: str) -> bool:
+    """Whether CPython takes a vectorcall in place of this method, even once it is replaced.
+
+    A class with ``tp_vectorcall``, as Cython gives its types from 3.3, is constructed by that
+    alone. Before Python 3.12, replacing ``__call__`` did not turn off its objects' vectorcall:
+    https://docs.python.org/3/c-api/call.html#the-vectorcall-protocol
+    """
+    if name == "__call__":
+        return sys.version_info < (3, 12) and bool(cls.__flags__ & _HAVE_VECTORCALL)
+    if name in ("__init__", "__new__") and type(cls).__flags__ & _HAVE_VECTORCALL:
+        import ctypes
+
+        _flags_of(cls)  # This raises if types are not laid out as is assumed here.
+        # The metaclass's tp_vectorcall_offset says where a class keeps its tp_vectorcall.
+        offset = ctypes.c_ssize_t.from_address(_member(type(cls), 5)).value
+        return ctypes.c_void_p.from_address(id(cls) + offset).value is not None
+    return False
+
+
+def _member(cls: type, position: int) -> int:
+    """The address of a member of the type's C struct. Up to ``tp_flags``, each is one word."""
+    import ctypes
+
+    return id(cls) + object.__basicsize__ + position * ctypes.sizeof(ctypes.c_void_p)
+
+
 def _flags_of(cls: type) -> Any:
     """A type's ``tp_flags``, as a writable integer, once it is seen to be where it should."""
     import ctypes
 
     if sys.implementation.name == "cpython":
-        # ob_size and eighteen pointer-sized members stand between the object header and tp_flags.
-        offset = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)
-        flags = ctypes.c_ulong.from_address(id(cls) + offset)
+        flags = ctypes.c_ulong.from_address(_member(cls, 19))
         if flags.value == cls.__flags__:
             return flags
     raise AttributeError(f"the methods of {cls.__name__} cannot be replaced in this interpreter")

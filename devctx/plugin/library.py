@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
-from functools import reduce
-from importlib import import_module
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .locations import Location, Stream
 
@@ -62,18 +59,4 @@ def installed_version(distribution: str) -> str | None:
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
-        return None
-
-
-def private(path: str) -> Any:
-    """A library's private ``module:name.name``, or None, and then the public route is taken.
-
-    ``DEVCTX_PUBLIC_ONLY=1`` turns all of them off, in case one misbehaves in a new release.
-    """
-    module, _, attributes = path.partition(":")
-    if os.environ.get("DEVCTX_PUBLIC_ONLY") == "1":
-        return None
-    try:
-        return reduce(getattr, filter(None, attributes.split(".")), import_module(module))
-    except (ImportError, AttributeError):
         return None

@@ -123,8 +123,10 @@ def starts_nothing(name: str) -> None:
     _expect_contexts(contexts, "after an empty block on each device")
     expect(started or not _driver_has_started(), "an empty block started the driver")
     if name == "jax":
-        backends = importlib.import_module("jax._src.xla_bridge")
-        expect(not backends.backends_are_initialized(), "an empty block started JAX")
+        try:  # JAX refuses this once it has started.
+            _import(name).config.update("jax_num_cpu_devices", 17)
+        except RuntimeError:
+            expect(False, "an empty block started JAX")
 
 
 def keeps_to_its_gpu(name: str) -> None:
@@ -140,6 +142,8 @@ def keeps_to_its_gpu(name: str) -> None:
         _expect_contexts(sorted({*before, gpu}), f"after one array on GPU {gpu}")
     if name in ("cupy", "numba"):
         expect(_gpu_of(_make(name)) == 0, "an array made after the block is not on GPU 0")
+    if gpu == 0:
+        raise NotTried("its array was right, but with one GPU there is no wrong one to land on")
 
 
 def conforms(name: str) -> None:

@@ -162,6 +162,15 @@ def test_a_factory_follows_its_generator_and_a_data_loader_works(mode):
             assert sorted(torch.cat([x for (x,) in batches]).tolist()) == list(range(6))
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.isolated
+def test_a_data_loader_loads_on_the_host_with_or_without_workers(workers):
+    rows = [(torch.ones(1), 7)] * 2
+    with device("meta"):
+        for batch in torch.utils.data.DataLoader(rows, num_workers=workers):
+            assert [x.device.type for x in (*batch, torch.ones(1))] == ["cpu", "cpu", "meta"]
+
+
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_a_fullgraph_function_is_compiled_and_follows_the_block(backend):
     @torch.compile(fullgraph=True, backend=backend)

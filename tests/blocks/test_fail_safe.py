@@ -310,7 +310,7 @@ def test_a_data_loader_keeps_its_own_work_on_the_host(how):
         assert torch.empty(8, pin_memory=True).is_pinned()
         assert gpu_of(torch.empty(1)) == 1
     pinned = how in ("pinned", "worker")
-    assert {(x.is_pinned(), gpu_of(x)) for x in batches} == {(pinned, None if pinned else 1)}
+    assert {(x.is_pinned(), gpu_of(x)) for x in batches} == {(pinned, None)}
     assert how in ("subset", "plain") or sorted(x[0, 0] for x in batches) == [0, 2, 4, 6]
     assert driver.contexts() == [1]
 

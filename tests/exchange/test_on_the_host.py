@@ -286,11 +286,11 @@ def test_a_hundred_thousand_hand_overs_do_not_grow_memory():
     frameworks = arrays.INSTALLED_HOST_FRAMEWORKS
     sources = [make(name, sample("float32")) for name in frameworks]
     sources += [sample("float32")[::-1], sample("bfloat16"), Legacy(sample("int64"))]
-    cases = itertools.cycle(itertools.product(sources, frameworks, (None, False, True)))
+    cases = list(itertools.product(sources, frameworks, (None, False, True)))
 
     def run(count):
         failures = 0
-        for x, target, copy in itertools.islice(cases, count):
+        for x, target, copy in cases * (count // len(cases) + 1):
             try:
                 to(x, target, copy=copy)
             except ExchangeError:
@@ -298,8 +298,8 @@ def test_a_hundred_thousand_hand_overs_do_not_grow_memory():
         gc.collect()
         return failures, resident_bytes(), list(map(sys.getrefcount, sources))
 
-    _, before, references = run(4_200)
-    failures, after, references_after = run(100_800)
+    _, before, references = run(4_000)
+    failures, after, references_after = run(100_000)
     assert failures > 5000
     assert after - before < 2**20  # a leak of one capsule each would be ten times this
     assert references_after == references

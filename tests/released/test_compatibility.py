@@ -90,28 +90,3 @@ def test_the_released_example_plug_in_passes_unchanged():
     with devctx.device("custom_cpu:1") as entered:
         x = devctx.to(t, "custom_cpu")
     assert devctx.device_of(x) is entered and x.data.ctypes.data == t.data_ptr()
-
-
-@pytest.mark.isolated(env=installs.released_custom_cpu)
-@pytest.mark.parametrize("protocol", ["shortcut", "capsule"])
-def test_a_released_plug_ins_fast_paths_are_still_taken(protocol):
-    import custom_cpu
-    from custom_cpu.plugin import CustomCpuFramework
-
-    torch, numpy, calls = need("torch"), need("numpy"), []
-
-    def shortcut(self, source, target):
-        return lambda x, readonly: calls.append((source, target)) or x
-
-    def plain_capsule(self, array):
-        calls.append(("custom_cpu", "torch"))
-        return array.__dlpack__()
-
-    def from_plain_capsule(self, capsule):
-        calls.append(("torch", "custom_cpu"))
-        return custom_cpu.Array(torch.from_dlpack(capsule).numpy())
-
-    for method in [shortcut] if protocol == "shortcut" else [plain_capsule, from_plain_capsule]:
-        setattr(CustomCpuFramework, method.__name__, method)
-    devctx.to(custom_cpu.Array(numpy.ones(2)), "torch"), devctx.to(torch.ones(2), "custom_cpu")
-    assert calls == [("custom_cpu", "torch"), ("torch", "custom_cpu")]

@@ -30,6 +30,8 @@ def need(module):
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         missing(error.name.partition(".")[0], f"{error.name} is not installed")
+    except ImportError as error:  # It does not fit the release of a library that it builds on.
+        missing(module.partition(".")[0], f"{module} cannot be imported: {error}")
 
 
 def paddle_or_none():

@@ -14,6 +14,7 @@ import cupy
 from cupy.cuda import memory
 
 from ... import cuda
+from ...plugin import confirm
 
 Function = Callable[..., Any]
 
@@ -22,11 +23,13 @@ _allocate = memory.alloc
 
 
 def hooks() -> list[cuda.Hook]:
+    with cupy.cuda.using_allocator(_allocate):
+        confirm(_get_local() is _allocate, "a thread's own allocator is kept elsewhere")
     accessors = (
         "get_allocator set_allocator _get_thread_local_allocator _set_thread_local_allocator"
     )
     return [
-        cuda.Hook(cupy.ndarray, "__new__", _arm_first),
+        cuda.Hook(cupy.ndarray, "__new__", _arm_first, reached_by=lambda: cupy.empty(0)),
         cuda.Hook(memory, "alloc", lambda original: lambda size: _on_the_right_gpu(size)),
         cuda.Hook(memory, accessors, _disarm_first),
     ]

@@ -11,7 +11,7 @@ import cupy
 from cupy.cuda import runtime
 
 from ... import cuda
-from ...plugin import ANY, Location, Stream, Undo, entered, private
+from ...plugin import ANY, Location, Stream, Undo, entered, require_private_apis
 
 ROCM = bool(runtime.is_hip)
 
@@ -28,8 +28,7 @@ class Gpu(cuda.Library):
         )
 
     def hooks(self) -> Iterable[cuda.Hook]:
-        if not private("cupy._core"):
-            raise RuntimeError("its private API is turned off")
+        require_private_apis()
         from .hooks import hooks
 
         return hooks()

@@ -80,7 +80,7 @@ def _table() -> list[Hook]:
     plan_cache_calls = " ".join(x for x in vars(type(cupy.fft.config)) if "plan_cache" in x)
     return [
         # Using the GPU
-        Hook(cupy.ufunc, "__call__", uses_gpu),
+        Hook(cupy.ufunc, "__call__", uses_gpu, reached_by=cupy.add),
         Hook(cupy.ElementwiseKernel, "__call__", uses_gpu),
         Hook(cupy.ReductionKernel, "__call__", uses_gpu),
         Hook(_core._reduction._SimpleReductionKernel, "__call__", uses_gpu),
@@ -101,7 +101,9 @@ def _table() -> list[Hook]:
         # Asking
         Hook(runtime, "getDevice", asks_gpu(int)),
         Hook(device, "get_device_id", asks_gpu(int)),
-        Hook(device.Device, "__init__", _device_of_pending_gpu),
+        Hook(
+            device.Device, "__init__", _device_of_pending_gpu, reached_by=lambda: device.Device(0)
+        ),
         Hook(stream, "get_current_stream", _stream_of_pending_gpu),
         Hook(memory.MemoryPool, "used_bytes free_bytes total_bytes", asks_gpu(lambda _: 0)),
         Hook(memory.MemoryPool, "n_free_blocks", asks_gpu(lambda _: 0)),

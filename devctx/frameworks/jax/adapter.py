@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy
@@ -26,7 +27,8 @@ from ...plugin import (
     Shortcut,
     Step,
     Stream,
-    private,
+    confirm,
+    private_api,
 )
 from ..numpy import capsules, dtypes
 from . import build, default_device, gpu
@@ -38,8 +40,6 @@ WIDE = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128"
 _ALIGNMENT = 64  # On the CPU, XLA copies anything less without a word.
 # Older releases take a transposed buffer for a C-ordered one, and cannot be told not to copy.
 _CAREFUL = jax.__version_info__ >= (0, 8, 1)
-_from_capsule = private("jax._src.lib:_jax.dlpack_managed_tensor_to_buffer")
-_to_capsule = private("jax._src.lib:_jax.buffer_to_dlpack_managed_tensor")
 _build = functools.cache(build)
 
 
@@ -75,6 +75,7 @@ class Adapter(Framework, cuda.Library):
         if reason := self.lacks(where.kind):
             raise DeviceUnavailableError(f"{where.kind} is unavailable: {reason}.")
         found = jax.local_devices(backend=self.kinds[where.kind])
+        default_device.note_start()
         for device in found:
             if self.parse(device) == where:
                 return device
@@ -124,8 +125,8 @@ class Adapter(Framework, cuda.Library):
         buffer.require(dense=True, alignment=_ALIGNMENT if where.kind == "cpu" else 256)
         if not (_CAREFUL or buffer.c_ordered):
             raise CopyNeeded(f"JAX {jax.__version__} would misread a transposed array")
-        if _from_capsule and where.kind == "cpu":
-            return _from_capsule(buffer.capsule(), device, None)
+        if where.kind == "cpu" and (bare := _bare_capsules()):
+            return bare.to_array(buffer.capsule(), device, None)
         with jax.ensure_compile_time_eval():
             return jax.dlpack.from_dlpack(buffer, device=device)
 
@@ -185,13 +186,18 @@ class Adapter(Framework, cuda.Library):
         return Stream(where.index, gpu.compute_stream(device))
 
     def exporter(self, form: str) -> Shortcut | None:
-        return {CAPSULE: _plain_capsule, "numpy": _to_numpy}.get(form) if _to_capsule else None
+        route = {CAPSULE: _plain_capsule, "numpy": _to_numpy}.get(form)
+        if route and not self.lacks("cpu") and (bare := _bare_capsules()):
+            return functools.partial(route, bare.to_capsule)
+        return None
 
     def importer(self, form: str) -> Shortcut | None:
-        return self._from_plain_capsule if form == CAPSULE and _from_capsule and _CAREFUL else None
+        if form == CAPSULE and _CAREFUL and not self.lacks("cpu") and (bare := _bare_capsules()):
+            return functools.partial(self._from_plain_capsule, bare.to_array)
+        return None
 
-    def _from_plain_capsule(self, capsule: Any) -> Any:
-        array = _from_capsule(capsule, self.native(CPU), None, False)  # It raises rather than copy.
+    def _from_plain_capsule(self, to_array: Callable[..., Any], capsule: Any) -> Any:
+        array = to_array(capsule, self.native(CPU), None, False)  # It raises rather than copy.
         return array if array.dtype not in _WIDE_DTYPES or jax.config.jax_enable_x64 else None
 
     @functools.cache  # noqa: B019
@@ -248,13 +254,39 @@ def _is_plain(array: Any) -> bool:
     return len(devices) == 1 and next(iter(devices)).platform == "cpu" and array.size > 0
 
 
-def _plain_capsule(array: Any) -> Any:
-    return _to_capsule(array, stream=None) if _is_plain(array) else None
+def _plain_capsule(to_capsule: Callable[..., Any], array: Any) -> Any:
+    return to_capsule(array, stream=None) if _is_plain(array) else None
 
 
-def _to_numpy(array: Any) -> Any:
+def _to_numpy(to_capsule: Callable[..., Any], array: Any) -> Any:
     if not _is_plain(array):
         return None
-    view = capsules.to_numpy(_to_capsule(array, stream=None))
+    view = capsules.to_numpy(to_capsule(array, stream=None))
     view.setflags(write=False)
     return view
+
+
+class _BareCapsules(NamedTuple):
+    to_array: Callable[..., Any]
+    to_capsule: Callable[..., Any]
+
+
+@private_api("JAX's bare DLPack capsules", fallback="hand-overs to and from JAX are slower")
+def _bare_capsules() -> _BareCapsules:
+    """The trial starts JAX, as the hand-over that asks for it is about to."""
+    from jax._src.lib import _jax
+
+    bare = _BareCapsules(_jax.dlpack_managed_tensor_to_buffer, _jax.buffer_to_dlpack_managed_tensor)
+    block, cpu = numpy.arange(64, dtype="int32"), jax.local_devices(backend="cpu")[0]
+    start = -block.ctypes.data % _ALIGNMENT // block.itemsize
+    x = block[start : start + 6].reshape(2, 3)
+    back = _to_numpy(bare.to_capsule, bare.to_array(x.__dlpack__(), cpu, None))
+    confirm((back.ctypes.data, back.tolist()) == (x.ctypes.data, x.tolist()), "they do not share")
+    if _CAREFUL:
+        shared = bare.to_array(x.T.__dlpack__(), cpu, None, False)
+        back = _to_numpy(bare.to_capsule, shared)
+        confirm(back.tolist() == x.T.tolist(), "they misread a transposed array")
+        with contextlib.suppress(RuntimeError):
+            bare.to_array(block[start + 1 :].__dlpack__(), cpu, None, False)
+            raise ValueError("they copy a misaligned array, though told not to")
+    return bare

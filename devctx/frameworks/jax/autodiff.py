@@ -11,6 +11,7 @@ import jax
 import numpy
 from jax.custom_derivatives import SymbolicZero
 
+from ...plugin import confirm, in_a_new_thread, private_api
 from ...plugin.autodiff import (
     Autodiff,
     Call,
@@ -22,7 +23,7 @@ from ...plugin.autodiff import (
     spread,
     unrepeatable,
 )
-from .primitive import Job, Site, bind, traced
+from .primitive import Job, Site, bind, prunes_tickets, staging, traced
 
 
 class JaxAutodiff(Autodiff):
@@ -55,7 +56,7 @@ def _differentiable(job: Job, arrays: Sequence[Any]) -> list[Any]:
         if job.wanted:  # For a higher order, each record is used more than once.
             job.site.spare = 4
         wider = job._replace(wanted=tuple(sorted({*job.wanted, *wanted})))
-        outputs = _differentiable(wider._replace(repeated=job.repeated or _in_checkpoint()), xs)
+        outputs = _differentiable(wider._replace(repeated=job.repeated or _may_run_twice()), xs)
         return outputs, ([outputs[0], *xs], _Static(wanted))
 
     def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
@@ -74,6 +75,33 @@ def _differentiable(job: Job, arrays: Sequence[Any]) -> list[Any]:
     function = jax.custom_vjp(lambda *xs: bind(job, xs))
     function.defvjp(forward, backward, symbolic_zeros=True)
     return list(function(*arrays))
+
+
+def _may_run_twice() -> bool:
+    """Whether the program may repeat the forward pass that is being differentiated now."""
+    if prunes_tickets() and _checkpoints_show():
+        return _in_checkpoint()
+    return staging()  # A checkpoint always records its function as a program.
+
+
+@private_api(
+    "JAX's module for checkpoints",
+    fallback="in compiled code, a bridge's function runs again for its gradient",
+)
+@in_a_new_thread
+def _checkpoints_show() -> bool:
+    seen = []
+
+    def forward(x: Any) -> tuple[Any, None]:
+        seen.append(_in_checkpoint())
+        return x, None
+
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(forward, lambda _, grad: (grad,))
+    for function in (identity, jax.checkpoint(identity)):
+        jax.eval_shape(jax.grad(function), jax.ShapeDtypeStruct((), "float32"))
+    confirm(not seen[0] and all(seen[1:]) and seen[1:], "it is not where a checkpoint is made")
+    return True
 
 
 def _in_checkpoint() -> bool:

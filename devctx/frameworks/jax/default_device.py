@@ -9,32 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from ...plugin import CPU, Hook, Hooks, Location, Step, Undo, entered, private
-
-_get = private("jax:default_device.get_local")
-_set = private("jax:default_device.set_local")
-_started = private("jax._src.xla_bridge:backends_are_initialized")
-_placement = private("jax._src.interpreters.pxla")
-_USABLE = _get and _set and _started and hasattr(_placement, "get_default_device")
-
-
-# Older releases keep a second copy of the setting, in C++, on which jit's cache is keyed.
-if _USABLE and (_mirror := private("jax:default_device._update_thread_local_hook")):
-    _set_setting = _set
-
-    def _set_both(value: Any) -> None:
-        _mirror(value if isinstance(value, (str, jax.Device)) else None)
-        _set_setting(value)
-
-    _set = _set_both
-
-#: What a thread has that has set no default device, which is the usual case.
-_UNSET = private("jax._src.config:config_ext.unset")
-_unset = partial(_set, _UNSET) if _USABLE else _set
+from ...plugin import CPU, Hook, Hooks, Location, Step, Undo, confirm, entered, private_api
 
 
 class _Deferred(str):
@@ -45,22 +24,75 @@ class _Deferred(str):
     __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
 
 
-def _resolve_first(original: Callable[[], Any]) -> Callable[[], Any]:
-    def hook() -> Any:
-        if isinstance(value := jax.default_device.value, _Deferred):
-            _set(value.resolve())
-        return original()
+class _Setting(NamedTuple):
+    """The thread's default device, as JAX keeps it."""
 
-    return hook
+    get: Callable[[], Any]
+    set: Callable[[Any], None]
+    #: They wrap JAX's look-up of it.
+    hooks: Hooks
 
 
-_hooks = Hooks()
-_hooks.add([Hook(_placement, "get_default_device", _resolve_first)] if _USABLE else [])
+@private_api(
+    "JAX's setting of the default device",
+    fallback="a block on any device but the first starts JAX, and every block is slower",
+)
+def _setting() -> _Setting:
+    from jax._src.interpreters import pxla
+
+    get, set_local = jax.default_device.get_local, jax.default_device.set_local
+    # Older releases keep a second copy of the setting, in C++, on which jit's cache is keyed.
+    mirror = getattr(jax.default_device, "_update_thread_local_hook", None)
+
+    def set_both(value: Any) -> None:
+        mirror(value if isinstance(value, (str, jax.Device)) else None)  # type: ignore[misc]
+        set_local(value)
+
+    set_ = set_both if mirror else set_local
+
+    def resolve_first(original: Callable[[], Any]) -> Callable[[], Any]:
+        def hook() -> Any:
+            if isinstance(value := jax.default_device.value, _Deferred):
+                set_(value.resolve())
+            return original()
+
+        return hook
+
+    earlier, seen_before, stand_in = get(), jax.config.jax_default_device, object()
+    try:
+        set_local(stand_in)
+        confirm(jax.config.jax_default_device is stand_in, "setting it has no effect")
+        confirm(pxla.get_default_device() is stand_in, "JAX looks for it elsewhere")
+    finally:
+        set_local(earlier)
+    confirm(jax.config.jax_default_device is seen_before, "it cannot be put back")
+    hooks = Hooks()
+    hooks.add([Hook(pxla, "get_default_device", resolve_first)])
+    return _Setting(get, set_, hooks)
+
+
+@private_api(
+    "JAX's record of its start",
+    fallback="synchronize, and a block on any device but the first, start JAX",
+)
+def _start_record() -> Any:
+    """Whether it is right shows only once JAX has started, which `note_start` sees to."""
+    from jax._src.xla_bridge import backends_are_initialized
+
+    confirm(isinstance(backends_are_initialized(), bool), "it is not a flag")
+    return backends_are_initialized
 
 
 def started() -> bool:
     """Whether JAX has started its backends. With no way to ask, it is assumed."""
-    return bool(_started()) if _started else True
+    ask = _start_record()
+    return ask is None or ask()
+
+
+def note_start() -> None:
+    """To be called when JAX is known to have started."""
+    if not started():
+        _start_record.give_up("it missed the start")
 
 
 def cpu() -> Location:
@@ -74,34 +106,35 @@ def cpu() -> Location:
 def step(where: Location, platform: str, native: Callable[[Location], Any]) -> Step:
     # The name "gpu" means the first GPU that JAX may see, which need not be GPU 0.
     by_name = where.index == 0 and platform == "cpu"
-    if not _USABLE:
+    if (setting := _setting()) is None:
         sees_all = jax.config.read("jax_cuda_visible_devices") == "all"
         by_name |= where.index == 0 and platform == "gpu" and sees_all
         return lambda: entered(jax.default_device(platform if by_name else native(where)))
+    get, set_, hooks = setting
 
     def enter(value: Any = platform) -> Undo:
-        earlier = _get()
+        earlier = get()
         try:
-            _set(value)
-            return _unset if earlier is _UNSET else partial(_set, earlier)
+            set_(value)
+            return partial(set_, earlier)
         except BaseException:
-            _set(earlier)
+            set_(earlier)
             raise
 
     def enter_deferred() -> Undo:
-        if _started():
+        if started():
             return enter(native(where))
         deferred = _Deferred(platform)
         deferred.where, deferred.resolve = where, partial(native, where)
-        earlier = _get()
+        earlier = get()
 
         def undo() -> None:
-            _set(earlier)
-            _hooks.release(deferred)
+            set_(earlier)
+            hooks.release(deferred)
 
         try:
-            _hooks.hold(deferred)
-            _set(deferred)
+            hooks.hold(deferred)
+            set_(deferred)
             return undo
         except BaseException:
             undo()

@@ -21,7 +21,7 @@ import numpy
 from jax.interpreters import batching, mlir
 
 from ... import cuda
-from ...plugin import DevctxError, Location, private
+from ...plugin import DevctxError, Location, confirm, in_a_new_thread, private_api
 from ...plugin.autodiff import Call, Pass, Record, Spec, unrepeatable, wanted_of
 from . import default_device
 
@@ -174,7 +174,7 @@ def _batched(arrays: Sequence[Any], axes: Sequence[Any], *, job: Job) -> tuple[A
     def one(example: dict[int, Any]) -> list[Any]:
         return bind(job, [example.get(i, x) for i, x in enumerate(arrays)])
 
-    if not size or _staging():
+    if not size or staging():
         job.site.batch *= 1 if job.passes else max(size, 1)
         outputs = jax.lax.map(one, mapped)
     else:
@@ -183,7 +183,7 @@ def _batched(arrays: Sequence[Any], axes: Sequence[Any], *, job: Job) -> tuple[A
     return outputs, [0] * len(outputs)
 
 
-def _staging() -> bool:
+def staging() -> bool:
     """Whether operations are being recorded in a program, and not run."""
     return traced([jax.lax.iota("uint8", 0)])
 
@@ -227,4 +227,25 @@ _primitive.def_impl(_directly)
 _primitive.def_abstract_eval(_abstract)
 batching.primitive_batchers[_primitive] = _batched
 mlir.register_lowering(_primitive, _lower)
-(private("jax._src.interpreters.partial_eval:dce_rules") or {})[_primitive] = _pruned
+
+
+@private_api(
+    "JAX's removal of dead code",
+    fallback="in compiled code, a bridge's function runs again for its gradient",
+)
+@in_a_new_thread
+def prunes_tickets() -> bool:
+    """Register `_pruned`, and see that JAX calls it."""
+    from jax.interpreters.partial_eval import dce_jaxpr, dce_rules
+
+    site, x = Site(None), jax.ShapeDtypeStruct((), "float32")  # type: ignore[arg-type]
+    site.specs = [Spec.of(x)]
+    program = jax.make_jaxpr(lambda x: bind(Job(site, wanted=(0,)), [x])[1])(x).jaxpr
+    dce_rules[_primitive] = _pruned
+    try:
+        (equation,) = dce_jaxpr(program, [True])[0].eqns
+        confirm(equation.params["job"].pruned, "it does not use the bridge's rule")
+    except Exception:
+        del dce_rules[_primitive]
+        raise
+    return True

@@ -6,6 +6,7 @@ import functools
 import os
 from typing import TYPE_CHECKING, Any
 
+import numpy
 import paddle
 
 from ... import cuda
@@ -21,8 +22,9 @@ from ...plugin import (
     Shortcut,
     Step,
     Stream,
+    confirm,
     dtype_name,
-    private,
+    private_api,
     warn,
 )
 from ..numpy import capsules
@@ -33,8 +35,6 @@ if TYPE_CHECKING:
     from ...plugin.autodiff import Autodiff
 
 _HOST_ONLY = not (paddle.is_compiled_with_cuda() or runtimes())
-_to_capsule = private("paddle.base.core:DenseTensor._to_dlpack")
-_to_versioned = private("paddle.base.core:DenseTensor._to_dlpack_versioned")
 #: The dtypes that can have gradients. Paddle lacks kernels for some of the others.
 _CASTS = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
@@ -130,9 +130,9 @@ class Adapter(Framework, cuda.Library):
         return Stream(where.index, stream.stream_base.raw_stream, stream)
 
     def exporter(self, form: str) -> Shortcut | None:
-        if form == "numpy" and _to_versioned and capsules.KEEPS_WRITABLE:
-            return _to_numpy
-        return _plain_capsule if form == CAPSULE and _to_capsule else None
+        if not paddle.in_dynamic_mode():  # The trial needs a tensor with data.
+            return None
+        return (_exporters() or {}).get(form)
 
     def importer(self, form: str) -> Shortcut | None:
         if form == "numpy":
@@ -181,17 +181,29 @@ def _plain_copy(x: Any) -> Any:
     return x.clone() if has_kernel and paddle.in_dynamic_mode() and _is_plain(x) else None
 
 
-def _plain_capsule(array: Any) -> Any:
-    return _to_capsule(array.get_tensor()) if _is_plain(array) else None
-
-
 def _from_plain_capsule(capsule: Any) -> Any:
     # NumPy marks it read-only, since a capsule of this form cannot say that it is not.
     return host.from_plain(capsules.to_numpy(capsule), writable=True)
 
 
-def _to_numpy(array: Any) -> Any:
-    try:  # With an unversioned capsule, NumPy would make the result read-only.
-        return capsules.to_numpy(_to_versioned(array.get_tensor())) if _is_plain(array) else None
-    except (BufferError, RuntimeError):  # It has one of ml_dtypes' types.
-        return None
+@private_api("Paddle's bare DLPack capsules", fallback="hand-overs from Paddle are slower")
+def _exporters() -> dict[str, Shortcut]:
+    dense = paddle.base.core.DenseTensor
+    unversioned, versioned = dense._to_dlpack, dense._to_dlpack_versioned
+
+    def to_capsule(array: Any) -> Any:
+        return unversioned(array.get_tensor()) if _is_plain(array) else None
+
+    def to_numpy(array: Any) -> Any:
+        try:  # With an unversioned capsule, NumPy would make the result read-only.
+            return capsules.to_numpy(versioned(array.get_tensor())) if _is_plain(array) else None
+        except (BufferError, RuntimeError):  # It has one of ml_dtypes' types.
+            return None
+
+    x = paddle.Tensor(value=numpy.arange(6).reshape(2, 3), place=paddle.CPUPlace())
+    for view in (capsules.to_numpy(to_capsule(x)), to_numpy(x)):
+        found = view.ctypes.data, view.tolist()
+        confirm(found == (x.data_ptr(), [[0, 1, 2], [3, 4, 5]]), "they do not share the tensor")
+    if capsules.KEEPS_WRITABLE:
+        return {CAPSULE: to_capsule, "numpy": to_numpy}
+    return {CAPSULE: to_capsule}

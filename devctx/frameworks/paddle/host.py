@@ -6,27 +6,43 @@ DLPack, as after two round trips, the process hangs. Its way of borrowing from N
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy
 import paddle
 
-from ...plugin import Buffer, private
+from ...plugin import Buffer, confirm, private_api
 from ..numpy import dtypes
 
 _PLACE = paddle.CPUPlace()
-_empty = private("paddle._C_ops:empty")
-_set = private("paddle.base.core:DenseTensor.set")
 #: Paddle takes NumPy's uint16 for bfloat16, and refuses the wider ones.
 _BORROWED = dtypes.PLAIN - {numpy.dtype(f"uint{bits}") for bits in (16, 32, 64)}
 
 
+@private_api("Paddle's setter of a tensor's memory", fallback="hand-overs to Paddle are slower")
+def _quick_borrow() -> Callable[[Any], Any]:
+    empty, set_memory = paddle._C_ops.empty, paddle.base.core.DenseTensor.set
+
+    def borrow(array: Any) -> Any:
+        tensor = empty([0], paddle.float32, _PLACE)
+        set_memory(tensor.get_tensor(), array, _PLACE, True)
+        return tensor
+
+    array = numpy.zeros((2, 3), "int32")
+    tensor, alive = borrow(array), weakref.ref(array)
+    found = tensor.data_ptr(), tuple(tensor.shape), tensor.dtype
+    confirm(found == (array.ctypes.data, (2, 3), paddle.int32), "it does not share the array")
+    del array
+    confirm(alive() is not None, "it does not keep the array alive")
+    return borrow
+
+
 def _borrow(array: Any) -> Any:
-    if not (_empty and _set):
-        return paddle.Tensor(value=array, place=_PLACE, zero_copy=True, stop_gradient=True)
-    tensor = _empty([0], paddle.float32, _PLACE)
-    _set(tensor.get_tensor(), array, _PLACE, True)
-    return tensor
+    if borrow := _quick_borrow():
+        return borrow(array)
+    return paddle.Tensor(value=array, place=_PLACE, zero_copy=True, stop_gradient=True)
 
 
 def from_plain(array: Any, writable: bool = False) -> Any:

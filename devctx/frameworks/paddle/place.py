@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.base import core
 
-from ...plugin import DeviceUnavailableError, Step, Undo, private, undoing, warn
+from ...plugin import DeviceUnavailableError, Step, Undo, undoing, warn
 
-_get = private("paddle.framework:_current_expected_place_")
-_set = private("paddle.framework:_set_expected_place") or paddle.device.set_device
+_set = paddle.device.set_device
 _eager = paddle.in_dynamic_mode
 
 
@@ -39,9 +38,9 @@ def read(place: Any) -> tuple[str, int] | None:
 
 
 def current() -> Any:
-    if _get:
-        return _get()
     name, _, index = paddle.device.get_device().partition(":")
+    if name == "ipus":  # Paddle gives the range of them all.
+        return make("ipu", 0)
     return make(name, int(index or 0))
 
 

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import functools
 import os
+from typing import Any
 
 import paddle
 
-from ...plugin import Runtime
+from ...plugin import Runtime, confirm, private_api
 from . import place
+
+
+@private_api(
+    "Paddle's statistics of device memory", fallback="Paddle's devices all count as initialised"
+)
+def _peak_memory() -> Any:
+    peak_of = paddle.base.core.device_memory_stat_peak_value
+    confirm(peak_of("Reserved", 0) >= 0, "they are not a number of bytes")
+    return peak_of
 
 
 class _PaddleRuntime(Runtime):
@@ -21,8 +31,10 @@ class _PaddleRuntime(Runtime):
         self.default_index = int(os.environ.get(f"FLAGS_selected_{name}s", "0").split(",")[0])
 
     def count(self) -> int:
-        if self.name in ("xpu", "ipu"):
-            return int(getattr(paddle.base.core, f"get_{self.name}_device_count")())
+        if self.name == "xpu":
+            return int(paddle.device.xpu.device_count())
+        if self.name == "ipu":  # Paddle has one place for all of them.
+            return 1
         found = paddle.device.get_available_custom_device()
         return sum(each.split(":")[0] == self.name for each in found)
 
@@ -30,7 +42,8 @@ class _PaddleRuntime(Runtime):
         """Paddle does not say, so this is whether it has ever held memory there."""
         if self.name == "ipu":
             return False
-        return bool(paddle.base.core.device_memory_stat_peak_value("Reserved", index))
+        peak_of = _peak_memory()
+        return peak_of is None or peak_of("Reserved", index) > 0
 
     def activate(self, index: int) -> None:
         paddle.to_tensor([0], place=place.make(self.name, index))

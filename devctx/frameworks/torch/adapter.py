@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.autograd import forward_ad
 
 from ... import cuda
 from ...plugin import (
@@ -23,9 +22,8 @@ from ...plugin import (
     Step,
     Stream,
     dtype_name,
-    private,
 )
-from . import containers, default_device, gpu, shortcuts
+from . import containers, default_device, dynamo, forward_mode, gpu, shortcuts
 from .runtime import runtimes
 
 if TYPE_CHECKING:
@@ -43,6 +41,7 @@ class Adapter(gpu.Gpu, Framework):
     exporter = staticmethod(shortcuts.exporter)
     importer = staticmethod(shortcuts.importer)
     copier = staticmethod(shortcuts.copier)
+    keep_eager = staticmethod(dynamo.keep_eager)
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, torch.Tensor)
@@ -77,11 +76,10 @@ class Adapter(gpu.Gpu, Framework):
         return where._replace(index=index) if where.index == ANY else where
 
     def requires_grad(self, array: Any) -> bool:
-        return bool(array.requires_grad or has_tangent(array))
+        return bool(array.requires_grad or forward_mode.has_tangent(array))
 
     def detach(self, array: Any) -> Any:
-        plain = not array.requires_grad and getattr(forward_ad, "_current_level", 0) < 0
-        return array if plain else array.detach()
+        return array.detach() if array.requires_grad or forward_mode.may_be_on() else array
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         tensor = _ordinary(array)
@@ -158,13 +156,6 @@ class Adapter(gpu.Gpu, Framework):
 
         return TorchAutodiff()
 
-    def keep_eager(self, function: Any) -> None:
-        """What ``torch.compiler.disable`` does, without a wrapper's cost on every call."""
-        frames = private("torch._C._dynamo.eval_frame")
-        if hasattr(frames, "set_code_exec_strategy"):
-            skip = frames._FrameAction.SKIP
-            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-
     def empty_cache(self) -> None:
         for module in (torch.cuda, torch.xpu):
             module.empty_cache()
@@ -173,14 +164,11 @@ class Adapter(gpu.Gpu, Framework):
 
 
 _gpu_at = functools.cache(functools.partial(Location, "cuda"))
-_is_zero = private("torch:Tensor._is_zerotensor") or (lambda t: t.numel() and not t.data_ptr())
 
 
-def has_tangent(tensor: Any) -> bool:
-    """Whether it carries a forward-mode gradient."""
-    return getattr(forward_ad, "_current_level", 0) >= 0 and (
-        forward_ad.unpack_dual(tensor).tangent is not None
-    )
+def _is_zero(tensor: Any) -> bool:
+    """Whether it is autograd's stand-in for zeros, whose storage has a size but no memory."""
+    return not tensor.data_ptr() and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
 
 
 def _ordinary(tensor: Any) -> Any:

@@ -8,13 +8,9 @@ from typing import Any
 
 import torch
 
-from ...plugin import DevctxError, private
+from ...plugin import DevctxError
 from ...plugin.autodiff import Autodiff, Call, Function, Pullback, Spec, Tape
 from . import compiled, eager
-
-_jit_tracing = private("torch._C:_is_tracing") or getattr(
-    getattr(torch, "jit", None), "is_tracing", bool
-)
 
 
 class TorchAutodiff(Autodiff):
@@ -39,7 +35,7 @@ class TorchAutodiff(Autodiff):
         return repeating()
 
     def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
-        if _jit_tracing():  # It would record a constant.
+        if torch.jit.is_tracing():  # It would record a constant.
             raise DevctxError("a bridge cannot be traced by torch.jit; use torch.export.")
         eager.refuse_forward_mode(arrays)
         return eager.apply(eager.Job(call, (), []), 0, arrays)

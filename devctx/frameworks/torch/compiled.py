@@ -13,16 +13,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import wrapt
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from ...plugin import DevctxError, private
+from ...plugin import DevctxError
 from ...plugin.autodiff import Call, Pass, Slot, Spec, bridges, differentiable, spread, unsupported
-from .eager import in_transform, refuse_forward_mode
+from . import eager, forward_mode
 
 _TENSOR, _INT, _FLOAT = b"tensor", b"int", b"float"
-_dispatch_modes = private("torch._C:_len_torch_dispatch_stack")
-_function_modes = private("torch._C:_len_torch_function_stack")
 _compiled: set[object] = set()  # A backward graph can outlive every other reference to one.
 
 
@@ -30,8 +28,6 @@ def tracing() -> bool:
     """Whether ``torch.compile``, ``torch.export`` or ``make_fx`` is recording this thread."""
     if torch.compiler.is_dynamo_compiling():
         return True
-    if _dispatch_modes and _function_modes and not (_dispatch_modes() or _function_modes()):
-        return False  # Every other tracer works through one of those.
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return proxies is not None and proxies.get_proxy_mode() is not None
 
@@ -72,14 +68,19 @@ def _map(function: Any, tree: Any) -> Any:
 def trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     traced = _trace(bridge, args, kwargs)
     if traced is None and not torch.compiler.is_dynamo_compiling():  # It would record a constant.
-        raise DevctxError("a bridge needs out_like to be traced, and no torch.func transform.")
+        raise DevctxError(
+            "a bridge needs out_like to be traced, and no torch.func transform. "
+            "devctx.info() names any other cause."
+        )
     return traced
 
 
 def _trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if getattr(forward_ad, "_current_level", -1) >= 0:  # Traced tensors may hide their tangents.
+    if not _private_apis_work():  # A transform or a tangent could then go unseen.
+        return None
+    if forward_mode.may_be_on():  # Traced tensors may hide their tangents.
         raise unsupported("forward mode")
-    if in_transform and in_transform():  # It would give a custom operator a zero gradient.
+    if eager.may_be_in_transform():  # It would give a custom operator a zero gradient.
         return None
     if bridge.out_like is None and bridge.framework != "jax":
         return None
@@ -94,7 +95,6 @@ def _trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         )
     if inputs is None or not tensors:
         return None
-    refuse_forward_mode(tensors)
     if bridge.out_like is None:  # The graph then holds for these sizes and numbers only.
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
@@ -148,8 +148,18 @@ def _thaw(frozen: Any) -> Any:
     return {"dict": items, "list": list(items.values()), "tuple": tuple(items.values())}[frozen[0]]
 
 
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-_outline._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def _private_apis_work() -> bool:
+    """Their trials run here, where the compiler does not trace them."""
+    return bool(forward_mode.levels() and eager.outside_transforms())
+
+
+@wrapt.when_imported("torch._dynamo")  # type: ignore[untyped-decorator]
+def _mark_constants(_: object) -> None:
+    """Marking imports the compiler, which takes seconds, so it waits until somebody else has."""
+    for function in (_outline, _private_apis_work):
+        globals()[function.__name__] = torch.compiler.assume_constant_result(function)
+
+
 _parse = functools.lru_cache(1024)(ast.literal_eval)
 
 

@@ -6,16 +6,31 @@ from typing import Any
 
 import torch
 
-from ...plugin import CPU, Branch, Indices, private
+from ...plugin import CPU, Branch, Indices, confirm, private_api
 
-_pytrees = private("torch.utils._pytree:SUPPORTED_NODES") or {}
 #: As ``PackedSequence.to`` has it: the batch sizes stay on the host, and only the data is cast.
 _PACKED = Indices("torch", {1: CPU, 2: None, 3: None})
 
 
+@private_api(
+    "torch's registry of pytrees",
+    fallback="a class that only torch knows as a container needs devctx.register_container",
+)
+def _pytrees() -> Any:
+    from torch.utils._pytree import SUPPORTED_NODES
+
+    branch = _branch({"a": 1}, SUPPORTED_NODES[dict])
+    found = branch.children, branch.keys, branch.rebuild([2])
+    confirm(found == ([1], ["a"], {"a": 2}), "it does not take a dict apart and rebuild it")
+    return SUPPORTED_NODES
+
+
 def flatten_node(node: object) -> Branch | None:
-    if (entry := _pytrees.get(type(node))) is None:
-        return None
+    entry = (_pytrees() or {}).get(type(node))
+    return None if entry is None else _branch(node, entry)
+
+
+def _branch(node: object, entry: Any) -> Branch:
     children, context = entry.flatten_fn(node)
     keys, attributes = None, False
     if entry.flatten_with_keys_fn:

@@ -1,11 +1,11 @@
-"""The parts of a ``DataLoader`` that must stay on the host, whatever block is open.
+"""A ``DataLoader`` loads on the host, whatever block is open, as it does in a worker process.
 
-Those are its samplers, its workers, and the batches that it is about to pin. The wrappers stay
-once they are installed, and do nothing in a thread that is in no block.
+The wrappers stay once they are installed, and do nothing in a thread that is in no block.
 """
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ...plugin import Hook, Hooks, private
+from ...plugin import Hook, Hooks
 
 Function = Callable[..., Any]
 
@@ -32,33 +32,29 @@ def is_sampling(func: Any, kwargs: dict[str, Any]) -> bool:
     return frame.f_globals.get("__name__") in _SAMPLERS
 
 
-def keep_on_host(host_block: Callable[[], AbstractContextManager[object] | None]) -> None:
-    """``host_block()`` gives a block that sets the thread's device aside, if it has one."""
+def keep_on_host(host_block: Callable[[], AbstractContextManager[object]]) -> None:
+    """Wrap the start of each pass over a loader, and each step of it, in ``host_block()``."""
+    hooks, iterator_types = Hooks(), set()
 
-    def on_host(when: Callable[[Any], object]) -> Callable[[Function], Function]:
-        def wrap(original: Function) -> Function:
-            def hook(self: Any) -> Any:
-                if not (when(self) and (block := host_block())):
-                    return original(self)
-                with block:
-                    return original(self)
+    def step_on_host(original: Function) -> Function:
+        def hook(iterator: Any) -> Any:
+            with host_block():
+                return original(iterator)
 
-            return hook
+        return hook
 
-        return wrap
+    def start_on_host(original: Function) -> Function:
+        def hook(loader: Any) -> Any:
+            with host_block():
+                iterator = original(loader)
+            # The iterators' classes are private, so each is wrapped when it first turns up.
+            cls = type(iterator)
+            if cls not in iterator_types and inspect.isfunction(cls.__next__):
+                hooks.add([Hook(cls, "__next__", step_on_host)])
+                iterator_types.add(cls)
+            return iterator
 
-    loading = private("torch.utils.data.dataloader")
-    table = [
-        ("DataLoader", "__iter__", lambda loader: True),
-        ("_BaseDataLoaderIter", "_next_index", lambda iterator: True),
-        (
-            "_SingleProcessDataLoaderIter",
-            "_next_data",
-            lambda it: getattr(it, "_pin_memory", False),
-        ),
-    ]
-    hooks = Hooks()
-    for cls, name, when in table:
-        if hasattr(owner := getattr(loading, cls, None), name):
-            hooks.add([Hook(owner, name, on_host(when))])
+        return hook
+
+    hooks.add([Hook(torch.utils.data.DataLoader, "__iter__", start_on_host)])
     hooks.hold(keep_on_host)

@@ -1,21 +1,15 @@
-"""Running a bridge's torch function an extra time, in ways that leave nothing changed."""
+"""Modes that see each of torch's operators, for running a function an extra time."""
 
 from __future__ import annotations
 
-import gc
-import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.nn.modules import module as modules
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...plugin import private, warn
-from ...plugin.autodiff import Function, Spec, unrepeatable
-
-_Mode: Any = private("torch.utils._python_dispatch:TorchDispatchMode")
+from ...plugin import DevctxError, confirm
+from ...plugin.autodiff import unrepeatable
 
 _COUNTING = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.add_.Tensor)
 
@@ -31,7 +25,7 @@ def _address(tensor: Any) -> int:
     return int(tensor.untyped_storage().data_ptr()) if strided else id(tensor)
 
 
-class _Examining(_Mode or object):  # type: ignore[misc]
+class _Examining(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         #: The addresses of the memory that was allocated in this run, and may be written to.
@@ -59,7 +53,9 @@ class _Examining(_Mode or object):  # type: ignore[misc]
         return result
 
 
-class _Repeating(_Examining):
+class Repeating(_Examining):
+    """It raises before a function draws a random number, or changes a tensor that outlives it."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         draws, written = self.examine(func, args, kwargs or {})
         if draws:
@@ -69,17 +65,7 @@ class _Repeating(_Examining):
         return self.run(func, args, kwargs or {})
 
 
-@contextmanager
-def repeating() -> Iterator[None]:
-    if _Mode is None:
-        warn("a bridge's function runs again for its gradient, which is right only if it is pure.")
-        yield
-    else:
-        with _Repeating():
-            yield
-
-
-class _WithoutData(_Examining):
+class WithoutData(_Examining):
     """What depends on the inputs, draws numbers or would change a tensor runs on meta tensors.
 
     The rest really runs, so that a table which the function builds and keeps is a true one.
@@ -121,41 +107,21 @@ def _meta(x: Any) -> Any:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
 
-def outline(function: Function, specs: Sequence[Spec]) -> list[Spec]:
-    if _Mode is None:
-        raise NotImplementedError("torch's private API is missing or turned off")
+def try_out() -> None:
+    """Raise unless the modes see what is drawn, what is written and what has data."""
+    x, generator = torch.zeros(1), torch.Generator()
 
-    def empty(spec: Spec) -> Any:
-        return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device="meta")
+    def is_refused(function: Any) -> bool:
+        try:
+            with Repeating():
+                function()
+        except DevctxError:
+            return True
+        return False
 
-    with _restoring_modules(), _WithoutData() as mode, torch.no_grad():
-        found = list(map(Spec.of, function(*map(empty, specs))))
-    if mode.hollow:
-        gc.collect()
-    if mode.hollow:
-        raise RuntimeError(
-            "called without data, it kept a tensor that has none; make its caches afresh too"
-        )
-    return found
-
-
-@contextmanager
-def _restoring_modules() -> Iterator[None]:
-    """Each module that is called gets back the attributes that it had."""
-    thread, saved = threading.get_ident(), []
-
-    def before(module: Any, *_: object) -> None:
-        if threading.get_ident() == thread:
-            tables = [vars(module), *(x for x in vars(module).values() if type(x) is dict)]
-            saved.append([(each, dict(each)) for each in tables])
-
-    def after(*_: object) -> None:
-        for current, earlier in saved.pop() if threading.get_ident() == thread and saved else ():
-            current.clear()
-            current.update(earlier)
-
-    with (
-        modules.register_module_forward_pre_hook(before),
-        modules.register_module_forward_hook(after, always_call=True),
-    ):
-        yield
+    confirm(is_refused(lambda: torch.rand(1, generator=generator)), "it misses random numbers")
+    confirm(is_refused(lambda: x.add_(1)), "it misses a write")
+    confirm(not is_refused(lambda: (x + 1).add_(1)), "it refuses a pure function")
+    with WithoutData():
+        y = x + torch.empty(2, device="meta")
+    confirm(y.is_meta and y.shape == (2,), "it cannot mix real and meta tensors")

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress, count
 from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from ...plugin import DevctxError, private
+from ...plugin import DevctxError, confirm, in_a_new_thread, private_api
 from ...plugin.autodiff import Call, Pass, Record, differentiable, spread, unsupported
+from . import forward_mode
 
-_keeps_graph = private("torch._C:_autograd._get_current_graph_task_keep_graph") or (lambda: True)
-in_transform = private("torch._C:_are_functorch_transforms_active")
 _requires_grad, _dtype = attrgetter("requires_grad"), attrgetter("dtype")
 _HOST = torch.device("cpu")
 
@@ -37,19 +35,66 @@ class Job:
         return ticket, [torch.zeros_like(arrays[i]) if grad is None else grad for grad, i in both]
 
 
+@private_api(
+    "torch's test for a torch.func transform",
+    fallback="a bridge is slower, and breaks torch.compile's graph",
+)
+@in_a_new_thread
+def outside_transforms() -> tuple[Callable[[], bool], Callable[..., Any]]:
+    """The test, and ``Function.apply`` without the wrapper that makes the same test slowly."""
+    in_transform, seen = torch._C._are_functorch_transforms_active, []
+
+    def look(x: Any) -> Any:
+        seen.append(in_transform())
+        return x
+
+    torch.func.vmap(look)(torch.zeros(1))
+    confirm(seen == [True] and not in_transform(), "it does not tell whether vmap is running")
+
+    class Double(torch.autograd.Function):  # type: ignore[misc]
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    y = super(torch.autograd.Function, Double).apply(torch.ones(1, requires_grad=True))
+    confirm(y.item() == 2 and y.grad_fn, "a Function cannot be applied without its wrapper")
+    return in_transform, super(torch.autograd.Function, _Bridged).apply
+
+
+def may_be_in_transform() -> bool:
+    private = outside_transforms()
+    return private is None or private[0]()
+
+
+@private_api(
+    "torch's flag for a retained graph",
+    fallback="a bridge's record is freed with its result, and not by the backward pass",
+)
+@in_a_new_thread
+def _retains_graph() -> Any:
+    """It is first asked for in a backward pass, since torch's first one starts the driver."""
+    ask, seen = torch._C._autograd._get_current_graph_task_keep_graph, []
+    y = torch.ones(1, requires_grad=True) + 1
+    y.register_hook(lambda _: seen.append(ask()))
+    y.backward(retain_graph=True)
+    y.backward()
+    confirm(seen == [True, False], "it does not follow retain_graph")
+    return ask
+
+
 def refuse_forward_mode(tensors: Sequence[Any]) -> None:
-    if getattr(forward_ad, "_current_level", 0) >= 0:
-        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-            raise unsupported("forward mode")
+    if forward_mode.may_be_on() and any(map(forward_mode.has_tangent, tensors)):
+        raise unsupported("forward mode")
 
 
 def apply(job: Job, ticket: Any, arrays: Sequence[Any]) -> Sequence[Any]:
-    if not in_transform or in_transform() or type(ticket) is not int:
+    if may_be_in_transform() or type(ticket) is not int:
         job.wanted = [i for i, x in enumerate(arrays) if _needs_gradient(x)]
         return _Transformed.apply(job, torch.as_tensor(ticket, device=_HOST), *arrays)[1:]  # type: ignore[no-any-return]
     if torch.is_grad_enabled():
         job.wanted = [*compress(count(), map(_requires_grad, arrays))]
-    return _apply_bridged(job, ticket, *arrays) if job.wanted else job.run(ticket, arrays)[1]
+    if not job.wanted:
+        return job.run(ticket, arrays)[1]
+    _, apply_bridged = outside_transforms()  # type: ignore[misc]
+    return apply_bridged(job, ticket, *arrays)  # type: ignore[no-any-return]
 
 
 def _needs_gradient(x: Any) -> bool:
@@ -65,11 +110,12 @@ def _backward(
     if job.call.needs_record:
         given = [ok and grad is not None for ok, grad in zip(given, grads, strict=True)]
     passes, arrays = (*job.passes, Pass(wanted, given)), (*inputs, *compress(grads, given))
-    if type(ticket) is int and not (torch.is_grad_enabled() or in_transform()):
+    if type(ticket) is int and not (torch.is_grad_enabled() or may_be_in_transform()):
         found: Sequence[Any] = job.call.backward(arrays, passes, job.records[ticket])
     else:
         found = apply(Job(job.call, passes, job.records), ticket, arrays)
-    if not _keeps_graph():
+    retains_graph = _retains_graph()
+    if retains_graph and not retains_graph():
         ctx.job = None  # The callee's graph goes when torch's does.
     return None, None, *(found if len(found) == len(inputs) else spread(found, wanted, len(inputs)))
 
@@ -88,10 +134,6 @@ class _Bridged(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         saved = ctx.saved_tensors  # This raises if the graph has been freed.
         return _backward(ctx, ctx.ticket, ctx.job.wanted, saved, grads)
-
-
-# torch's own wrapper around this only looks for transforms, as `apply` has just done.
-_apply_bridged = super(torch.autograd.Function, _Bridged).apply
 
 
 class _Transformed(torch.autograd.Function):  # type: ignore[misc]

@@ -10,16 +10,10 @@ from typing import Any
 import torch
 
 from ... import cuda
-from ...plugin import Location, Stream, Undo, private
+from ...plugin import Location, Stream, Undo, confirm, private_api, require_private_apis
+from . import default_device
 
 ROCM = bool(torch.version.hip)
-
-_get = private("torch._C:_cuda_getDevice") or torch.cuda.current_device
-_set = private("torch._C:_cuda_setDevice") or torch.cuda.set_device
-# torch.cuda._maybe_exchange_device is no substitute: it cannot take a deferred GPU back.
-_defer = private("torch._C:_accelerator_maybeExchangeDevice")
-_raw_stream = private("torch._C:_cuda_getCurrentRawStream")
-_caching = private("torch._C:_cuda_cudaCachingAllocator_is_enabled") or (lambda: True)
 
 
 class Gpu(cuda.Library):
@@ -32,8 +26,9 @@ class Gpu(cuda.Library):
         return None
 
     def hooks(self) -> Iterable[cuda.Hook]:
-        if not _defer:
-            raise RuntimeError("its private API is missing or turned off")
+        require_private_apis()
+        confirm(default_device.private_stack(), "its stack of function modes cannot be used")
+        confirm(_accessors(), "its accessors of the current GPU cannot be used")
         if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
             raise RuntimeError("it allocates on whichever GPU is current when it does not cache")
         from .hooks import hooks
@@ -44,9 +39,12 @@ class Gpu(cuda.Library):
         if not (start or torch.cuda.is_initialized()):
             return None
         torch.cuda.init()
-        _get()  # Its first call goes back into Python, and must not do so under a pending switch.
+        # Its first call goes back into Python, and must not do so under a pending switch.
+        index = torch.cuda.current_device()
         cuda.hooks.reinstall()
-        return cuda.OwnGpu(_get, _set, _defer_if_caching)
+        if (own := _accessors()) and own.get() != index:
+            _accessors.give_up("they disagree with torch.cuda.current_device")
+        return _accessors() or _PUBLIC_ACCESSORS
 
     def hip(self) -> cuda.Hip | None:
         own = torch.cuda
@@ -81,12 +79,46 @@ class Gpu(cuda.Library):
         return cuda.Allocator(_allocate, own.caching_allocator_delete, own.memory_reserved)
 
 
-def _defer_if_caching(index: int) -> bool:
-    """Only torch's caching allocator looks at the deferred GPU."""
-    if _defer is None or not _caching():
-        return False
-    _defer(index)
-    return True
+@private_api(
+    "torch's accessors of the current GPU", fallback="a GPU block cannot wait for its first use"
+)
+def _accessors() -> cuda.OwnGpu:
+    """Calling them needs the driver, so what they do is checked as torch starts and defers."""
+    get, set_ = torch._C._cuda_getDevice, torch._C._cuda_setDevice
+    # torch.cuda._maybe_exchange_device is no substitute: it cannot take a deferred GPU back.
+    exchange = torch._C._accelerator_maybeExchangeDevice
+    # Releases that lack this have no way to turn caching off once the process has started.
+    is_caching = getattr(torch._C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)
+
+    def defer(index: int) -> bool:
+        if _accessors.failure or not is_caching():  # Only that allocator looks at the GPU.
+            return False
+        try:
+            exchange(index)
+            confirm(get() == index, "torch does not keep a GPU that has no context")
+        except (RuntimeError, TypeError) as error:
+            _accessors.give_up(str(error))
+            return False
+        return True
+
+    return cuda.OwnGpu(get, set_, defer)
+
+
+_PUBLIC_ACCESSORS = cuda.OwnGpu(torch.cuda.current_device, torch.cuda.set_device, lambda _: False)
+
+
+@private_api("torch's raw handle of a stream", fallback="hand-overs on a GPU are slower")
+def _raw_streams() -> Any:
+    """It is tried on the current GPU, which has a context."""
+    raw, stream = torch._C._cuda_getCurrentRawStream, torch.cuda.current_stream()
+    index, per_thread = stream.device_index, 2  # CUDA's fixed handle for a thread's own stream.
+    try:
+        torch.cuda.set_stream(torch.cuda.ExternalStream(per_thread, index))
+        found = raw(index)
+    finally:
+        torch.cuda.set_stream(stream)
+    confirm((found, raw(index)) == (per_thread, stream.cuda_stream), "it is not the current one")
+    return raw
 
 
 def _allocate(size: int, stream: Stream) -> int:
@@ -116,9 +148,8 @@ class _Streams:
     def current(self, index: int) -> Stream:
         if self.raw is None:
             with cuda.on_gpu(index):  # torch's very first look-up of a stream needs a context.
-                stream = _describe(torch.cuda.current_stream(index))
-            self.raw = _raw_stream
-            return stream
+                self.raw = _raw_streams()
+                return _describe(torch.cuda.current_stream(index))
         if (found := self._known.get((index, self.raw(index)))) is None:
             found = _describe(torch.cuda.current_stream(index))
             if _lasts(found):

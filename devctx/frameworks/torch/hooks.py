@@ -23,6 +23,7 @@ from ...cuda import Hook
 Function = Callable[..., Any]
 
 _MOVES = frozenset({torch.Tensor.cuda, torch.Tensor.to, torch.Tensor.pin_memory})
+_OPERATORS = (type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor))
 
 _CUDA = re.compile(r"_(cuda|accelerator|nccl)_|_graph_pool_handle")
 _NO_USE = re.compile(
@@ -37,7 +38,7 @@ _knows, _starts = cuda.knows_gpu(), cuda.knows_gpu(starts=True)
 
 def hooks() -> Iterator[Hook]:
     c = torch._C
-    yield Hook(torch.cuda, "_lazy_init", _starts_once)
+    yield Hook(torch.cuda, "_lazy_init", _starts_once, reached_by=torch.cuda.init)
     yield Hook(torch.cuda, "_lazy_call", _unless_for_all_gpus)
     yield Hook(c, "_accelerator_getDeviceIndex", _starts_once)
     yield Hook(c, "_accelerator_getStream", _starts)
@@ -210,7 +211,7 @@ _knowing = _knows(lambda func, args, kwargs: func(*args, **kwargs))
 
 def _gpu_named(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
     """The GPU that a call is about to allocate on, -1 for the current one, or None."""
-    operator = isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+    operator = isinstance(func, _OPERATORS)
     if func is torch.Tensor.pin_memory or kwargs.get("pin_memory"):
         return -1
     # An extension's operator could do anything, and torch is yet to be told of the GPU.

@@ -1,4 +1,4 @@
-"""torch's default device: at most one function mode in a thread, at any depth of blocks.
+"""torch's default device through its private stack of modes: one mode at any depth of blocks.
 
 A block hides every ``DeviceContext`` on torch's mode stack, and puts its own at the bottom, or
 none for the CPU. Being a subclass, it is understood by ``get_default_device``,
@@ -9,39 +9,33 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import _GLOBAL_DEVICE_CONTEXT as _default
+from torch._C import _get_function_stack_at as _mode_at
+from torch._C import _len_torch_function_stack as _depth
+from torch._C import _pop_torch_function_stack as _pop
+from torch._C import _push_on_torch_function_stack as _push
 from torch.compiler import is_dynamo_compiling
+from torch.utils._device import DeviceContext as _DeviceContext
+from torch.utils._device import _device_constructors as _constructors
 
 from ... import cuda
-from ...plugin import Resume, Step, Undo, entered, private, undoing
+from ...plugin import Resume, Step, Undo, confirm, undoing
 from . import data_loading, hooks
 
-_PRIVATE = (
-    private("torch.utils._device:DeviceContext"),
-    private("torch.utils._device:_device_constructors"),
-    private("torch:_GLOBAL_DEVICE_CONTEXT"),
-    private("torch._C:_len_torch_function_stack"),
-    private("torch._C:_push_on_torch_function_stack"),
-    private("torch._C:_pop_torch_function_stack"),
-    private("torch._C:_get_function_stack_at"),
-)
-_DeviceContext, _constructors, _default, _depth, _push, _pop, _mode_at = _PRIVATE
-_USABLE = all(_PRIVATE)
-
 # Whether set_default_device takes over from a mode that it finds. If not, it has to exit ours.
-_SUPERSEDES = _USABLE and hasattr(_DeviceContext("cpu"), "prev_mode")
+_SUPERSEDES = hasattr(_DeviceContext("cpu"), "prev_mode")
 
-_FACTORIES = _constructors() if _USABLE else set()
+_FACTORIES = _constructors()
 _SAMPLING = data_loading.SAMPLING
 _CURRENT_GPU = torch.device("cuda")
 #: While this is empty, no thread's GPU is pending or held.
 _holders = cuda.hooks.holders
 
 
-class _Mode(_DeviceContext if _USABLE else object):  # type: ignore[misc]
+class _Mode(_DeviceContext):  # type: ignore[misc]
     def __init__(self, device: Any) -> None:
         self.named, self.on_gpu = device, device.type == "cuda"
         # Factories follow the current GPU, as CuPy does, also inside either one's own guard.
@@ -150,17 +144,7 @@ def _replace(mode: Any) -> Undo:
         raise
 
 
-def _host_block() -> AbstractContextManager[None] | None:
-    return undoing(step(torch.device("cpu"))()) if _Mode in map(type, _all_modes()) else None
-
-
-_keep_loaders_on_host = functools.cache(lambda: data_loading.keep_on_host(_host_block))
-
-
-@functools.cache
 def step(device: Any) -> Step:
-    if not _USABLE:
-        return lambda: entered(torch.device(str(device)))
     mode = _Mode(device)
 
     def enter_cpu() -> Undo:
@@ -179,15 +163,30 @@ def step(device: Any) -> Step:
             _pop_own()
             raise
 
-    if device.type == "cpu":
-        return enter_cpu
-    _keep_loaders_on_host()
-    return enter
+    return enter_cpu if device.type == "cpu" else enter
+
+
+def has_a_block() -> bool:
+    return _Mode in map(type, _all_modes())
 
 
 def current() -> Any:
     """The default device. For one without an index, ``get_default_device`` would allocate."""
-    if not _USABLE:
-        return torch.get_default_device()
     devices = [mode.device for mode in _all_modes() if isinstance(mode, _DeviceContext)]
     return devices[-1] if devices else torch.device("cpu")
+
+
+def try_out() -> None:
+    """Raise unless the stack, and then a block that is built on it, behave as they should."""
+    depth = _depth()
+    with torch.overrides.BaseTorchFunctionMode() as idle:  # It does no harm if it is left behind.
+        confirm(_depth() == depth + 1 and _mode_at(depth) is idle, "it misreads the stack")
+        confirm(_pop() is idle and _depth() == depth, "it does not pop a mode")
+        _push(idle)
+        confirm(_depth() == depth + 1 and _mode_at(depth) is idle, "it does not push a mode")
+    before = _all_modes()
+    with undoing(_replace(_Mode(torch.device("meta")))):
+        confirm(torch.empty(0).is_meta, "a factory does not follow the mode")
+        torch.set_default_device("cpu")
+        confirm(_default.device_context is _all_modes()[0], "set_default_device is not seen")
+    confirm(_all_modes() == before, "a block does not leave the stack as it was")

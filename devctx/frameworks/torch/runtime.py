@@ -7,9 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ...plugin import Runtime, private
-
-_backend_name = private("torch._C:_get_privateuse1_backend_name")
+from ...plugin import Runtime
 
 
 class _TorchRuntime(Runtime):
@@ -49,9 +47,6 @@ def runtimes() -> Iterator[Runtime]:
         yield _runtime("mps")
     if getattr(torch.version, "xpu", None):
         yield _runtime("xpu")
-    if _backend_name:
-        name = _backend_name()
-    else:
-        name = getattr(torch.accelerator.current_accelerator(), "type", "privateuseone")
+    name = getattr(torch.accelerator.current_accelerator(), "type", "privateuseone")
     if name not in ("privateuseone", "cuda", "mps", "xpu"):
         yield _runtime(name)

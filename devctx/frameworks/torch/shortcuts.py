@@ -7,31 +7,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils import dlpack
 
-from ...plugin import CAPSULE, CPU, PLAIN_DTYPES, Location, Shortcut, private
+from ...plugin import CAPSULE, CPU, PLAIN_DTYPES, Location, Shortcut
+from . import forward_mode
 from .gpu import streams
 
 _PLAIN = frozenset(getattr(torch, name) for name in (*PLAIN_DTYPES, "bfloat16"))
 _COMPLEX = frozenset(dtype for dtype in _PLAIN if dtype.is_complex)
 _ORDINARY = (Tensor, torch.nn.Parameter)
 _to_capsule = dlpack.to_dlpack
-_from_capsule = private("torch._C:_from_dlpack") or dlpack.from_dlpack
-# Its _current_level says, for the price of a look-up, whether forward-mode AD is on at all.
-_forward_ad = private("torch.autograd.forward_ad")
-_USABLE = hasattr(_forward_ad, "_current_level")
+_from_capsule = dlpack.from_dlpack
 
 
 def exporter(form: str) -> Shortcut | None:
     route = {CAPSULE: lambda: _host_capsule, "numpy": _to_numpy, "cupy": _to_cupy}.get(form)
-    return route() if route and _USABLE else None
+    return route() if route and forward_mode.levels() else None
 
 
 def importer(form: str) -> Shortcut | None:
     if form == CAPSULE:
         return _from_capsule  # type: ignore[no-any-return]
     route = {"numpy": _from_numpy, "cupy": _from_cupy}.get(form)
-    return route() if route and _USABLE else None
+    return route() if route else None
 
 
 def copier(form: str, origin: Location, where: Location) -> Shortcut | None:
@@ -51,7 +50,7 @@ def _host_capsule(x: Any) -> Any:
 
 
 def _capsule(x: Any) -> Any:
-    if not (type(x) in _ORDINARY and _forward_ad._current_level < 0):
+    if not (type(x) in _ORDINARY and forward_ad._current_level < 0):
         return None
     try:
         if (dtype := x.dtype) in _PLAIN and not (x.requires_grad or x.is_neg()):
@@ -96,7 +95,7 @@ def _copy_of_numpy() -> Shortcut:
 
 def _to_numpy() -> Shortcut:
     def shortcut(x: Any) -> Any:
-        if type(x) in _ORDINARY and not x.requires_grad and _forward_ad._current_level < 0:
+        if type(x) in _ORDINARY and not x.requires_grad and forward_ad._current_level < 0:
             try:
                 if x.data_ptr():
                     return x.numpy()

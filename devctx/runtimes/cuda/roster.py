@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from ... import plugin
 from ...plugin import Hooks
+from ...plugin.private import describe
 from . import driver
 from .interface import Library, OwnGpu, overrides
 
@@ -72,7 +73,7 @@ class Roster:
                         self.hooks.add(hooks)
                         self._hooked.add(each.name)
                 except Exception as error:
-                    self.broken[each.name] = f"{type(error).__name__}: {error}"
+                    self.broken[each.name] = describe(error)
         following = [each.name for each in libraries if "cuda" in each.follows]
         self.unhooked = [name for name in following if name not in (*self._hooked, *self.broken)]
         self.hooks.reinstall()

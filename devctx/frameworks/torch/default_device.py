@@ -1,0 +1,49 @@
+"""torch's default device, by `mode_stack` if that can be used, and else by ``torch.device``."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from ...plugin import Step, entered, private_api, undoing
+from . import data_loading
+
+
+@private_api(
+    "torch's stack of function modes",
+    fallback="each block adds a torch.device mode, which slows every call of torch's",
+)
+def private_stack() -> Any:
+    from . import mode_stack
+
+    mode_stack.try_out()
+    return mode_stack
+
+
+@functools.cache
+def step(device: Any) -> Step:
+    if device.type != "cpu":
+        _keep_loaders_on_host()
+    if stack := private_stack():
+        return stack.step(device)  # type: ignore[no-any-return]
+    return lambda: entered(torch.device(str(device)))
+
+
+def current() -> Any:
+    stack = private_stack()
+    return stack.current() if stack else torch.get_default_device()
+
+
+@functools.cache
+def _keep_loaders_on_host() -> None:
+    data_loading.keep_on_host(_host_block)
+
+
+def _host_block() -> AbstractContextManager[None]:
+    """A block that sets the thread's device aside, if it has one."""
+    stack = private_stack()
+    is_needed = stack.has_a_block() if stack else current().type != "cpu"
+    return undoing(step(torch.device("cpu"))() if is_needed else None)
