@@ -132,12 +132,12 @@ class _Frame:
                 frame.f_trace = self.on_event
                 tracer.install(frame)
         if tracer.error and event != "exception":
-            self._raise()
+            self._raise(frame)
         return frame.f_trace
 
-    def _raise(self) -> None:
+    def _raise(self, owner: FrameType) -> None:
         """Python turns tracing off when a tracer raises, so it is turned on at the next call."""
-        tracer, owner = self.tracer, sys._getframe(2)
+        tracer = self.tracer
         error, tracer.error = tracer.error, None
 
         def resume(frame: FrameType, *_: object) -> None:

@@ -246,7 +246,7 @@ def _is_bypassed(cls: type, name: str) -> bool:
     alone. Before Python 3.12, replacing ``__call__`` did not turn off its objects' vectorcall:
     https://docs.python.org/3/c-api/call.html#the-vectorcall-protocol
     """
-    if name == "__call__":
+    if name == "__call__" and not issubclass(cls, type):
         return sys.version_info < (3, 12) and bool(cls.__flags__ & _HAVE_VECTORCALL)
     if name in ("__init__", "__new__") and type(cls).__flags__ & _HAVE_VECTORCALL:
         import ctypes

@@ -380,6 +380,19 @@ def test_another_frameworks_argument_may_change_before_the_backward_pass(callee)
     assert_allclose(x.grad, sample("float32", (16,)))
 
 
+def test_a_backward_pass_that_compiled_code_starts_is_not_compiled():
+    compiled = []
+
+    def backward(grad, x):
+        compiled.append(torch.compiler.is_compiling())
+        return 2 * x * grad
+
+    x = torch.full([1], 3.0, requires_grad=True)
+    y = square("numpy", backward=backward)(x)
+    torch.compile(lambda y: y.backward(), backend="eager")(y)
+    assert (x.grad.item(), compiled) == (6, [False])
+
+
 def test_a_broadcast_gradient_is_made_dense_for_paddle():
     x = paddle.to_tensor(X, stop_gradient=False)
     bridge(lambda x: x.sum(), "torch")(x).backward()

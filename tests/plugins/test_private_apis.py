@@ -1,18 +1,260 @@
-"""The private APIs of the frameworks, and what devctx does without them."""
+"""The private APIs of the frameworks, and what devctx does when one of them fails its trial."""
 
-import sys
+import contextlib
+import importlib
+import operator
+import os
+import pkgutil
+import re
 
 import pytest
 
 import devctx
 from devctx import device, testing
+from devctx.plugin import Hook, Hooks, private
 
-from ..support import driver, installs, need
+from ..support import ROOT, installed, installs, need, paddle_or_none
+from ..support.breaking import GONE, GPU_APIS, broken, fallbacks, gives
+
+pytestmark = pytest.mark.isolated
+numpy, torch, jax, paddle = need("numpy"), need("torch"), need("jax"), paddle_or_none()
+need("torch._dynamo")  # It uses some of the names as it is imported.
 
 
-@pytest.mark.isolated(env=installs.public_only)
+def load_adapters():
+    for name in filter(installed, ("torch", "jax", "paddle")):
+        package = importlib.import_module(f"devctx.frameworks.{name}")
+        for module in pkgutil.iter_modules(package.__path__):
+            if module.name not in ("mode_stack", "dispatch_modes"):  # Their trials import these.
+                importlib.import_module(f"{package.__name__}.{module.name}")
+
+
+def blocks_place_tensors():
+    with device("meta"):
+        with device("cpu"):
+            assert torch.ones(1).is_cpu
+        assert torch.ones(1).is_meta
+        assert next(iter(torch.utils.data.DataLoader([1], shuffle=True))).is_cpu
+    assert torch.ones(1).is_cpu
+
+
+def compiled_code_calls_devctx_eagerly():
+    negative = devctx.bridge(numpy.negative, "numpy")
+
+    @torch.compile(backend="eager")
+    def function(x):
+        with device("meta"):
+            made = torch.ones(1)
+        return made, negative(x) + 1, devctx.to(x, "numpy").ctypes.data
+
+    x = torch.ones(1)
+    made, y, address = function(x)
+    assert (made.is_meta, y.tolist(), address) == (True, [0], x.data_ptr())
+
+
+def pytrees_are_converted_or_reported():
+    class Box:
+        def __init__(self, x):
+            self.x = x
+
+    torch.utils._pytree.register_pytree_node(Box, lambda b: ([b.x], None), lambda xs, _: Box(*xs))
+    with pytest.warns(devctx.DevctxWarning, match="register_container"):
+        assert isinstance(devctx.to([torch.ones(1), Box(torch.ones(1))], "numpy")[0], numpy.ndarray)
+
+
+def tangents_are_not_dropped():
+    x = torch.ones(2)
+    assert devctx.to(x, "numpy").ctypes.data == x.data_ptr()
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(devctx.ExchangeError):
+        devctx.to(torch.autograd.forward_ad.make_dual(x, x), "numpy")
+
+
+def torch_gets_its_gradients():
+    square = devctx.bridge(numpy.square, "numpy", backward=lambda g, x: 2 * g * x, out_like=abs)
+    x = torch.full([1], 3.0, requires_grad=True)
+    y = square(x)
+    y.backward(retain_graph=True)
+    y.backward()
+    gradient = torch.func.grad(lambda x: square(x).sum())
+    assert x.grad == 12
+    assert gradient(x.detach()) == torch.compile(gradient, backend="aot_eager")(x.detach()) == 6
+
+
+def a_second_run_is_right_or_refused():
+    ones = numpy.ones((4, 16), "float32")
+
+    def gradient(function, transform):
+        bridged = transform(devctx.bridge(function, "torch", out_like=lambda x: x))
+        return jax.grad(lambda x: (bridged(x) ** 2).sum())(ones)
+
+    for transform in (jax.jit, jax.checkpoint):
+        assert (gradient(lambda x: 3 * x, transform) == 18).all()
+    for impure in (torch.nn.Dropout(), torch.nn.BatchNorm1d(16)):
+        with pytest.raises(Exception, match="run a second time"):
+            gradient(impure, jax.checkpoint)
+    assert set(gradient(torch.nn.Dropout(), lambda f: f).ravel().tolist()) == {0, 8}
+
+
+def blocks_place_jaxs_arrays():
+    with device("cpu:1"):
+        with device("cpu"):
+            assert jax.numpy.ones(1).devices() == {jax.devices()[0]}
+        assert jax.numpy.ones(1).devices() == {jax.devices()[1]}
+    assert jax.numpy.ones(1).devices() == {jax.devices()[0]}
+
+
+def conforms(name):
+    return lambda: testing.check_framework(name)
+
+
+def paddles_devices_work():
+    with device("fakedev:1") as entered:
+        assert devctx.device_of(paddle.to_tensor([1.0])) is entered and entered.initialized
+
+
+def copies(original):
+    return lambda tensor, array, *rest: original(tensor, array.copy(), *rest)
+
+
+#: For each API: a name of it, a changed meaning of that name, and what must be right all the same.
+APIS = {
+    "torch's stack of function modes": (
+        "torch._C:_len_torch_function_stack",
+        gives(0),
+        blocks_place_tensors,
+    ),
+    "torch's marks for a function that is not to be compiled": (
+        "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
+        gives(None),
+        compiled_code_calls_devctx_eagerly,
+    ),
+    "torch's registry of pytrees": (
+        "torch.utils._pytree:SUPPORTED_NODES",
+        lambda nodes: {**nodes, dict: nodes[list]},
+        pytrees_are_converted_or_reported,
+    ),
+    "torch's level of forward-mode AD": (
+        "torch.autograd.forward_ad:dual_level",
+        gives(contextlib.nullcontext()),
+        tangents_are_not_dropped,
+    ),
+    "torch's test for a torch.func transform": (
+        "torch._C:_are_functorch_transforms_active",
+        gives(False),
+        torch_gets_its_gradients,
+    ),
+    "torch's flag for a retained graph": (
+        "torch._C:_autograd._get_current_graph_task_keep_graph",
+        gives(False),
+        torch_gets_its_gradients,
+    ),
+    "torch's dispatch modes": (
+        "torch.utils._python_dispatch:TorchDispatchMode",
+        lambda _: contextlib.nullcontext,
+        a_second_run_is_right_or_refused,
+    ),
+    "JAX's setting of the default device": (
+        "jax._src.interpreters.pxla:get_default_device",
+        gives(None),
+        blocks_place_jaxs_arrays,
+    ),
+    "JAX's record of its start": (
+        "jax._src.xla_bridge:backends_are_initialized",
+        gives(False),
+        blocks_place_jaxs_arrays,
+    ),
+    "JAX's bare DLPack capsules": (
+        "jax._src.lib:_jax.buffer_to_dlpack_managed_tensor",
+        lambda original: lambda array, **how: original(array + 0, **how),
+        conforms("jax"),
+    ),
+    "JAX's removal of dead code": (
+        "jax.interpreters.partial_eval:dce_rules",
+        lambda _: {},
+        a_second_run_is_right_or_refused,
+    ),
+    "JAX's module for checkpoints": (
+        "jax._src.ad_checkpoint:__name__",
+        lambda _: "jax._src.remat",
+        a_second_run_is_right_or_refused,
+    ),
+    "Paddle's setter of a tensor's memory": (
+        "paddle.base.core:DenseTensor.set",
+        copies,
+        conforms("paddle"),
+    ),
+    "Paddle's bare DLPack capsules": (
+        "paddle.base.core:DenseTensor._to_dlpack",
+        gives(numpy.zeros(1).__dlpack__()),
+        conforms("paddle"),
+    ),
+    "Paddle's statistics of device memory": (
+        "paddle.base.core:device_memory_stat_peak_value",
+        gives(-1),
+        paddles_devices_work,
+    ),
+}
+
+
+def cases():
+    for name in APIS:
+        marks = [pytest.mark.isolated(env=installs.paddle_fakedev)] * ("device memory" in name)
+        yield pytest.param(name, marks=marks, id=re.sub(r"\W+", "-", name.lower()))
+
+
+def test_each_is_used_in_the_installed_releases():
+    load_adapters()
+    for name in private.apis.keys() - GPU_APIS.keys():
+        private.apis[name]()
+    assert fallbacks() == []
+
+
+def test_each_is_tested_here_and_listed_in_the_manual():
+    source = "".join(path.read_text() for path in (ROOT / "devctx" / "frameworks").rglob("*.py"))
+    declared = set(re.findall(r'@private_api\(\s*"(.*?)",', source))
+    manual = (ROOT / "docs" / "internals.md").read_text()
+    assert declared == APIS.keys() | GPU_APIS.keys()
+    assert [name for name in declared if f"| {name} |" not in manual] == []
+
+
+@pytest.mark.parametrize("how", ["gone", "changed"])
+@pytest.mark.parametrize("name", list(cases()))
+def test_one_that_is_broken_is_named_and_costs_no_result(name, how):
+    path, changed, stays_right = APIS[name]
+    load_adapters()
+    with broken(path, GONE if how == "gone" else changed):
+        private.apis[name]()
+    stays_right()
+    (said,) = fallbacks()
+    assert said.startswith(name)
+
+
+def test_a_trial_runs_once_and_an_interrupt_is_no_verdict():
+    outcomes = [KeyboardInterrupt(), TypeError("takes 3 arguments\nand more")]
+
+    @private.private_api("an API", fallback="it is slower")
+    def api():
+        raise outcomes.pop(0)
+
+    with pytest.raises(KeyboardInterrupt):
+        api()
+    assert fallbacks() == [] and api() is api() is None
+    assert fallbacks() == ["an API is not used (TypeError: takes 3 arguments), so it is slower."]
+
+
+@pytest.mark.parametrize(
+    "stays_right",
+    sorted({each.__name__ for _, _, each in APIS.values()} - {"<lambda>", "paddles_devices_work"}),
+)
+def test_with_all_of_them_turned_off(stays_right):
+    os.environ["DEVCTX_PUBLIC_ONLY"] = "1"
+    globals()[stays_right]()
+    assert fallbacks() and all("DEVCTX_PUBLIC_ONLY" in said for said in fallbacks())
+
+
 @pytest.mark.parametrize("name", ["numpy", "torch", "jax", "paddle"])
 def test_the_public_routes_conform_too(name):
+    os.environ["DEVCTX_PUBLIC_ONLY"] = "1"
     module = need("jax.numpy" if name == "jax" else name)
     assert testing.check_framework(name, lambda: module.zeros([2]))
     with device("cpu:1"), device("meta"):
@@ -20,29 +262,15 @@ def test_the_public_routes_conform_too(name):
         assert devctx.device_of(module.zeros([2])) is device(expected)
 
 
-@pytest.mark.isolated
-@pytest.mark.skipif(sys.platform != "linux", reason="CuPy is installed on Linux only")
-def test_cupy_can_be_imported_and_hooked_without_a_gpu():
-    from devctx.runtimes.cuda.roster import roster
-
-    cupy = need("cupy")
-    with device("cpu"):
-        assert device(cupy.cuda.Device(3)) is device("cuda:3")
-    roster.update(start=False)
-    assert [each.name for each in roster.libraries] == ["cupy"]
-    assert (roster.broken, roster.unhooked) == ({}, [])
+@pytest.mark.parametrize(("cls", "name"), [(list, "__init__"), (range, "__new__")])
+def test_a_hook_on_a_constructor_that_a_vectorcall_bypasses_is_refused(cls, name):
+    with pytest.raises(AttributeError, match="vectorcall"):
+        Hooks().add([Hook(cls, name, lambda original: original)])
 
 
-@pytest.mark.gpu
-@pytest.mark.isolated(env=installs.public_only)
-def test_without_private_apis_the_device_is_right_though_not_deferred():
-    import cupy
-    import torch
-
-    with devctx.device(driver.FAR):
-        assert driver.contexts() == [driver.FAR]
-        t, c = torch.tensor([1.0, 2.0]), cupy.zeros(3)
-        assert driver.gpu_of(t) == driver.gpu_of(c) == driver.FAR
-    assert devctx.to(t, "cupy").data.ptr == t.data_ptr()
-    assert devctx.to(c, "torch").data_ptr() == c.data.ptr
-    assert driver.gpu_of(cupy.zeros(3)) == driver.gpu_of(torch.zeros(3, device="cuda")) == 0
+def test_a_hook_that_its_trial_call_does_not_reach_is_refused():
+    original, hooks = operator.neg, Hooks()
+    hooks.add([Hook(operator, "neg", gives(0), reached_by=lambda: operator.neg("not called"))])
+    with pytest.raises(RuntimeError, match=r"got past the hook on operator\.neg"):
+        hooks.add([Hook(operator, "neg", gives(0), reached_by=lambda: original(1))])
+    assert operator.neg is original

@@ -89,7 +89,3 @@ def paddle_fakedev():
     flags = ["-std=c++17", "-shared", "-fPIC", "-w", f"-I{include}"]
     subprocess.run(["g++", *flags, source, "-o", folder / "libfakedev.so"], check=True)
     return {"CUSTOM_DEVICE_ROOT": str(folder), "FAKEDEV_TRACE": "1"}
-
-
-def public_only():
-    return {"DEVCTX_PUBLIC_ONLY": "1"}

@@ -1,20 +1,39 @@
-"""Keeping devctx's own functions out of the reach of torch's compiler, without importing it."""
+"""Keeping devctx's own functions out of the reach of torch's compiler.
+
+``torch.compiler.disable`` would import the compiler, which takes seconds, and its wrapper costs
+more than a block or a hand-over does. So each function gets the marks that the compiler looks for,
+once somebody else has imported it.
+"""
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
+import wrapt
 
-from ...plugin import private_api
+from ...plugin import confirm, private_api
+
+
+def keep_eager(function: Any) -> None:
+    def mark(_: object) -> None:
+        (_marks() or _disable_in_place)(function)
+
+    wrapt.register_post_import_hook(mark, "torch._dynamo")
 
 
 @private_api(
-    "torch's strategies for compiling a frame",
-    fallback="torch.compile may trace into devctx, and break its graph more often",
+    "torch's marks for a function that is not to be compiled",
+    fallback="each block, hand-over and bridge is slower",
 )
-def _strategies() -> Any:
-    frames = torch._C._dynamo.eval_frame
+def _marks() -> Callable[[Any], None]:
+    """One mark is an attribute, which each function has from its start. This adds the other."""
+    from torch._dynamo.types import ConvertFrameReturn
+
+    frames, offered = torch._C._dynamo.eval_frame, []
     skip = frames._FrameAction.SKIP
     never = frames._FrameExecStrategy(skip, skip)
 
@@ -24,19 +43,33 @@ def _strategies() -> Any:
     def marked() -> None:
         inner()
 
-    def compiler(*_: object) -> None:
-        raise RuntimeError("a frame that is marked is still offered to the compiler")
+    def unmarked() -> None:
+        marked()
 
+    def compiler(frame: Any, *_: object) -> Any:
+        offered.append(frame.f_code)
+        return ConvertFrameReturn()  # It leaves the frame as it is.
+
+    confirm(torch.compiler.disable(inner)._torchdynamo_disable, "torch's own mark is another")
     frames.set_code_exec_strategy(marked.__code__, never)
     earlier = frames.set_eval_frame(compiler)
     try:
-        marked()
+        unmarked()
     finally:
         frames.set_eval_frame(earlier)
-    return lambda code: frames.set_code_exec_strategy(code, never)
+    seen = [each for each in (unmarked, marked, inner) if each.__code__ in offered]
+    confirm(seen == [unmarked], "the compiler does not pass over a frame that is marked")
+    return lambda function: frames.set_code_exec_strategy(function.__code__, never)
 
 
-def keep_eager(function: Any) -> None:
-    """What ``torch.compiler.disable`` does, without a wrapper's cost on every call."""
-    if mark := _strategies():
-        mark(function.__code__)
+def _disable_in_place(function: Any) -> None:
+    """The function has been handed out already, so it is its body that is replaced."""
+    body = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    disabled = torch.compiler.disable(body, reason=function._torchdynamo_disable_msg)
+    function.__signature__ = inspect.signature(function)
+    function.__kwdefaults__, function.__code__ = {"_body": disabled}, _call_body.__code__
+
+
+def _call_body(*args: Any, _body: Callable[..., Any], **kwargs: Any) -> Any:
+    return _body(*args, **kwargs)

@@ -11,7 +11,7 @@ import torch
 
 from ...plugin import DevctxError, confirm, in_a_new_thread, private_api
 from ...plugin.autodiff import Call, Pass, Record, differentiable, spread, unsupported
-from . import forward_mode
+from . import dynamo, forward_mode, keep_eager
 
 _requires_grad, _dtype = attrgetter("requires_grad"), attrgetter("dtype")
 _HOST = torch.device("cpu")
@@ -170,3 +170,9 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
         rows = [_Transformed.apply(job, *example) for example in zip(*columns, strict=True)]
         outputs = tuple(map(torch.stack, zip(*rows, strict=True)))
         return outputs, (0,) * len(outputs)
+
+
+# A backward pass that compiled code starts would otherwise be compiled, with the callee in it.
+for _function in (_Bridged.backward, _Transformed.backward):
+    keep_eager(_function, "the backward pass of an eager bridge runs eagerly")
+    dynamo.keep_eager(_function)
