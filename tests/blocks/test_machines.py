@@ -1,6 +1,7 @@
 """Which GPUs a process can use, and what it is told on a machine that is set up wrong."""
 
 import os
+import sys
 
 import pytest
 
@@ -54,6 +55,13 @@ def test_a_driver_with_no_gpu():
     os.environ["SIMCUDA_DEVICES"] = "0"
     assert "the NVIDIA driver found no GPU. Available: cpu." in refusal("cuda:0")
     assert devctx.set_device("auto") is devctx.device("cpu")
+
+
+def test_gpus_without_the_bindings():
+    """As on ppc64le, which has none."""
+    sys.modules["cuda.bindings"] = None
+    assert devctx.devices("cuda") == [] and devctx.set_device("auto") is devctx.device("cpu")
+    assert "cuda:0 is unavailable" in refusal("cuda:0")
 
 
 def test_gpus_that_are_hidden():

@@ -117,7 +117,7 @@ def test_matrix_between_the_gpu_and_jax_or_paddle_on_the_host(host):
         y = to(x, framework, device=FAR, copy=copy)
         assert_same(download(y), sample(dtype))
         assert_same(to(y, host, device="cpu", copy=copy), sample(dtype))
-    if driver.SIMULATED:  # where both are CPU-only builds
+    if not devctx.device(FAR).supports(host):  # It is a CPU-only build.
         with pytest.warns(devctx.DevctxWarning, match="copied to the host"):
             assert_same(to(y, host), sample(dtype))
         with pytest.raises(devctx.DeviceUnavailableError, match="CPU-only build"):

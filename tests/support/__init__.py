@@ -15,7 +15,10 @@ def missing(name, reason=None):
     """Skip, and say what is lacking. In CI that is a failure, unless DEVCTX_MAY_LACK names it."""
     __tracebackhide__ = True
     reason = reason or f"{name} is not installed"
-    if os.environ.get("CI") and name not in os.environ.get("DEVCTX_MAY_LACK", "").split():
+    may_lack = os.environ.get("DEVCTX_MAY_LACK", "").split()
+    if "simulator" in may_lack:  # The GPU libraries come with it.
+        may_lack += ["cupy", "numba", "cuda", "triton", "jax-cuda"]
+    if os.environ.get("CI") and name not in may_lack:
         pytest.fail(f"{reason}, and DEVCTX_MAY_LACK does not name {name}", pytrace=False)
     pytest.skip(reason, allow_module_level=True)
 

@@ -57,7 +57,8 @@ def released_custom_cpu():
 def cpu_only_torch():
     def install(target):
         if pip_install(CPU_TORCH, target, check=False).returncode:
-            missing(f"pip finds no {CPU_TORCH}; add PyTorch's CPU index to PIP_EXTRA_INDEX_URL")
+            advice = "add PyTorch's CPU index to PIP_EXTRA_INDEX_URL"
+            missing("cpu-torch", f"pip finds no {CPU_TORCH}; {advice}")
 
     return {"PYTHONPATH": str(cached("cpu-torch", install, CPU_TORCH.encode()))}
 
@@ -72,7 +73,7 @@ def jax_on_gpus():
     def install(target):
         for each in wanted:
             if pip_install(each, target, check=False).returncode:
-                missing(f"pip finds no {each}")
+                missing("jax-cuda", f"pip finds no {each}")
 
     return {"PYTHONPATH": str(cached("jax-cuda", install, repr(wanted).encode()))}
 
@@ -81,7 +82,7 @@ def jax_on_gpus():
 def paddle_fakedev():
     """Two custom devices for Paddle, which log to stderr when they are initialised."""
     if not (shutil.which("g++") and find_spec("paddle")):
-        missing("Paddle's fake devices need Paddle and g++")
+        missing("paddle", "Paddle's fake devices need Paddle and g++")
     folder = Path(_scratch().name, "fakedev")
     folder.mkdir()
     include = Path(find_spec("paddle").origin).with_name("include")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
+from ...plugin import installed_version
 from . import driver, loans, nvml, shared_stream, streams, switch
 from .roster import roster
 
@@ -43,13 +44,13 @@ class Nvidia:
     def count(self) -> int | None:
         if driver.Fork.too_late:
             return 0
+        if not driver.api():
+            # On a machine with AMD's GPUs, a framework has to be imported to count them.
+            return None if os.path.exists("/dev/kfd") else 0
         # Once the driver has started, it no longer reads CUDA_VISIBLE_DEVICES.
         if not driver.started() and (visible := nvml.visible()) is not None:
             return len(visible)
-        if driver.api():
-            return driver.count()  # With MIG, or without NVML, the driver has to be started.
-        # On a machine with AMD's GPUs, a framework has to be imported to count them.
-        return None if os.path.exists("/dev/kfd") else 0
+        return driver.count()  # With MIG, or without NVML, the driver has to be started.
 
     def in_use(self) -> list[int]:
         count = driver.count() if driver.started() else 0
@@ -61,13 +62,17 @@ class Nvidia:
                 "this process was forked after the CUDA driver had started "
                 "(use the 'spawn' start method, or fork before the first allocation)"
             )
-        if nvml.gpus() is None and not visible and not driver.api():
-            return "no NVIDIA driver is installed"
+        if not driver.api():
+            if nvml.gpus() is None:
+                return "no NVIDIA driver is installed"
+            if installed_version("cuda-bindings") is None:
+                return "devctx needs cuda-bindings, which exists for x86-64 and ARM only"
+            return "the NVIDIA driver's CUDA library cannot be loaded, though its NVML can"
         if reason := _hidden(visible):
             return reason
         if visible:
             return None
-        was_asked = driver.api() and nvml.visible() is None
+        was_asked = nvml.visible() is None
         return (was_asked and driver.why_not_started()) or "the NVIDIA driver found no GPU"
 
     def problems(self, visible: int) -> list[str]:
