@@ -124,11 +124,16 @@ class _Portable(functools.partial[Any]):
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> Any:
-        if _has_its_name(self):  # It has taken the name since, and its wrapper is found through it.
-            self.func.__qualname__ = f"{self.__qualname__}.func"
-            return operator.getitem, ([self.func], 0)
-        return self._guard, (self.func.__wrapped__,)  # type: ignore[attr-defined]
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not _has_its_name(self):
+            return self._guard, (self.func.__wrapped__,)  # type: ignore[attr-defined]
+        if protocol < 4:  # These would write a dotted name by way of this object, without end.
+            import pkgutil
+
+            return pkgutil.resolve_name, (f"{self.__module__}:{self.__qualname__}",)
+        # It has taken the name since, and its wrapper is found through it.
+        self.func.__qualname__ = f"{self.__qualname__}.func"
+        return operator.getitem, ([self.func], 0)
 
 
 def _wrap(function: Any, like: Any, plan: Callable[[], Plan]) -> Any:

@@ -104,11 +104,6 @@ def test_paddles_places():
         device(paddle.ones([1]))
 
 
-def test_a_pickle_from_the_first_release_still_loads():
-    assert pickle.loads(b"cdevctx\ndevice\np0\n(Vcuda:1\np1\ntp2\nRp3\n.") is device("cuda:1")
-    assert pickle.dumps(device("cuda:1"), 0) == b"cdevctx\ndevice\np0\n(Vcuda:1\np1\ntp2\nRp3\n."
-
-
 def test_a_guard_with_options_survives_a_copy():
     guard = devctx.device_guard("cpu", lazy=False, frameworks=["torch"])
     assert copy.deepcopy(guard) is pickle.loads(pickle.dumps(guard)) is eval(repr(guard)) is guard

@@ -48,6 +48,12 @@ def test_decorated_functions_run_in_a_process_pool():
         assert [pool.submit(each).result() for each in functions] == [META] * len(functions)
 
 
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_each_protocol_takes_them(protocol):
+    for function in (META(work), decorated, rebound):
+        assert pickle.loads(pickle.dumps(function, protocol))() is META
+
+
 def test_they_keep_their_nature():
     assert inspect.iscoroutinefunction(META(coroutine))
     assert (META(work).__name__, inspect.signature(META(work))) == ("work", inspect.signature(work))

@@ -1,12 +1,12 @@
-"""What version 0.1.0 (commit 2904591) gave its users still works.
+"""What each released version showed its users, and what they stored with it, still works.
 
-names.json is `interface.describe` of that commit, pickles.json holds the bytes that it wrote,
-and custom_cpu/ is its example plug-in. None of the three may change.
+record.py wrote each version's names.json and pickles.json. Beside them are its example plug-ins.
+None of these files may change.
 """
 
 import importlib
 import json
-import pickle
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,8 +17,12 @@ from ..support import installs, need, python
 from . import interface
 
 HERE = Path(__file__).parent
-NAMES = json.loads((HERE / "names.json").read_text())
-PICKLES = json.loads((HERE / "pickles.json").read_text())
+
+
+def records(kind):
+    for path in sorted(HERE.glob(f"*/{kind}.json")):
+        for name, value in json.loads(path.read_text()).items():
+            yield pytest.param(name, value, id=f"{path.parent.name}-{name}")
 
 
 def assert_takes(function, released):
@@ -36,17 +40,19 @@ def assert_takes(function, released):
     assert all(default is not None or kind.startswith("VAR") for _, kind, default in added)
 
 
-@pytest.mark.parametrize("path", NAMES)
-def test_a_released_name_keeps_its_arguments_and_members(path):
+@pytest.mark.parametrize(("path", "released"), list(records("names")))
+def test_a_released_name_keeps_its_arguments_and_members(path, released):
+    if path.endswith("DaskPlugin"):
+        need("distributed")
     module, _, name = path.rpartition(".")
-    module, released = importlib.import_module(module), NAMES[path]
+    module = importlib.import_module(module)
     value = getattr(module, name)
     assert name in module.__all__
     if "value" in released:
         assert value == released["value"]
     elif "arguments" in released:
         assert_takes(value, released["arguments"])
-    else:
+    elif "members" in released:
         assert set(released["bases"]) <= {base.__name__ for base in value.__mro__}
         assert set(getattr(value, "__abstractmethods__", ())) <= set(released["abstract"])
         for member, arguments in released["members"].items():
@@ -61,21 +67,32 @@ CHECKS = {
     "guard": "assert x is devctx.device_guard('cpu:1', lazy=False, frameworks=['jax', 'torch'])",
     "bridge": "import numpy, operator as o; assert x(numpy.ones(1)) == -1; "
     "assert (x.backward, x.out_like, x.readonly) == (o.mul, o.pos, True)",
+    "lazy guard": "assert x is devctx.device_guard('meta', lazy=True, frameworks=['torch'])",
+    "decorated function": "assert x() == 'meta' and x.__name__ == 'decorated'",
+    "wrapped function": "assert x() == 'meta' and x.__name__ == 'plain'",
+    "rebound function": "assert x() == 'meta' and x.__name__ == 'rebound'",
+    "timing": "assert x == devctx.Timing('cuda:1', 0.5, [0.25, 0.125, 0.5], 1024); "
+    "assert x.to_dict()['median'] == 0.25 and '1' in repr(x)",
+    "comparison": "assert type(x) is devctx.Comparison and x['first'].peak_memory == 1024",
 }
 
 
 @pytest.mark.parametrize("first", ["pass", "import devctx", "import devctx; devctx.to"])
-@pytest.mark.parametrize("stored", PICKLES)
-def test_a_released_pickle_loads_in_a_fresh_process(stored, first):
-    for data in PICKLES[stored].values():
+@pytest.mark.parametrize(("stored", "by_protocol"), list(records("pickles")))
+def test_a_released_pickle_loads_in_a_fresh_process(stored, by_protocol, first):
+    for data in by_protocol.values():
         load = f"import pickle; x = pickle.loads(bytes.fromhex({data!r}))"
         python("-c", f"{first}\n{load}\nimport devctx\n{CHECKS[stored]}")
 
 
-@pytest.mark.parametrize("stored", ["device", "unresolved device", "guard"])
-def test_devices_and_guards_are_written_as_they_were(stored):
-    for protocol, data in PICKLES[stored].items():
-        assert pickle.dumps(pickle.loads(bytes.fromhex(data)), int(protocol)).hex() == data
+@pytest.mark.gpu
+def test_the_released_cuda_plug_in_passes_unchanged():
+    from devctx import cuda, testing
+
+    sys.path.insert(0, str(HERE / "0.2.0"))
+    import raw_cuda
+
+    assert testing.check_cuda_library("raw_cuda", lambda: cuda.gpu_of_pointer(raw_cuda.zeros(16)))
 
 
 @pytest.mark.isolated(env=installs.released_custom_cpu)

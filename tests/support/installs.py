@@ -50,7 +50,7 @@ def custom_cpu():
 
 
 def released_custom_cpu():
-    return _installed(ROOT / "tests" / "released" / "custom_cpu")
+    return _installed(ROOT / "tests" / "released" / "0.1.0" / "custom_cpu")
 
 
 @functools.cache
