@@ -85,6 +85,8 @@ def oldest(*arguments):
     """Each framework at the lower bound that its extra has in setup.cfg."""
     bounds = parts("numpy", "torch", "jax", "paddle", "cupy-cuda12")
     pins = {name: [each.replace(">=", "==") for each in part] for name, part in bounds.items()}
+    own = environments.lines(environments.SETUP["options"]["install_requires"])
+    pins["own"] = [re.sub(r">=([\d.]+)", r"==\1.*", each) for each in own]
     made = environment(".venv-oldest", pins | parts("test", "ecosystem"), python_of(10))
     pytest(made.python, "tests/cpu", *arguments)
 

@@ -50,7 +50,7 @@ def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
     if config.option.hardware:  # Such a machine may reach no index, and has only the checkout.
-        os.environ["PIP_NO_INDEX"] = "1"
+        os.environ["PIP_NO_INDEX"] = os.environ["DEVCTX_TEST_HARDWARE"] = "1"
         paths = [str(ROOT), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     config.fork_server = ForkServer(HARDWARE_TIMEOUT if config.option.hardware else TIMEOUT)

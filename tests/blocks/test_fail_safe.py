@@ -32,7 +32,7 @@ needs_torchscript = pytest.mark.skipif(not TORCHSCRIPT, reason="this torch has n
 def unseen_allocation():
     """By a library that devctx knows nothing of. Returns the GPU that it is on."""
     address = ctypes.c_void_p()
-    assert not ctypes.CDLL("libcudart.so.13").cudaMalloc(ctypes.byref(address), ctypes.c_size_t(8))
+    assert not driver.runtime().cudaMalloc(ctypes.byref(address), ctypes.c_size_t(8))
     return gpu_of(address.value)
 
 

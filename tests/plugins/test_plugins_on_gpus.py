@@ -44,7 +44,7 @@ def test_a_plug_in_that_follows_the_current_gpu_allocates_first():
     devctx.register(Plain)
     address = ctypes.c_void_p()
     with devctx.device(FAR):
-        ctypes.CDLL("libcudart.so.13").cudaMalloc(ctypes.byref(address), ctypes.c_size_t(8))
+        driver.runtime().cudaMalloc(ctypes.byref(address), ctypes.c_size_t(8))
     assert gpu_of(address.value) == FAR and driver.contexts() == [FAR]
 
 
@@ -80,7 +80,7 @@ def test_the_suite_fails_a_library_whose_hooks_miss_its_first_use():
 
     def use():
         address = ctypes.c_void_p()
-        ctypes.CDLL("libcudart.so.13").cudaMalloc(ctypes.byref(address), ctypes.c_size_t(8))
+        driver.runtime().cudaMalloc(ctypes.byref(address), ctypes.c_size_t(8))
         return gpu_of(address.value)
 
     with pytest.raises(AssertionError, match="check_its_first_use_is_on_the_blocks_gpu"):

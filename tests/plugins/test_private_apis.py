@@ -221,8 +221,8 @@ def test_each_is_tested_here_and_listed_in_the_manual():
 @pytest.mark.parametrize("name", list(cases()))
 def test_one_that_is_broken_is_named_and_costs_no_result(name, how):
     path, changed, stays_right = APIS[name]
-    load_adapters()
     with broken(path, GONE if how == "gone" else changed):
+        load_adapters()
         private.apis[name]()
     stays_right()
     (said,) = fallbacks()

@@ -14,6 +14,15 @@ def _library():
     return ctypes.CDLL("libcuda.so.1")
 
 
+def runtime():
+    """torch's copy of the CUDA runtime. A real one can be found only once torch has loaded it."""
+    if SIMULATED:
+        return ctypes.CDLL("libcudart.so.13")
+    import torch
+
+    return ctypes.CDLL(f"libcudart.so.{torch.version.cuda.partition('.')[0]}")
+
+
 def _ask(function, *before, after=()):
     answer = ctypes.c_int()
     return (

@@ -75,6 +75,13 @@ def delay(framework):
             torch.cuda._sleep(500_000_000)
 
 
+def assert_computed(found, expected):
+    """For a test marked ``hardware``. The simulator runs no kernels, so there only shapes count."""
+    assert found.shape == expected.shape
+    if not driver.SIMULATED:
+        numpy.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
+
+
 def late(framework, value):
     """An array that holds zeros until the framework's current stream gets round to filling it."""
     x = empty(framework)

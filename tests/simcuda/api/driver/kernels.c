@@ -1,8 +1,10 @@
 /* The driver API for loading and launching kernels, whose code is never read.
  *
  * A module or a function belongs to the context that loaded it, and its handle is that context's.
- * Libraries and their kernels belong to no context, and all have the address below as a handle.
+ * Libraries and their kernels belong to no context. Every kernel's handle is the address below.
  */
+#include <stdlib.h>
+
 #include "driver.h"
 
 static char any_context;
@@ -22,6 +24,18 @@ CUresult cuModuleLoadFatBinary(CUmodule *module, const void *image) {
     return cuModuleLoadData(module, image);
 }
 
+CUresult cuModuleLoad(CUmodule *module, const char *path) {
+    return cuModuleLoadData(module, NULL);
+}
+
+/* A variable's size is in the code, so each gets more room than a small constant needs. */
+CUresult cuModuleGetGlobal(CUdeviceptr *address, size_t *size, CUmodule module, const char *name) {
+    size_t room = 4096;
+    if (size)
+        *size = room;
+    return cuMemAlloc(address, room);
+}
+
 CUresult cuModuleUnload(CUmodule module) {
     return CUDA_SUCCESS;
 }
@@ -35,7 +49,7 @@ CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *
                            void **jit_values, unsigned jit_count, CUlibraryOption *options,
                            void **values, unsigned option_count) {
     TRY(sim_check_started());
-    *library = (CUlibrary)&any_context;
+    *library = malloc(1); /* Numba keeps its libraries by their handles. */
     return CUDA_SUCCESS;
 }
 
