@@ -126,7 +126,7 @@ def pythons():
     """The installed releases of CPython by their minor version, the newest first."""
     # pyenv's shims run only the versions that are selected.
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    path = os.pathsep.join([os.environ["PATH"], *map(str, pyenv.glob("versions/*/bin"))])
+    path = os.pathsep.join([os.environ["PATH"], *map(str, pyenv.glob("versions/3.*/bin"))])
     command = [uv(), "python", "list", "--only-installed", "--output-format", "json"]
     found = {sys.version_info.minor: sys.executable}
     for each in json.loads(subprocess.check_output(command, env=os.environ | {"PATH": path})):

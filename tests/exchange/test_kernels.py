@@ -31,6 +31,10 @@ def compute(name, x):
     if name != "numba":
         return 2 * x + 1
     out = numba.device_array(x.shape, x.dtype)
+    try:
+        need("numba.cuda.np.arrayobj")
+    except AttributeError as error:  # numba-cuda 0.30 uses a name that NumPy 2.5 has removed.
+        pytest.skip(f"this Numba cannot compile a kernel with this NumPy: {error}")
     numba_kernel[x.shape](out, x)
     return out
 

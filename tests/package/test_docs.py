@@ -9,9 +9,9 @@ import pytest
 
 import devctx
 
-from ..support import ROOT, driver, installs, need, python
+from ..support import ROOT, driver, installed, installs, need, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 RECIPES = ROOT / "docs" / "recipes.md"
 
 
@@ -53,6 +53,8 @@ def save_a_tiny_model(folder):
 def test_recipe(code, tmp_path):
     (tmp_path / "script.py").write_text(code)
     command = ["script.py"]
+    if "DaskPlugin" in code:
+        need("distributed")
     if launch := re.match(r"# torchrun (.*)", code):
         command = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", *launch[1].split()]
     if model := re.search(r'^name = "(.*)"', code, re.M):  # A folder by that name comes first.
@@ -114,6 +116,7 @@ def test_the_table_of_what_is_shared(part):
 def test_the_reference_has_every_public_name_with_its_signature():
     from devctx import testing
 
+    need("distributed")
     reference = (ROOT / "docs" / "api.md").read_text()
     for module in (devctx, testing, devctx.workers):
         for name in module.__all__:
@@ -139,6 +142,8 @@ def public_names():
 
     for module in (devctx, testing, devctx.workers, devctx.cuda):
         for name in ["Library"] if module is devctx.cuda else module.__all__:
+            if name == "DaskPlugin" and not installed("distributed"):
+                continue
             if name not in ("API_VERSION", "DeviceLike"):  # Constants cannot have docstrings.
                 text = getattr(module, name).__doc__
                 on_gpu = re.search(r"(>>>|\.\.\.) .*(cuda:0|cuda_core)", text)

@@ -228,6 +228,7 @@ def test_beside_coverage(pure_python):
         assert set(range(first + 1, first + len(source))) <= covered
 
 
+@pytest.mark.gpu(2)  # Some releases give GPU 0 a context as they compile.
 def test_compiled_code_is_not_disturbed():
     with watch() as seen:
         double = torch.compile(lambda x: x * 2, backend="eager", fullgraph=True)
