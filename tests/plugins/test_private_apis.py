@@ -18,7 +18,7 @@ from ..support.breaking import GONE, GPU_APIS, broken, fallbacks, gives
 
 pytestmark = pytest.mark.isolated
 numpy, torch, jax, paddle = need("numpy"), need("torch"), need("jax"), paddle_or_none()
-need("torch._dynamo")  # It uses some of the names as it is imported.
+need("torch._dynamo"), need("jax.extend.core")  # They use some of the names as they are imported.
 
 
 def load_adapters():

@@ -74,8 +74,7 @@ class Adapter(Framework, cuda.Library):
     def native(self, where: Location) -> Any:
         if reason := self.lacks(where.kind):
             raise DeviceUnavailableError(f"{where.kind} is unavailable: {reason}.")
-        found = jax.local_devices(backend=self.kinds[where.kind])
-        default_device.note_start()
+        found = _devices(self.kinds[where.kind])
         for device in found:
             if self.parse(device) == where:
                 return device
@@ -228,6 +227,15 @@ class Adapter(Framework, cuda.Library):
 _WIDE_DTYPES = frozenset(map(numpy.dtype, WIDE))
 
 
+def _devices(platform: str) -> Any:
+    """If this starts JAX on the GPUs, the one that was current stays so."""
+    has_plugin = (built := _build()) is not None and "cuda" in built.kinds
+    with cuda.called_back() if has_plugin else contextlib.nullcontext():
+        found = jax.local_devices(backend=platform)
+    default_device.note_start()
+    return found
+
+
 @functools.cache
 def _no_work(device: Any) -> Any:
     """A compiled program that takes no time. It is compiled ahead, so that no trace takes it in."""
@@ -277,7 +285,7 @@ def _bare_capsules() -> _BareCapsules:
     from jax._src.lib import _jax
 
     bare = _BareCapsules(_jax.dlpack_managed_tensor_to_buffer, _jax.buffer_to_dlpack_managed_tensor)
-    block, cpu = numpy.arange(64, dtype="int32"), jax.local_devices(backend="cpu")[0]
+    block, cpu = numpy.arange(64, dtype="int32"), _devices("cpu")[0]
     start = -block.ctypes.data % _ALIGNMENT // block.itemsize
     x = block[start : start + 6].reshape(2, 3)
     back = _to_numpy(bare.to_capsule, bare.to_array(x.__dlpack__(), cpu, None))
