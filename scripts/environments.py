@@ -118,7 +118,7 @@ def environment(name, wanted, base=sys.executable, *, unpinned=False, with_devct
         stamp.write_text(json.dumps([inputs, releases, lacks]))
     for each in lacks:
         needs = ", ".join(requirement.partition(";")[0] for requirement in wanted[each])
-        print(f"Left out {each}: {version} on this system has no wheels for {needs}", flush=True)
+        print(f"Left out {each}: {version} on this system lacks a wheel among {needs}", flush=True)
     return Environment(python, releases, lacks)
 
 
