@@ -17,6 +17,7 @@ from . import timing
 GROUPS = {
     "host": "host.rows",
     "gpu": "gpu.rows",
+    "jax-blocks": "gpu.with_jax",
     "contexts": "contexts.rows",
     "routes": "routes.on_the_host",
     "gpu-routes": "routes.on_gpus",
@@ -106,7 +107,7 @@ def main():
     results["frameworks"] = {row["name"]: row["version"] for row in report["frameworks"]}
     for group in groups:
         on, variables = (f"the CPU ({processor()})", {}) if group in ON_THE_HOST else (gpus, env)
-        if group == "jax-routes" and variables:  # On the simulator, its plug-in is installed apart.
+        if group.startswith("jax") and variables:  # On the simulator, its plug-in is installed apart.
             paths = installs.jax_on_gpus().get("PYTHONPATH", ""), variables["PYTHONPATH"]
             variables = variables | {"PYTHONPATH": os.pathsep.join(paths)}
         rows = [] if variables is None else measure(group, variables, options.rounds)

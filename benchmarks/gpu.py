@@ -4,6 +4,8 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import sys
+import textwrap
 
 import cupy
 import torch
@@ -12,34 +14,84 @@ import devctx
 
 from .timing import beside, compare, hand_over, in_blocks, statement
 
+BY_HAND = (
+    "side.wait_stream(torch.cuda.current_stream())\n"
+    "with torch.cuda.stream(side), same: pass\n"
+    "torch.cuda.current_stream().wait_stream(side)"
+)
+
 
 def serve(connection):
     """Run statements on request, in a process that has never opened a block."""
-    names = {"a": torch.zeros(4, device="cuda"), "c": cupy.zeros(4)}
+    names = {"a": torch.zeros(4, device="cuda"), "c": cupy.zeros(4), "cupy": cupy, "torch": torch}
+    names["side"] = torch.cuda.Stream(min(1, torch.cuda.device_count() - 1))
+    names["same"] = cupy.cuda.Stream.from_external(names["side"])
+    if jax := sys.modules.get("jax"):
+        names |= {"jax": jax, "jaxs": jax.devices()}
     contender = functools.cache(lambda code: statement(code, names))
     while True:
         code, count = connection.recv()
         connection.send(contender(code)(count))
 
 
-def rows():
+def another_process():
+    """What makes a contender that runs in a process without blocks."""
     # Both processes on one core: two cores can differ in speed by more than is being measured.
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     here, there = multiprocessing.Pipe()
     multiprocessing.get_context("fork").Process(target=serve, args=[there], daemon=True).start()
+    return lambda code: lambda count: here.send((code, count)) or here.recv()
 
-    def without_blocks(code):
-        return lambda count: here.send((code, count)) or here.recv()
 
+def with_jax():
+    """JAX's plug-in keeps the hooks in place, so this has a process of its own."""
+    import jax
+
+    without_blocks, gpu = another_process(), min(1, torch.cuda.device_count() - 1)
+    names = {"cupy": cupy, "devctx": devctx, "torch": torch}
+    with devctx.device(gpu):
+        names["c"] = cupy.zeros(4)
+    guards = (
+        f"with torch.device('cuda:{gpu}'), torch.cuda.device({gpu}), cupy.cuda.Device({gpu}), "
+        f"jax.default_device(jaxs[{gpu}]): pass"
+    )
+    enter = statement(f"with devctx.device('cuda:{gpu}'): pass", names)
+    for state in ("loaded", "started"):
+        measure = f"with devctx.device('cuda:{gpu}'), JAX's plug-in {state}"
+        yield compare(measure, "four guards stacked", enter, without_blocks(guards), 1.0)
+        jax.devices()
+    inside = statement("c + c", names, lambda: devctx.device(gpu))
+    measure = "CuPy's c + c in a block, JAX's plug-in started"
+    yield compare(measure, "a process without blocks", inside, without_blocks("c + c"))
+
+
+def rows():
+    without_blocks = another_process()
     gpu = min(1, torch.cuda.device_count() - 1)
     name, names = f"cuda:{gpu}", {"cupy": cupy, "devctx": devctx, "torch": torch}
     enter = statement(f"with devctx.device({name!r}): pass", names)
+    stacked = (
+        f"with torch.device({name!r}), torch.cuda.device({gpu}), cupy.cuda.Device({gpu}): pass"
+    )
+    three = "three guards stacked"
+    # The native guards make contexts, so where those must not exist, they run in the other process.
+    yield compare(f"with devctx.device({name!r}), cold", three, enter, without_blocks(stacked), 1.0)
     with devctx.device(gpu):
         on_gpu = {"a": torch.zeros(4), "c": cupy.zeros(4)}
     if gpu:  # These come before anything gives GPU 0 a context, as torch's guard alone does not.
-        native = statement(f"with torch.device({name!r}), torch.cuda.device({gpu}): pass", names)
         unused = f"with devctx.device({name!r}), GPU 0 unused"
-        yield compare(unused, "torch's two guards", enter, native, 1.0)
+        yield compare(unused, three, enter, without_blocks(stacked), 1.0)
+        for label, ours, theirs in (
+            ("nested", f"with devctx.device({name!r}): pass", stacked),
+            ("around stream()", "with devctx.stream(): pass", BY_HAND),
+        ):
+            yield compare(
+                f"{unused}, {label}",
+                "the native guards",
+                statement(f"with devctx.device({name!r}):\n{textwrap.indent(ours, ' ')}", names),
+                without_blocks(f"{stacked.removesuffix(' pass')}\n{textwrap.indent(theirs, ' ')}"),
+                1.0,
+            )
         for label, code in (("torch's a + a", "a + a"), ("CuPy's c[1:]", "c[1:]")):
             yield compare(
                 f"{label} after a block, GPU 0 unused",
@@ -63,16 +115,8 @@ def rows():
             )
         assert not devctx.device(0).initialized
     after = statement("c + c", {"c": cupy.zeros(4)})
-    stacked = (
-        f"with torch.device({name!r}), torch.cuda.device({gpu}), cupy.cuda.Device({gpu}): pass"
-    )
-    yield compare(
-        f"with devctx.device({name!r}), contexts live",
-        "three guards stacked",
-        enter,
-        statement(stacked, names),
-        0.6,
-    )
+    live = f"with devctx.device({name!r}), contexts live"
+    yield compare(live, three, enter, statement(stacked, names), 0.9)
     yield from in_blocks(name, names | on_gpu)
     plain = without_blocks("c + c")
     inside = statement("c + c", on_gpu, lambda: devctx.device(gpu))
@@ -111,10 +155,5 @@ def exchange(names, name):
         yield beside(
             measure, "devctx.to(t, 'cupy')", "cupy.from_dlpack(t)", names, 1.0, "from_dlpack"
         )
-    by_hand = (
-        "side.wait_stream(torch.cuda.current_stream())\n"
-        "with torch.cuda.stream(side), same: pass\n"
-        "torch.cuda.current_stream().wait_stream(side)"
-    )
     ours = "with devctx.stream(): pass"
-    yield beside("an empty stream() block", ours, by_hand, names, 1.0, "two guards and two waits")
+    yield beside("an empty stream() block", ours, BY_HAND, names, 1.0, "two guards and two waits")

@@ -46,7 +46,7 @@ def blocks():
         "three guards stacked",
         statement("with devctx.device('cpu'): pass", NAMES),
         statement(f"{stacked}: pass", NAMES),
-        0.25,
+        0.4,
     )
     names = NAMES | {"a": torch.ones(4)}
     inside = statement("a + a", names, lambda: devctx.device("cpu"))

@@ -3,6 +3,8 @@
 Importing devctx imports no framework, starts no driver, and loads each part on its first use.
 """
 
+from ._loading import loading as _loading_block
+
 __version__ = "0.2.0"
 
 #: The public names, by the module that each is loaded from.
@@ -32,10 +34,12 @@ else:
 
         for part, names in _PARTS.items():
             if name in names.split():
-                globals()[name] = value = getattr(import_module(part, __name__), name)
+                with _loading_block:
+                    globals()[name] = value = getattr(import_module(part, __name__), name)
                 return value
         if name in ("cuda", "plugin", "testing", "workers"):
-            return import_module(f".{name}", __name__)
+            with _loading_block:
+                return import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ._blocks import tasks
 from ._blocks.device import Device, current_device, device_at, locate
 from ._blocks.plan import Plan, Request
 from ._blocks.stack import local
@@ -93,11 +94,11 @@ def stream(source: object = None) -> Iterator[SharedStream]:
         if (plan := plans.get(key := (shared.handle, outer))) is None:
             plan = plans[key] = _plan(shared, outer)
         try:
-            local.stack.push(opener, plan)
+            local.stack.push(opener, plan, tasks.running())
             yield opener
             local.stack.leave(opener)
         except BaseException:
-            local.stack.close(local.stack.find(opener))
+            local.stack.end_anyway(local.stack.find(opener))
             raise
 
 

@@ -42,7 +42,10 @@ __all__ = [
     "Hook",
     "Library",
     "OwnGpu",
+    "add_hooks",
     "asks_gpu",
+    "block_hook_holders",
+    "bound_gpu",
     "called_back",
     "cannot_run",
     "copy",
@@ -52,8 +55,6 @@ __all__ = [
     "gpus_in_use",
     "guard_hooks",
     "has_context",
-    "holds_gpus",
-    "hooks",
     "in_block",
     "is_lasting",
     "is_watched",
@@ -70,13 +71,20 @@ __all__ = [
     "when_settled",
 ]
 
-#: All the libraries' hooks. One that imports a part of itself late can `add` that part's.
-hooks = roster.hooks
+#: For a library that imports a part of itself late, this adds that part's hooks.
+add_hooks = roster.add_hooks
+#: While this set is empty, no block's GPU is pending or held in any thread.
+block_hook_holders = roster.block_hooks.holders
 
 
 def current_gpu() -> int:
     """The GPU that this thread's next allocation goes to, whether or not it has a context."""
     return CUDA.current()
+
+
+def bound_gpu() -> int | None:
+    """The GPU whose context is really current in this thread, if any is."""
+    return driver.current()
 
 
 @contextmanager
@@ -115,12 +123,7 @@ def gpu_of_pointer(address: int) -> int:
 
 def in_block() -> bool:
     """Whether this thread is in a GPU block."""
-    return local.switch.in_block
-
-
-def holds_gpus() -> bool:
-    """Whether blocks hold their GPU, because a library that `leaves_context` is imported."""
-    return bool(roster.leaving_contexts)
+    return local.switch.block is not None
 
 
 def is_watched() -> bool:

@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, Protocol
 
 from .._errors import shorten
+from . import tasks
 from .plan import Plan
 from .stack import SET_DEVICE, Frame, eager, local, suspended
 
@@ -31,10 +32,13 @@ class _Body:
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         suspended.pop(self, None)
         try:
+            task = tasks.running()
             if self.frames:
+                for frame in self.frames:
+                    frame.task = task
                 local.stack.rewind(self.frames)
             else:
-                local.stack.push(self, self.plan())
+                local.stack.push(self, self.plan(), task)
             return function(*args, **kwargs)
         finally:
             self.suspend()

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, NoReturn, TypeVar
 
 from .._catalog import availability
 from .._catalog.registry import registry
 from .._catalog.spelling import parse, spell
 from .._errors import DeviceUnavailableError, InvalidDeviceError, MissingFrameworkError, shorten
-from ..plugin import ANY, CPU, DeviceLike, Location, Resume, Runtime
-from . import late_imports
+from .._loading import loading
+from ..plugin import ANY, CPU, DeviceLike, Location
+from . import late_imports, tasks
 from .plan import Plan, Request
-from .stack import Frame, eager, finish, local
+from .stack import Frame, eager, local, not_in_a_block
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,13 +28,25 @@ _by_text: dict[str, Device] = {}
 _fixed: dict[tuple[type, object], Location] = {}
 registry.subscribers.add(late_imports.on_import)
 
+#: The flags of the code of a generator, a coroutine and an async generator.
+_RESUMABLE = 0x20 | 0x80 | 0x200
+_CONTEXTLIB = vars(contextlib)
+
+
+def _entry(frame: FrameType) -> object:
+    """Tell apart the blocks that generators and coroutines hold, which can end out of order."""
+    while frame.f_globals is _CONTEXTLIB and frame.f_back:  # It is an ExitStack's.
+        frame = frame.f_back
+    code = frame.f_code
+    return (id(frame), id(code)) if code.co_flags & _RESUMABLE else None
+
 
 class Guard:
     """A context manager and a decorator for a device. Get one from `device_guard`.
 
     It is immutable, so it can be reused, nested and shared between threads. ``with`` gives the
-    resolved `Device`. Entering creates no context, unless the guard has ``lazy=False`` or a CUDA
-    library without hooks is imported.
+    resolved `Device`. Entering creates no context until the program has used a GPU. From then on,
+    it gives its own GPU one, as the frameworks' guards do.
 
     Example:
         >>> guard = devctx.device_guard("meta", frameworks=["torch"])
@@ -41,27 +56,12 @@ class Guard:
     """
 
     _request: Request
-    #: The last plan, if its device needs no checking again.
-    _lasting: Plan | None
+    _last: Plan | None
 
     @eager
     def __enter__(self) -> Device:
-        plan, stack = self._lasting, local.stack
-        if plan is None or plan.generation != registry.generation:
-            plan = self._plan()
-        running_loop, frame = stack.running_loop, stack.spare
-        if frame is None or stack.behind or running_loop():
-            return stack.push(self, plan, stack.check_tasks(plan))  # type: ignore[no-any-return]
-        # `Stack.push` and `revert` are written out here: the two calls are a fifth of a block.
-        stack.spare, frame.opener, frame.plan = None, self, plan
-        try:
-            for step in plan.steps:
-                frame.append(step())
-            stack.frames.append(frame)
-            return plan.device  # type: ignore[no-any-return]
-        except BaseException:
-            stack.abort(frame)
-            raise
+        plan, entry = self._plan(), _entry(sys._getframe(1))
+        return local.stack.push(self, plan, tasks.running(), entry)  # type: ignore[no-any-return]
 
     @eager
     def __exit__(
@@ -69,44 +69,41 @@ class Guard:
     ) -> None:
         # `_own` is an argument only so that it is bound before the first line can be interrupted.
         try:
-            frames = (stack := local.stack).frames
-            if frames and (top := frames[-1]).opener is self and top.task is None:
-                _own = top
-                while top:
-                    if (undo := top[-1]) and (result := undo()) and type(result) is Resume:
-                        result.again()
-                    del top[-1]
-                del frames[-1]
-                stack.spare = top
-            else:
-                _own = local.stack.find(self)
-                local.stack.leave(self)
-        except BaseException as failure:
-            _own = local.stack.find(self) if _own is None else _own
-            if local.stack.frames and local.stack.frames[-1] is _own:
-                if isinstance(failure, Exception):  # An undo that failed is given up.
-                    del _own[-1:]
-                finish(_own)
-            local.stack.close(_own)
+            # A coroutine that the collector closes has lost its blocks, and must take no other's.
+            is_closing, stack = kind is GeneratorExit, local.stack
+            _own = stack.find(self, _entry(sys._getframe(1)), exactly=is_closing)
+            if _own is not None:
+                stack.end(_own)
+            elif not is_closing:
+                raise not_in_a_block(self)
+        except BaseException:
+            if _own is None:
+                _own = local.stack.find(self, _entry(sys._getframe(1)))
+            local.stack.end_anyway(_own)
             raise
 
     def __call__(self, function: F) -> F:
         """Run a function, generator, coroutine or async generator on the device."""
-        from .decorator import decorate
+        with loading:
+            from .decorator import decorate
 
         decorated: F = decorate(function, self)
         return decorated
 
     @eager
     def _plan(self) -> Plan:
-        request, plan = self._request, self._lasting
+        plan = self._last
+        if plan is not None and plan.generation == registry.generation:
+            if plan.is_in_use or plan.runtime.has(plan.request.where.index):
+                return plan
+        request = self._request
+        if request.where.kind == "free":
+            where, claim = availability.claim_free()
+            return _intern(request._replace(where=where))._plan().with_claim(claim)
         if request.where.index == ANY:
             return _intern(request._replace(where=availability.resolve(request.where)))._plan()
-        if plan is None or plan.generation != registry.generation:
-            plan = Plan(request, device_at(request.where), entering=True)
-            # A device that is in use stays there. One that is not may yet be hidden.
-            if registry.runtimes[request.where.kind].is_initialized(request.where.index):
-                object.__setattr__(self, "_lasting", plan)
+        plan = Plan(request, device_at(request.where), entering=True)
+        object.__setattr__(self, "_last", plan)
         return plan
 
     def __init__(self, *_: object) -> None:
@@ -141,7 +138,7 @@ class Device(Guard, str):
         True
     """
 
-    __slots__ = ("_lasting",)  # A string's other attributes are slow to read.
+    __slots__ = ("_last",)  # A string's other attributes are slow to read.
     _natives: dict[object, Any]
 
     @property
@@ -155,6 +152,10 @@ class Device(Guard, str):
         index = self._request.where.index
         return None if index == ANY else index
 
+    def resolve(self) -> Device:
+        """What ``auto``, ``free``, ``local`` or ``cuda`` stands for now, or else itself."""
+        return device_at(locate(self))
+
     def native(self, framework: str | ModuleType) -> Any:
         """The framework's own object for this device.
 
@@ -162,7 +163,7 @@ class Device(Guard, str):
             framework: A framework's name or module, which is imported if need be.
         """
         if self.index is None:
-            return device_at(locate(self)).native(framework)
+            return self.resolve().native(framework)
         adapter = registry.framework(framework)
         if adapter not in self._natives:
             if self.kind not in adapter.kinds:
@@ -187,7 +188,7 @@ class Device(Guard, str):
 
     @property
     def xp(self) -> ModuleType:
-        """The NumPy-like module for this device: ``cupy`` on CUDA, ``numpy`` on the CPU."""
+        """The NumPy-like module for this device: ``cupy``, ``numpy``, or else ``torch``."""
         where = locate(self)
         name = registry.runtimes[where.kind].array_framework
         if name is None:
@@ -214,7 +215,7 @@ def _intern(request: Request) -> Guard:
         plain = request == Request(request.where)
         guard = str.__new__(Device, spell(request.where)) if plain else object.__new__(Guard)
         object.__setattr__(guard, "_request", request)
-        object.__setattr__(guard, "_lasting", None)
+        object.__setattr__(guard, "_last", None)
         object.__setattr__(guard, "_natives", {})
         _guards.setdefault(request, guard)  # This is atomic, so racing threads get the same one.
     return _guards[request]
@@ -277,7 +278,7 @@ _named = device  # The keyword of `device_guard` hides the function.
 def device_guard(
     spec: DeviceLike | None = None,
     *,
-    lazy: bool = True,
+    lazy: bool | None = None,
     frameworks: str | ModuleType | Iterable[str | ModuleType] | None = None,
     device: DeviceLike | None = None,
 ) -> Guard:
@@ -285,7 +286,10 @@ def device_guard(
 
     Args:
         spec: Whatever `device` takes.
-        lazy: With False, the device's context is created on entry.
+        lazy: When a GPU without a context gets one. By default that waits for the GPU's first use
+            while the program has used no GPU. With True it also waits while others are in use, and
+            the first use must then be a call of torch, CuPy or another hooked library. With
+            False, the context is created on entry.
         frameworks: The names or modules of the libraries to guard. The others are left alone.
         device: Paddle's name for ``spec``.
 
@@ -302,14 +306,14 @@ def device_guard(
     if names is not None:
         only = frozenset(registry.name_of(each, has_arrays=False) for each in names)
     named = _named(spec if device is None else device)  # type: ignore[arg-type]
-    return _intern(Request(named._request.where, bool(lazy), only))
+    return _intern(Request(named._request.where, None if lazy is None else bool(lazy), only))
 
 
 @eager
 def set_device(spec: DeviceLike) -> Device:
     """Set this thread's device, until it is set again or the block around the call ends.
 
-    Like entering a block, it creates no context unless a CUDA library without hooks is imported.
+    Like entering a block, it creates no context until the program has used a GPU.
 
     Args:
         spec: Whatever `device` takes.
@@ -327,7 +331,7 @@ def set_device(spec: DeviceLike) -> Device:
 
 @eager
 def current_device() -> Device:
-    """The device of this thread's innermost block or `set_device`, else ``cpu``.
+    """The device of this task's or thread's innermost block or `set_device`, else ``cpu``.
 
     In a GPU block, it is the GPU where new arrays really go, also after a framework's own guard
     or setter has changed that. It creates no context.
@@ -341,12 +345,8 @@ def current_device() -> Device:
         return device_at(CPU)
     plan = local.stack.frames[-1].plan
     named: Device = plan.device
-    runtime = registry.runtimes[named.kind]
-    # A plug-in's runtime may choose a device and yet be unable to say which.
-    if plan.selects(named.kind) and type(runtime).current is not Runtime.current:
-        if (index := runtime.current()) != named.index and runtime.has(index):
-            return device_at(Location(named.kind, index))
-    return named
+    index = plan.moved_to() if named.kind == plan.request.where.kind else None
+    return named if index is None else device_at(Location(named.kind, index))
 
 
 def devices(kind: str | None = None) -> list[Device]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from .._catalog import availability
 from .._catalog.registry import registry
 from .._catalog.spelling import spell
 from .._errors import warn_once
+from .._loading import loading
 from ..plugin import Framework, Library, Location, Runtime, Step
 from ..plugin.runtime import selects
 
@@ -18,7 +20,7 @@ class Request(NamedTuple):
     """What a block is asked to do."""
 
     where: Location
-    lazy: bool = True
+    lazy: bool | None = None
     #: The names of the libraries to guard, or None for all.
     only: frozenset[str] | None = None
     #: Gives further steps by name. They follow the choice of the runtime's current device.
@@ -28,11 +30,27 @@ class Request(NamedTuple):
 class Plan:
     """The ``steps`` of a request, in order, with ``names`` that say whom each one is for."""
 
-    __slots__ = ("device", "generation", "names", "request", "steps")
+    __slots__ = (
+        "claim",
+        "device",
+        "generation",
+        "is_in_use",
+        "names",
+        "request",
+        "runtime",
+        "steps",
+    )
 
     def __init__(self, request: Request, device: Any, *, entering: bool) -> None:
         """A block that is already open is not ``entering``, and gets warnings for errors."""
         self.request, self.device, self.generation = request, device, -1
+        #: For the device ``free``, what keeps other jobs off the GPU while this plan is in use.
+        self.claim: object = None
+        with loading:
+            self._work_out(entering)
+
+    def _work_out(self, entering: bool) -> None:
+        request = self.request
         where, only = request.where, request.only
         while self.generation != registry.generation:  # A thread may import a library meanwhile.
             registry.watch()
@@ -46,26 +64,40 @@ class Plan:
             for reason in reasons:
                 warn_once(f"{reason}, so it does not follow {where.kind} blocks.")
             steps = _steps(request, runtime, libraries)
-        self.names, self.steps = tuple(steps), tuple(steps.values())
+        #: A device that is in use stays there. One that is not may yet be hidden.
+        self.is_in_use = runtime.is_initialized(where.index)
+        self.runtime, self.names, self.steps = runtime, tuple(steps), tuple(steps.values())
 
-    def selects(self, kind: str) -> bool:
-        """Whether the plan sets this runtime's current device."""
-        return f"select {kind}" in self.names
+    def moved_to(self) -> int | None:
+        """For the innermost block, the device that a library's own setter has chosen in it."""
+        runtime, (kind, named) = self.runtime, self.request.where
+        # A plug-in's runtime may choose a device and yet be unable to say which.
+        if f"select {kind}" not in self.names or type(runtime).current is Runtime.current:
+            return None
+        index = runtime.current()
+        return index if index != named and runtime.has(index) else None
+
+    def with_claim(self, claim: object) -> Plan:
+        plan = copy.copy(self)
+        plan.claim = claim
+        return plan
 
     def refreshed(self) -> Plan:
         if self.generation == registry.generation:
             return self
-        return Plan(self.request, self.device, entering=False)
+        return Plan(self.request, self.device, entering=False).with_claim(self.claim)
 
 
 def _steps(request: Request, runtime: Runtime, libraries: list[Library]) -> dict[str, Step]:
     kind, index = request.where
     steps: dict[str, Step] = {}
-    if not request.lazy:
+    if request.lazy is False:
         steps[f"activate {kind}"] = lambda: runtime.activate(index)
     followed = any(kind in each.follows and not each.lacks(kind) for each in libraries)
     if selects(runtime) and (request.only is None or request.further or followed):
-        steps[f"select {kind}"] = partial(runtime.select, index)
+        is_promised = request.lazy and runtime is registry.gpu
+        select = registry.gpu.select_lazily if is_promised else runtime.select
+        steps[f"select {kind}"] = partial(select, index)
     for each in libraries:
         able = isinstance(each, Framework) and availability.can_use(each, kind)
         if able and (step := each.guard(request.where)):  # type: ignore[attr-defined]

@@ -6,16 +6,15 @@ frame, until it is done with, and whoever catches the interrupt finishes the res
 
 from __future__ import annotations
 
-import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from operator import length_hint
+from functools import partial
 from typing import Any
 
 from .._catalog.registry import registry
-from .._errors import DevctxError, warn
+from .._errors import DevctxError
 from ..plugin import Resume, Undo
 from .plan import Plan
 
@@ -33,25 +32,44 @@ class Frame(list[Undo | None]):
     While the block is suspended, the list holds what is to be resumed with it.
     """
 
-    __slots__ = ("opener", "plan", "task")
+    __slots__ = ("entry", "opener", "plan", "task")
     #: The guard, or whatever else opened the block.
     opener: object
     plan: Plan
-    #: The asyncio task that holds it, if any does.
-    task: object
+    #: The asyncio task that it belongs to, if it is not the thread's own.
+    task: Any
+    #: What tells it from other blocks of the same opener, if they need not end in order.
+    entry: object
+
+    def suspended_copy(self) -> Frame:
+        copy = Frame()
+        copy.opener, copy.plan, copy.task, copy.entry = (
+            self.opener,
+            self.plan,
+            self.task,
+            self.entry,
+        )
+        return copy
 
 
 def revert(undos: list[Undo | None], resumes: list[Undo | None] | None = None) -> None:
-    """Undo in reverse. What an undo wants resumed is added to ``resumes``, or else is at once."""
-    rest = reversed(undos)
-    try:
-        for undo in rest:
-            if undo and type(result := undo()) is Resume:
-                result.again() if resumes is None else resumes.append(result.again)
-        undos.clear()
-    except BaseException as error:  # One that failed is given up, and one that was interrupted not.
-        del undos[length_hint(rest) + (not isinstance(error, Exception)) :]
-        raise
+    """Undo in reverse. What an undo wants resumed is added to ``resumes``, or else is at once.
+
+    An undo that fails is given up. One that is interrupted stays, to be called again.
+    """
+    while undos:
+        undo = undos[-1]
+        try:
+            result = undo and undo()
+        except Exception:
+            undos.pop()
+            raise
+        undos.pop()
+        if type(result) is Resume:
+            if resumes is None:
+                result.again()
+            else:
+                resumes.append(result.again)
 
 
 def finish(undos: list[Undo | None]) -> None:
@@ -61,28 +79,20 @@ def finish(undos: list[Undo | None]) -> None:
             revert(undos)
 
 
-def _find_loop() -> object:
-    """Importing asyncio is slow. Once the program has, its own function takes over."""
-    if loops := sys.modules.get("_asyncio"):
-        local.stack.running_loop = loops._get_running_loop
-    return loops and loops._get_running_loop()
-
-
 class Stack:
     def __init__(self) -> None:
         self.frames: list[Frame] = []
         #: Whether another thread has imported a library that these blocks are yet to guard.
         self.behind = False
-        #: The frame of the last block to end, which saves the next block making one.
-        self.spare: Frame | None = None
-        self.running_loop: Callable[[], object] = _find_loop
+        #: The running asyncio task, if devctx will hear of it when the task is suspended.
+        self.followed: object = None
 
-    def push(self, opener: object, plan: Plan, task: object = None) -> Any:
+    def push(self, opener: object, plan: Plan, task: object = None, entry: object = None) -> Any:
         """Take every step of a plan, or none. Returns its device."""
         if self.behind:
             self.catch_up()
         frame = Frame()
-        frame.opener, frame.plan, frame.task = opener, plan, task
+        frame.opener, frame.plan, frame.task, frame.entry = opener, plan, task, entry
         try:
             for step in plan.steps:
                 frame.append(step())
@@ -93,43 +103,55 @@ class Stack:
             raise
 
     def abort(self, frame: Frame) -> None:
-        """Take back a block whose entry has failed."""
+        """Take back a block whose entry or exit has failed."""
         finish(frame)
         if self.frames and self.frames[-1] is frame:
             self.frames.pop()
 
-    def find(self, opener: object) -> Frame | None:
-        """The innermost frame that this opener has open, in the running task if there is one."""
-        own = [frame for frame in self.frames if frame.opener is opener]
-        task = running_task()
-        return next(reversed([frame for frame in own if frame.task is task] or own), None)
+    def find(self, opener: object, entry: object = None, *, exactly: bool = False) -> Frame | None:
+        """The innermost block that this entry opened, or else any of this opener's.
+
+        It may be suspended, as is that of a generator which another task or body has stepped.
+        """
+        if self.frames and (top := self.frames[-1]).opener is opener and top.entry == entry:
+            return top
+        live = [frame for frame in reversed(self.frames) if frame.opener is opener]
+        paused = [frame for _, frame in _suspended_frames() if frame.opener is opener]
+        for frame in live if entry is None else live + paused:
+            if frame.entry == entry:
+                return frame
+        return None if exactly else next(iter(live + paused), None)
+
+    def end(self, frame: Frame) -> None:
+        """End a block, wherever it is, and keep the others as they are."""
+        if self.frames and self.frames[-1] is frame:
+            revert(frame)
+            self.frames.pop()
+            return
+        for depth, each in enumerate(self.frames):
+            if each is frame:
+                left = self.unwind(depth + 1)
+                revert(frame)
+                self.frames.pop()
+                while left and left[0].opener is SET_DEVICE:
+                    del left[0]
+                self.rewind(left)
+                return
+        for frames, each in _suspended_frames():
+            if each is frame:
+                frames[:] = [other for other in frames if other is not frame]
 
     def leave(self, opener: object) -> None:
-        """End an opener's block, which may belong to a generator that a suspended body left."""
-        if self.frames and self.frames[-1].opener is opener and self.frames[-1].task is None:
-            revert(self.frames[-1])
-            del self.frames[-1]
-            return None
-        if (frame := self.find(opener)) is not None:
-            return self.close(frame)
-        for held in list(suspended.values()):
-            for depth in reversed(range(len(held))):
-                if held[depth].opener is opener:
-                    del held[depth]
-                    return None
-        raise DevctxError(
-            f"this thread is not in a block of {opener}. A block ends in the thread that began "
-            "it; for a generator that moves between threads, use the device as a decorator."
-        )
+        if (frame := self.find(opener)) is None:
+            raise not_in_a_block(opener)
+        self.end(frame)
 
-    def close(self, frame: Frame | None) -> None:
-        """End a block that may not be the innermost, and keep the others as they are."""
-        if depths := [depth for depth, each in enumerate(self.frames) if each is frame]:
-            left = self.unwind(depths[0])
-            revert(left.pop(0))
-            while left and left[0].opener is SET_DEVICE:
-                revert(left.pop(0))
-            self.rewind(left)
+    def end_anyway(self, frame: Frame | None) -> None:
+        """End a block while an exception is on its way to the caller."""
+        if self.frames and self.frames[-1] is frame:
+            self.abort(frame)
+        elif frame is not None:
+            self.end(frame)
 
     @eager
     def unwind(self, depth: int) -> list[Frame]:
@@ -137,8 +159,10 @@ class Stack:
         left: list[Frame] = []
         try:
             while len(self.frames) > depth:
-                frame, paused = self.frames[-1], Frame()
-                paused.opener, paused.plan, paused.task = frame.opener, frame.plan, frame.task
+                frame = self.frames[-1]
+                paused = frame.suspended_copy()
+                if (index := frame.plan.moved_to()) is not None:
+                    paused.append(partial(frame.plan.runtime.select, index))
                 revert(frame, paused)
                 left.insert(0, paused)
                 self.frames.pop()
@@ -159,7 +183,7 @@ class Stack:
         depth = len(self.frames)
         try:
             for paused in left:
-                self.push(paused.opener, paused.plan.refreshed(), paused.task)
+                self.push(paused.opener, paused.plan.refreshed(), paused.task, paused.entry)
                 revert(paused)
         except BaseException:
             self.abandon(depth)
@@ -210,22 +234,6 @@ class Stack:
                 if frame.plan.names[position] in names:
                     frame[position] = frame.plan.steps[position]()
 
-    def check_tasks(self, plan: Plan) -> object:
-        """The running task. Warn if it would change the device under one that is suspended."""
-        task, top = running_task(), self.frames[-1] if self.frames else None
-        if (
-            task
-            and top is not None
-            and top.task not in (None, task)
-            and top.plan.device is not plan.device
-        ):
-            warn(
-                f"one task enters {plan.device} while another holds {top.plan.device} across an "
-                "await, so they can see each other's device. Use the device as a decorator on the "
-                f"coroutine: @devctx.device('{plan.device}')."
-            )
-        return task
-
 
 class _Local(threading.local):
     def __init__(self) -> None:
@@ -235,10 +243,20 @@ class _Local(threading.local):
 #: The stack of every thread that is alive.
 stacks: weakref.WeakValueDictionary[int, Stack] = weakref.WeakValueDictionary()
 local = _Local()
-#: The frames of decorated bodies that hold blocks open while they are not running.
+#: The blocks that are not in force now, by the decorated body or the task that holds them.
 suspended: weakref.WeakKeyDictionary[object, list[Frame]] = weakref.WeakKeyDictionary()
 
 
-def running_task() -> object:
-    """The asyncio task that is running in this thread, if any is."""
-    return sys.modules["asyncio"].current_task() if local.stack.running_loop() else None
+def _suspended_frames() -> Iterator[tuple[list[Frame], Frame]]:
+    for reference in suspended.keyrefs():
+        holder = reference()
+        frames = [] if holder is None else suspended.get(holder, [])
+        for frame in frames[::-1]:
+            yield frames, frame
+
+
+def not_in_a_block(opener: object) -> DevctxError:
+    return DevctxError(
+        f"this thread is not in a block of {opener}. A block ends in the thread that began "
+        "it; for a generator that moves between threads, use the device as a decorator."
+    )

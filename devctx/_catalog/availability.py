@@ -5,13 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
-from .._errors import DeviceUnavailableError, InvalidDeviceError, shorten, warn
+from .._errors import DeviceUnavailableError, InvalidDeviceError, warn
 from ..plugin import ANY, CPU, Framework, Location, Runtime
+from . import launchers
 from .registry import registry
 from .spelling import parse, spell
-
-#: The first belongs to torchrun, which may itself run under one of the two schedulers.
-_RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
 
 def runtime_of(kind: str, *, counted: bool = True) -> Runtime:
@@ -54,7 +52,7 @@ def resolve(where: Location) -> Location:
     if where.kind == "local":
         return _local()
     if where.kind == "free":
-        return _free()
+        return claim_free()[0]
     registry.imported()  # A library may have chosen the current device.
     return Location(where.kind, registry.runtimes[where.kind].current())
 
@@ -123,27 +121,32 @@ def _auto() -> Location:
             kind = runtime.kind
             present = runtime.priority > 0 and runtime_of(kind).count()
             if present and _anyone_can_use(kind) and not all_unable(kind, registry.frameworks()):
-                return Location(kind, runtime.default_index)
+                if runtime is not registry.gpu:
+                    return Location(kind, runtime.default_index)
+                if willing := registry.gpu.willing():
+                    current = resolve(Location(kind, ANY))
+                    return current if current.index in willing else Location(kind, willing[0])
         registry.entry_points.load_all()
     return CPU
 
 
-def _free() -> Location:
+def claim_free() -> tuple[Location, object]:
+    """The GPU for ``free``, and a claim that keeps other jobs off it while it is referred to."""
     gpu = runtime_of(registry.gpu.kind)
     if not gpu.count():
         raise unavailable("free", f"{gpu.why_missing(0)} (auto takes the CPU in that case)")
-    if (index := registry.gpu.freest()) is None:
-        raise unavailable("free", "NVML cannot say how much memory is free on these GPUs")
-    return Location(gpu.kind, index)
+    if (found := registry.gpu.claim_freest()) is None:
+        raise unavailable("free", "NVML knows of no GPU that has free memory and takes a context")
+    return Location(gpu.kind, found[0]), found[1]
 
 
 def _local() -> Location:
-    variable = next((name for name in _RANK_VARIABLES if name in os.environ), None)
-    if variable is None:
-        raise unavailable("local", f"none of {', '.join(_RANK_VARIABLES)} is set by a launcher")
-    rank = os.environ[variable].strip()
-    if not (rank.isascii() and rank.isdigit() and len(rank) < 7):
-        raise unavailable("local", f"{variable} is {shorten(rank)}, which is not a rank")
     gpu = registry.gpu
-    runtime_of(gpu.kind)
-    return Location(gpu.kind, gpu.index_for_rank(int(rank), scheduled=variable != "LOCAL_RANK"))
+    visible = runtime_of(gpu.kind).count() or 0
+    try:
+        index = launchers.local_gpu(visible)
+    except ValueError as error:
+        raise unavailable("local", str(error)) from None
+    if index < visible:
+        gpu.assign(index)
+    return Location(gpu.kind, index)

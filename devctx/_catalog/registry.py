@@ -24,6 +24,7 @@ from .._errors import (
     suggest,
     warn,
 )
+from .._loading import loading
 from ..plugin import Build, Framework, Library, Listing, Runtime
 from . import plugins
 from .entry_points import EntryPoints, half_imported, when_imported
@@ -53,6 +54,7 @@ class Registry:
         #: The answers of `owner` so far.
         self.owners: dict[type, Framework | None] = self.new_cache()
         self._eager: list[Any] = []
+        self.gpu.expect(self._modules)
 
     # Adding
 
@@ -95,7 +97,13 @@ class Registry:
                 self.libraries.pop(old.name, None)
                 self._watched.discard(old.name)
         has_arrays = isinstance(library, Framework)
-        listings[library.name] = Listing(library.name, library.module, lambda: library, has_arrays)
+        listings[library.name] = Listing(
+            library.name,
+            library.module,
+            lambda: library,
+            has_arrays,
+            packages=(library.module.partition(".")[0],),
+        )
         self.listings, self._plugged[library.name] = listings, library
 
     def note_change(self) -> None:
@@ -132,12 +140,17 @@ class Registry:
 
     # Libraries
 
+    def _modules(self) -> list[str]:
+        return [name for each in self.listings.values() for name in (each.module, *each.packages)]
+
     def imported(self) -> list[Library]:
         """The libraries that the program has imported."""
         for name, listing in self.listings.items():
             if name not in self.libraries and sys.modules.get(listing.module):
                 # If its import is under way and is being watched, that is about to load it.
-                if not (name in self._watched and half_imported(listing.module)):
+                sign = listing.sign or listing.module
+                is_under_way = half_imported(sign) or sign not in sys.modules
+                if not (name in self._watched and is_under_way):
                     self._load_or_warn(name)
         return list(self.libraries.values())
 
@@ -152,7 +165,7 @@ class Registry:
                 if sys.modules.get(listing.module):
                     self._load_or_warn(name)
                 else:
-                    when_imported(listing.module, partial(self._load_or_warn, name))
+                    when_imported(listing.sign or listing.module, partial(self._load_or_warn, name))
                 self._watched.add(name)
         self.entry_points.watch()
         return self.imported()
@@ -170,7 +183,8 @@ class Registry:
             return self.libraries[name]
         listing = self.listings[name]
         importlib.import_module(listing.module)  # This waits, if another thread is importing it.
-        library = listing.load()
+        with loading:
+            library = listing.load()
         with self._lock:
             if name in self.libraries:
                 return self.libraries[name]

@@ -11,6 +11,7 @@ from ..plugin.buffer import plain_device_type
 from ..plugin.framework import HostFramework
 
 _HOST_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
+_MANAGED = 13
 
 
 def export_on_device(source: Framework, array: Any, target: Framework, where: Location) -> Buffer:
@@ -41,11 +42,20 @@ class Foreign(Framework):
                 ) from error
         else:
             device_type, index = Buffer.from_dlpack(array).device
+        if device_type == _MANAGED:  # DLPack gives all managed memory the index 0.
+            buffer = Buffer.from_dlpack(array, stream=-1)
+            index = registry.gpu.gpu_of_pointer(buffer.pointer) if buffer.size else index
         device_type = plain_device_type(int(device_type))
         for runtime in registry.runtimes.values():
             if device_type in runtime.dlpack_types:
                 return Location(runtime.kind, 0 if device_type == HOST[0] else index or 0)
         raise ExchangeError(f"no runtime knows DLPack's device type {device_type}.")
+
+    def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        buffer = super().export(array, consumer)
+        if consumer is not None:
+            buffer.device = buffer.device[0], consumer.gpu
+        return buffer
 
     def native(self, where: Location) -> NoReturn:
         raise TypeError("a DLPack producer is only ever a source")

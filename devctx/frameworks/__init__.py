@@ -17,7 +17,12 @@ from .torch import keep_eager
 
 __all__ = ["built_in", "keep_eager"]
 
-#: Well-known libraries that work on the current GPU, and that devctx has no hooks for.
+_PACKAGES = {
+    "cupy": ("cupyx", "cupy_backends"),
+    "jax": ("jaxlib", "jax_plugins", "jax_cuda12_plugin", "jax_cuda13_plugin"),
+}
+#: Well-known libraries that work on the current GPU, and that devctx has no hooks for. Some reach
+#: CUDA from Python, or load their compiled code late, and so are not among the shared objects.
 _UNHOOKED = """
     pycuda tensorrt tensorrt_rtx rmm warp cudf pylibraft cuvs cuquantum nvmath nvidia.dali taichi
 """
@@ -26,12 +31,27 @@ _UNHOOKED = """
 def built_in() -> Iterator[Listing]:
     for name in ("cupy", "jax", "numpy", "paddle", "torch"):
         load = partial(_call, f".{name}.adapter", "Adapter")
-        yield Listing(name, name, load, build=cache(partial(_call, f".{name}", "build")))
+        build = cache(partial(_call, f".{name}", "build"))
+        yield Listing(name, name, load, build=build, packages=_PACKAGES.get(name, ()))
     # Plug-ins may have had these names before devctx did, so they give way.
     later = partial(Listing, has_arrays=False, replaceable=True)
     load = partial(_call, ".numba", "Adapter")
-    yield later("numba", "numba.cuda", load, has_arrays=True, build=cache(_numba_build))
-    yield later("cuda_core", "cuda.core", partial(_call, ".cuda_core", "Adapter"))
+    yield later(
+        "numba",
+        "numba.cuda",
+        load,
+        has_arrays=True,
+        build=cache(_numba_build),
+        packages=("numba", "numba_cuda"),
+    )
+    # cuda.core 1.x takes the name and the spec of its build for one CUDA release as it is imported.
+    yield later(
+        "cuda_core",
+        "cuda.core",
+        partial(_call, ".cuda_core", "Adapter"),
+        packages=("cuda",),
+        sign="cuda.core._device",
+    )
     yield later("triton", "triton", partial(_call, ".triton", "Adapter"))
     for module in _UNHOOKED.split():
         yield later(module, module, partial(_unhooked, module))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from cuda.core import Device
-
 from .. import cuda
 from ..plugin import require_private_apis
 
@@ -14,6 +12,8 @@ class Adapter(cuda.Library):
 
     def hooks(self) -> list[cuda.Hook]:
         require_private_apis()
+        from cuda.core._device import Device  # cuda.core itself may not have it yet.
+
         # A device that is named leaves the current GPU alone, which a negative index says.
         unless_named = cuda.sets_gpu(lambda cls, device_id=None: None if device_id is None else -1)
         return [

@@ -20,6 +20,7 @@ class Adapter(Framework, cuda.Library):
 
     def hooks(self) -> list[cuda.Hook]:
         require_private_apis()
+        from numba.cuda import current_context, device_array  # `numba` may not have `cuda` yet.
         from numba.cuda.cudadrv import devices
 
         lasting = Hooks()  # Its guards lose a context whether or not a switch is pending.
@@ -30,13 +31,13 @@ class Adapter(Framework, cuda.Library):
                 devices._Runtime,
                 "ensure_context",
                 cuda.uses_gpu,
-                reached_by=lambda: numba.cuda.device_array(0),
+                reached_by=lambda: device_array(0),
             ),
             cuda.Hook(
                 devices._Runtime,
                 "get_or_create_context",
                 cuda.sets_gpu(_named_gpu),
-                reached_by=numba.cuda.current_context,
+                reached_by=current_context,
             ),
             cuda.Hook(devices._DeviceList, "current", cuda.uses_gpu),
             *cuda.guard_hooks(devices._DeviceContextManager, "id"),

@@ -18,6 +18,8 @@ from .._errors import CopyNeeded, ExchangeError
 HOST = (1, 0)
 #: DLPack's types for pinned and managed memory, with the plain type that can address each.
 _PINNED_OR_MANAGED = {3: 1, 11: 1, 13: 2}
+#: DLPack's types for OpenCL, Vulkan, Metal and WebGPU, whose ``data`` is a handle, and no address.
+_WITH_HANDLES = (4, 7, 8, 15)
 #: The strictest alignment that a framework asks for on the host.
 _ALIGNMENT = 64
 
@@ -60,7 +62,7 @@ class Buffer:
 
     __slots__ = (
         *("device", "dtype", "itemsize", "owner", "pointer", "readonly", "shape", "strides"),
-        *("make_ready", "producer", "trusting"),
+        *("handle_offset", "make_ready", "producer", "trusting"),
     )
 
     def __init__(
@@ -88,6 +90,8 @@ class Buffer:
         #: Set on what a framework's ``wrap`` gets. Its capsules are then not marked read-only,
         #: since devctx has seen to it that nothing is written, or copies the result.
         self.trusting = False
+        #: On a device whose memory is known by an opaque handle, how far ``pointer`` is past it.
+        self.handle_offset = 0
         self.itemsize = DTYPES[dtype][1] // 8
         if strides is None or 0 in shape:
             strides = self._compact_strides()
@@ -134,6 +138,8 @@ class Buffer:
             device=(plain_device_type(tensor.device_type), tensor.device_id),
             readonly=readonly,
         )
+        if tensor.device_type in _WITH_HANDLES:
+            buffer.handle_offset = tensor.byte_offset
         if not options.get("copy") and "dl_device" not in options:
             buffer.producer = producer
             if buffer.device != HOST:
@@ -195,6 +201,7 @@ class Buffer:
         options: dict[str, Any] = {"device": self.device, "readonly": self.readonly}
         same = Buffer(self.pointer, self.shape, self.strides, dtype, owner=self.owner, **options)
         same.make_ready, same.trusting = self.make_ready, self.trusting
+        same.handle_offset = self.handle_offset
         return same
 
     def capsule(self) -> Any:
@@ -280,6 +287,8 @@ class Buffer:
         tensor.device_type, tensor.device_id = self.device
         if not self.size and self.device != HOST:
             tensor.data = None
+        elif self.handle_offset:
+            tensor.data, tensor.byte_offset = self.pointer - self.handle_offset, self.handle_offset
         if readonly or copied:
             dlpack.flag(capsule, readonly=readonly, copied=copied)
         return capsule

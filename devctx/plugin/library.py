@@ -50,6 +50,10 @@ class Listing(NamedTuple):
     build: Callable[[], Build | None] | None = None
     #: Whether a plug-in of the same name or module takes its place.
     replaceable: bool = False
+    #: The other packages that hold its compiled code.
+    packages: tuple[str, ...] = ()
+    #: A part of the module that is watched for in its place, if its own import cannot be.
+    sign: str | None = None
 
 
 def installed_version(distribution: str) -> str | None:

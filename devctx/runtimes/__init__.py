@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from ..plugin import Runtime
-from ..plugin.gpu_runtime import GpuRuntime
-from .cuda.runtime import CUDA
+from .cuda.runtime import CUDA, Cuda
 from .simple import Cpu, Meta, Placeholder
 
 __all__ = ["Placeholder", "built_in"]
 
 
-def built_in() -> tuple[GpuRuntime, list[Runtime]]:
+def built_in() -> tuple[Cuda, list[Runtime]]:
     """The runtime that a bare number means, and all of them."""
     return CUDA, [
         Cpu(),

@@ -43,6 +43,8 @@ class Placeholder(_AlwaysReady):
         self, kind: str, *, aliases: tuple[str, ...] = (), bare: bool = False, priority: int = 0
     ) -> None:
         self.kind, self.aliases, self.bare, self.priority = kind, aliases, bare, priority
+        if kind in ("mps", "xpu"):
+            self.array_framework = "torch"
 
     def count(self) -> None:
         return None

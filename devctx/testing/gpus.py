@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from .. import cuda
-from .._blocks.device import device, devices
+from .._blocks.device import device, device_guard, devices
 from .._exchange.convert import to
 from .._sharing import stream
 from ..plugin import Buffer, DeviceLike, Framework, Library, Location, Stream, undoing
@@ -47,12 +47,12 @@ class LibrarySuite:
     def check_an_empty_block_creates_no_context(self) -> None:
         with assert_no_new_contexts():
             for gpu in self.gpus if self.defers else ():
-                with device(gpu):
+                with device_guard(gpu, lazy=True):
                     pass
 
     def check_its_first_use_is_on_the_blocks_gpu(self) -> None:
         for gpu in self.gpus[:-1] or self.gpus:
-            with assert_no_new_contexts(*self.may_start(gpu)), device(gpu):
+            with assert_no_new_contexts(*self.may_start(gpu)), device_guard(gpu, lazy=True):
                 self.expect_use_on(gpu, "in a block")
 
     def check_it_comes_back_from_a_block(self) -> None:
@@ -102,8 +102,8 @@ class StreamOrderSuite:
     def write_late(self, address: int, on: Stream) -> None:
         pause = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
         with cuda.on_gpu(self.where.index):
-            driver.call("cuLaunchHostFunc", on.handle, driver.api().CUhostFn(pause), _PAUSE_US)
-            driver.call("cuMemsetD8Async", address, 7, _SIZE, on.handle)
+            driver.call("cuLaunchHostFunc", on.handle or 1, driver.api().CUhostFn(pause), _PAUSE_US)
+            driver.call("cuMemsetD8Async", address, 7, _SIZE, on.handle or 1)
 
     def check_it_waits_for_a_producer(self) -> None:
         with self.array_and_other_stream() as (array, other):

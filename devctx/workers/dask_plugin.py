@@ -36,6 +36,8 @@ class DaskPlugin(WorkerPlugin):  # type: ignore[misc]
         seat, devices = self.row.take(), self.devices or seats.visible()
         availability.check(where := locate(devices[seat.number % len(devices)]))
         _held[worker.address] = seat
+        if worker.nanny:  # It has a process of its own.
+            seats.assign(where)
         for executor in _own_executors(worker):
             executor.submit = _submitting_on(device_at(where), executor.submit)
 
@@ -43,7 +45,7 @@ class DaskPlugin(WorkerPlugin):  # type: ignore[misc]
         if seat := _held.pop(worker.address, None):
             for executor in _own_executors(worker):
                 vars(executor).pop("submit", None)
-            seat.give_up()
+            seat.lock.give_up()
 
 
 #: By the worker's address. A plug-in has to stay fit to be pickled, so it cannot hold its seat.

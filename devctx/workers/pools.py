@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -30,9 +31,11 @@ def initializer(devices: seats.Choice = None) -> Callable[[], None]:
     chosen = seats.named(devices) or seats.visible()
     for each in chosen:  # Some pools would start failing workers without end.
         availability.check(locate(each))
-    return partial(_initialize, seats.Seats(), chosen)
+    return partial(_initialize, seats.Seats(), chosen, os.getpid())
 
 
-def _initialize(row: seats.Seats, devices: list[Device]) -> None:
+def _initialize(row: seats.Seats, devices: list[Device], maker: int) -> None:
     _local.seat = seat = row.take()
-    set_device(devices[seat.number % len(devices)])
+    chosen = set_device(devices[seat.number % len(devices)])
+    if threading.current_thread() is threading.main_thread() and os.getpid() != maker:
+        seats.assign(locate(chosen))

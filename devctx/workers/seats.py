@@ -10,28 +10,23 @@ import atexit
 import itertools
 import os
 import shutil
-import sys
+import socket
 import tempfile
 import uuid
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from .._blocks.device import Device, device, devices
-from ..plugin import DeviceLike
+from .._catalog.registry import registry
+from .._locks import FileLock
+from ..plugin import DeviceLike, Location
 
 Choice = DeviceLike | Iterable[DeviceLike] | None
 
 
-class Seat:
-    """It is held until it is given up, or is dropped, or its process ends."""
-
-    def __init__(self, number: int, descriptor: int) -> None:
-        self.number, self._open = number, [descriptor]
-
-    def give_up(self, close: object = os.close) -> None:
-        while self._open:
-            close(self._open.pop())  # type: ignore[operator]
-
-    __del__ = give_up
+class Seat(NamedTuple):
+    number: int
+    lock: FileLock
 
 
 class Seats:
@@ -42,31 +37,17 @@ class Seats:
         atexit.register(_remove, self.folder(), os.getpid())
 
     def folder(self) -> str:
-        return os.path.join(tempfile.gettempdir(), self.name)
+        """Several hosts may share a temporary folder."""
+        return os.path.join(tempfile.gettempdir(), f"{self.name}-{socket.gethostname()}")
 
     def take(self) -> Seat:
         """The free seat with the lowest number."""
         os.makedirs(self.folder(), 0o700, exist_ok=True)
-        for number in itertools.count():
-            path = os.path.join(self.folder(), str(number))
-            seat = Seat(number, descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
-            try:
-                _lock(descriptor)
-                break
-            except (BlockingIOError, PermissionError):
-                seat.give_up()
-        return seat
-
-
-def _lock(descriptor: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        numbers = itertools.count()
+        while True:
+            number = next(numbers)
+            if lock := FileLock.try_to_take(os.path.join(self.folder(), str(number))):
+                return Seat(number, lock)
 
 
 def _remove(folder: str, maker: int) -> None:
@@ -83,6 +64,12 @@ def named(choice: Choice) -> list[Device] | None:
     if not found:
         raise ValueError("devices is empty. Pass None for the visible GPUs, or else the CPU.")
     return found
+
+
+def assign(where: Location) -> None:
+    """In a worker's own process, keep the libraries that start on every GPU to this one."""
+    if where.kind == registry.gpu.kind:
+        registry.gpu.assign(where.index)
 
 
 def visible() -> list[Device]:

@@ -7,7 +7,6 @@ import inspect
 import itertools
 import random
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -356,37 +355,6 @@ def test_an_async_generator_sent_to_thrown_into_closed_and_abandoned():
     assert log == [None, "meta", "sent", "meta", "meta"]
 
 
-@pytest.mark.parametrize("pauses", list(itertools.permutations([1, 2, 3])))
-def test_plain_blocks_across_awaits_warn_and_end_in_any_order(pauses):
-    async def work(name, count):
-        with device(name):
-            for _ in range(count):
-                await asyncio.sleep(0)
-            return seen()
-
-    async def main():
-        return await asyncio.gather(*map(work, ["meta", "cpu:1", "meta"], pauses))
-
-    with pytest.warns(devctx.DevctxWarning, match="decorator") as caught:
-        last_seen = asyncio.run(main())
-    assert caught[0].filename == __file__
-    assert last_seen[pauses.index(3)] == ["meta", "cpu:1", "meta"][pauses.index(3)]
-
-
-def test_tasks_on_one_device_do_not_warn():
-    async def work():
-        with META:
-            await asyncio.sleep(0)
-            return seen()
-
-    async def main():
-        return await asyncio.gather(work(), work())
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert asyncio.run(main()) == ["meta", "meta"]
-
-
 def test_paddles_static_mode_is_named():
     paddle.enable_static()
     try:
@@ -429,3 +397,32 @@ def test_a_decorated_task_may_abandon_a_generator_that_holds_a_block():
         return seen()
 
     assert asyncio.run(main()) == "cpu"
+
+
+@pytest.mark.parametrize("by", ["with", "an ExitStack"])
+def test_a_generators_block_ends_inside_later_ones_on_the_same_device(by):
+    def plain():
+        with META:
+            yield
+
+    def stacked():
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(META)
+            yield
+
+    next(steps := plain() if by == "with" else stacked())
+    with device("cpu:1"):
+        with META:
+            next(steps, None)
+            assert seen() == "meta"
+        assert seen() == "cpu:1"
+    assert seen() == "cpu"
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize(("outer", "chosen"), [("meta", "cpu"), ("cpu", "meta")])
+def test_set_device_outlasts_torchs_own_block_around_it(outer, chosen):
+    with torch.device(outer):
+        devctx.set_device(chosen)
+        assert seen() == chosen
+    assert seen() == chosen

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import os
-import threading
 
 import numpy
 import pytest
@@ -132,7 +131,7 @@ def test_a_query_gives_the_blocks_gpu_and_afterwards_the_earlier_one(query):
 def test_the_first_array_lands_right_when_another_gpu_is_live(first):
     with devctx.device("cuda:1"):
         torch.zeros(1), cupy.add(1, 2), no_input(size=3), cupy.random.rand(4)
-        with devctx.device("cuda:2"):
+        with devctx.device_guard("cuda:2", lazy=True):
             assert driver.gpu_of(eval(first)) == 2
         assert driver.gpu_of(eval(first)) == 1
     assert driver.contexts() == [1, 2]
@@ -165,7 +164,7 @@ def test_gpu_0_stays_untouched_until_the_next_allocation(following):
 def test_an_empty_nested_block_leaves_its_gpu_and_the_kernel_cache_alone():
     with devctx.device("cuda:2"):
         cupy.add(1, 2)
-        with devctx.device("cuda:1"):
+        with devctx.device_guard("cuda:1", lazy=True):
             pass
         assert driver.gpu_of(cupy.add(1, 2)) == 2
     assert driver.contexts() == [2]
@@ -179,14 +178,14 @@ def test_an_empty_nested_block_leaves_its_gpu_and_the_kernel_cache_alone():
 def test_cupys_own_copies_go_to_the_pending_gpu(move):
     with devctx.device("cuda:1"):
         x = cupy.asarray(HOST)
-        with devctx.device("cuda:2"):
+        with devctx.device_guard("cuda:2", lazy=True):
             y = eval(move)
     assert (driver.gpu_of(x), driver.gpu_of(y)) == (1, 2)
 
 
 @pytest.mark.gpu(3)
-def test_a_tensor_for_another_gpu_gives_the_blocks_gpu_no_context():
-    with devctx.device("cuda:2"):
+def test_a_tensor_for_another_gpu_gives_a_lazy_blocks_gpu_no_context():
+    with devctx.device_guard("cuda:2", lazy=True):
         assert driver.gpu_of(torch.zeros(3, device="cuda:1")) == 1
         assert both_say() == (2, 2)
     assert driver.contexts() == [1]
@@ -198,12 +197,13 @@ GUARDS = ["torch.cuda.device", "torch.accelerator.device_index", "Device"]
 @pytest.mark.gpu(3)
 @pytest.mark.parametrize("guard", GUARDS)
 @pytest.mark.parametrize("outer", [0, 2])
-def test_both_agree_around_a_native_guard(guard, outer):
-    with devctx.device(outer):
+@pytest.mark.parametrize("lazy", [None, True])
+def test_both_agree_around_a_native_guard(guard, outer, lazy):
+    with devctx.device_guard(outer, lazy=lazy):
         with eval(guard)(1):
             assert driver.gpu_of(cupy.zeros(3)) == driver.gpu_of(torch.zeros(3)) == 1
         assert both_say() == (outer, outer)
-        assert driver.contexts() == [1]
+        assert set(driver.contexts()) == ({1} if lazy else {1, outer})
         assert driver.gpu_of(cupy.zeros(3)) == driver.gpu_of(torch.zeros(3)) == outer
 
 
@@ -229,7 +229,7 @@ def test_a_device_set_natively_is_obeyed_and_restored(setter):
     exec(setter)
     with devctx.device("gpu") as bare:
         assert bare is devctx.device("cuda:1")
-    with devctx.device("cuda:2"):
+    with devctx.device_guard("cuda:2", lazy=True):
         pass
     assert both_say() == (1, 1)
     assert driver.contexts() == [1]
@@ -258,37 +258,6 @@ def test_a_users_allocator_stays_in_force(how):
         assert (driver.gpu_of(x), sizes) == (driver.FAR, [5])
     assert x[1:].shape == (4,)
     assert cupy.cuda.get_allocator() == (allocator if how in ("before", "inside") else default)
-
-
-def snapshot():
-    owners = (cupy.ufunc, cupy.ndarray, Device, cupy.cuda, cupy.cuda.runtime, torch.cuda.device)
-    return (
-        [dict(vars(owner)) for owner in owners],
-        torch.cuda._lazy_init,
-        cupy.ufunc.__flags__ & 256,
-    )
-
-
-def test_no_hook_is_left_once_nothing_is_pending():
-    pristine = snapshot()
-    with devctx.device(driver.FAR):
-        assert snapshot() != pristine
-    assert snapshot() == pristine
-    with devctx.device(driver.FAR):
-        x = cupy.zeros(3)
-        assert snapshot() == pristine
-    x[1:]  # arms the allocator, if GPU 0 is pending
-    cupy.add(1, 2)
-    assert snapshot() == pristine
-    assert cupy.cuda.memory._get_thread_local_allocator() is None
-
-
-def test_a_thread_that_ends_takes_its_pending_switch_with_it():
-    pristine = snapshot()
-    thread = threading.Thread(target=devctx.set_device, args=[driver.FAR])
-    thread.start()
-    thread.join()
-    assert snapshot() == pristine
 
 
 def test_lazy_false_creates_the_context_on_entry():
@@ -355,3 +324,32 @@ def test_a_compiled_function_follows_the_block():
         with devctx.device(gpu):
             assert driver.gpu_of(compiled()) == gpu
     assert driver.contexts() == [1, 2]
+
+
+@pytest.mark.gpu(3)
+def test_a_compiled_function_follows_a_native_guard_as_eager_code_does():
+    compiled = torch.compile(lambda: torch.empty(3), fullgraph=True, backend="eager")
+    with devctx.device(1):
+        assert driver.gpu_of(compiled()) == 1
+        with torch.cuda.device(2):
+            assert driver.gpu_of(torch.empty(3)) == driver.gpu_of(compiled()) == 2
+
+
+@pytest.mark.gpu(4)
+def test_a_native_setter_in_a_decorated_generator_lasts_across_a_yield():
+    @devctx.device(1)
+    def generator():
+        torch.cuda.set_device(3)
+        yield
+        yield both_say()
+
+    next(steps := generator())
+    assert both_say() == (0, 0) and next(steps) == (3, 3)
+
+
+@pytest.mark.gpu(3)
+def test_set_device_inside_torchs_own_block():
+    with torch.device("cuda:1"):
+        devctx.set_device(2)
+        assert driver.gpu_of(torch.empty(1)) == 2
+    assert devctx.device_of(torch.empty(1)) is devctx.current_device() is devctx.device(2)

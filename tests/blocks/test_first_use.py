@@ -9,7 +9,7 @@ import pytest
 import devctx
 from devctx import device
 
-from ..support import need
+from ..support import need, python
 
 pytestmark = pytest.mark.isolated
 
@@ -139,3 +139,43 @@ def test_the_very_first_block_is_inside_compiled_code(fullgraph):
     else:
         assert function(torch.ones(1))[0].is_meta
     assert torch.ones(1).is_cpu
+
+
+@pytest.mark.parametrize("delay", [0.001, 0.01, 0.03, 0.06])
+def test_a_fork_while_another_thread_enters_its_first_block(delay):
+    program = f"""if True:
+        import os, signal, threading, time, devctx
+        def block():
+            with devctx.device("cpu"):
+                pass
+        threading.Thread(target=block).start()
+        time.sleep({delay})
+        if not (child := os.fork()):
+            signal.alarm(20)
+            block()
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert python("-c", program).stdout == "0\n"
+
+
+def test_a_block_sets_the_current_device_of_one_of_torchs_accelerators():
+    torch = need("torch")
+    backends = torch.utils.backend_registration
+    if not hasattr(backends, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("needs a torch with backends in Python")
+    members = {"device_count": lambda: 2, "current_device": lambda: 0, "is_available": lambda: True}
+    backends._setup_privateuseone_for_python_backend("npu", type("Backend", (), members))
+    calls = []
+    # Such a backend has no current device of its own, so torch's calls to set it are what shows.
+    sys.setprofile(
+        lambda frame, event, _: (
+            event == "call"
+            and frame.f_code is torch.accelerator.set_device_index.__code__
+            and calls.append(frame.f_locals["device"])
+        )
+    )
+    with device("npu:1") as entered:
+        assert calls == [1] and entered.xp is torch
+    sys.setprofile(None)
+    assert calls == [1, 0]

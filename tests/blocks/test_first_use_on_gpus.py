@@ -97,3 +97,14 @@ def test_the_interpreter_exits_quietly_with_everything_still_open():
         devctx.set_device(0)
     """
     assert python("-c", program).stderr == ""
+
+
+@pytest.mark.gpu(3)
+@pytest.mark.parametrize("first", ["pass", "import torch", "import cupy"])
+def test_cuda_core_first_imported_inside_a_block(first):
+    exec(first)
+    with devctx.device(2):
+        from cuda.core import Device
+
+        assert Device().device_id == 2
+    assert driver.contexts() == [2]

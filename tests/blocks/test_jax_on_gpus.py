@@ -1,6 +1,8 @@
 """JAX follows GPU blocks, and does not take the other libraries along."""
 
 import copy
+import multiprocessing
+import os
 
 import numpy
 import pytest
@@ -8,7 +10,7 @@ import pytest
 import devctx
 from devctx import to
 
-from ..support import driver, installs, need
+from ..support import driver, installs, need, workers
 from ..support.driver import gpu_of
 from ..support.gpu_jax import jax, put
 
@@ -109,3 +111,40 @@ def test_a_gpu_that_is_hidden_from_jax_is_an_error(started):
         jax.numpy.ones(1)
     with devctx.device(2):
         assert gpu_of(jax.device_put(HOST)) == 2
+
+
+def jaxs_memory():
+    return sum(each.memory_stats().get("pool_bytes", 0) for each in jax.local_devices())
+
+
+@pytest.mark.gpu(3)
+@pytest.mark.simulator
+@pytest.mark.parametrize("settings", ["none", "the user's"])
+def test_under_local_jax_starts_on_that_gpu_and_takes_little(settings):
+    del os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"]
+    os.environ["LOCAL_RANK"] = "2"
+    if settings == "the user's":
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = ".6"
+        jax.config.update("jax_cuda_visible_devices", "1,2")
+    with devctx.device("local"):
+        assert gpu_of(to(HOST, "jax", device="cuda")) == 2
+    said = [each for each in devctx.info()["problems"] if each.startswith("JAX holds")]
+    if settings == "none":
+        assert driver.contexts() == [2] and jaxs_memory() < 16 << 20 and not said
+    else:
+        assert driver.contexts() == [1, 2] and jaxs_memory() > 2 << 30 and "cuda:2" in said[0]
+
+
+@pytest.mark.gpu(3)
+def test_in_a_worker_process_jax_starts_on_its_gpu():
+    context = multiprocessing.get_context("fork")
+    with context.Pool(1, devctx.workers.initializer([2])) as pool:
+        assert pool.apply(workers.start_jax) == [2]
+
+
+@pytest.mark.gpu(3)
+def test_a_raw_setter_is_obeyed_until_jax_has_started():
+    with devctx.device(1):
+        torch.empty(1)
+        assert not driver.runtime().cudaSetDevice(2)
+        assert gpu_of(cupy.empty(1)) == gpu_of(torch.empty(1)) == 2

@@ -55,7 +55,7 @@ def test_their_own_setters_and_guards_take_the_others_along(setter):
         assert core.Device(3).device_id == 3 and devctx.current_device() == "cuda:2"
         eval(setter)
         assert gpu_of(torch.empty(1)) == gpu_of(cupy.empty(1)) == USES["numba"]() == 1
-    assert driver.contexts() == [1, 3]
+    assert driver.contexts() == [1, 2, 3]
 
 
 @pytest.mark.gpu(4)

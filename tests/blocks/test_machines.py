@@ -2,12 +2,13 @@
 
 import os
 import sys
+import tempfile
 
 import pytest
 
 import devctx
 
-from ..support import driver, installs
+from ..support import driver, installs, python
 
 pytestmark = pytest.mark.gpu
 
@@ -174,10 +175,72 @@ def test_partitioned_gpus_are_counted_by_the_driver():
         ({"LOCAL_RANK": "3", "SLURM_LOCALID": "0"}, 3),
         ({"SLURM_LOCALID": "2"}, 2),
         ({"OMPI_COMM_WORLD_LOCAL_RANK": "1"}, 1),
+        ({"SLURM_LOCALID": "0", "MPI_LOCALRANKID": "3"}, 3),
+        ({"SLURM_LOCALID": "0", "MV2_COMM_WORLD_LOCAL_RANK": "2"}, 2),
+        ({"SLURM_LOCALID": "0", "PALS_LOCAL_RANKID": "1"}, 1),
+        ({"SLURM_LOCALID": "0", "FLUX_TASK_LOCAL_ID": "3"}, 3),
         ({"SLURM_LOCALID": "2", "CUDA_VISIBLE_DEVICES": "2"}, 0),
+        ({"LOCAL_RANK": "3", "SLURM_LOCALID": "3", "CUDA_VISIBLE_DEVICES": "3"}, 0),
+        ({"SLURM_LOCALID": "3", "CUDA_VISIBLE_DEVICES": "2,3"}, 1),
     ],
 )
 def test_local_is_the_ranks_gpu(env, expected):
     os.environ.update(env)
     with devctx.device("local") as entered:
-        assert entered is devctx.device(expected)
+        assert entered is devctx.device(expected) is devctx.device("local").resolve()
+
+
+@pytest.mark.parametrize("launcher", [{}, {"SLURM_LOCALID": "0", "TORCHELASTIC_RUN_ID": "job"}])
+def test_a_rank_of_torchruns_beyond_the_visible_gpus_is_an_error(launcher):
+    os.environ.update(launcher, LOCAL_RANK="3", CUDA_VISIBLE_DEVICES="0")
+    assert "cuda:3 is unavailable" in refusal("local")
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(
+    ("code", "words"), [(802, "fabricmanager"), (803, "kernel module"), (804, "cuda-compat")]
+)
+def test_a_driver_that_will_not_start_is_explained_and_then_avoided(code, words):
+    os.environ["SIMCUDA_INIT_ERROR"] = str(code)
+    assert words in python("-m", "devctx").stdout
+    with pytest.raises(devctx.DeviceUnavailableError, match=words):
+        devctx.device_guard(0, lazy=False).__enter__()
+    assert devctx.device("auto").resolve() == "cpu" and words in refusal("cuda:0")
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("name", ["auto", "free"])
+def test_a_gpu_that_another_process_has_to_itself_is_passed_over(name, tmp_path):
+    os.environ["SIMCUDA_BUSY"], tempfile.tempdir = "0", str(tmp_path)
+    assert devctx.device(name).resolve() == "cuda:1" and not driver.started()
+
+
+@pytest.mark.simulator
+def test_auto_passes_over_a_gpu_that_has_refused_a_context():
+    os.environ["SIMCUDA_FULL"] = "0"
+    with pytest.raises(devctx.DeviceUnavailableError, match="too little"):
+        devctx.device_guard("auto", lazy=False).__enter__()
+    assert devctx.device("auto").resolve() == "cuda:1"
+
+
+def test_a_child_is_told_of_the_fork_if_torch_alone_had_started_the_driver():
+    import torch
+
+    assert torch.cuda.is_available()
+    if not (child := os.fork()):
+        try:
+            with devctx.device(0):
+                torch.empty(1)
+        except devctx.DeviceUnavailableError as error:
+            os._exit(0 if "forked" in str(error) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_gpu_whose_name_is_not_text():
+    import pynvml
+
+    pynvml.nvmlDeviceGetName = lambda handle: b"\xf8".decode()
+    with devctx.device_guard(0, lazy=False) as entered:
+        assert entered.initialized and devctx.info()["devices"][1]["name"] == "NVIDIA GPU"

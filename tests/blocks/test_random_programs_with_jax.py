@@ -20,13 +20,19 @@ HOST = numpy.ones(2, "f")
 class WithJax(Program):
     """Outside every GPU block, JAX takes the others along, as it does without devctx."""
 
-    ACTIONS = [*Program.ACTIONS, "more", "more"]
+    MOVES = [*Program.MOVES, "with_jax", "with_jax"]
 
-    def more(self, gpu, block):
-        if all(name == "cpu" for name in block):
+    def sees_unseen_code_right(self, place):
+        """Once JAX has run, unseen code follows it, as it does under the native guards."""
+        return not self.has_run and super().sees_unseen_code_right(place)
+
+    has_run = False
+
+    async def with_jax(self, place):
+        if not place.in_gpu_block or place.in_native_guard:
             return
-        self.contexts |= {0, 1, 2, 3}  # JAX starts on every GPU.
-        assert devctx.device_of(jax.device_put(HOST)) == block[-1]
+        self.has_run, self.used = True, {0, 1, 2, 3}  # JAX starts on every GPU.
+        assert devctx.device_of(jax.device_put(HOST)) is devctx.current_device()
         elsewhere = put(HOST, self.random.randrange(4))
         there = self.random.choice([jax.numpy.negative, lambda x: x.__dlpack__(stream=1) and x])
         self.arrays.append(there(elsewhere))
@@ -35,4 +41,4 @@ class WithJax(Program):
 
 @pytest.mark.parametrize("seed", range(15))
 def test_placement_and_contexts_match_the_model(seed):
-    WithJax(seed).run(0, [], 0)
+    WithJax(seed).run()

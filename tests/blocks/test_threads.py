@@ -87,7 +87,7 @@ def test_interleaved_tasks_keep_to_their_gpus():
 def test_a_thousand_nested_blocks():
     with contextlib.ExitStack() as stack:
         for depth in range(1000):
-            stack.enter_context(devctx.device(depth % 4))
+            stack.enter_context(devctx.device_guard(depth % 4, lazy=True))
         assert allocations() == {3}
         assert torch._C._len_torch_function_stack() == 1
     assert driver.contexts() == [3]

@@ -130,7 +130,7 @@ def test_matrix_between_the_gpu_and_jax_or_paddle_on_the_host(host):
 @pytest.mark.parametrize(("source", "target"), list(itertools.product(GPU_FRAMEWORKS, repeat=2)))
 def test_moves_give_contexts_only_to_the_gpus_involved(source, target):
     values = sample("float32")
-    with devctx.device("cuda:3"):
+    with devctx.device_guard("cuda:3", lazy=True):
         x = to(values, source, device="cuda:1")
         assert driver.contexts() == [1]
         assert gpu_of(to(x, target)) == 1  # whatever block is open
@@ -282,6 +282,17 @@ def test_managed_memory_is_shared_with_torch():
     assert to(t, "cupy").data.ptr == x.data.ptr
     assert_same(to(x, "numpy"), sample("float32"))
     assert driver.contexts() == [FAR]
+
+
+@pytest.mark.gpu(3)
+@pytest.mark.parametrize("target", GPU_FRAMEWORKS)
+def test_a_producers_managed_memory_is_on_its_own_gpu_though_dlpack_says_0(target):
+    with devctx.device(2), cupy.cuda.using_allocator(cupy.cuda.malloc_managed):
+        x = upload("cupy", sample("float32"))
+    managed = devctx.Buffer(x.data.ptr, x.shape, None, "float32", owner=x, device=(13, 0))
+    y = to(Foreign(managed), target)
+    assert devctx.device_of(Foreign(managed)) == devctx.device_of(y) == "cuda:2"
+    assert pointer(y) == pointer(x) and driver.contexts() == [2]
 
 
 def test_pinned_memory_is_host_memory():

@@ -390,3 +390,16 @@ def test_an_array_over_a_mesh_is_gathered(target):
     arrays.assert_same(to(x, target, device="cpu"), values)
     with jax.set_mesh(mesh) if hasattr(jax, "set_mesh") else mesh:
         arrays.assert_same(to(x, target), values)
+
+
+def test_the_offset_of_a_metal_array_is_kept_apart_from_its_handle():
+    from devctx.plugin import dlpack
+
+    x = sample("float32")
+    capsule, metal = x.__dlpack__(), 8
+    described, _ = dlpack.read(capsule)
+    described.device_type, described.data, described.byte_offset = metal, 4096, 16
+    producer = type("Producer", (), {"__dlpack__": lambda self, **_: capsule})()
+    passed_on = devctx.Buffer.from_dlpack(producer).retyped("int32").capsule()
+    found, _ = dlpack.read(passed_on)
+    assert (found.device_type, found.data, found.byte_offset) == (metal, 4096, 16)

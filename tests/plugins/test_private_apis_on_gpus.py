@@ -1,5 +1,6 @@
 """The private APIs that GPU blocks use, and what devctx does when one of them does not fit."""
 
+import functools
 import os
 
 import pytest
@@ -99,3 +100,15 @@ def test_with_all_of_them_turned_off_a_gpu_block_is_right_though_not_deferred():
     with device(driver.FAR):
         assert driver.contexts() == [driver.FAR]
     gpu_blocks_and_hand_overs_are_right()
+
+
+@pytest.mark.gpu(3)
+@pytest.mark.parametrize("how", ["gone", "changed"])
+def test_without_cupys_list_of_memos_a_memoised_function_is_still_right(how):
+    memoised = cupy.memoize(for_each_device=True)(lambda: cupy.empty(1))
+    with broken("cupy:memoize", GONE if how == "gone" else gives(functools.cache)), device(2):
+        assert driver.gpu_of(memoised()) == 2
+    with device(0):
+        assert driver.gpu_of(memoised()) == 0
+    (said,) = fallbacks()
+    assert said.startswith("CuPy's list of memoised results")

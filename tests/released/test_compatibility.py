@@ -25,6 +25,10 @@ def records(kind):
             yield pytest.param(name, value, id=f"{path.parent.name}-{name}")
 
 
+#: The defaults that have changed on purpose. The changelog has the upgrade step for each.
+NEW_DEFAULTS = {("device_guard", "lazy"): "None"}
+
+
 def assert_takes(function, released):
     """Every call that was valid is valid, and means the same."""
     now = interface.arguments(function)
@@ -34,7 +38,7 @@ def assert_takes(function, released):
             assert kind in [each[1] for each in now]
             continue
         assert by_name[name][0] == kind
-        assert default in (None, by_name[name][1])
+        assert NEW_DEFAULTS.get((function.__name__, name), default) in (None, by_name[name][1])
         assert kind == "KEYWORD_ONLY" or now[position][0] == name
     added = [each for each in now if each[0] not in [name for name, _, _ in released]]
     assert all(default is not None or kind.startswith("VAR") for _, kind, default in added)

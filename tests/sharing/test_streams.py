@@ -188,3 +188,32 @@ def test_a_context_of_the_users_own_is_ordered_and_stays_current():
     devctx.cuda.order(foreign, devctx.Stream(FAR, 0))
     assert int(checked(api.cuCtxGetCurrent())) == int(own)
     assert (to(x, "numpy") == 7).all()
+
+
+@pytest.mark.parametrize("call", ["to(c, 'torch')", "to(c, 'numpy')", "to(x, 'cupy')"])
+def test_a_capture_on_the_per_thread_stream_is_refused_first_and_holds(call):
+    with devctx.device(FAR), cupy.cuda.Stream.ptds as own:
+        x, c = filled(0), streams.empty("cupy")  # noqa: F841
+        own.begin_capture()
+        with pytest.raises(devctx.DevctxError, match="captured"):
+            eval(call)
+        streams.fill(c, 7)
+        own.end_capture().launch()
+        assert (streams.download(c) == 7).all()
+
+
+def test_the_legacy_stream_is_never_given_to_the_driver_as_0():
+    """Under CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM=1, that would be another stream."""
+    handles = []
+
+    def noting(function, position):
+        return lambda *args: handles.append(args[position]) or function(*args)
+
+    positions = {"cuEventRecord": 1, "cuStreamWaitEvent": 0, "cuStreamIsCapturing": 0}
+    for name, position in (positions | {"cuMemcpyDtoDAsync": 3}).items():
+        setattr(api, name, noting(getattr(api, name), position))
+    with devctx.device(FAR):
+        to(streams.empty("cupy"), copy=True)
+        with streams.side("torch"):
+            to(streams.empty("torch"), "cupy"), to(streams.empty("cupy"), "torch")
+    assert 1 in handles and 0 not in handles

@@ -90,3 +90,14 @@ def paddle_fakedev():
     flags = ["-std=c++17", "-shared", "-fPIC", "-w", f"-I{include}"]
     subprocess.run(["g++", *flags, source, "-o", folder / "libfakedev.so"], check=True)
     return {"CUSTOM_DEVICE_ROOT": str(folder), "FAKEDEV_TRACE": "1"}
+
+
+@functools.cache
+def xgboost():
+    """A real wheel with CUDA code that devctx has never heard of."""
+
+    def install(target):
+        if pip_install("xgboost", target, check=False).returncode:
+            missing("xgboost", "pip finds no xgboost")
+
+    return {"PYTHONPATH": str(cached("xgboost", install))}

@@ -1,13 +1,21 @@
-"""Random programs of blocks, errors, allocations and native guards, against a simple model."""
+"""Random programs of blocks, tasks, errors, allocations and native guards, against a model.
 
+The model is that the innermost guard which names a GPU decides. A program can also be run with the
+frameworks' own guards in place of devctx's blocks, which shows that they follow the same model.
+"""
+
+import asyncio
 import contextlib
+import ctypes
 import random
+from typing import NamedTuple
 
 import devctx
 
 from . import driver, need
 
 torch, cupy, numba, core = map(need, ("torch", "cupy", "numba.cuda", "cuda.core"))
+need("torch._dynamo")
 
 GUARDS = [torch.cuda.device, cupy.cuda.Device, numba.gpus.__getitem__]
 ALLOCATORS = [
@@ -19,6 +27,14 @@ ALLOCATORS = [
     lambda: numba.device_array(2),
     lambda: allocate_in_cuda_core(core.Device()),
 ]
+#: These were looked up before any block, and are where no hook can replace them.
+STORED = [cupy.cuda.runtime.malloc, cupy.get_default_memory_pool().malloc, cupy.cuda.alloc]
+compiled = torch.compile(lambda: torch.zeros(2), backend="eager", fullgraph=True)
+
+
+@cupy.memoize(for_each_device=True)
+def memoised():
+    return cupy.empty(2)
 
 
 def allocate_in_cuda_core(device):
@@ -26,56 +42,171 @@ def allocate_in_cuda_core(device):
     return cupy.from_dlpack(device.allocate(8, stream=device.default_stream))
 
 
+def raw_allocation(function):
+    address = ctypes.c_void_p()
+    assert not function(ctypes.byref(address), ctypes.c_size_t(8))
+    return address.value
+
+
 class Raised(Exception):
     pass
 
 
+class Place(NamedTuple):
+    """Where the model says that a line of the program is."""
+
+    gpu: int = 0
+    #: The kind of the innermost block, and the ``lazy`` of the innermost on a GPU.
+    kind: str | None = None
+    lazy: bool | None = None
+    in_gpu_block: bool = False
+    #: A native guard is the thread's, and so must not be held across an await.
+    in_native_guard: bool = False
+    depth: int = 0
+
+
 class Program:
-    """The model: the innermost guard that names a GPU decides, and only use makes a context."""
+    MOVES = [
+        *["enter"] * 5,
+        *["native", "use", "use", "ask", "read", "fail", "unseen", "unseen", "memoised"],
+    ]
+    #: With these, the native guards would be wrong.
+    OUT_OF_ORDER = ["tasks", "pause", "pause", "generator"]
 
-    ACTIONS = ["enter"] * 4 + ["native", "use", "ask", "read", "raise"]
+    def __init__(self, seed, *, native=False):
+        self.random, self.is_native, self.arrays = random.Random(seed), native, []
+        self.in_tasks = seed % 2 and not native
+        self.moves = self.MOVES + self.OUT_OF_ORDER * (not native) + ["compiled"] * (seed % 6 == 0)
+        #: The GPUs that have to have a context, and the others that may.
+        self.used, self.allowed = set(), set()
+        self.named = set()
 
-    def __init__(self, seed):
-        self.random, self.contexts, self.arrays = random.Random(seed), set(), []
-
-    def run(self, gpu, block, depth):
-        for _ in range(self.random.randint(1, 4) if depth else 8):
-            action = self.random.choice(self.ACTIONS)
-            if action == "raise" and depth:
-                raise Raised
-            if action == "use":
-                self.allocate(gpu, block)
-            elif action == "more":
-                self.more(gpu, block)
-            elif action == "ask":
-                assert cupy.cuda.Device().id == gpu
-                assert not torch.cuda.is_initialized() or torch.cuda.current_device() == gpu
-            elif action == "read" and self.arrays:
-                assert devctx.to(self.random.choice(self.arrays), "numpy").size
-            elif depth < 4:
-                with contextlib.suppress(Raised if self.random.random() < 0.7 or not depth else ()):
-                    self.enter(action == "native" and bool(block), gpu, block, depth + 1)
-            assert set(driver.contexts()) == self.contexts
-            on_gpu = block and block[-1] != "cpu"
-            assert devctx.current_device() == (f"cuda:{gpu}" if on_gpu else "cpu")
-
-    def allocate(self, gpu, block):
-        self.arrays.append(self.random.choice(ALLOCATORS)())
-        self.contexts.add(gpu)
-        assert driver.gpu_of(self.arrays[-1]) == gpu
-        assert driver.gpu_of(torch.zeros(2)) == (gpu if block and block[-1] != "cpu" else None)
-
-    def enter(self, native, gpu, block, depth):
-        new = self.random.randrange(4)
-        if native and any(name != "cpu" for name in block):
-            self.contexts.add(new)  # A native guard is not lazy.
-            with self.random.choice(GUARDS)(new):
-                self.run(new, block, depth)
-        elif self.random.random() < 0.15:
-            with devctx.device("cpu"):
-                self.run(gpu, [*block, "cpu"], depth)
+    def run(self):
+        if self.in_tasks:
+            asyncio.run(self.body(Place()))
         else:
-            lazy = self.random.random() < 0.9
-            self.contexts |= set() if lazy else {new}
-            with devctx.device_guard(new, lazy=lazy):
-                self.run(new, [*block, f"cuda:{new}"], depth)
+            with contextlib.suppress(StopIteration):
+                self.body(Place()).send(None)
+
+    async def body(self, place):
+        for _ in range(self.random.randint(1, 4) if place.depth else 8):
+            await getattr(self, self.random.choice(self.moves))(place)
+            self.check(place)
+
+    def check(self, place):
+        if not self.is_native:
+            may = self.used | self.allowed | (self.named if self.used else set())
+            assert self.used <= set(driver.contexts()) <= may
+            expected = f"cuda:{place.gpu}" if place.kind == "cuda" else "cpu"
+            assert devctx.current_device() == expected
+
+    async def nested(self, guard, place):
+        if place.depth < 4:
+            caught = Raised if self.random.random() < 0.7 or not place.depth else ()
+            with contextlib.suppress(caught), guard():
+                await self.body(place._replace(depth=place.depth + 1))
+
+    @contextlib.contextmanager
+    def native_block(self, gpu):
+        with cupy.cuda.Device(gpu), torch.cuda.device(gpu), torch.device("cuda"):
+            yield
+
+    def block(self, place, gpu=None):
+        """What makes a block's guard, and the place inside it. A device is often repeated."""
+        if gpu is None:
+            gpu = place.gpu if self.random.random() < 0.25 else self.random.randrange(4)
+        lazy = self.random.choices([None, True, False], [14, 2, 1])[0]
+
+        def guard():
+            if lazy is None:
+                self.named.add(gpu)
+            elif not lazy:
+                self.used.add(gpu)
+            return self.native_block(gpu) if self.is_native else devctx.device_guard(gpu, lazy=lazy)
+
+        return guard, place._replace(gpu=gpu, kind="cuda", lazy=lazy, in_gpu_block=True)
+
+    # The moves
+
+    async def enter(self, place):
+        if self.random.random() < 0.15:
+            on_host = (torch.device if self.is_native else devctx.device)("cpu")
+            await self.nested(lambda: on_host, place._replace(kind="cpu"))
+        else:
+            await self.nested(*self.block(place))
+
+    async def native(self, place):
+        if place.in_gpu_block and place.depth < 4:
+            self.used.add(gpu := self.random.randrange(4))
+            guard = self.random.choice(GUARDS[:2] if self.is_native else GUARDS)(gpu)
+            await self.nested(lambda: guard, place._replace(gpu=gpu, in_native_guard=True))
+
+    async def fail(self, place):
+        if place.depth:
+            raise Raised
+
+    async def use(self, place):
+        self.arrays.append(self.random.choice(ALLOCATORS)())
+        self.used.add(place.gpu)
+        assert driver.gpu_of(self.arrays[-1]) == place.gpu
+        assert driver.gpu_of(torch.zeros(2)) == (place.gpu if place.kind == "cuda" else None)
+
+    async def ask(self, place):
+        assert cupy.cuda.Device().id == place.gpu
+        assert not torch.cuda.is_initialized() or torch.cuda.current_device() == place.gpu
+
+    async def read(self, place):
+        if self.arrays:
+            assert devctx.to(self.random.choice(self.arrays), "numpy").size
+
+    def sees_unseen_code_right(self, place):
+        """Not in the two known limits, nor against the promise that comes with ``lazy=True``."""
+        return place.in_gpu_block and (place.gpu in self.used if place.lazy else self.used)
+
+    async def unseen(self, place):
+        if self.sees_unseen_code_right(place):
+            raw = [ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2, driver.runtime().cudaMalloc]
+            function = self.random.choice(raw + STORED)
+            memory = raw_allocation(function) if function in raw else function(8)
+            self.used.add(place.gpu)
+            assert driver.gpu_of(getattr(memory, "ptr", memory)) == place.gpu
+
+    async def memoised(self, place):
+        is_first_use = place.in_gpu_block and not self.used
+        is_sure = is_first_use or self.sees_unseen_code_right(place)
+        gpu = driver.gpu_of(memoised())  # Even where it may be wrong, it must spoil no later call.
+        assert gpu == place.gpu or not is_sure
+        self.used.add(gpu)
+        self.allowed.add(place.gpu)
+
+    async def compiled(self, place):
+        if place.kind == "cuda":
+            self.used.add(place.gpu)
+            assert driver.gpu_of(compiled()) == place.gpu
+
+    async def pause(self, place):
+        if self.in_tasks and not place.in_native_guard:
+            await asyncio.sleep(0)
+
+    async def tasks(self, place):
+        if self.in_tasks and not place.in_native_guard and place.depth < 3:
+            inner = place._replace(depth=place.depth + 1)
+            ends = await asyncio.gather(*map(self.body, [inner] * 3), return_exceptions=True)
+            for error in ends:
+                if error and not isinstance(error, Raised):
+                    raise error
+
+    async def generator(self, place):
+        """It holds a block, which ends inside two later ones."""
+
+        def holder(guard):
+            with guard():
+                yield
+
+        if place.depth < 3 and not place.in_native_guard:
+            first, held = self.block(place)
+            (second, _), (third, inner) = self.block(held), self.block(held, held.gpu)
+            next(steps := holder(first))
+            with contextlib.suppress(Raised), second(), third():
+                next(steps, None)
+                await self.body(inner._replace(depth=place.depth + 2))

@@ -18,3 +18,17 @@ def allocate(barrier=None):
     if barrier:
         barrier.wait(120)
     return devctx.current_device(), driver.gpu_of(cupy.empty(4)), driver.contexts()
+
+
+def in_free(barrier):
+    with devctx.device("free") as entered:
+        barrier.wait(120)
+        return entered
+
+
+def start_jax():
+    """The contexts of the worker's process, once JAX has an array on its device."""
+    from .gpu_jax import jax
+
+    jax.device_put(1.0)
+    return driver.contexts()

@@ -42,6 +42,36 @@ def test_the_magics(tmp_path):
     assert "<table>" in outputs[-1][0].data["text/html"]
 
 
+def test_a_block_in_a_cell_belongs_to_its_task(tmp_path):
+    start = """
+import asyncio, devctx, torch
+
+where, seen = lambda: torch.ones(1).device.type, set()
+
+async def bystander():
+    while True:
+        seen.add(where())
+        await asyncio.sleep(0)
+
+async def child():
+    await asyncio.sleep(0)
+    return where()
+
+running = asyncio.ensure_future(bystander())
+"""
+    block = """
+with devctx.device("meta"):
+    await asyncio.sleep(0.05)
+    found = where(), await asyncio.create_task(child())
+found, where(), seen
+"""
+    cells = [start, block, "running.cancel()\n%load_ext devctx\n%devctx meta", "await child()"]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    _, in_the_block, _, after_the_magic = map(text, execute(notebook, tmp_path))
+    assert in_the_block == "(('meta', 'meta'), 'cpu', {'cpu'})"
+    assert after_the_magic == "'meta'"
+
+
 def test_the_tour_from_an_installed_package(tmp_path, monkeypatch):
     site = installs.devctx_itself()["PYTHONPATH"]
     monkeypatch.setenv("PYTHONPATH", site)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import tempfile
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -88,7 +89,8 @@ def test_dask_also_after_a_restart():
 
 
 @pytest.mark.simulator
-def test_free_is_the_gpu_with_the_most_free_memory():
+def test_free_is_the_gpu_with_the_most_free_memory(tmp_path):
+    tempfile.tempdir = str(tmp_path)  # Other tests' claims are elsewhere.
     free = devctx.device("free")
     with free as first:
         assert (first, free.index, driver.started()) == ("cuda:0", None, False)
@@ -97,3 +99,45 @@ def test_free_is_the_gpu_with_the_most_free_memory():
         with free as entered:
             held.append(cupy.empty(2**20 * (1 + len(held)), "u1"))
         assert entered.index == driver.gpu_of(held[-1]) == expected
+
+
+@pytest.mark.parametrize("jobs", ["threads", "processes"])
+def test_jobs_that_enter_free_together_get_different_gpus_while_there_are_enough(jobs, tmp_path):
+    tempfile.tempdir, context = str(tmp_path), multiprocessing.get_context("fork")
+    with context.Manager() as manager:
+        pool = ThreadPoolExecutor(8) if jobs == "threads" else ProcessPoolExecutor(8, context)
+        with pool:
+            for count in (4, 8, 4):
+                found = pool.map(workers.in_free, [manager.Barrier(count)] * count)
+                assert sorted(found) == sorted(FOUR * (count // 4))
+
+
+@pytest.mark.simulator
+def test_a_claim_lasts_as_long_as_its_block(tmp_path):
+    tempfile.tempdir, free = str(tmp_path), devctx.device("free")
+
+    @free
+    def generator():
+        yield devctx.current_device()
+
+    with free as first:
+        import torch  # noqa: F401  # The block's plan is made again.
+
+        steps = generator()
+        assert (first, next(steps), free.resolve()) == ("cuda:0", "cuda:1", "cuda:2")
+    assert free.resolve() == "cuda:0"
+    with free:
+        steps.close()
+        assert free.resolve() == "cuda:1"
+
+
+def test_hosts_that_share_a_temporary_folder_each_have_their_seats():
+    import socket
+
+    from devctx.workers.seats import Seats
+
+    row = Seats()
+    first = row.take()
+    socket.gethostname = lambda: "another"
+    assert (first.number, row.take().number) == (0, 0)
+    os.remove(os.path.join(row.folder(), "0")), os.rmdir(row.folder())

@@ -57,7 +57,7 @@ def _disarm() -> None:
 
 def _arm_first(original: Function) -> Function:
     def hook(*args: Any, **kwargs: Any) -> Any:
-        if cuda.hooks.holders and type(_get_local()) is not _Armed and cuda.is_watched():
+        if cuda.is_watched() and type(_get_local()) is not _Armed:
             cuda.when_settled(_disarm)
             _set_local(_Armed())
         return original(*args, **kwargs)

@@ -12,6 +12,7 @@ from cupy.cuda import runtime
 
 from ... import cuda
 from ...plugin import ANY, Location, Stream, Undo, entered, require_private_apis
+from . import memos
 
 ROCM = bool(runtime.is_hip)
 
@@ -32,6 +33,8 @@ class Gpu(cuda.Library):
         from .hooks import hooks
 
         return hooks()
+
+    note_caches = staticmethod(memos.note)
 
     def hip(self) -> cuda.Hip | None:
         def count() -> int:

@@ -1,7 +1,7 @@
 """Deferral for CuPy, which cannot name a GPU without creating its context.
 
 Every function and constructor in CuPy's compiled wrappers of CUDA counts as a use of the current
-GPU, unless it is known to be none. So one that a new release adds creates the block's context, and
+GPU, unless it is listed as none. So one that a new release adds creates the block's context, and
 does not run on another GPU. The table has the rest:
 
 - Kernels carry out the switch before anything else. A kernel reads the GPU before it allocates,
@@ -12,9 +12,7 @@ does not run on another GPU. The table has the rest:
 
 from __future__ import annotations
 
-import inspect
 import pkgutil
-import re
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -34,17 +32,24 @@ from . import allocation
 Function = Callable[..., Any]
 
 _PACKAGES = (cupy.cuda, cupy.fft, cupy.random, cupy_backends.cuda.api, cupy_backends.cuda.libs)
-#: The modules that never touch a GPU, and the names that need none or that are told which.
-_HOST_MODULES = re.compile(r"nvrtc|nvtx|jitify|common|memory_hook|enum")
-_NO_USE = re.compile(
-    r"""(?x) ^_ | Error$ | [vV]ersion | (?i:destroy|free|release|unload) | ^check_
-    | ^(getDeviceCount|getDeviceProperties|device(GetAttribute|GetBy|GetPCI|CanAccess))
-    | ^(pointerGet|from_pointer|is_memory_pinned|set_pinned_memory_allocator|get_cache_dir)
-    | ^(eventQuery|eventSynchronize|get_current_|Module$)
-    | ^(BaseMemory|Unowned|Pooled|(Pinned)?MemoryPo|SingleDevice|C[A-Z][a-zI]|Handle|ExternalStream)
-    | (Allocator(Memory)?|Descriptor|Props|Attributes)$ | ^Generator$"""
-)
-_really_current = runtime.getDevice
+#: The modules that never touch a GPU.
+_HOST_MODULES = "common jitify memory_hook nvrtc nvtx _driver_enum _runtime_enum"
+#: The functions and classes that need no GPU, or that are told which.
+_NO_USE = """
+    check_status get_build_version get_version driverGetVersion runtimeGetVersion getVersion
+    getProperty get_cache_dir get_current_callback_manager get_current_stream
+    getDeviceCount getDeviceProperties deviceGetAttribute deviceGetByPCIBusId deviceGetPCIBusId
+    deviceCanAccessPeer pointerGetAttributes pointerGetMemoryType from_pointer is_memory_pinned
+    set_pinned_memory_allocator eventQuery eventSynchronize
+    free freeArray freeAsync freeHost destroy destroyGenerator destroySurfaceObject ctxDestroy
+    destroyTextureObject devicePrimaryCtxRelease eventDestroy graphDestroy graphExecDestroy
+    linkDestroy memPoolDestroy moduleUnload streamDestroy
+    CFunctionAllocator CFunctionAllocatorMemory PythonFunctionAllocator MemoryPointer MemoryPool
+    PythonFunctionAllocatorMemory PooledMemory SingleDeviceMemoryPool UnownedMemory
+    PinnedMemoryPointer PinnedMemoryPool PooledPinnedMemory MemPoolProps PointerAttributes
+    CIntptr CNumpyArray CPointer CUIntMax Module Handle ExternalStream Generator
+    ChannelFormatDescriptor ResourceDescriptor TextureDescriptor
+"""
 
 
 def hooks() -> Iterator[Hook]:
@@ -54,18 +59,23 @@ def hooks() -> Iterator[Hook]:
             if module := sys.modules.get(found.name):
                 yield from _uses(module)
             else:  # CuPy imports cuFFT, cuBLAS and the like only when they are needed.
-                wrapt.register_post_import_hook(lambda m: cuda.hooks.add(_uses(m)), found.name)
+                wrapt.register_post_import_hook(lambda m: cuda.add_hooks(_uses(m)), found.name)
 
 
 def _uses(module: ModuleType) -> Iterator[Hook]:
     compiled = not getattr(module, "__file__", ".py").endswith(".py")
-    if compiled and not _HOST_MODULES.search(module.__name__):
-        for name, value in list(vars(module).items()):
-            if getattr(value, "__module__", None) == module.__name__ and not _NO_USE.search(name):
-                if inspect.isroutine(value):
-                    yield Hook(module, name, uses_gpu)
-                elif isinstance(value, type) and "__init__" in vars(value):
-                    yield Hook(value, "__init__", uses_gpu)
+    if not compiled or module.__name__.rpartition(".")[2] in _HOST_MODULES.split():
+        return
+    exempt = set(_NO_USE.split())
+    for name, value in list(vars(module).items()):
+        if name.startswith("_") or name in exempt or not callable(value):
+            continue
+        is_own = getattr(value, "__module__", None) == module.__name__
+        if isinstance(value, type):
+            if is_own and "__init__" in vars(value) and not issubclass(value, Exception):
+                yield Hook(value, "__init__", uses_gpu)
+        elif is_own or getattr(value, "__name__", None) != name:  # A mock may have its place now.
+            yield Hook(module, name, uses_gpu)
 
 
 def _table() -> list[Hook]:
@@ -167,7 +177,7 @@ def _handle_of_pending_gpu(original: Function) -> Function:
     def hook(self: Any, *args: Any) -> Any:
         if cuda.is_watched():
             kept = device._get_device()
-            kept.id = _really_current()  # If it has just been made, it was given the pending GPU.
+            kept.id = cuda.bound_gpu() or 0  # If it is new, it was given the pending GPU.
             if self is kept:
                 cuda.settle()
                 self = device._get_device()

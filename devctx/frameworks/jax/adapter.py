@@ -31,7 +31,7 @@ from ...plugin import (
     private_api,
 )
 from ..numpy import capsules, dtypes
-from . import build, default_device, gpu
+from . import build, default_device, gpu, start
 
 if TYPE_CHECKING:
     from ...plugin.autodiff import Autodiff
@@ -99,6 +99,14 @@ class Adapter(Framework, cuda.Library):
         if platforms == "cpu":
             return "jax is kept to the CPU by JAX_PLATFORMS"
         return cuda.cannot_run(self.name, built.kinds[kind]) if kind == "cuda" else None
+
+    def prepare_start(self, others: list[cuda.Library], gpu: int | None) -> None:
+        if not default_device.is_known_to_have_started() and _has_cuda_plugin():
+            is_shared = any(each.name in ("torch", "cupy") for each in others)
+            start.restrain(is_shared, gpu)
+
+    def problems(self) -> list[str]:
+        return start.problems() if default_device.is_known_to_have_started() else []
 
     def guard(self, where: Location) -> Step:
         return default_device.step(where, self.kinds[where.kind], self.native)
@@ -227,10 +235,14 @@ class Adapter(Framework, cuda.Library):
 _WIDE_DTYPES = frozenset(map(numpy.dtype, WIDE))
 
 
+def _has_cuda_plugin() -> bool:
+    built = _build()
+    return built is not None and "cuda" in built.kinds
+
+
 def _devices(platform: str) -> Any:
     """If this starts JAX on the GPUs, the one that was current stays so."""
-    has_plugin = (built := _build()) is not None and "cuda" in built.kinds
-    with cuda.called_back() if has_plugin else contextlib.nullcontext():
+    with cuda.called_back() if _has_cuda_plugin() else contextlib.nullcontext():
         found = jax.local_devices(backend=platform)
     default_device.note_start()
     return found

@@ -89,6 +89,11 @@ def started() -> bool:
     return ask is None or ask()
 
 
+def is_known_to_have_started() -> bool:
+    ask = _start_record()
+    return ask is not None and ask()
+
+
 def note_start() -> None:
     """To be called when JAX is known to have started."""
     if not started():

@@ -41,7 +41,6 @@ class Gpu(cuda.Library):
         torch.cuda.init()
         # Its first call goes back into Python, and must not do so under a pending switch.
         index = torch.cuda.current_device()
-        cuda.hooks.reinstall()
         if (own := _accessors()) and own.get() != index:
             _accessors.give_up("they disagree with torch.cuda.current_device")
         return _accessors() or _PUBLIC_ACCESSORS

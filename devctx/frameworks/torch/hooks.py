@@ -4,8 +4,8 @@ Once torch has started CUDA, it can hold a current GPU that has no context, and 
 get that right. So it is started and told as soon as the driver runs. The hooks cover the time
 before that, and the calls that do not look at torch's own variable.
 
-Every CUDA function of ``torch._C`` counts as a use of the block's GPU, unless it is known to be
-none. Operators and factories are seen by the block's function mode, which calls `call` here.
+Every CUDA function of ``torch._C`` counts as a use of the block's GPU, unless `functions` has it.
+Operators and factories are seen by the block's function mode, which calls `call` here.
 """
 
 from __future__ import annotations
@@ -19,62 +19,62 @@ import torch
 
 from ... import cuda
 from ...cuda import Hook
+from . import functions
 
 Function = Callable[..., Any]
 
 _MOVES = frozenset({torch.Tensor.cuda, torch.Tensor.to, torch.Tensor.pin_memory})
 _OPERATORS = (type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor))
 
-_CUDA = re.compile(r"_(cuda|accelerator|nccl)_|_graph_pool_handle")
-_NO_USE = re.compile(
-    r"""(?x) _(get(?!Current\w+Handle|MemoryInfo)|is|has|can|reset|set|init|hooks_|version)
-    | tunableop | [sS]tats | Snapshot | [eE]mpty | [hH]istory | Metadata | observer
-    | Allocator(_is|_raw_delete|$) | release | Supported | endAllocate"""
-)
 _HOST_OPERATOR = re.compile(r"profiler\.|aten\.(?!cuda|_?pin_memory)")
 _GPU_NAME = re.compile(r"cuda(:\d+)?")
 _knows, _starts = cuda.knows_gpu(), cuda.knows_gpu(starts=True)
 
 
 def hooks() -> Iterator[Hook]:
+    # After a block, torch's guards would leave the driver, and so CuPy, on their own GPU.
+    for cls in (torch.cuda.device, torch.cuda._DeviceGuard, torch.accelerator.device_index):
+        yield from cuda.guard_hooks(cls, "idx")
+    yield _if_there(torch._C, "_cuda_cudaCachingAllocator_enable", _before_caching_ends)
+    for hook in _hooks_for_blocks():
+        yield hook._replace(only_in_blocks=True)
+
+
+def _hooks_for_blocks() -> Iterator[Hook]:
     c = torch._C
     yield Hook(torch.cuda, "_lazy_init", _starts_once, reached_by=torch.cuda.init)
     yield Hook(torch.cuda, "_lazy_call", _unless_for_all_gpus)
     yield Hook(c, "_accelerator_getDeviceIndex", _starts_once)
-    yield Hook(c, "_accelerator_getStream", _starts)
-    yield Hook(
-        c, "_cuda_getCurrentStream _cuda_getCurrentRawStream _cuda_getDefaultStream", _starts
-    )
-    yield _if_there(c, "_cuda_cudaCachingAllocator_enable", _before_caching_ends)
-    for name in filter(_CUDA.match, list(vars(c))):
-        if re.search(r"(set|[eE]xchange)Device", name):
-            yield Hook(c, name, cuda.sets_gpu(lambda index: index))
-        elif name.endswith("_setStream"):
-            yield Hook(c, name, cuda.sets_gpu(_gpu_of_stream))
-        elif inspect.isroutine(getattr(c, name)) and name != "_cuda_init":
-            yield Hook(c, name, _knows if _NO_USE.search(name) else _uses_in_a_block)
-    for cls in (torch.cuda.device, torch.cuda._DeviceGuard, torch.accelerator.device_index):
-        yield from cuda.guard_hooks(cls, "idx")
+    yield _if_there(c, functions.STREAM_GETTERS, _starts)
+    yield _if_there(c, functions.DEVICE_SETTERS, cuda.sets_gpu(lambda index: index))
+    yield _if_there(c, functions.STREAM_SETTERS, cuda.sets_gpu(_gpu_of_stream))
+    yield _if_there(c, functions.NO_USE, _knows)
+    for name, value in list(vars(c).items()):
+        if name.startswith(functions.PREFIXES) and name not in functions.LEFT_ALONE:
+            if callable(value) and not isinstance(value, type):
+                yield Hook(c, name, _uses_in_a_block)
     yield _if_there(torch.Stream, "__enter__ __exit__", _unless_on_host)
     yield _if_there(torch.Stream, "is_capturing", _no_without_a_context)
 
     # These reach a GPU from C++, past both the function mode and torch's lazy start.
     for name in {"ScriptFunction", "ScriptMethod"} & {*vars(c)}:
         yield Hook(getattr(c, name), "__call__", _starts)
-    yield _if_there(torch.jit, "load", _starts)
-    yield _if_there(torch.jit, "trace trace_module", _uses_in_a_block)  # Its runs must be alike.
+    if hasattr(torch.jit, "load"):
+        yield _within_decorators(torch.jit, "load", _starts)
+        for name in ("trace", "trace_module"):  # Their runs must be alike.
+            yield _within_decorators(torch.jit, name, _uses_in_a_block)
     yield Hook(c._nested, "nested_tensor", _like_a_factory)
     yield Hook(type(torch.cuda.FloatTensor), "__call__", _legacy_constructor)
     yield Hook(torch.cuda.Stream, "__new__", _before_new_stream)
     yield Hook(torch.cuda.CUDAGraph, "__new__", _uses_in_a_block)
     yield Hook(torch.cuda.MemPool, "__init__", _uses_in_a_block)
-    yield Hook(torch, "Stream", _stream_class, needed=_cannot_be_told)
+    yield Hook(torch.Stream, "__new__", _unless_for_the_host)
     if torch.distributed.is_available():
         from torch.distributed.device_mesh import DeviceMesh
 
         # A mesh picks a GPU itself if torch has not started CUDA, and NCCL takes the current one.
         yield Hook(DeviceMesh, "__init__", _if_it_names("cuda"))
-        yield Hook(torch.distributed, "init_process_group", _if_it_names("nccl"))
+        yield _within_decorators(torch.distributed, "init_process_group", _if_it_names("nccl"))
         yield Hook(torch.distributed.ProcessGroup, "barrier", _starts)
 
     # These visit their own GPU, which must not be taken for work that got past the hooks.
@@ -85,6 +85,14 @@ def hooks() -> Iterator[Hook]:
     yield Hook(c.StorageBase, "copy_ fill_ resize_ _write_file _set_from_file", _knows)
     yield Hook(torch.UntypedStorage, "__new__", _like_a_factory)
     yield Hook(torch.cuda, "mem_get_info", _knows)
+
+
+def _within_decorators(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Hook:
+    """A hook on the innermost function, which unlike a decorator's closure can stay in place."""
+    inner = inspect.unwrap(getattr(owner, name))
+    while not getattr(inner, "__closure__", True) and getattr(owner, name) is not inner:
+        owner, name = getattr(owner, name), "__wrapped__"
+    return Hook(owner, name, wrap)
 
 
 def _if_there(owner: Any, names: str, wrap: Callable[[Function], Function]) -> Hook:
@@ -161,36 +169,23 @@ def _like_a_factory(original: Function) -> Function:
 
 def _before_new_stream(original: Function) -> Function:
     def hook(cls: type, device: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if device is None and "stream_id" not in kwargs:  # It reads the GPU before torch starts.
+        is_named = device is not None and (not isinstance(device, int) or device >= 0)
+        if not is_named and "stream_id" not in kwargs:  # It reads the GPU before torch starts.
             cuda.settle()
         return original(cls, device, *args, **kwargs)
 
     return hook
 
 
-def _cannot_be_told() -> bool:
-    return not torch.cuda.is_initialized() or cuda.holds_gpus()
-
-
-def _stream_class(original: type) -> type:
-    """``torch.Stream`` never starts CUDA, and its constructor is C, so a look-alike does it."""
+def _unless_for_the_host(original: Function) -> Function:
+    """The constructor of ``torch.Stream`` never starts CUDA."""
     starting = _starts(original)
 
-    class Alike(type):
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            if cls is not stand_in:
-                return super().__call__(*args, **kwargs)
-            on_host = "cpu" in map(str, (*args[:1], kwargs.get("device")))
-            return (original if on_host else starting)(*args, **kwargs)
+    def hook(cls: type, *args: Any, **kwargs: Any) -> Any:
+        on_host = "cpu" in map(str, (*args[:1], kwargs.get("device")))
+        return (original if on_host else starting)(cls, *args, **kwargs)
 
-        def __subclasscheck__(cls, other: type) -> bool:
-            return type.__subclasscheck__(original if cls is stand_in else cls, other)
-
-        def __instancecheck__(cls, other: object) -> bool:
-            return issubclass(type(other), cls)
-
-    stand_in = Alike("Stream", (original,), {"__module__": "torch"})
-    return stand_in
+    return hook
 
 
 def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

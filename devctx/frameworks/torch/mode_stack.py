@@ -30,16 +30,12 @@ _SUPERSEDES = hasattr(_DeviceContext("cpu"), "prev_mode")
 
 _FACTORIES = _constructors()
 _SAMPLING = data_loading.SAMPLING
-_CURRENT_GPU = torch.device("cuda")
-#: While this is empty, no thread's GPU is pending or held.
-_holders = cuda.hooks.holders
+_holders = cuda.block_hook_holders
 
 
 class _Mode(_DeviceContext):  # type: ignore[misc]
     def __init__(self, device: Any) -> None:
-        self.named, self.on_gpu = device, device.type == "cuda"
-        # Factories follow the current GPU, as CuPy does, also inside either one's own guard.
-        self.default = _CURRENT_GPU if self.on_gpu else device
+        self.default, self.on_gpu = device, device.type == "cuda"
 
     def __exit__(self, *_: object) -> None:
         _set_modes([mode for mode in _all_modes() if mode is not self])
@@ -48,15 +44,19 @@ class _Mode(_DeviceContext):  # type: ignore[misc]
     def device(self) -> Any:
         if self.on_gpu and not is_dynamo_compiling():
             return torch.device("cuda", cuda.current_gpu())
-        return self.named
+        return self.default
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
-            # The compiler can trace only torch's own set, and guards on a device with an index.
+            # The compiler can trace only torch's own set, and guards on the current GPU's index.
             kwargs = kwargs or {}
             if func in _constructors() and kwargs.get("device") is None:
-                generator = kwargs.get("generator")
-                kwargs["device"] = self.named if generator is None else generator.device
+                if kwargs.get("generator") is not None:
+                    kwargs["device"] = kwargs["generator"].device
+                elif self.on_gpu:
+                    kwargs["device"] = torch.device("cuda", torch.cuda.current_device())
+                else:
+                    kwargs["device"] = self.default
             return func(*args, **kwargs)
         if not kwargs:
             if func not in _FACTORIES:
@@ -96,56 +96,67 @@ def _set_default(mode: Any) -> None:
         _default.device_context = mode
 
 
-def _restore(hidden: Sequence[tuple[int, Any]] = (), default: Any = None) -> Resume | None:
+class _Placeholder(torch.overrides.BaseTorchFunctionMode):  # type: ignore[misc]
+    """Keeps the place of a user's ``with torch.device``, whose exit pops whatever is on top."""
+
+    def __init__(self, hidden: Any) -> None:
+        self.hidden = hidden
+
+
+def _restore(
+    taken_off: Sequence[tuple[int, Any]] = (), placeholders: Sequence[Any] = (), default: Any = None
+) -> Resume | None:
     """Take a block's mode off the stack, and put back those that it hid. It can be repeated."""
-    if not (_depth() or hidden):
+    if not (_depth() or taken_off):
         return None
     set_inside: Any = getattr(_default, "device_context", None)
     modes, still_open = [], []
     for mode in _all_modes():
-        if not isinstance(mode, _DeviceContext):
+        if mode in placeholders:
+            modes.append(mode.hidden)
+        elif not isinstance(mode, _DeviceContext) or any(mode is x.hidden for x in placeholders):
             modes.append(mode)
-        elif type(mode) is _Mode or any(mode is each for _, each in hidden):
+        elif type(mode) is _Mode or any(mode is each for _, each in taken_off):
             pass
         elif mode is set_inside:
             torch.utils._device.CURRENT_DEVICE = mode.old_device
         else:
             still_open.append(mode)  # It is the user's own `with`, held across a yield.
-    for position, mode in hidden:
+    for position, mode in taken_off:
         modes.insert(position, mode)
     _set_modes(modes)
     _set_default(default)
     return Resume(lambda: _set_modes(_all_modes() + still_open)) if still_open else None
 
 
-def _pop_own() -> Resume | None:
-    """`_restore`, for the common case of a stack that was empty and is as the block left it."""
-    try:
-        if type(mode := _pop()) is _Mode:
-            return None
-        _push(mode)
-    except RuntimeError:  # It has been popped already.
-        pass
-    return _restore()
-
-
 def _replace(mode: Any) -> Undo:
     """Hide every device's mode, and put this one, if any, at the bottom."""
     modes, default = _all_modes(), getattr(_default, "device_context", None)
-    hidden = [pair for pair in enumerate(modes) if isinstance(pair[1], _DeviceContext)]
-    others = [each for each in modes if not isinstance(each, _DeviceContext)]
+    kept, taken_off, placeholders = [mode] if mode else [], [], []
+    for position, each in enumerate(modes):
+        if not isinstance(each, _DeviceContext):
+            kept.append(each)
+        elif type(each) is _Mode or each is default:
+            taken_off.append((position, each))
+        else:
+            placeholders.append(_Placeholder(each))
+            kept.append(placeholders[-1])
     try:
         _set_default(None if _SUPERSEDES else mode)
-        _set_modes([mode, *others] if mode else others)
-        return functools.partial(_restore, hidden, default)
+        _set_modes(kept)
+        return functools.partial(_restore, taken_off, placeholders, default)
     except BaseException:
         _set_modes(modes)
         _set_default(default)
         raise
 
 
+_mode_for = functools.cache(_Mode)
+
+
 def step(device: Any) -> Step:
-    mode = _Mode(device)
+    # Factories follow the current GPU, as CuPy does, also inside either one's own guard.
+    mode = _mode_for(torch.device("cuda") if device.type == "cuda" else device)
 
     def enter_cpu() -> Undo:
         if not _depth():
@@ -153,14 +164,28 @@ def step(device: Any) -> Step:
         # In a GPU block, a mode still has to see the calls that name that GPU.
         return _replace(mode if cuda.in_block() and cuda.is_watched() else None)
 
+    def is_alone() -> bool:
+        return _depth() == 1 and _mode_at(0) is mode
+
+    def leave_outermost() -> Resume | None:
+        if not is_alone():
+            return _restore()
+        _pop()
+        return None
+
+    def leave_nested() -> Resume | None:
+        return None if is_alone() else _restore([(0, mode)])
+
     def enter() -> Undo:
-        if _depth() or not _SUPERSEDES:
+        if not _SUPERSEDES:
             return _replace(mode)
+        if _depth():
+            return leave_nested if is_alone() else _replace(mode)
         try:
             _push(mode)
-            return _pop_own
+            return leave_outermost
         except BaseException:
-            _pop_own()
+            leave_outermost()
             raise
 
     return enter_cpu if device.type == "cpu" else enter

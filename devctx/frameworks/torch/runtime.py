@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 import torch
 
-from ...plugin import Runtime
+from ...plugin import Runtime, Undo
 
 
 class _TorchRuntime(Runtime):
     api_version = 1
     priority = 40
+    array_framework = "torch"
 
     def __init__(self, name: str) -> None:
         self.name, self.kind, self.names = name, name.lower(), {"torch": name}
@@ -39,7 +40,25 @@ class _TorchRuntime(Runtime):
             wait() if self.name == "mps" else wait(index)
 
 
-_runtime = functools.cache(_TorchRuntime)
+class _Accelerator(_TorchRuntime):
+    """A kind with a current device. Setting that starts the backend, so a lone one is not set."""
+
+    def select(self, index: int) -> Undo | None:
+        if self.count() == 1:
+            return None
+        undo = functools.partial(torch.accelerator.set_device_index, self.current())
+        torch.accelerator.set_device_index(index)
+        return undo
+
+    def current(self) -> int:
+        return 0 if self.count() == 1 else int(torch.accelerator.current_device_index())
+
+
+@functools.cache
+def _runtime(name: str) -> Runtime:
+    """A backend that is only a name, as PrivateUse1 may be, has no current device."""
+    has_one = hasattr(getattr(torch, name, None), "current_device")
+    return _Accelerator(name) if has_one else _TorchRuntime(name)
 
 
 def runtimes() -> Iterator[Runtime]:

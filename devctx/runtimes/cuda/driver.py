@@ -12,13 +12,23 @@ from typing import Any
 
 from ...plugin import DeviceUnavailableError
 
+FORKED = (
+    "this process was forked after the CUDA driver had started "
+    "(use the 'spawn' start method, or fork before the first allocation)"
+)
+_NOT_INITIALIZED, _NO_DEVICE = 3, 100
 #: What the driver's codes mean when it cannot start or make a context, and what to do then.
 _CAUSES = {
     2: "it has too little free memory for a context. Free some, or choose another GPU",
+    _NOT_INITIALIZED: FORKED,
+    34: "the loaded CUDA library is the toolkit's stub. Take its folder off LD_LIBRARY_PATH",
     46: "it is in exclusive or prohibited mode, and cannot be shared. Choose another GPU, or see "
     "the compute mode in nvidia-smi",
-    100: "the NVIDIA driver found no GPU",
+    _NO_DEVICE: "the NVIDIA driver found no GPU",
+    802: "the system is not ready. On a machine with NVSwitch, start nvidia-fabricmanager",
     803: "the driver's library does not match its kernel module. Reboot, or reinstall the driver",
+    804: "the forward-compatibility library does not support this GPU. Remove cuda-compat from "
+    "the library path, or upgrade the driver",
 }
 _UNKNOWN_CAUSE = "the NVIDIA driver failed. See whether nvidia-smi works"
 
@@ -27,6 +37,15 @@ live: set[int] = set()
 _contexts: dict[int, Any] = {}
 #: The same the other way round, by each context's handle.
 _gpus: dict[int, int] = {}
+#: The GPUs that have refused to give a context.
+refused: set[int] = set()
+
+
+class Start:
+    #: How many GPUs the driver has, once it has been asked. That never changes.
+    count: int | None = None
+    #: Why it would not start, once that has been tried and was more than a lack of GPUs.
+    failure: str | None = None
 
 
 class Fork:
@@ -74,21 +93,23 @@ def version() -> int | None:
 
 
 def start(gpu: int) -> None:
-    call("cuInit", 0, gpu=gpu)
-
-
-def why_not_started() -> str | None:
-    """Start the driver, and say what went wrong if it was more than a lack of GPUs."""
-    (status,) = api().cuInit(0)
-    return _explain("cuInit", status) if int(status) not in (0, 100) else None
+    if api() is None or not count():
+        call("cuInit", 0, gpu=gpu)
 
 
 def started() -> bool:
-    return api() is not None and not Fork.too_late and not api().cuDeviceGetCount()[0]
+    bindings = api()
+    return bindings is not None and not Fork.too_late and not bindings.cuDeviceGetCount()[0]
 
 
 def count() -> int:
-    return 0 if api().cuInit(0)[0] else int(call("cuDeviceGetCount"))
+    """It starts the driver."""
+    if Start.count is None:
+        if status := api().cuInit(0)[0]:
+            Start.failure = None if int(status) == _NO_DEVICE else _explain("cuInit", status)
+            return 0
+        Start.count = int(call("cuDeviceGetCount"))
+    return Start.count
 
 
 def uuids() -> list[str]:
@@ -100,6 +121,13 @@ def uuids() -> list[str]:
 
 def has_context(index: int) -> bool:
     return index in live or is_active(index)
+
+
+def any_context() -> bool:
+    """Whether the process has used any GPU."""
+    if live:
+        return True
+    return started() and (any(map(is_active, range(count()))) or current() is not None)
 
 
 def is_active(index: int) -> bool:
@@ -122,7 +150,9 @@ def context(index: int) -> Any:
     """The GPU's primary context, which is created if need be."""
     if index not in _contexts:
         start(index)
+        refused.add(index)
         _contexts[index] = call("cuDevicePrimaryCtxRetain", index, gpu=index)
+        refused.discard(index)
         _gpus[int(_contexts[index])] = index
         live.add(index)
     return _contexts[index]
@@ -195,6 +225,7 @@ def _before_fork() -> None:
 
 def _in_child() -> None:
     Fork.too_late = Fork.driver_had_started
+    Start.count = None
     live.clear()
     _contexts.clear()
     _gpus.clear()

@@ -105,6 +105,25 @@ class Library(plugin.Library):
         """
         return None
 
+    def note_caches(self, gpu: int) -> Undo:
+        """For a library with caches for each GPU, which it looks up in past every hook.
+
+        A call is under way that may have taken this GPU for the current one. Return a function
+        that drops whatever has been filed under it since. That is called at the next switch.
+        """
+        return lambda: None
+
+    def prepare_start(self, others: list[Library], gpu: int | None) -> None:
+        """For a library that takes every GPU, or most of its memory, when it starts.
+
+        It is told which other CUDA libraries are imported, and the process's own GPU if it has
+        been given one. This is called whenever either changes, also in a program without GPUs.
+        """
+
+    def problems(self) -> list[str]:
+        """Sentences for `devctx.info`."""
+        return []
+
     def hip(self) -> Hip | None:
         """For a ROCm build, its way to the GPUs."""
         return None

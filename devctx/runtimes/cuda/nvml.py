@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
+_PROHIBITED, _EXCLUSIVE_PROCESS = 2, 3
 
 
 class Gpu(NamedTuple):
@@ -42,16 +43,23 @@ def gpus() -> list[Gpu] | None:
             partitioned = bool(nvml.nvmlDeviceGetMigMode(handle)[0])
         except nvml.NVMLError:
             partitioned = False
-        return Gpu(
-            number, nvml.nvmlDeviceGetUUID(handle), partitioned, nvml.nvmlDeviceGetName(handle)
-        )
+        try:
+            name = nvml.nvmlDeviceGetName(handle)
+        except (nvml.NVMLError, UnicodeDecodeError):  # Some drivers for WSL 2 give no valid text.
+            name = "NVIDIA GPU"
+        return Gpu(number, nvml.nvmlDeviceGetUUID(handle), partitioned, name)
 
     return _ask(lambda nvml: [gpu(nvml, i) for i in range(nvml.nvmlDeviceGetCount())])
 
 
 def visible() -> list[Gpu] | None:
     """The GPUs that ``CUDA_VISIBLE_DEVICES`` lets through now, or None if NVML cannot tell."""
-    installed, setting = gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return _visible(os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+@functools.lru_cache(16)
+def _visible(setting: str | None) -> list[Gpu] | None:
+    installed = gpus()
     if installed is None or "MIG-" in (setting or ""):
         return None
     chosen = installed if setting is None else _choose(installed, setting)
@@ -87,15 +95,29 @@ def uuids_in_cudas_order() -> list[str] | None:
     return [gpu.uuid for gpu in shown] if shown is not None and in_order else None
 
 
+def _ask_of(uuid: str, question: Callable[[Any, Any], T]) -> T | None:
+    for gpu in gpus() or ():
+        if gpu.uuid == uuid:
+            number = gpu.number
+            return _ask(lambda nvml: question(nvml, nvml.nvmlDeviceGetHandleByIndex(number)))  # noqa: B023
+    return None
+
+
 def free_memory(uuid: str) -> int:
     """The bytes that no process has taken, or 0 if NVML cannot tell."""
+    return _ask_of(uuid, lambda nvml, gpu: int(nvml.nvmlDeviceGetMemoryInfo(gpu).free)) or 0
 
-    def question(nvml: Any) -> int:
-        number = next((gpu.number for gpu in gpus() or () if gpu.uuid == uuid), None)
-        handle = None if number is None else nvml.nvmlDeviceGetHandleByIndex(number)
-        return int(nvml.nvmlDeviceGetMemoryInfo(handle).free) if handle else 0
 
-    return _ask(question) or 0
+def refuses(uuid: str) -> bool:
+    """Whether its compute mode allows no further context."""
+
+    def question(nvml: Any, gpu: Any) -> bool:
+        mode = nvml.nvmlDeviceGetComputeMode(gpu)
+        if mode == _EXCLUSIVE_PROCESS:
+            return bool(nvml.nvmlDeviceGetComputeRunningProcesses(gpu))
+        return bool(mode == _PROHIBITED)
+
+    return bool(_ask_of(uuid, question))
 
 
 def describe(index: int) -> dict[str, object]:

@@ -1,11 +1,14 @@
-"""The CUDA libraries that are imported, and what each means for deferral."""
+"""The CUDA libraries that are imported, and what each means for a switch that waits."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable
 
 from ... import plugin
-from ...plugin import Hooks
+from ..._loading import loading
+from ...plugin import Hook, Hooks
+from ...plugin.hooks import patches_for
 from ...plugin.private import describe
 from . import driver
 from .interface import Library, OwnGpu, overrides
@@ -15,19 +18,18 @@ class Roster:
     """Nothing is asked of a library until a GPU is first named, so a CPU program pays nothing."""
 
     def __init__(self) -> None:
-        self.hooks = Hooks()
+        #: The hooks that any waiting switch needs, and those that are `Hook.only_in_blocks`.
+        self.hooks, self.block_hooks = Hooks(), Hooks()
         #: Those that can use the GPUs.
         self.libraries: list[plugin.Library] = []
         #: The names of those that have no hooks. Blocks switch on entry.
         self.unhooked: list[str] = []
         #: Those whose hooks did not fit, each with the reason. Blocks switch on exit too.
         self.broken: dict[str, str] = {}
-        #: The names of those that can leave another GPU current.
-        self.leaving_contexts: list[str] = []
+        #: Those that can leave another GPU current.
+        self.leaving_contexts: list[Library] = []
         #: Of those that keep a current GPU of their own and have started.
         self.own_gpus: tuple[OwnGpu, ...] = ()
-        #: The one of those, if setting it is all that a switch between contexts takes.
-        self.sole_gpu: OwnGpu | None = None
         #: Of those that can capture a graph, what gives the handle of their stream on a GPU.
         self.stream_handles: list[Callable[[int], int]] = []
         #: Whether `update` has anything to do.
@@ -37,52 +39,81 @@ class Roster:
         self.started: dict[str, OwnGpu] = {}
         self._by_method: dict[str, list[Library]] = {}
         self._hooked: set[str] = set()
+        #: The threads that are in `_examine`.
+        self._examining: set[int] = set()
 
     def adopt(self, libraries: Iterable[plugin.Library]) -> None:
-        self._imported, self.outdated, self.sole_gpu = list(libraries), True, None
-        if self._examined is not None:  # A switch may be pending in some thread.
+        self._imported, self.outdated = list(libraries), True
+        if self._examined is not None:  # A switch may be waiting in some thread.
             self.update(start=False)
 
     def update(self, *, start: bool) -> None:
         """Examine new libraries. With ``start``, start those that keep a GPU, if CUDA is running.
 
-        Such a library can then be told of a pending switch, and gets all its own calls right.
+        Such a library can then be told of a waiting switch, and gets all its own calls right.
         """
-        while self._examined is not self._imported:
-            self._examine(self._imported)
+        if not self.examine():
+            return
         keepers = self.with_method("own_gpu")
         for each in keepers:
             if each.name not in self.started:
                 if own := each.own_gpu(start=start and driver.started()):
                     self.started[each.name] = own
-        self.own_gpus = tuple(self.started.values())
+                    self.own_gpus = tuple(self.started.values())
         self.outdated = len(self.started) < len(keepers)
-        plain = not (self.outdated or self.unhooked or self.leaving_contexts)
-        self.sole_gpu = self.own_gpus[0] if plain and len(self.own_gpus) == 1 else None
         if self._examined is not self._imported:  # Another thread has imported one meanwhile.
-            self.outdated, self.sole_gpu = True, None
+            self.outdated = True
+
+    def examine(self) -> bool:
+        """Make the hooks of new libraries. Returns False if this thread is in the midst of that.
+
+        It can be, since making them may import another library, or call this one.
+        """
+        if self._examined is self._imported:
+            return True
+        if (thread := threading.get_ident()) in self._examining:
+            return False
+        try:
+            self._examining.add(thread)
+            with loading:
+                while self._examined is not self._imported:
+                    self._examine(self._imported)
+        finally:
+            self._examining.discard(thread)
+        return True
+
+    def add_hooks(self, hooks: Iterable[Hook]) -> None:
+        """Add all or none. Of two hooks on one attribute, the first counts."""
+        first: dict[tuple[int, str], Hook] = {}
+        for hook in hooks:
+            for name in hook.names.split():
+                first.setdefault((id(hook.owner), name), hook._replace(names=name))
+                hook = hook._replace(reached_by=None)
+        general = patches_for(each for each in first.values() if not each.only_in_blocks)
+        in_blocks = patches_for(each for each in first.values() if each.only_in_blocks)
+        self.hooks.add_patches(general)
+        self.block_hooks.add_patches(in_blocks)
 
     def _examine(self, imported: list[plugin.Library]) -> None:
         concerned = [x for x in imported if "cuda" in x.follows or isinstance(x, Library)]
         libraries = [each for each in concerned if not each.lacks("cuda")]
-        self.leaving_contexts = [x.name for x in libraries if getattr(x, "leaves_context", False)]
-        for each in libraries:
-            if isinstance(each, Library) and each.name not in (*self._hooked, *self.broken):
+        adapters = [each for each in libraries if isinstance(each, Library)]
+        self.leaving_contexts = [each for each in adapters if each.leaves_context]
+        for each in adapters:
+            if each.name not in (*self._hooked, *self.broken):
                 try:
                     if (hooks := each.hooks()) is not None:
-                        self.hooks.add(hooks)
+                        self.add_hooks(hooks)
                         self._hooked.add(each.name)
                 except Exception as error:
                     self.broken[each.name] = describe(error)
         following = [each.name for each in libraries if "cuda" in each.follows]
         self.unhooked = [name for name in following if name not in (*self._hooked, *self.broken)]
-        self.hooks.reinstall()
-        capable = [x for x in libraries if isinstance(x, Library) and overrides(x, "use_stream")]
-        self.stream_handles = [each.stream_handle for each in capable]
+        self.stream_handles = [x.stream_handle for x in adapters if overrides(x, "use_stream")]
         self.libraries, self._by_method, self._examined = libraries, {}, imported
 
     def forget_started(self) -> None:
-        self.started, self.own_gpus, self.sole_gpu, self.outdated = {}, (), None, True
+        self.started, self.own_gpus, self.outdated = {}, (), True
 
     def with_method(self, method: str) -> list[Library]:
         """The libraries that have taken up an optional method."""
@@ -92,6 +123,9 @@ class Roster:
             libraries = [x for x in self.libraries if isinstance(x, Library)]
             found = known[method] = [each for each in libraries if overrides(each, method)]
         return found
+
+    def a_leaver_has_started(self) -> bool:
+        return any(each.has_started() for each in self.leaving_contexts)
 
 
 roster = Roster()

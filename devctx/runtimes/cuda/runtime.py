@@ -1,80 +1,135 @@
-"""The runtime of ``cuda`` devices, over NVIDIA's back end or AMD's."""
+"""The runtime of ``cuda`` devices: all that the core knows of GPUs. Plug-ins use `devctx.cuda`."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from ... import plugin
-from ...plugin import ANY, Buffer, DeviceUnavailableError, Framework, Step, Stream, Undo
-from ...plugin.gpu_runtime import GpuRuntime
-from . import array_interface, driver, loans, nvml, shared_stream, streams
-from .interface import Library
-from .nvidia import Nvidia
+from ...plugin import ANY, Buffer, DeviceUnavailableError, Framework, Runtime, Stream, Undo
+from . import array_interface, diagnosis, driver, loans, nvml, shared_stream, streams, switch
+from .interface import Hip, Library
 from .pool import pool
-from .rocm import Rocm
 from .roster import roster
+from .shared_objects import shared_objects
 
 
-class Cuda(GpuRuntime):
+class Cuda(Runtime):
+    """NVIDIA's GPUs, which are counted through NVML and switched through the driver."""
+
     api_version = 1
     kind = "cuda"
     aliases = ("gpu", "dcu")
+    #: Further spellings of the kind, which a plug-in may take for a kind of its own.
     other_names = ("rocm", "hip")
     default_index = ANY
     dlpack_types = (2, 10)
     array_framework = "cupy"
     priority = 100
+    pool = pool
 
     def __init__(self) -> None:
-        self.pool = pool
-        self._use(Nvidia())
+        self._libraries: list[Library] = []
+        self._counted: tuple[object, int] = None, 0
+        #: The one GPU that this process has been given, as a rank or a worker.
+        self._assigned: int | None = None
 
-    def _use(self, backend: Nvidia | Rocm) -> None:
-        self.backend = backend
-        self.select = backend.select  # type: ignore[method-assign]  # It saves each block a call.
+    # The libraries
+
+    def expect(self, modules: Callable[[], Iterable[str]]) -> None:
+        """Take note of the modules that devctx knows, whether or not they are imported."""
+        shared_objects.known_modules = modules
 
     def adopt(self, libraries: Iterable[plugin.Library]) -> None:
+        """Take note of all the libraries that are imported now."""
         libraries = list(libraries)
-        for library in libraries if isinstance(self.backend, Nvidia) else ():
-            if isinstance(library, Library) and (hip := library.hip()):
-                self._use(Rocm(hip))
-        roster.adopt(libraries if isinstance(self.backend, Nvidia) else ())
+        self._libraries = [each for each in libraries if isinstance(each, Library)]
+        if hip := next(filter(None, (each.hip() for each in self._libraries)), None):
+            Rocm.take_over(self, hip)
+            libraries = []
+        shared_objects.look_again()
+        roster.adopt(libraries)
+        self._prepare_starts()
+
+    def assign(self, index: int) -> None:
+        """Take note that this GPU is the process's own, so that no library starts on the others."""
+        if self._assigned is None:
+            self._assigned = index
+            self._prepare_starts()
+
+    def _prepare_starts(self) -> None:
+        for library in self._libraries:
+            others = [each for each in self._libraries if each is not library]
+            library.prepare_start(others, self._assigned)
 
     # The current GPU
 
+    select = staticmethod(switch.select)
+    #: As `select`, for a block with ``lazy=True``.
+    select_lazily = staticmethod(partial(switch.select, block=switch.LAZY_BLOCK))
+    #: Makes a GPU current for real, for the length of one of devctx's own calls.
+    visit = staticmethod(switch.visit)
+    #: Gives the GPU of the context that is really current in this thread, if it has one.
+    bound = staticmethod(driver.current)
+
     def current(self) -> int:
-        return self.backend.current()
+        return switch.local.switch.current()
 
     def catch_up(self) -> None:
-        self.backend.catch_up()
+        """Bring this thread's current GPU up to date with the libraries."""
+        switch.local.switch.refresh()
 
     def activate(self, index: int) -> None:
         self.visit(index)()
 
-    def visit(self, index: int) -> Undo:
-        return self.backend.visit(index)
-
     # The GPUs
 
-    def count(self) -> int | None:
-        return self.backend.count()
+    is_initialized = staticmethod(driver.is_active)
+    synchronize = staticmethod(driver.synchronize)
+    describe = staticmethod(nvml.describe)
 
-    def is_initialized(self, index: int) -> bool:
-        return self.backend.has_context(index)
+    def count(self) -> int | None:
+        if driver.Fork.too_late or driver.Start.failure:
+            return 0
+        if not driver.api():
+            # On a machine with AMD's GPUs, a framework has to be imported to count them.
+            return None if os.path.exists("/dev/kfd") else 0
+        # Once the driver has started, it no longer reads CUDA_VISIBLE_DEVICES.
+        if not driver.started() and (visible := nvml.visible()) is not None:
+            return len(visible)
+        return driver.count()  # With MIG, or without NVML, the driver has to be started.
+
+    def has(self, index: int) -> bool:
+        """Each block asks this, so the count is kept for as long as nothing can have changed it."""
+        if index in driver.live:
+            return True
+        basis = os.environ.get("CUDA_VISIBLE_DEVICES"), driver.Start.failure, driver.Fork.too_late
+        if self._counted[0] != basis or index >= self._counted[1]:
+            self._counted = basis, self.count() or 0
+        return index < self._counted[1]
 
     def in_use(self) -> list[int]:
-        return self.backend.in_use()
+        """The GPUs that have a context."""
+        count = driver.count() if driver.started() else 0
+        return list(filter(driver.has_context, range(count)))
 
-    def synchronize(self, index: int) -> None:
-        self.backend.synchronize(index)
+    def willing(self) -> list[int]:
+        """The GPUs that are not known to refuse a context. It does not start the driver."""
+        uuids = _uuids() if driver.started() else nvml.uuids_in_cudas_order()
+        refusing = {index for index, uuid in enumerate(uuids or ()) if nvml.refuses(uuid)}
+        refusing |= driver.refused
+        return [i for i in range(self.count() or 0) if i not in refusing or self.is_initialized(i)]
 
-    def describe(self, index: int) -> Mapping[str, object]:
-        return nvml.describe(index)
+    def try_the_driver(self) -> None:
+        """Start it, which is the only way to find out whether it works."""
+        if driver.api() and not driver.Fork.too_late:
+            driver.count()
 
     def index_of(self, serial: str) -> int | None:
+        """The GPU that has this UUID, or None if the text does not look like one."""
         if "-" not in serial or not re.fullmatch(_UUID, serial):
             return None
         uuids = _uuids()
@@ -87,28 +142,32 @@ class Cuda(GpuRuntime):
             )
         return found[0]
 
-    def freest(self) -> int | None:
+    def claim_freest(self) -> tuple[int, object] | None:
+        """The GPU for ``free``, and a claim on it that lasts while it is referred to.
+
+        It is None if NVML cannot tell how much memory is free.
+        """
+        from .claims import claim
+
         if self.count() == 1:
-            return 0
-        free = list(map(nvml.free_memory, _uuids())) if nvml.visible() else []
-        return free.index(max(free)) if any(free) else None
-
-    bound = staticmethod(driver.current)
-
-    def index_for_rank(self, rank: int, scheduled: bool) -> int:
-        # A scheduler that binds GPUs to tasks shows each rank its own GPU only.
-        bound = scheduled and "CUDA_VISIBLE_DEVICES" in os.environ and self.count() == 1
-        return 0 if bound else rank
+            return 0, None
+        uuids = _uuids() if nvml.visible() else []
+        free = {i: nvml.free_memory(uuids[i]) for i in self.willing()} if uuids else {}
+        if not any(free.values()):
+            return None
+        order = sorted(free, key=lambda index: -free[index])
+        position, held = claim([uuids[index] for index in order])
+        return order[position], held
 
     # What is wrong
 
     def why_missing(self, index: int) -> str:
         visible = self.count() or 0
-        return self.backend.why_missing(visible) or (
-            f"this machine has {visible} GPU{'s' * (visible > 1)}"
-        )
+        plural = "s" if visible > 1 else ""
+        return diagnosis.why_missing(visible) or f"this machine has {visible} GPU{plural}"
 
     def cannot_run(self, library: str, toolkit: int | None) -> str | None:
+        """Why a library that was built with this major version of the toolkit cannot run."""
         newest = toolkit and driver.version()
         if toolkit and newest and toolkit > newest:
             return (
@@ -117,50 +176,120 @@ class Cuda(GpuRuntime):
         return None
 
     def problems(self) -> list[str]:
+        """Sentences for `devctx.info`."""
         if visible := self.count():
-            return self.backend.problems(visible)
+            return diagnosis.problems(visible)
         return [f"No GPU is usable: {self.why_missing(0)}."]
 
     # Streams and memory
 
+    parse_stream = staticmethod(shared_stream.parse)
+    stream_steps = staticmethod(shared_stream.steps)
+    capturing = staticmethod(shared_stream.capturing)
+    take_stream = staticmethod(streams.take)
+    lend = staticmethod(loans.lend)
+    keep_until_done = staticmethod(loans.keep_until_done)
+    has_interface = staticmethod(array_interface.offered)
+    read_interface = staticmethod(array_interface.read)
+    is_pinned = staticmethod(driver.is_pinned)
+    gpu_of_pointer = staticmethod(driver.gpu_of)
+
     def check_shareable(self, what: str) -> None:
-        if isinstance(self.backend, Rocm):
-            reason = "it needs NVIDIA's driver, and this is ROCm"
-        elif not roster.with_method("use_stream"):
-            reason = "no CUDA build of torch or CuPy has been imported"
-        else:
-            return
-        raise DeviceUnavailableError(f"{what} is unavailable: {reason}.")
-
-    def parse_stream(self, source: object) -> Stream:
-        return shared_stream.parse(source)
-
-    def take_stream(self, index: int) -> tuple[Stream, Undo]:
-        return streams.take(index)
-
-    def stream_steps(self, stream: Stream) -> Callable[[], dict[str, Step]]:
-        return shared_stream.steps(stream)
-
-    def capturing(self, index: int) -> Mapping[str, Stream]:
-        return self.backend.capturing(index)
+        """Raise unless libraries can share a stream or a pool here."""
+        if not roster.with_method("use_stream"):
+            raise DeviceUnavailableError(
+                f"{what} is unavailable: no CUDA build of torch or CuPy has been imported."
+            )
 
     def calm_test(self, index: int) -> Callable[[], bool]:
-        return self.backend.calm_test(index)
+        """Return a check that is true when this GPU has a context and no graph is being captured.
 
-    def lend(self, source: Framework, array: Any, consumer: Stream) -> Buffer:
-        return self.backend.lend(source, array, consumer)
+        A library's own copy on that GPU then disturbs nothing.
+        """
+        get_context, local = driver.api().cuCtxGetCurrent, switch.local
+        context = object()  # It equals nothing that the driver gives, until the first full check.
+
+        def is_calm() -> bool:
+            nonlocal context
+            if get_context()[1] != context or local.switch.wanted is not None:
+                here = driver.bound()
+                if here is None or index not in driver.live:
+                    return False
+                if here != index and shared_stream.capturing(here):
+                    return False
+                context = driver.context(index)
+            for handle_on in roster.stream_handles:
+                if (handle := handle_on(index)) and streams.is_captured(handle):
+                    return False
+            return True
+
+        return is_calm
 
     def return_loans(self) -> None:
+        """Give back any lent memory that could not be given back when it was dropped."""
         loans.return_dropped()
         loans.release_uploaded()
 
     def download(self, buffer: Buffer) -> Buffer:
+        """A copy on the host, of memory that is in order with the legacy stream."""
         return streams.download(buffer, Stream(buffer.device[1], 0))
 
-    has_interface = staticmethod(array_interface.offered)
-    read_interface = staticmethod(array_interface.read)
-    is_pinned = staticmethod(driver.is_pinned)
-    keep_until_done = staticmethod(loans.keep_until_done)
+
+class Rocm(Cuda):
+    """AMD's GPUs, reached through a library's ROCm build. Nothing waits, and nothing is shared."""
+
+    hip: Hip
+    _selected: set[int]
+
+    @classmethod
+    def take_over(cls, runtime: Any, hip: Hip) -> None:
+        """The runtime has been handed out by the time a library's import shows that it is ROCm."""
+        if type(runtime) is not cls:
+            runtime.hip, runtime._selected, runtime.__class__ = hip, set(), cls
+
+    def select(self, index: int) -> Undo:  # type: ignore[override]
+        undo = partial(self.hip.set, self.hip.get())
+        self.hip.set(index)
+        self._selected.add(index)
+        return undo
+
+    visit = select_lazily = select
+
+    def current(self) -> int:
+        return self.hip.get()
+
+    def count(self) -> int:
+        return self.hip.count()
+
+    def is_initialized(self, index: int) -> bool:
+        """HIP does not say, so this is whether the GPU has been current."""
+        return index in self._selected or (self.hip.started() and index == self.hip.get())
+
+    def in_use(self) -> list[int]:
+        return list(filter(self.is_initialized, range(self.count())))
+
+    def synchronize(self, index: int) -> None:
+        self.hip.synchronize(index)
+
+    def why_missing(self, index: int) -> str:
+        return f"ROCm found {self.count() or 'no'} GPUs"
+
+    def problems(self) -> list[str]:
+        return [] if self.count() else [f"No GPU is usable: {self.why_missing(0)}."]
+
+    def check_shareable(self, what: str) -> None:
+        raise DeviceUnavailableError(
+            f"{what} is unavailable: it needs NVIDIA's driver, and this is ROCm."
+        )
+
+    def lend(self, source: Framework, array: Any, consumer: Stream) -> Buffer:
+        return source.export(array, consumer)
+
+    def capturing(self, gpu: int) -> Mapping[str, Stream]:  # type: ignore[override]
+        return {}
+
+    def calm_test(self, index: int) -> Callable[[], bool]:
+        return lambda: False
 
 
 def _uuids() -> list[str]:

@@ -11,8 +11,9 @@ from typing import Any
 from ...plugin import Buffer, Stream, Undo
 from . import driver
 
-#: The largest handle of a default stream, which is the per-thread one. They are on any GPU.
-_PER_THREAD = 2
+#: The handles of the default streams, which are on any GPU. The driver is never given 0, which
+#: means the second of them under CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM=1.
+_LEGACY, _PER_THREAD = 1, 2
 _NON_BLOCKING, _DISABLE_TIMING, _RELAXED_CAPTURE = 1, 2, 2
 
 #: The handles of the streams that devctx has made. None is ever destroyed: autograd, allocators
@@ -62,9 +63,11 @@ def gpu_of(handle: int) -> int | None:
 
 def is_captured(handle: int) -> bool:
     """Whether a stream's work is being recorded in a graph. The legacy stream's never is."""
-    if handle <= _PER_THREAD:
+    if handle <= _LEGACY:
         return False
     status, capture = driver.api().cuStreamIsCapturing(handle)
+    if status and handle == _PER_THREAD:  # No context is current, so the thread has no such stream.
+        return False
     if status:
         raise driver.refusal("cuStreamIsCapturing", status)
     return bool(capture)
@@ -75,14 +78,16 @@ def touches_capture(stream: Stream) -> bool:
     if stream.handle > _PER_THREAD:
         return is_captured(stream.handle)
     if driver.bound() == stream.gpu:
-        return bool(driver.api().cuStreamIsCapturing(0)[0])
+        return bool(driver.api().cuStreamIsCapturing(_LEGACY)[0])
     with driver.Pushed(driver.context(stream.gpu)):
-        return bool(driver.api().cuStreamIsCapturing(0)[0])
+        return bool(driver.api().cuStreamIsCapturing(_LEGACY)[0])
 
 
 def _anywhere(stream: Stream) -> int:
     """A handle that serves in any thread. The legacy stream is ordered with each per-thread one."""
-    return 0 if stream.handle == _PER_THREAD else stream.handle
+    if stream.handle > _PER_THREAD or is_captured(stream.handle):
+        return stream.handle
+    return _LEGACY
 
 
 def order(first: Stream, then: Stream) -> None:
@@ -137,11 +142,11 @@ def copy(target: int, to: Stream, source: int, from_: Stream, size: int) -> None
     order(from_, to)
     with driver.Pushed(_context(to)):
         if to.gpu == from_.gpu:  # A peer copy could not be captured.
-            driver.call("cuMemcpyDtoDAsync", target, source, size, to.handle)
+            driver.call("cuMemcpyDtoDAsync", target, source, size, to.handle or _LEGACY)
         else:
             _connect(to.gpu, from_.gpu), _connect(from_.gpu, to.gpu)
             ends = (target, driver.context(to.gpu), source, driver.context(from_.gpu))
-            driver.call("cuMemcpyPeerAsync", *ends, size, to.handle)
+            driver.call("cuMemcpyPeerAsync", *ends, size, to.handle or _LEGACY)
     order(to, from_)
 
 
@@ -150,7 +155,7 @@ def upload(target: int, buffer: Buffer, stream: Stream) -> None:
     if buffer.size:
         with driver.Pushed(_context(stream)):
             size = buffer.size * buffer.itemsize
-            driver.call("cuMemcpyHtoDAsync", target, buffer.pointer, size, stream.handle)
+            driver.call("cuMemcpyHtoDAsync", target, buffer.pointer, size, stream.handle or _LEGACY)
 
 
 def download(buffer: Buffer, stream: Stream) -> Buffer:
@@ -162,7 +167,11 @@ def download(buffer: Buffer, stream: Stream) -> Buffer:
     if span:
         with driver.Pushed(_context(stream)):
             driver.call(
-                "cuMemcpyDtoHAsync", block.ctypes.data, span.start, len(span), stream.handle
+                "cuMemcpyDtoHAsync",
+                block.ctypes.data,
+                span.start,
+                len(span),
+                stream.handle or _LEGACY,
             )
         wait(stream)
     start = block.ctypes.data + (buffer.pointer - span.start if span else 0)

@@ -1,55 +1,74 @@
-"""Each thread's current GPU, changed without creating a context.
+"""Each thread's current GPU, and when a change of it may wait.
 
-Making a GPU current creates its context. So a switch to a GPU that has none is only noted, as
-*pending*, and the libraries' hooks carry it out just before the first call that needs it. The
-same serves on leaving a block, when the earlier GPU was never used.
+Making a GPU current creates its context. So a switch to a GPU that has none can be left *pending*,
+for the libraries' hooks to carry out at its first use. A thread is in one of five states.
 
-Two things make that safe beyond the hooks' reach. While a switch is pending in a block, a `Lookout`
-watches for work that gets past it. And while a library is imported that changes the GPU as a side
-effect, a block's GPU is *held*: the hooks stay, and put it back before each use.
+=========  ======================================================================================
+ARRIVED    The right GPU is current in the driver. The hooks have nothing to do.
+HELD       The same, in a block, while an imported library such as JAX can leave another GPU
+           current. The hooks put the right one back before each use.
+WAITING    Pending in a block, while the process has no context on any GPU.
+PROMISED   Pending in a block with ``lazy=True``, while other GPUs are in use.
+RETURNING  Pending outside every block, on the way back to a GPU that was never used.
+=========  ======================================================================================
 
-`Switch.go` sets the whole state from its arguments, so it mends whatever an interrupt has left.
+`Switch.go` makes each move that a block causes. The first row that fits gives the new state.
+
+=============================================================  =================
+The GPU has a context                                          ARRIVED or HELD
+Outside blocks, for GPU 0, with no context current             ARRIVED
+A library's hooks do not fit                                   Create the context
+Outside blocks                                                 RETURNING
+A library without hooks is imported                            Create the context
+``lazy=True``                                                  WAITING or PROMISED
+No GPU has a context, and no unknown CUDA code is loaded       WAITING
+Otherwise                                                      Create the context
+=============================================================  =================
+
+A hooked use creates the context, which leads to ARRIVED or HELD. Any other hooked call goes through
+the table again. `go` sets the whole state from its arguments, so it mends an interrupted move.
 """
 
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from ...plugin import Undo, warn
-from . import driver
-from .lookout import Lookout
+from ...plugin import DevctxError, Hook, Undo, warn
+from . import driver, hook_lifetime
+from .hook_lifetime import COLD, DRIFT, Reason, reason
 from .roster import roster
+from .shared_objects import shared_objects
 
-_hooks, _live = roster.hooks, driver.live
-#: After this many blocks that never used a GPU, more are expected, and the hooks stay for them.
-_MANY_BLOCKS = 8
+ARRIVED, HELD, WAITING, PROMISED, RETURNING = "arrived", "held", "waiting", "promised", "returning"
+#: The innermost GPU block of a thread: none, one with the default ``lazy``, or one with True.
+NO_BLOCK, BLOCK, LAZY_BLOCK = None, "block", "lazy block"
 
 
 class Switch:
     """One thread's state."""
 
     def __init__(self) -> None:
-        #: The GPU that is pending or held. While this is None, the hooks have nothing to do.
+        self.state = ARRIVED
+        self.block: str | None = NO_BLOCK
+        #: The GPU that is pending or held. It is None in the state ARRIVED.
         self.wanted: int | None = None
-        self.pending = False
-        #: Whether a GPU block is open.
-        self.in_block = False
-        #: Whether the libraries with a GPU of their own know of the pending one.
+        #: While the switch is pending, why it may be, and whether the `OwnGpu`s know of it.
+        self.reason: Reason | None = None
         self.told = False
+        #: Whether this thread has been given a context.
+        self.is_bound = False
         #: What is to be cleared away when the switch is pending no more.
         self.cleanups: set[Undo] = set()
+        #: What makes the libraries forget whatever they have filed under the wrong GPU.
+        self.misfiled: list[Undo] = []
         #: By class, the ways back from the libraries' own guards that were entered through hooks.
         self.guards: dict[type, list[Undo]] = {}
-        self.lookout = Lookout()
-        self._trusted_calls = self._unused_blocks = 0
-        self._holder = weakref.ref(self, _thread_ended)
-        hash(self._holder)  # A reference has a hash afterwards only if it was asked for it in time.
+        _switches[id(self)] = self
 
     def current(self) -> int:
         """The GPU that this thread's next allocation goes to."""
@@ -62,181 +81,248 @@ class Switch:
     def way_back(self) -> Undo:
         """What brings back the present state, after a switch that is about to be made."""
         if self.wanted is not None:
-            return partial(self.go, self.current(), self.in_block)
+            return partial(self.go, self.current(), self.block)
+        # A library that is on a GPU with a context has the driver there too.
+        if self.is_bound and roster.own_gpus and (index := roster.own_gpus[0].get()) in driver.live:
+            return partial(self.go, index, self.block)
         bound = driver.current()
         if roster.outdated:
             roster.update(start=bound is not None)
-        index = self.current()
+        index = roster.own_gpus[0].get() if roster.own_gpus else bound or 0
         if bound is None or bound == index:
-            return partial(self.go, index, self.in_block)
-        return partial(self._disagree, bound, index, self.in_block)
+            return partial(self.go, index, self.block)
+        return partial(self._disagree, bound, index, self.block)
 
-    def _disagree(self, bound: int, deferred: int, in_block: bool) -> None:
+    def _disagree(self, bound: int, deferred: int, block: str | None) -> None:
         """A library's own guard had left it on one GPU, and the driver on another."""
-        self.go(bound, in_block)
-        if not driver.has_context(deferred):
-            self._tell(deferred)
+        self.go(bound, block)
+        if driver.has_context(deferred):
+            self.go(deferred, block)
         else:
-            self.go(deferred, in_block)
+            self._tell(deferred)
 
-    def go(self, index: int, in_block: bool, linger: bool = False) -> None:
-        """Make a GPU current, for real only if it has a context or cannot wait for one.
+    def go(self, index: int, block: str | None) -> None:
+        """Switch to a GPU, by the table above."""
+        if self.misfiled:
+            self._forget_misfiled()
+        if not (driver.live or driver.started()):
+            return self.go_before_the_start(index, block)
+        problem = self._stand_down() if self.wanted is not None else None
+        self.block = block
+        if index in driver.live or driver.is_active(index):
+            self._arrive(index)
+        elif block is NO_BLOCK and index == 0 and driver.current() is None:
+            self._tell(0)  # With no context current, every runtime takes GPU 0 by itself.
+        elif not self._wait(index, is_cold=not driver.any_context()):
+            self.activate(index)
+        if problem:
+            warn(problem)
 
-        With ``linger``, a switch is soon to be pending again, so the hooks stay installed.
-        """
-        self.in_block = in_block
-        if driver.has_context(index):
-            return self._arrive(index, linger)
-        # With no context current, every runtime takes GPU 0 by itself.
-        untouched = not (index or in_block) and driver.current() is None
-        if not (untouched or driver.Fork.too_late):
-            if roster.broken or (in_block and roster.unhooked):
-                return self.activate(index)
-            return self._defer(index)
-        overtaken = self._stand_down()
-        self._unused_blocks += 1
-        self._release(linger=self._unused_blocks > _MANY_BLOCKS)
-        if untouched and not driver.Fork.too_late:
-            self._tell(0)
-        return _report(overtaken)
+    def go_before_the_start(self, index: int, block: str | None) -> None:
+        """The same, while the driver has not started, and so need not be asked about contexts."""
+        self._clear()
+        self.block = block
+        if (block is NO_BLOCK and index == 0) or driver.Fork.too_late:
+            return
+        if not self._wait(index, is_cold=True):
+            self.activate(index)
 
-    def activate(self, index: int, linger: bool = False) -> None:
+    def activate(self, index: int) -> None:
         """Make a GPU current now, creating its context if need be."""
         driver.context(index)
-        self._arrive(index, linger, bind=True)
+        if self.misfiled and self.wanted is None:
+            self._forget_misfiled()
+        self._stand_down()
+        self.is_bound = False
+        self._arrive(index)
 
     def settle(self) -> None:
-        """See to it that the GPU which should be current really is."""
-        if self.wanted is None:
-            _hooks.idle()
-        elif self.pending:
+        """Before a use: see to it that the GPU which should be current really is."""
+        if self.state is HELD:
+            if (found := driver.current()) != self.wanted:
+                self._take_back(found)
+        elif self.state is not ARRIVED:
+            overtaken = self._overtaken()
+            self.note_misreading()
             self.activate(self.current())
-        elif (found := driver.current()) != self.wanted:
-            driver.bind(self.wanted)
-            _report(self._drift(found))
+            if overtaken:
+                raise DevctxError(overtaken)
+
+    def review(self) -> None:
+        """Before a call that is no use: carry the switch out only if it may wait no longer."""
+        if self.state is HELD or self._overtaken():
+            self.settle()
+        elif self.state is not ARRIVED:
+            index = self.current()
+            can_be_told = not self.told and (roster.own_gpus or driver.current() is not None)
+            state = self._state_for_waiting(is_cold=not driver.any_context())
+            if state is not self.state or driver.has_context(index):
+                self.note_misreading()
+                misfiled, self.misfiled = self.misfiled, []  # The call that misread is yet to end.
+                self.go(index, self.block)
+                self.misfiled = misfiled
+            elif can_be_told and (roster.own_gpus or roster.outdated):
+                self.go(index, self.block)
 
     def refresh(self) -> None:
-        """Take account of new libraries, and of a context that the pending GPU has got."""
-        if self.wanted is not None or self.in_block:
-            self.go(self.current(), self.in_block)
+        """Take account of new libraries."""
+        if self.wanted is not None or self.block is not NO_BLOCK:
+            self.go(self.current(), self.block)
 
-    def using(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def excuse(self) -> None:
+        """After a hooked call that may have visited a GPU of its own, which is no fault."""
+        if self.state is WAITING and driver.current() is not None:
+            self.state = PROMISED
+            self.refresh()
+
+    def note_misreading(self) -> None:
+        """The call that is under way may have read the driver's GPU, and not the pending one."""
+        if not self.misfiled:
+            real = driver.current() or 0
+            if real != self.wanted:
+                libraries = roster.with_method("note_caches")
+                self.misfiled = [each.note_caches(real) for each in libraries]
+
+    def using(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call a function on the right GPU. It is free to leave a held one for a while."""
         self.settle()
         if (held := self.wanted) is None:
             return function(*args, **kwargs)
         try:
-            self.wanted = None
+            self.state, self.wanted = ARRIVED, None
             return function(*args, **kwargs)
         finally:
-            self.wanted = held
-
-    def trusting(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call a function that knows of the pending GPU, and may visit others by its own guards."""
-        if not (self.lookout.on_duty and self.told):
-            return function(*args, **kwargs)
-        depth = self._trusted_calls
-        try:
-            self._trusted_calls = depth + 1
-            _report(self.lookout.end(self.current()))
-            return function(*args, **kwargs)
-        finally:
-            self._trusted_calls = depth
-            self._watch()
+            self.state, self.wanted = HELD, held
 
     def as_setter(self, index: int | None, function: Callable[[], Any]) -> Any:
         """Call a library's own setter with no hook in its way, and follow it if it succeeds."""
-        target, in_block, pending = self.current(), self.in_block, self.pending
-        driver.start(target) if pending else self.settle()
+        self.review()
+        target, block, is_pending = self.current(), self.block, self.reason is not None
+        if is_pending:
+            driver.start(target)
         try:
-            _report(self._stand_down())
-            if pending:  # A setter may return the earlier GPU, so its library has to know it.
+            self._stand_down()
+            if is_pending:  # A setter may return the earlier GPU, so its library has to know it.
                 roster.update(start=True)
                 self._tell(target)
             result = function()
             target = self.current() if index is None else index
             return result
         finally:
-            self.go(target, in_block)
+            self.go(target, block)
 
-    def _arrive(self, index: int, linger: bool, bind: bool = False) -> None:
-        held = self.wanted is not None and not self.pending
-        overtaken = self._stand_down() if self.wanted is not None else None
+    def _arrive(self, index: int) -> None:
+        if not (self.is_bound and roster.own_gpus) or roster.unhooked:  # Else the library does it.
+            driver.bind(index)
+            self.is_bound = True
         if roster.outdated:
             roster.update(start=True)
-        if bind or roster.unhooked or not roster.own_gpus:
-            driver.bind(index)
         for own in roster.own_gpus:
             own.set(index)
-        if self.in_block and roster.leaving_contexts:
-            self.wanted = index
-            _hooks.hold(self._holder)
-        elif self._holder in _hooks.holders or not linger:
-            self._release(linger or held)
-        _report(overtaken)
+        if roster.leaving_contexts and self.block is not NO_BLOCK and driver.count() > 1:
+            hook_lifetime.hold(DRIFT)
+            self.state, self.wanted = HELD, index
+        if _Tidied.contexts != len(driver.live):
+            _release_hooks()
 
-    def _defer(self, index: int) -> None:
-        overtaken = self._stand_down()
-        _hooks.hold(self._holder)
-        if self._tell(index):
-            self.wanted, self.pending, self.told = index, True, bool(roster.own_gpus)
-            self._watch()
+    def _state_for_waiting(self, is_cold: bool) -> str | None:
+        """The state in which a switch to a GPU without a context may wait now, if there is one."""
+        if roster.broken:
+            return None
+        if self.block is NO_BLOCK:
+            return RETURNING
+        if roster.unhooked:
+            return None
+        if self.block is LAZY_BLOCK:
+            return WAITING if is_cold else PROMISED
+        return WAITING if is_cold and not shared_objects.unhooked() else None
+
+    def _wait(self, index: int, is_cold: bool) -> bool:
+        """Leave the switch pending, if it may be."""
+        if is_cold:  # The hooks will see a library start.
+            roster.examine()
+        elif roster.outdated:
+            roster.update(start=driver.current() is not None)
+        told = bool(roster.own_gpus)
+        # This comes before the test, so that another thread cannot take the hooks away in between.
+        if self.block is BLOCK:
+            self.reason = COLD
+        elif self.block is LAZY_BLOCK:
+            self.reason = reason(index, True)
         else:
-            self.activate(index)
-        _report(overtaken)
+            self.reason = reason(index, not told, not told)
+        state = self._state_for_waiting(is_cold and not driver.live)
+        if state is None or index in driver.live or not self._tell(index):
+            self.reason = None
+            return False
+        if self.reason is COLD:
+            _watch_loading()
+        hook_lifetime.hold(self.reason)
+        self.state, self.wanted, self.told = state, index, told
+        if told and _Tidied.libraries is not roster.own_gpus:
+            _release_hooks()
+        return True
 
     def _tell(self, index: int) -> bool:
         """Pass a GPU without a context on to the libraries. Returns whether all could take it."""
-        if roster.outdated:  # With no context current, the hooks will see a library start.
-            roster.update(start=driver.current() is not None)
         for own in roster.own_gpus:  # noqa: SIM110
             if not own.defer(index):
                 return False
         return True
 
-    def _release(self, linger: bool) -> None:
-        if not any(self.guards.values()):
-            _hooks.release(self._holder, linger=linger)
-
     def _stand_down(self) -> str | None:
-        """Leave the hooks nothing to do. Returns a warning if something got past them."""
-        if self.pending:
-            problem = self.lookout.end(self.current()) if self.lookout.on_duty else None
-        else:
-            problem = self._drift(driver.current()) if roster.unhooked else None
-        while self.cleanups:
-            self.cleanups.pop()()
-        self.wanted, self.pending, self.told = None, False, False
+        """Leave the hooks nothing to do. Returns a message if something got past them."""
+        problem = None
+        if self.state is WAITING:
+            problem = self._overtaken()
+        elif self.state is HELD and roster.unhooked:
+            problem = self._drifted(driver.current())
+        self._clear()
         return problem
 
-    def _watch(self) -> None:
-        if self.pending and self.in_block and not self._trusted_calls:
-            self.lookout.begin()
+    def _clear(self) -> None:
+        while self.cleanups:
+            self.cleanups.pop()()
+        self.state, self.wanted, self.reason, self.told = ARRIVED, None, None, False
 
-    def _drift(self, found: int | None) -> str | None:
-        followers = [name for name in roster.unhooked if name not in roster.leaving_contexts]
-        if self.wanted is None or found in (None, self.wanted) or not followers:
+    def _forget_misfiled(self) -> None:
+        while self.misfiled:
+            self.misfiled.pop()()
+
+    def _overtaken(self) -> str | None:
+        """A waiting thread has no context. If it has gained one, something unseen has used it."""
+        found = driver.current() if self.state is WAITING else None
+        if found is None or found == self.wanted or roster.a_leaver_has_started():
             return None
         return (
-            f"{' or '.join(roster.leaving_contexts)} left cuda:{found} current in a block of "
-            f"cuda:{self.wanted}, and {' or '.join(followers)}, which devctx has no hooks for, may "
-            "have followed. Open a block around its calls, after those of the other."
+            f"something that devctx has no hook for used cuda:{found}, while the switch to "
+            f"cuda:{self.wanted} was still pending. Open the block with "
+            f"devctx.device_guard('cuda:{self.wanted}', lazy=False)."
+        )
+
+    def _take_back(self, found: int | None) -> None:
+        assert self.wanted is not None
+        if found is not None and not roster.a_leaver_has_started():  # So it was the user's doing.
+            self.wanted = found
+            return
+        driver.bind(self.wanted)
+        if problem := self._drifted(found):
+            warn(problem)
+
+    def _drifted(self, found: int | None) -> str | None:
+        leavers = [each.name for each in roster.leaving_contexts if each.has_started()]
+        followers = [name for name in roster.unhooked if name not in leavers]
+        if found in (None, self.wanted) or not (leavers and followers):
+            return None
+        return (
+            f"{' or '.join(leavers)} left cuda:{found} current in a block of cuda:{self.wanted}, "
+            f"and {' or '.join(followers)}, which devctx has no hooks for, may have followed. "
+            "Open a block around its calls, after those of the other."
         )
 
 
-def _nothing() -> None:
-    pass
-
-
-def _report(problem: str | None) -> None:
-    if problem:
-        warn(problem)
-
-
-def _thread_ended(holder: object, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-    """Hooks that stay are only a cost, so nothing depends on this being called."""
-    if not finalizing():
-        _hooks.release(holder)
+#: The switch of each live thread, by its id.
+_switches: weakref.WeakValueDictionary[int, Switch] = weakref.WeakValueDictionary()
 
 
 class _Local(threading.local):
@@ -247,53 +333,77 @@ class _Local(threading.local):
 local = _Local()
 
 
+class _Tidied:
+    """What there was when the last needless hooks were removed."""
+
+    contexts = 0
+    libraries: object = ()
+
+
+def _release_hooks() -> None:
+    contexts, libraries, ended = len(driver.live), roster.own_gpus, hook_lifetime.ended()
+    switches = [switch for each in _switches.valuerefs() if (switch := each())]
+    need_guards = any(each.misfiled or any(each.guards.copy().values()) for each in switches)
+    hook_lifetime.release(ended, [each.reason for each in switches], but_guards=need_guards)
+    if not hook_lifetime.ended():
+        _Tidied.contexts, _Tidied.libraries = contexts, libraries
+
+
+@cache
+def _watch_loading() -> None:
+    """A waiting block has to hear of CUDA code that is loaded inside it."""
+    import ctypes
+    from importlib.machinery import ExtensionFileLoader
+
+    def then_look(original: Callable[..., Any]) -> Callable[..., Any]:
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if local.switch.reason is COLD and shared_objects.unhooked():
+                local.switch.refresh()
+            return result
+
+        return hook
+
+    loaders = (ctypes.CDLL, "__init__"), (ExtensionFileLoader, "create_module")
+    roster.block_hooks.add([Hook(owner, name, then_look) for owner, name in loaders])
+
+
 def _in_child() -> None:
     """A child that cannot use CUDA may go on with host work, and no hook must get in its way."""
     if driver.Fork.too_late:
         roster.forget_started()
-        local.switch.lookout.on_duty = False
-        local.switch.go(0, local.switch.in_block)
+        local.switch.is_bound = False
+        local.switch.go(0, local.switch.block)
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_in_child)
 
 
-def select(index: int) -> Undo:
+def select(index: int, block: str = BLOCK) -> Undo:
     """Enter a block on a GPU."""
-    switch, own = local.switch, roster.sole_gpu
-    # Between GPUs that have contexts, with nothing pending, `go` comes to just one call.
-    if own and not _hooks.installed and index in _live and (back := own.get()) in _live:
-        undo = _quick_way_back(back, switch.in_block)
-    else:
-        own, undo, switch.lookout.readings = None, switch.way_back(), 0
+    switch = local.switch
+    is_fresh = switch.state is ARRIVED and not (driver.live or driver.started())
+    undo = partial(switch.go, 0, switch.block) if is_fresh else switch.way_back()
     try:
-        switch.in_block = True
-        own.set(index) if own else switch.go(index, True, True)
+        if is_fresh:
+            switch.go_before_the_start(index, block)
+        else:
+            switch.go(index, block)
         return undo
     except BaseException:
         undo()
         raise
 
 
-@cache
-def _quick_way_back(index: int, in_block: bool) -> Undo:
-    def undo() -> None:
-        if (own := roster.sole_gpu) and not _hooks.installed and index in _live:
-            local.switch.in_block = in_block
-            own.set(index)
-        else:
-            local.switch.go(index, in_block)
-
-    return undo
-
-
 def visit(index: int) -> Undo:
     """Make a GPU current for real, for a moment."""
     switch = local.switch
-    if switch.wanted is None and not (roster.outdated or roster.leaving_contexts):
+    if switch.state is ARRIVED and not (roster.outdated or roster.leaving_contexts):
         if driver.bound() == index and switch.current() == index:
             return _nothing
+    if switch.state is WAITING:
+        switch.review()
     back, own = switch.way_back(), driver.users_context()
 
     def undo() -> None:
@@ -306,8 +416,12 @@ def visit(index: int) -> Undo:
         # A context that the user made has default streams of its own, which no event here orders.
         if own is not None:
             driver.call("cuCtxSynchronize")
-        switch.activate(index, linger=True)
+        switch.activate(index)
         return undo
     except BaseException:
         undo()
         raise
+
+
+def _nothing() -> None:
+    pass

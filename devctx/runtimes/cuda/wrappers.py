@@ -11,8 +11,7 @@ from typing import Any
 
 from ...plugin import Hook, undoing
 from . import driver
-from .roster import roster
-from .switch import local, visit
+from .switch import ARRIVED, HELD, local, visit
 
 Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]
@@ -26,21 +25,23 @@ def settle() -> None:
 def pending_gpu() -> int | None:
     """The GPU that this thread is yet to switch to, or None once the right one is current."""
     switch = local.switch
-    if switch.pending and not driver.has_context(index := switch.current()):
-        return index
-    switch.settle()
-    return None
+    if switch.state is ARRIVED:
+        return None
+    switch.review()
+    if switch.reason is None:
+        return None
+    switch.note_misreading()
+    return switch.current()
 
 
 def uses_gpu(original: Function) -> Function:
     """For a function that works on the current GPU. The switch is carried out first."""
-    hooks = roster.hooks
 
     def hook(*args: Any, **kwargs: Any) -> Any:
-        if hooks.holders:
-            return local.switch.using(original, *args, **kwargs)
-        hooks.idle()
-        return original(*args, **kwargs)
+        switch = local.switch
+        if switch.state is ARRIVED:
+            return original(*args, **kwargs)
+        return switch.using(original, args, kwargs)
 
     return hook
 
@@ -67,7 +68,9 @@ def sets_gpu(gpu_of: Function) -> Wrap:
     def wrap(original: Function) -> Function:
         def hook(*args: Any, **kwargs: Any) -> Any:
             switch = local.switch
-            index = _gpu(gpu_of, args, kwargs) if switch.wanted is not None else None
+            if switch.state is ARRIVED and not switch.misfiled:
+                return original(*args, **kwargs)
+            index = _gpu(gpu_of, args, kwargs)
             if index is None:
                 switch.settle()
             elif index >= 0:
@@ -83,7 +86,7 @@ def may_set_gpu(original: Function) -> Function:
     """For a function of a library with an `OwnGpu`, which says afterwards where it has gone."""
 
     def hook(*args: Any, **kwargs: Any) -> Any:
-        if local.switch.wanted is None:
+        if local.switch.state is ARRIVED:
             return original(*args, **kwargs)
         return local.switch.as_setter(None, lambda: original(*args, **kwargs))
 
@@ -99,9 +102,11 @@ def visits_gpu(gpu_of: Function) -> Wrap:
     def wrap(original: Function) -> Function:
         def hook(*args: Any, **kwargs: Any) -> Any:
             switch = local.switch
-            index = _gpu(gpu_of, args, kwargs) if switch.wanted is not None else None
-            if index is None:
-                return switch.using(original, *args, **kwargs)
+            if switch.state is ARRIVED:
+                return original(*args, **kwargs)
+            index = _gpu(gpu_of, args, kwargs)
+            if index is None or (index == switch.wanted and switch.state is HELD):
+                return switch.using(original, args, kwargs)
             with undoing(visit(index) if index >= 0 else None):
                 return original(*args, **kwargs)
 
@@ -128,15 +133,17 @@ def knows_gpu(*, starts: bool = False) -> Wrap:
     def wrap(original: Function) -> Function:
         def hook(*args: Any, **kwargs: Any) -> Any:
             switch = local.switch
-            if not switch.pending:
+            if switch.state is ARRIVED:
+                return original(*args, **kwargs)
+            # With no context current, a runtime's first call makes one on GPU 0.
+            if starts and driver.current() is None:
                 switch.settle()
-            elif starts and driver.current() is None:
-                switch.settle()  # With none current, a runtime's first call makes one on GPU 0.
-            elif not switch.told and (roster.own_gpus or driver.current() is not None):
-                switch.refresh()
-            elif roster.leaving_contexts:
-                pending_gpu()
-            return switch.trusting(original, *args, **kwargs)
+            else:
+                switch.review()
+            try:
+                return original(*args, **kwargs)
+            finally:
+                switch.excuse()
 
         return hook
 
@@ -157,12 +164,14 @@ def guard_hooks(cls: type, attribute: str) -> list[Hook]:
     def wrap_enter(original: Function) -> Function:
         def hook(guard: Any) -> Any:
             switch = local.switch
-            if (switch.wanted is None and not switch.guards.get(cls)) or not names_a_gpu(guard):
+            is_idle = switch.state is ARRIVED and not (switch.misfiled or switch.guards.get(cls))
+            if is_idle or not names_a_gpu(guard):
                 return original(guard)
+            switch.review()
             open_guards = switch.guards.setdefault(cls, [])
             open_guards.append(switch.way_back())
             try:
-                switch.activate(getattr(guard, attribute), linger=True)
+                switch.activate(getattr(guard, attribute))
                 return guard
             except BaseException:
                 open_guards.pop()()

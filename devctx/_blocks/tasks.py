@@ -1,0 +1,169 @@
+"""Blocks that belong to their asyncio task.
+
+The frameworks keep their device for each thread. So a task's blocks are suspended whenever the task
+is, and entered again when it goes on. From the first block in one of its tasks, two of a loop's
+methods are wrapped: ``call_soon``, through which each step of a task comes, and ``create_task``,
+which passes a task's devices on to the new one.
+
+The step that opens that first block was scheduled too early to be wrapped, and an eager task's
+first step is not scheduled at all. `_catch_next_suspension` sees to those.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from .._errors import DevctxError
+from .stack import Frame, Stack, local, suspended
+
+#: Opens the frames that a task starts with, which end with the task.
+_INHERITED = object()
+
+
+def running() -> Any:
+    """The task that a block which is opened now belongs to, or None for the thread."""
+    loops = sys.modules.get("_asyncio")  # A program that has not imported it has no task.
+    loop = loops and loops._get_running_loop()
+    if not loop:
+        return None
+    task = sys.modules["asyncio"].current_task(loop)
+    if task is not None and task is not local.stack.followed:
+        _follow(loop, task, local.stack)
+    return task
+
+
+def _follow(loop: Any, task: Any, stack: Stack) -> None:
+    if stack.frames and (other := stack.frames[-1].task) not in (None, task):
+        if not (other.done() or _is_running(other)):
+            raise DevctxError(
+                f"one task opens a block while another holds {stack.frames[-1].plan.device} across "
+                f"an await, and devctx cannot keep them apart on a {type(loop).__module__} loop in "
+                "this version of Python. Use the device as a decorator on each coroutine."
+            )
+    _suspend_idle_tasks()
+    if hasattr(loop, "__dict__"):
+        if "_devctx_follows" not in vars(loop):
+            loop.call_soon = partial(_call_soon, loop.call_soon)
+            loop.create_task = partial(_create_task, loop.create_task)
+            loop._devctx_follows = True
+        stack.followed = task
+        _catch_next_suspension(loop, task)
+
+
+def _is_running(task: Any) -> bool:
+    """An eager task, or a nested loop, runs inside the step of another task."""
+    return bool(getattr(task.get_coro(), "cr_running", False))
+
+
+def _suspend(task: Any, stack: Stack) -> None:
+    if stack.followed is task:
+        stack.followed = None
+    depth = next((n for n, frame in enumerate(stack.frames) if frame.task is task), None)
+    if depth is None:
+        return
+    frames = stack.unwind(depth)
+    for frame in frames:
+        frame.task = None  # The table would otherwise keep its own key alive.
+    if not task.done():
+        suspended[task] = frames
+    else:  # Another task may yet end these, as with an async generator that this one left.
+        left = [frame for frame in frames if frame.entry is not None]
+        suspended.setdefault(stack, []).extend(left)
+
+
+def _suspend_idle_tasks() -> None:
+    stack = local.stack
+    for task in [stack.followed, *(frame.task for frame in reversed(stack.frames))]:
+        if task is not None and not _is_running(task):
+            _suspend(task, stack)
+
+
+def _call_soon(original: Any, callback: Any, *args: Any, context: Any = None) -> Any:
+    task = getattr(callback, "__self__", None)
+    if hasattr(type(task), "get_coro"):
+        return original(_step, task, callback, *args, context=context)
+    return original(callback, *args, context=context)
+
+
+def _step(task: Any, callback: Callable[..., object], *args: Any) -> None:
+    stack = local.stack
+    if stack.frames:
+        _suspend_idle_tasks()
+    outer = stack.followed
+    try:
+        stack.followed = task
+        if frames := suspended.pop(task, None):
+            _resume(task, frames, stack)
+        callback(*args)
+    finally:
+        if stack.frames:
+            _suspend(task, stack)
+        stack.followed = outer
+
+
+def _resume(task: Any, frames: list[Frame], stack: Stack) -> None:
+    for frame in frames:
+        frame.task = task
+    try:
+        stack.rewind(frames)
+    except Exception as error:  # The task must neither go on without its device, nor hang.
+        suspended.setdefault(stack, []).extend(frames)
+        message = f"devctx cannot enter the task's blocks again: {error}"
+        task.get_loop().call_exception_handler({"message": message, "exception": error})
+        task.cancel(message)
+
+
+def _create_task(original: Any, *args: Any, **kwargs: Any) -> Any:
+    inherited = _inheritance(local.stack.frames)
+    task = original(*args, **kwargs)
+    if inherited and not task.done():
+        suspended[task] = inherited + suspended.get(task, [])
+    return task
+
+
+def _inheritance(frames: list[Frame]) -> list[Frame]:
+    """The running task's blocks, less its streams and those that a later one overrules."""
+    first = next((n for n, frame in enumerate(frames) if frame.task is not None), len(frames))
+    latest: dict[object, Frame] = {}
+    for frame in frames[first:]:
+        request = frame.plan.request
+        if request.further is None:
+            copy = frame.suspended_copy()
+            copy.opener, copy.task, copy.entry = _INHERITED, None, None
+            latest.pop((request.where.kind, request.only), None)
+            latest[request.where.kind, request.only] = copy
+    return list(latest.values())
+
+
+def _catch_next_suspension(loop: Any, task: Any) -> None:
+    """Have the running task's blocks suspended before anything else runs, if there is a way."""
+    handle = loop.call_soon(_suspend_idle_tasks)
+    code = getattr(task.get_coro(), "cr_code", None)
+    if sys.version_info >= (3, 12) and code and (tool := _monitoring_tool()) is not None:
+        sys.monitoring.set_local_events(tool, code, sys.monitoring.events.PY_YIELD)
+    elif handle in getattr(loop, "_ready", ()):  # This is the queue of asyncio's own loop.
+        loop._ready.remove(handle)
+        loop._ready.appendleft(handle)
+
+
+@cache
+def _monitoring_tool() -> int | None:
+    """An id of `sys.monitoring`'s, whose callback suspends the blocks of a task that yields."""
+    monitoring = vars(sys)["monitoring"]
+
+    def on_yield(*_: object) -> None:
+        stack = local.stack
+        if stack.frames and (loop := sys.modules["_asyncio"]._get_running_loop()):
+            task = sys.modules["asyncio"].current_task(loop)
+            if task and getattr(task.get_coro(), "cr_frame", None) is sys._getframe(1):
+                _suspend(task, stack)
+
+    for tool in (3, 4):  # The others are meant for debuggers, coverage, profilers and optimisers.
+        if monitoring.get_tool(tool) is None:
+            monitoring.use_tool_id(tool, "devctx")
+            monitoring.register_callback(tool, monitoring.events.PY_YIELD, on_yield)
+            return tool
+    return None

@@ -1,0 +1,49 @@
+"""Keeping a fork out of the moments in which another thread is loading a part of devctx.
+
+The child would inherit that thread's import locks, and hang at its first block.
+"""
+
+import os
+import time
+from _thread import RLock, get_ident
+
+#: After this many seconds a fork goes ahead, since the loading thread may be waiting for it.
+_PATIENCE = 10
+
+
+class _Loading:
+    """A block around imports, or around changes that a child must not see half made."""
+
+    def __init__(self) -> None:
+        self.gate = RLock()
+        #: By thread, how many of these blocks it is in.
+        self.depths: dict[int, int] = {}
+
+    def __enter__(self) -> None:
+        thread = get_ident()
+        if thread in self.depths:
+            self.depths[thread] += 1
+        else:
+            with self.gate:
+                self.depths[thread] = 1
+
+    def __exit__(self, *_: object) -> None:
+        thread = get_ident()
+        self.depths[thread] -= 1
+        if not self.depths[thread]:
+            del self.depths[thread]
+
+    def before_fork(self) -> None:
+        self.gate.acquire()
+        deadline = time.monotonic() + _PATIENCE
+        while self.depths.keys() - {get_ident()} and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+
+loading = _Loading()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=loading.before_fork,
+        after_in_parent=loading.gate.release,
+        after_in_child=loading.gate.release,
+    )

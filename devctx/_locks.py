@@ -1,0 +1,52 @@
+"""A lock on a file, which the system gives up when its holder ends, however that happens."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+
+
+class FileLock:
+    """It is held until it is given up, or is dropped, or its process ends."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._open, self._holder = [descriptor], os.getpid()
+
+    @classmethod
+    def try_to_take(cls, path: str) -> FileLock | None:
+        """None if somebody else has it. The file is empty, and may be another user's."""
+        flags = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+        try:
+            descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL)
+            os.chmod(path, 0o644)
+        except FileExistsError:
+            descriptor = os.open(path, flags)
+        try:
+            _lock(descriptor)
+        except OSError as error:
+            os.close(descriptor)
+            if isinstance(error, (BlockingIOError, PermissionError)):
+                return None
+            raise
+        return cls(descriptor)
+
+    def give_up(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        while self._open and not finalizing():
+            descriptor = self._open.pop()
+            if os.getpid() == self._holder:  # A forked child's copy would keep it locked.
+                _lock(descriptor, unlock=True)
+            os.close(descriptor)
+
+    __del__ = give_up
+
+
+def _lock(descriptor: int, unlock: bool = False) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_UNLCK if unlock else msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_UN if unlock else fcntl.LOCK_EX | fcntl.LOCK_NB)

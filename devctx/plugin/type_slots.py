@@ -1,0 +1,83 @@
+"""The few members of CPython's C struct for a type that a hook on an extension type needs."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_IMMUTABLE_TYPE, _HAVE_VECTORCALL = 1 << 8, 1 << 11
+#: Positions in PyTypeObject, in words after the object's header.
+_VECTORCALL_OFFSET, _FLAGS, _NEW = 5, 19, 37
+_PY_TP_NEW = 65
+
+
+def _member(cls: type, position: int) -> int:
+    return id(cls) + object.__basicsize__ + position * ctypes.sizeof(ctypes.c_void_p)
+
+
+def flags_of(cls: type) -> ctypes.c_ulong:
+    """A type's ``tp_flags``, as a writable integer, once it is seen to be where it should."""
+    if sys.implementation.name == "cpython":
+        flags = ctypes.c_ulong.from_address(_member(cls, _FLAGS))
+        if flags.value == cls.__flags__:
+            return flags
+    raise AttributeError(f"the methods of {cls.__name__} cannot be replaced in this interpreter")
+
+
+@contextmanager
+def mutable(cls: type) -> Iterator[None]:
+    """One bit of ``tp_flags`` is all that makes CPython refuse to change an extension type.
+
+    With it cleared, the interpreter updates the type's slots and caches as for any class.
+    """
+    if not cls.__flags__ & _IMMUTABLE_TYPE:
+        yield
+        return
+    flags = flags_of(cls)
+    try:
+        flags.value &= ~_IMMUTABLE_TYPE
+        yield
+    finally:
+        flags.value |= _IMMUTABLE_TYPE
+
+
+def is_bypassed(cls: type, name: str) -> bool:
+    """Whether CPython takes a vectorcall in place of this method, even once it is replaced.
+
+    A class with ``tp_vectorcall``, as Cython gives its types from 3.3, is constructed by that
+    alone. Before Python 3.12, replacing ``__call__`` did not turn off its objects' vectorcall:
+    https://docs.python.org/3/c-api/call.html#the-vectorcall-protocol
+    """
+    flags = flags_of(cls).value
+    if name == "__call__" and not issubclass(cls, type):
+        return sys.version_info < (3, 12) and bool(flags & _HAVE_VECTORCALL)
+    if name in ("__init__", "__new__") and type(cls).__flags__ & _HAVE_VECTORCALL:
+        # The metaclass's tp_vectorcall_offset says where a class keeps its tp_vectorcall.
+        offset = ctypes.c_ssize_t.from_address(_member(type(cls), _VECTORCALL_OFFSET)).value
+        return ctypes.c_void_p.from_address(id(cls) + offset).value is not None
+    return False
+
+
+def c_constructor(cls: type) -> tuple[Callable[..., Any], Callable[[], None]]:
+    """A type's ``tp_new`` as a ``__new__``, and a function that writes it back to its slot.
+
+    The type's own ``__new__`` cannot serve for either. It calls whatever is in the slot, and
+    assigning it leaves the slot as it is.
+    """
+    slot, item = ctypes.c_void_p.from_address(_member(cls, _NEW)), ctypes.py_object
+    get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, item, ctypes.c_int)
+    address = get_slot(("PyType_GetSlot", ctypes.pythonapi))(cls, _PY_TP_NEW)
+    if slot.value != address:
+        raise AttributeError(f"{cls.__name__}.__new__ cannot be replaced in this interpreter")
+    construct = ctypes.PYFUNCTYPE(item, item, item, item)(address)
+
+    def new(subtype: type, /, *args: Any, **kwargs: Any) -> Any:
+        return construct(subtype, args, kwargs)
+
+    def put_back() -> None:
+        slot.value = address
+
+    return new, put_back

@@ -1,0 +1,278 @@
+"""A block belongs to its asyncio task, and a new task starts with the devices of its maker."""
+
+import asyncio
+import contextlib
+import gc
+import itertools
+import sys
+import warnings
+
+import pytest
+
+import devctx
+from devctx import device
+
+from ..support import need
+
+torch, jax = need("torch"), need("jax")
+META, SECOND = device("meta"), device("cpu:1")
+LOOPS = ["asyncio", "uvloop", "eager"]
+
+
+def seen():
+    """The device, once devctx and the frameworks are seen to agree on it."""
+    named = devctx.current_device()
+    assert torch.empty(1).is_meta == (named is META)
+    assert named is META or devctx.device_of(jax.numpy.empty(1)) is named
+    return named
+
+
+@pytest.fixture(params=LOOPS)
+def run(request):
+    if request.param != "asyncio" and sys.version_info < (3, 12):
+        pytest.skip("needs Python 3.12")
+
+    async def eagerly(main):
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        return await main
+
+    runners = {"asyncio": asyncio.run, "eager": lambda main: asyncio.run(eagerly(main))}
+    yield runners.get(request.param) or need("uvloop").run
+    assert seen() == "cpu"
+
+
+async def looks(pauses=3):
+    found = {seen()}
+    for _ in range(pauses):
+        await asyncio.sleep(0)
+        found.add(seen())
+    return found
+
+
+async def in_a_block(guard, pauses=3):
+    with guard:
+        found = await looks(pauses)
+    assert seen() == "cpu"
+    return found
+
+
+@pytest.mark.parametrize("pauses", list(itertools.permutations([1, 2, 3])))
+def test_tasks_keep_their_own_blocks_and_a_third_has_none(run, pauses):
+    async def main():
+        holders = map(in_a_block, (META, SECOND, META), pauses)
+        return await asyncio.gather(*holders, looks())
+
+    assert run(main()) == [{META}, {SECOND}, {META}, {"cpu"}]
+
+
+async def by_group():
+    async with asyncio.TaskGroup() as group:
+        child = group.create_task(looks())
+    return child.result()
+
+
+async def by_gather():
+    return (await asyncio.gather(looks()))[0]
+
+
+async def by_grandchild():
+    return await asyncio.create_task(by_gather())
+
+
+CHILDREN = {
+    "wait_for": lambda: asyncio.wait_for(looks(), 5),
+    "gather": by_gather,
+    "shield": lambda: asyncio.shield(looks()),
+    "grandchild": by_grandchild,
+    **({"TaskGroup": by_group} if sys.version_info >= (3, 11) else {}),
+}
+
+
+@pytest.mark.parametrize("how", ["with", "decorator"])
+@pytest.mark.parametrize("child", CHILDREN)
+def test_a_child_starts_with_its_makers_device(run, child, how):
+    async def plain():
+        return await CHILDREN[child]()
+
+    async def with_a_block():
+        with META:
+            return await plain()
+
+    async def main():
+        return await asyncio.gather(with_a_block() if how == "with" else META(plain)(), looks(9))
+
+    assert run(main()) == [{META}, {"cpu"}]
+
+
+def test_a_child_keeps_the_device_after_its_makers_block_and_may_open_its_own(run):
+    async def child():
+        await asyncio.sleep(0)
+        with SECOND:
+            inner = await looks()
+        return inner, await looks()
+
+    async def main():
+        with META:
+            task = asyncio.create_task(child())
+        return await looks(), await task
+
+    assert run(main()) == ({"cpu"}, ({SECOND}, {META}))
+
+
+@pytest.mark.parametrize("when", ["before it starts", "in its block"])
+def test_a_cancelled_task_cleans_up_on_its_device(run, when):
+    log = []
+
+    async def work():
+        with META:
+            try:
+                await asyncio.sleep(60)
+            finally:
+                log.append(await looks())
+
+    async def main():
+        with SECOND:
+            task = asyncio.create_task(work())
+        if when == "in its block":
+            await asyncio.sleep(0)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(work(), 0.01)
+        return seen()
+
+    assert run(main()) == "cpu"
+    assert log and all(each == {META} for each in log)
+
+
+def test_an_async_generators_block_ends_whichever_task_closes_it(run):
+    async def generator():
+        with META:
+            yield await looks()
+            yield await looks()
+
+    async def abandon():
+        return await anext(steps := generator()), steps
+
+    async def main():
+        assert [each async for each in generator()] == [{META}] * 2
+        first, left_open = await asyncio.create_task(abandon())
+        with META:
+            await left_open.aclose()
+            assert await looks() == first == {META}
+        return seen()
+
+    assert run(main()) == "cpu"
+
+
+def test_a_block_in_an_async_context_manager(run):
+    @contextlib.asynccontextmanager
+    async def made():
+        with META:
+            yield
+
+    class Written:
+        async def __aenter__(self):
+            SECOND.__enter__()
+
+        async def __aexit__(self, *error):
+            SECOND.__exit__(*error)
+
+    async def use(manager):
+        async with manager:
+            return await looks()
+
+    async def main():
+        return await asyncio.gather(use(made()), use(Written()), use(Written()), looks())
+
+    assert run(main()) == [{META}, {SECOND}, {SECOND}, {"cpu"}]
+
+
+def test_the_threads_block_is_every_tasks_and_a_new_thread_has_none(run):
+    async def main():
+        with SECOND:
+            elsewhere = await asyncio.to_thread(seen)
+        return elsewhere, await by_gather()
+
+    with META:
+        assert run(main()) == ("cpu", {META})
+
+
+@pytest.mark.isolated
+def test_set_device_stays_with_the_thread_unless_a_block_is_around_it():
+    async def setter():
+        with META:
+            devctx.set_device(SECOND)
+            assert await looks() == {SECOND}
+        devctx.set_device(META)
+
+    async def main():
+        await asyncio.gather(setter(), in_a_block(SECOND, 1))
+        return await by_gather()
+
+    assert asyncio.run(main()) == {META} and seen() is META
+
+
+def test_a_loop_without_a_block_in_a_task_is_left_alone():
+    async def main():
+        await looks()
+        return {"call_soon", "create_task"} & set(vars(asyncio.get_running_loop()))
+
+    with META:
+        assert not asyncio.run(main())
+
+
+def test_a_task_that_is_collected_takes_no_block_of_anothers():
+    async def forever():
+        with META:
+            await asyncio.Future()
+
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)
+    task = loop.create_task(forever())
+    loop.run_until_complete(looks())
+    loop.close()
+    with META, warnings.catch_warnings():
+        del task
+        gc.collect()
+        assert seen() is META
+    assert seen() == "cpu"
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="needs a Python before 3.12")
+def test_where_tasks_cannot_be_kept_apart_the_clash_raises():
+    async def main():
+        return await asyncio.gather(in_a_block(META), in_a_block(SECOND), return_exceptions=True)
+
+    first, second = need("uvloop").run(main())
+    assert first == {META} and "decorator" in str(second)
+    assert isinstance(second, devctx.DevctxError) and seen() == "cpu"
+
+
+def test_fastapi_handlers_on_different_devices(run):
+    fastapi, httpx = need("fastapi"), need("httpx")
+    app = fastapi.FastAPI()
+
+    @app.middleware("http")  # It runs the handler in a task of its own.
+    async def choose(request, call_next):
+        with device(request.headers["device"]):
+            return await call_next(request)
+
+    @app.get("/chosen")
+    async def chosen():
+        return sorted(await looks())
+
+    @app.get("/own")
+    @SECOND
+    async def own():
+        return sorted(await by_gather())
+
+    async def main():
+        transport = httpx.ASGITransport(app=app)
+        async with httpx.AsyncClient(transport=transport, base_url="http://app") as client:
+            asked = itertools.product(["/chosen", "/own"], ["meta", "cpu"])
+            calls = [client.get(path, headers={"device": name}) for path, name in asked]
+            return [each.json() for each in await asyncio.gather(*calls)]
+
+    assert run(main()) == [["meta"], ["cpu"], ["cpu:1"], ["cpu:1"]]
