@@ -107,7 +107,7 @@ def main():
     results["frameworks"] = {row["name"]: row["version"] for row in report["frameworks"]}
     for group in groups:
         on, variables = (f"the CPU ({processor()})", {}) if group in ON_THE_HOST else (gpus, env)
-        if group.startswith("jax") and variables:  # On the simulator, its plug-in is installed apart.
+        if group.startswith("jax") and variables:  # The simulator has its plug-in apart.
             paths = installs.jax_on_gpus().get("PYTHONPATH", ""), variables["PYTHONPATH"]
             variables = variables | {"PYTHONPATH": os.pathsep.join(paths)}
         rows = [] if variables is None else measure(group, variables, options.rounds)

@@ -59,8 +59,9 @@ class _Body:
         """Blocks that are still open belong to generators that the body was stepping."""
         if kind:  # An interrupt may have cut the last suspension short.
             self.suspend()
+        frames, self.frames = self.frames, []  # A cycle would keep their claims alive.
         if suspended.pop(self, None):
-            local.stack.rewind([each for each in self.frames[1:] if each.opener is not SET_DEVICE])
+            local.stack.rewind([each for each in frames[1:] if each.opener is not SET_DEVICE])
 
     def generator(self, inner: Any) -> Generator[Any, Any, Any]:
         """``yield from inner``, with each resumption inside the blocks."""
@@ -171,9 +172,10 @@ def _wrap(function: Any, like: Any, plan: Callable[[], Plan]) -> Any:
     def plain(*args: Any, **kwargs: Any) -> Any:
         with _Body(plan) as body:
             result = body.run(function, *args, **kwargs)
+            frames = body.frames
         # Behind another decorator, a coroutine function looks like any other until it is called.
         if isinstance(result, (types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType)):
-            return _wrap(lambda: result, result, lambda: body.frames[0].plan)()
+            return _wrap(lambda: result, result, lambda: frames[0].plan)()
         return result
 
     if inspect.isgeneratorfunction(like) or inspect.isgenerator(like):

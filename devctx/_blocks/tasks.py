@@ -17,12 +17,13 @@ from functools import cache, partial
 from typing import Any
 
 from .._errors import DevctxError
-from .stack import Frame, Stack, local, suspended
+from .stack import Frame, Stack, eager, local, suspended
 
 #: Opens the frames that a task starts with, which end with the task.
 _INHERITED = object()
 
 
+@eager
 def running() -> Any:
     """The task that a block which is opened now belongs to, or None for the thread."""
     loops = sys.modules.get("_asyncio")  # A program that has not imported it has no task.

@@ -18,6 +18,7 @@ from ..support.driver import gpu_of
 
 torch, cupy = need("torch"), need("cupy")
 pytestmark = pytest.mark.gpu(3)
+FUNCTIONS = types.FunctionType, types.BuiltinFunctionType, type(cupy.cuda.runtime.malloc)
 
 
 def use(gpu):
@@ -32,7 +33,7 @@ def functions():
     for name, module in list(sys.modules.items()):
         if name in ("torch", "torch._C", "cupy") or name.startswith(prefixes):
             for key, value in list(vars(module).items()):
-                if type(value) in (types.FunctionType, types.BuiltinFunctionType):
+                if issubclass(type(value), FUNCTIONS):
                     found[name, key] = value
     return found
 
@@ -137,6 +138,7 @@ def test_torch_has_only_its_guards_hooked_after_a_block_and_none_are_left_in_the
     with torch.cuda.device(2):
         cupy.empty(1)
     assert gpu_of(cupy.empty(1)) == 0
+    use(0)  # CuPy's guard has to stay hooked until the next switch, for what `memoize` has filed.
     # torch adds a class to its compiled module as it starts.
     now = snapshot()
     now[0][-1] = {name: now[0][-1][name] for name in pristine[0][-1]}

@@ -79,7 +79,7 @@ def test_a_rocm_build_stands_in_for_the_driver():
             pass
     devctx.synchronize()
     assert (calls, waited, devctx.devices("hip")) == ([0, 1, 0], [1], ["cuda:0", "cuda:1"])
-    with pytest.raises(devctx.DeviceUnavailableError, match="has 2 GPUs"), device(2):
+    with pytest.raises(devctx.DeviceUnavailableError, match="found 2 GPUs"), device(2):
         pass
 
 

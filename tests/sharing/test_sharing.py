@@ -87,7 +87,7 @@ def test_a_stream_block_keeps_the_current_device_true():
             assert devctx.current_device().index == gpu_of(torch.zeros(1)) == 1
             devctx.set_device("cuda:0")
         assert devctx.current_device().index == gpu_of(cupy.zeros(1)) == 2
-    assert driver.contexts() == [1, 2]
+    assert driver.contexts() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("source", [7, "cuda:0", types.SimpleNamespace(__cuda_stream__=(1, 0))])

@@ -74,12 +74,20 @@ def _launch_a_kernel():
     return _compiler_facts()
 
 
+def _remove_the_hooks():
+    """Each run is then a program before its first block, where a name still means the original."""
+    from devctx.runtimes.cuda import hook_lifetime
+
+    hook_lifetime.release([hook_lifetime.COLD], (), but_guards=False)
+
+
 def _sweep_batch(batch):
     if any(re.match(r"torch\.ops\.\w*prims\.", call.name) for call, _ in batch):
         importlib.import_module("torch._dynamo")  # They all import it, which takes seconds.
     oracles = {call: _oracles(call, positions) for call, positions in batch}
     with program.devctx_block(program.BLOCK):  # This loads devctx once, and leaves it all cold.
         pass
+    _remove_the_hooks()
     assert not driver.started()
     count, differences = 0, []
     for call, positions in batch:

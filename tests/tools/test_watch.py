@@ -112,7 +112,7 @@ def test_a_checkpoint_of_gpu_0(tmp_path):
     python("-c", f"import torch; torch.save(torch.empty(2, device='cuda:0'), {str(path)!r})")
     with devctx.device(1), watch() as seen:
         torch.load(path)  # here
-    assert list(seen.contexts) == ["cuda:0"] and lines_here(seen.contexts["cuda:0"])
+    assert list(seen.contexts) == ["cuda:0", "cuda:1"] and lines_here(seen.contexts["cuda:0"])
 
 
 @pytest.mark.isolated(env=installs.jax_on_gpus)

@@ -37,7 +37,8 @@ _HOST_MODULES = "common jitify memory_hook nvrtc nvtx _driver_enum _runtime_enum
 #: The functions and classes that need no GPU, or that are told which.
 _NO_USE = """
     check_status get_build_version get_version driverGetVersion runtimeGetVersion getVersion
-    getProperty get_cache_dir get_current_callback_manager get_current_stream
+    check_result getProperty get_cache_dir get_current_callback_manager get_current_plan
+    get_current_stream
     getDeviceCount getDeviceProperties deviceGetAttribute deviceGetByPCIBusId deviceGetPCIBusId
     deviceCanAccessPeer pointerGetAttributes pointerGetMemoryType from_pointer is_memory_pinned
     set_pinned_memory_allocator eventQuery eventSynchronize

@@ -212,11 +212,11 @@ class Switch:
             self.go(target, block)
 
     def _arrive(self, index: int) -> None:
+        if roster.outdated:  # Calls that a library has queued are meant for the earlier GPU.
+            roster.update(start=True)
         if not (self.is_bound and roster.own_gpus) or roster.unhooked:  # Else the library does it.
             driver.bind(index)
             self.is_bound = True
-        if roster.outdated:
-            roster.update(start=True)
         for own in roster.own_gpus:
             own.set(index)
         if roster.leaving_contexts and self.block is not NO_BLOCK and driver.count() > 1:
