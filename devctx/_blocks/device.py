@@ -70,8 +70,9 @@ class Guard:
         # `_own` is an argument only so that it is bound before the first line can be interrupted.
         try:
             # A coroutine that the collector closes has lost its blocks, and must take no other's.
-            is_closing, stack = kind is GeneratorExit, local.stack
-            _own = stack.find(self, _entry(sys._getframe(1)), exactly=is_closing)
+            stack = local.stack
+            is_closing = kind is GeneratorExit
+            _own = stack.find(self, _entry(sys._getframe(1)), is_closing)
             if _own is not None:
                 stack.end(_own)
             elif not is_closing:

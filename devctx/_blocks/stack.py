@@ -108,7 +108,7 @@ class Stack:
         if self.frames and self.frames[-1] is frame:
             self.frames.pop()
 
-    def find(self, opener: object, entry: object = None, *, exactly: bool = False) -> Frame | None:
+    def find(self, opener: object, entry: object = None, exactly: bool = False) -> Frame | None:
         """The innermost block that this entry opened, or else any of this opener's.
 
         It may be suspended, as is that of a generator which another task or body has stepped.

@@ -8,7 +8,7 @@ to swap in the real one. By then JAX is starting its backend anyway.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -126,23 +126,13 @@ def step(where: Location, platform: str, native: Callable[[Location], Any]) -> S
             set_(earlier)
             raise
 
+    deferred = _Deferred(platform)
+    deferred.where, deferred.resolve = where, cache(partial(native, where))
+
     def enter_deferred() -> Undo:
         if started():
-            return enter(native(where))
-        deferred = _Deferred(platform)
-        deferred.where, deferred.resolve = where, partial(native, where)
-        earlier = get()
-
-        def undo() -> None:
-            set_(earlier)
-            hooks.release(deferred)
-
-        try:
-            hooks.hold(deferred)
-            set_(deferred)
-            return undo
-        except BaseException:
-            undo()
-            raise
+            return enter(deferred.resolve())
+        hooks.hold("for good")  # Another thread may have a stand-in when JAX starts.
+        return enter(deferred)
 
     return enter if by_name else enter_deferred

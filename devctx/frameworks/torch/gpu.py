@@ -88,13 +88,16 @@ def _accessors() -> cuda.OwnGpu:
     exchange = torch._C._accelerator_maybeExchangeDevice
     # Releases that lack this have no way to turn caching off once the process has started.
     is_caching = getattr(torch._C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)
+    confirmed: set[int] = set()
 
     def defer(index: int) -> bool:
         if _accessors.failure or not is_caching():  # Only that allocator looks at the GPU.
             return False
         try:
             exchange(index)
-            confirm(get() == index, "torch does not keep a GPU that has no context")
+            if index not in confirmed:
+                confirm(get() == index, "torch does not keep a GPU that has no context")
+                confirmed.add(index)
         except (RuntimeError, TypeError) as error:
             _accessors.give_up(str(error))
             return False

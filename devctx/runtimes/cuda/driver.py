@@ -191,12 +191,6 @@ def is_pinned(address: int) -> bool:
     return not status and kind == api().CUmemorytype.CU_MEMORYTYPE_HOST
 
 
-def free_memory() -> int | None:
-    """The bytes that are free on the GPU of this thread's context."""
-    status, free, _ = api().cuMemGetInfo()
-    return None if status else int(free)
-
-
 class Pushed:
     """A context that is current for a moment, in a way that is safe even from a finaliser."""
 

@@ -111,7 +111,7 @@ class Switch:
         self.block = block
         if index in driver.live or driver.is_active(index):
             self._arrive(index)
-        elif block is NO_BLOCK and index == 0 and driver.current() is None:
+        elif block is NO_BLOCK and index == 0 and not self.is_bound and driver.current() is None:
             self._tell(0)  # With no context current, every runtime takes GPU 0 by itself.
         elif not self._wait(index, is_cold=not driver.any_context()):
             self.activate(index)
