@@ -7,12 +7,12 @@ from typing import Any
 from .._blocks.device import Device, device_at
 from .._catalog import availability
 from .._catalog.registry import registry
+from .._containers import leaves as foreign
+from .._containers.kinds import ATOMS, branch_of
+from .._containers.walk import Walk
 from .._errors import ExchangeError, shorten
 from ..plugin import ANY, CPU, Framework, Location, Shortcut
-from . import foreign
-from .containers import ATOMS, branch_of
-from .quick import decline
-from .trees import Walk
+from .fast import decline
 
 
 def device_of(array: Any) -> Device:

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from .._catalog.registry import registry
-from .._exchange.containers import ATOMS, PLAIN
-from .._exchange.foreign import FOREIGN, source_of
-from .._exchange.leftovers import Leftovers
-from .._exchange.trees import Trail
+from .._containers.kinds import ATOMS, PLAIN
+from .._containers.leaves import FOREIGN, source_of
+from .._containers.leftovers import Leftovers
+from .._containers.template import Flattening, slots
+from .._containers.walk import Trail
 from ..plugin import Framework
 from ..plugin.autodiff import Slot
-from .structure import Flattening, slots
 
 #: The caller, its arrays, other frameworks' arrays, and the templates of ``args`` and ``kwargs``.
 Parts = tuple[Framework | None, list[Any], list[Any], list[Any], dict[str, Any]]

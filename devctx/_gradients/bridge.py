@@ -8,14 +8,14 @@ from types import ModuleType
 from typing import Any
 
 from .._catalog.registry import registry
+from .._containers.leaves import source_of
+from .._containers.template import Flattening
 from .._errors import shorten
-from .._exchange.foreign import source_of
 from ..plugin import Framework, Library
 from ..plugin.autodiff import Autodiff, Slot, bridges
 from . import arguments
 from .call import Call
 from .callee import Callee
-from .structure import Flattening
 
 Function = Callable[..., Any]
 

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 from .._blocks.device import device_at, device_guard
 from .._blocks.stack import local
 from .._catalog.registry import registry
-from .._exchange.foreign import host_framework, source_of
-from .._exchange.routes import landing_place
+from .._containers import template as structure
+from .._containers.leaves import host_framework, source_of
+from .._exchange.transfer import landing_place
 from .._sharing import stream
 from ..plugin import ANY, CPU, Framework, Location
 from ..plugin.autodiff import Pass, Record, Spec, wanted_of
-from . import structure
 from .callee import Callee
 from .carry import Carrier, carrier, entangled
 

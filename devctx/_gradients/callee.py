@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from .._catalog.registry import registry
+from .._containers import template as structure
+from .._containers.template import Tree
 from .._errors import DevctxError, shorten
 from ..plugin import Framework, autodiff
 from ..plugin.autodiff import Pass, Pullback, Record, Slot, Spec, unsupported, wanted_of
-from . import structure
-from .structure import Tree
 
 _ONLY = Slot(0)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from .._catalog.registry import registry
 from .._errors import ExchangeError
-from .._exchange.conversion import conversion_for
-from .._exchange.routes import Options
+from .._exchange.plan import conversion_for
+from .._exchange.transfer import Options
 from ..plugin import Framework, Location, dtype_name
 
 Carrier = Callable[[Any], Any]

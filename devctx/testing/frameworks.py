@@ -12,7 +12,7 @@ from .._catalog import availability
 from .._catalog.registry import registry
 from .._errors import ExchangeError
 from .._exchange import device_of, to
-from .._exchange.routes import landing_place
+from .._exchange.transfer import landing_place
 from ..plugin import CPU, Framework
 from .contexts import assert_no_new_contexts, expect
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import cuda
 from .._blocks.device import device, device_guard, devices
-from .._exchange.convert import to
+from .._exchange.api import to
 from .._sharing import stream
 from ..plugin import Buffer, DeviceLike, Framework, Library, Location, Stream, undoing
 from ..runtimes.cuda import driver, streams

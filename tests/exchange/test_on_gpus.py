@@ -10,7 +10,7 @@ import pytest
 
 import devctx
 from devctx import ExchangeError, to
-from devctx._exchange import routes
+from devctx._exchange import transfer as routes
 
 from ..support import arrays, driver, need, streams
 from ..support.arrays import assert_same, sample

@@ -11,7 +11,7 @@ import pytest
 
 import devctx
 from devctx import ExchangeError, to
-from devctx._exchange import routes
+from devctx._exchange import transfer as routes
 
 from ..support import arrays, need, paddle_or_none
 from ..support.arrays import HOST_FRAMEWORKS, address, assert_same, make, sample

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from .._catalog import availability
 from .._catalog.registry import registry
 from .._catalog.spelling import spell
+from .._containers.leaves import FOREIGN, export_on_device, source_of
 from .._errors import CopyNeeded, ExchangeError, warn_once
 from ..plugin import ANY, CPU, Buffer, Framework, Location, Stream, undoing
-from .foreign import FOREIGN, export_on_device, source_of
 
 #: Pairs of an old dtype and a new one. None stands for any old one.
 Casts = tuple[tuple[str | None, str], ...]

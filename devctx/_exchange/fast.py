@@ -11,9 +11,9 @@ from typing import Any
 
 from .._catalog import availability
 from .._catalog.registry import registry
+from .._containers.leaves import export_on_device, host_framework
 from ..plugin import CAPSULE, CPU, CopyNeeded, Framework, Location, Shortcut
-from .foreign import export_on_device, host_framework
-from .routes import Options
+from .transfer import Options
 
 
 def decline(x: Any, /) -> Any:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from .._catalog.registry import registry
 from .._errors import warn_once
 from ..plugin import Framework
-from .containers import ATOMS, PLAIN
-from .foreign import FOREIGN, host_framework, is_host_data, is_sparse, offers_host_data
+from .kinds import ATOMS, PLAIN
+from .leaves import FOREIGN, host_framework, is_host_data, is_sparse, offers_host_data
 
 #: Through these, any object leads to the whole program.
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)

@@ -5,13 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from .._catalog.registry import registry
+from .._containers import leaves as foreign
+from .._containers.kinds import ATOMS, branch_of
+from .._containers.walk import Walk
 from .._errors import ExchangeError, shorten
 from ..plugin import CPU, Framework, Location, Shortcut
-from . import casts, foreign, quick, routes
-from .consumers import Consumer
-from .containers import ATOMS, branch_of
-from .routes import Options
-from .trees import Walk
+from . import cast as casts
+from . import fast as quick
+from . import transfer as routes
+from .foreign_targets import Consumer
+from .transfer import Options
 
 
 class Conversion:

@@ -10,8 +10,8 @@ from typing import Any
 
 from .._errors import DevctxError, ExchangeError
 from ..plugin import Branch, Framework, Location, Shortcut
-from .containers import ATOMS, PLAIN, CannotRebuild, branch_of
-from .foreign import source_of
+from .kinds import ATOMS, PLAIN, CannotRebuild, branch_of
+from .leaves import source_of
 from .leftovers import Leftovers
 
 MAX_DEPTH = 100

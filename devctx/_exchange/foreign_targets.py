@@ -8,11 +8,11 @@ from types import ModuleType
 from typing import Any
 
 from .._catalog import availability
+from .._containers.leaves import FOREIGN, Foreign, export_on_device, source_of
 from .._errors import CopyNeeded, ExchangeError
 from ..plugin import ANY, CPU, Buffer, Framework, Location
-from . import routes
-from .foreign import FOREIGN, Foreign, export_on_device, source_of
-from .routes import Options
+from . import transfer as routes
+from .transfer import Options
 
 
 class Consumer(Foreign):

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 from .._catalog.registry import registry
 from .._errors import ExchangeError, shorten
 from ..plugin import Branch
-from .foreign import is_sparse, source_of
+from .leaves import is_sparse, source_of
 
 T = TypeVar("T")
 

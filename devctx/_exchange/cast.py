@@ -8,11 +8,11 @@ from typing import Any
 
 from .._catalog import availability
 from .._catalog.registry import registry
+from .._containers.leaves import FOREIGN, host_framework
 from .._errors import ExchangeError, shorten, suggest
 from ..plugin import ANY, CPU, DTYPES, Framework, dtype_name
-from . import routes
-from .foreign import FOREIGN, host_framework
-from .routes import Casts, Options
+from . import transfer as routes
+from .transfer import Casts, Options
 
 Move = Callable[[Any, Options], Any]
 _OF_PYTHON = {"int": "int64", "float": "float64", "complex": "complex128"}

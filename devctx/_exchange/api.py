@@ -11,11 +11,11 @@ from .._catalog import availability
 from .._catalog.registry import registry
 from .._errors import InvalidDeviceError, UnknownFrameworkError, shorten
 from ..plugin import DeviceLike, Framework, Location
-from . import casts
-from .consumers import consumer_of
-from .conversion import Conversion, conversion_for
+from . import cast as casts
+from .foreign_targets import consumer_of
 from .locating import device_of
-from .routes import Options
+from .plan import Conversion, conversion_for
+from .transfer import Options
 
 #: By the ``framework`` argument if it is the only one, and otherwise by all of them.
 _known: dict[object, Conversion] = registry.new_cache()

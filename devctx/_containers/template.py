@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .._errors import ExchangeError
-from .._exchange.containers import branch_of
-from .._exchange.trees import Endless, Trail
 from ..plugin import Branch
 from ..plugin.autodiff import Slot
+from .kinds import branch_of
+from .walk import Endless, Trail
 
 #: Each occurrence of an array gets a gradient of its own, so a container that occurs many times is
 #: written out as often. This many items in such repeats are the most that a call takes.

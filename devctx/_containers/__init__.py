@@ -1,0 +1,1 @@
+"""Nested containers of arrays: one walker, for `to`, `device_of` and bridges."""
