@@ -63,7 +63,8 @@ def parts(*extras):
         if extra in WHOLE_EXTRAS:
             found[extra] = requirements
         else:
-            found |= {re.match(r"[\w.-]+", each)[0]: [each] for each in requirements}
+            for each in requirements:
+                found.setdefault(re.match(r"[\w.-]+", each)[0], []).append(each)
     return found
 
 

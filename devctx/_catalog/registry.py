@@ -227,6 +227,8 @@ class Registry:
             word = spec.strip().lower()
         else:
             raise TypeError(f"a framework is given by its name or module, not by {shorten(spec)}")
+        # array-api-compat has a namespace for each framework, and other packages vendor it.
+        word = word.rpartition("array_api_compat.")[2]
         for _ in range(2):
             for name in self.framework_names() if has_arrays else self.listings:
                 if word == name or f"{word}.".startswith(f"{self.listings[name].module}."):

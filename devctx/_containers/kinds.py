@@ -11,30 +11,22 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from .._catalog.registry import registry
-from .._errors import ExchangeError, shorten
+from .._errors import shorten
 from ..plugin import Branch
-from .leaves import is_sparse, source_of
+from .leaves import ATOMS, is_array, sparse_owner
 
 T = TypeVar("T")
+Opener = Callable[[Any], Branch]
 
-#: Types that neither are arrays nor hold any.
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice})
 #: The containers that have nothing but their children.
 PLAIN = (dict, list, tuple)
 
-_openers: dict[type, Callable[[Any], Branch]] = {
+_plain: dict[type, Opener] = {
     dict: lambda node: Branch([*node.values()], partial(_dict, keys := [*node]), keys),
     list: lambda node: Branch([*node], list),
     tuple: lambda node: Branch([*node], tuple),
 }
-
-
-class CannotRebuild(ExchangeError):
-    def __init__(self, node: object) -> None:
-        super().__init__(
-            f"a {type(node).__name__} cannot be rebuilt around other arrays. Make it a plain dict "
-            "or list first, or describe it with devctx.register_container."
-        )
+_registered: dict[type, Opener] = {}
 
 
 def register_container(
@@ -45,7 +37,7 @@ def register_container(
     """Have `to`, `device_of` and bridges enter objects of a class. It creates no context.
 
     Args:
-        cls: The class. Each subclass needs a registration of its own.
+        cls: The class. It covers its subclasses, until they are registered themselves.
         flatten: ``flatten(obj)`` returns ``(children, aux)``, where ``aux`` is all the rest.
         unflatten: ``unflatten(aux, children)`` returns a new object.
 
@@ -67,36 +59,45 @@ def register_container(
 
     def opener(node: T) -> Branch:
         parts = flatten(node)
-        if not (isinstance(parts, (tuple, list)) and len(parts) == 2) or source_of(parts[0]):
+        if not (isinstance(parts, (tuple, list)) and len(parts) == 2) or is_array(parts[0]):
             raise TypeError(f"the flatten of {cls.__name__} must return ([children], aux)")
         return Branch([*parts[0]], partial(unflatten, parts[1]))
 
-    _openers[cls] = opener
+    _registered[cls] = opener
+
+
+def registered_opener(cls: type) -> Opener | None:
+    for base in cls.__mro__:
+        if base in _registered:
+            return _registered[base]
+    return None
 
 
 def branch_of(node: Any) -> Branch | None:
     """One level of a container, or None for an array or any other leaf."""
     cls = type(node)
-    if opener := _openers.get(cls):
-        return opener(node)
-    if cls in ATOMS:
+    if cls in _plain:
+        return _plain[cls](node)
+    if cls in ATOMS or registry.owner(cls):
         return None
+    if opener := registered_opener(cls):
+        return opener(node)
     if isinstance(node, PLAIN):
-        return None if is_sparse(node) else _subclass(node)
-    if registry.owner(cls) or hasattr(cls, "__dlpack__") or isinstance(node, type):
+        return None if sparse_owner(node) else _subclass(node)
+    if hasattr(cls, "__dlpack__") or isinstance(node, type):
         return None
     for framework in registry.frameworks():
         if branch := framework.flatten_node(node):
             return branch
     # Only now, since a pytree may pass look-ups on to its array, and so seem to be one.
-    if source_of(node) or isinstance(node, WeakValueDictionary):
+    if is_array(node) or isinstance(node, WeakValueDictionary):
         return None
     if isinstance(node, Mapping):
         keys = [*node]
         children = [node[key] for key in keys]
         return Branch(children, partial(_mapping, node, keys, children), keys)
     if isinstance(node, deque):
-        return Branch([*node], partial(_assigned, node, range(len(node))))
+        return Branch([*deque.__iter__(node)], partial(_assigned, node, range(len(node))))
     return _dataclass(node) if hasattr(cls, "__dataclass_fields__") else None
 
 
@@ -105,12 +106,16 @@ def _dict(keys: Iterable[Any], children: list[Any]) -> dict[Any, Any]:
 
 
 def _subclass(node: Any) -> Branch:
+    """A subclass may iterate in an order of its own, which is not that of its keys or positions."""
     if isinstance(node, dict):
-        return Branch([*node.values()], partial(_assigned, node, keys := [*node]), keys)
+        items = dict(node.items())
+        keys = [*items]
+        return Branch([*items.values()], partial(_assigned, node, keys), keys)
     if isinstance(node, list):
-        return Branch([*node], partial(_assigned, node, range(len(node))))
+        return Branch([*list.__iter__(node)], partial(_assigned, node, range(len(node))))
     roles = (each.index_children(node) for each in registry.frameworks())
-    return Branch([*node], partial(_tuple, node), indices=next(filter(None, roles), None))
+    indices = next(filter(None, roles), None)
+    return Branch([*tuple.__iter__(node)], partial(_tuple, node), indices=indices)
 
 
 def _tuple(node: Any, children: list[Any]) -> Any:
@@ -122,13 +127,13 @@ def _tuple(node: Any, children: list[Any]) -> Any:
     return new
 
 
-def _twin(node: Any) -> Any:
-    """A shallow copy whose attributes are its own."""
+def shallow_copy(node: Any) -> Any:
+    """One whose attributes are its own. Raises `TypeError` if there can be none."""
     import copy
 
     twin = copy.copy(node)
     if twin is node:
-        raise CannotRebuild(node)
+        raise TypeError(f"a {type(node).__name__} is its own copy, so it cannot be rebuilt")
     attributes = getattr(node, "__dict__", None)
     if attributes is node:  # Its items are its attributes.
         twin.__dict__ = twin
@@ -141,11 +146,11 @@ def _assigned(node: Any, keys: Iterable[Any], children: list[Any]) -> Any:
     """For a container whose shallow copy has items of its own. That keeps all else that it has."""
     items = _dict(keys, children)
     try:
-        twin = _twin(node)
+        twin = shallow_copy(node)
         for key, child in items.items():
             twin[key] = child
         return twin
-    except (TypeError, NotImplementedError, CannotRebuild):  # It is immutable.
+    except (TypeError, NotImplementedError):  # It is immutable.
         return type(node)(items if isinstance(node, Mapping) else children)
 
 
@@ -155,13 +160,25 @@ def _mapping(node: Any, keys: list[Any], old: list[Any], new: list[Any]) -> Any:
 
     if isinstance(node, UserDict):
         return _assigned(node, keys, new)
-    substitutes = _dict(map(id, [*keys, *old]), [*keys, *new])
-    for attempt in (lambda: copy.deepcopy(node, substitutes), lambda: type(node)(_dict(keys, new))):
+
+    def by_copying() -> Any:
+        """Copy its store, which is a container, and share the rest, such as a lock."""
+        state = getattr(node, "__dict__", {}).values()
+        shared = [each for each in state if not isinstance(each, (Mapping, *PLAIN))]
+        substitutes = _dict(map(id, [*shared, *keys, *old]), [*shared, *keys, *new])
+        return copy.deepcopy(node, substitutes)
+
+    def by_constructor() -> Any:
+        return type(node)(_dict(keys, new))
+
+    # One that makes its values on demand, as from a file, has no store to put the new ones in.
+    has_store = node[keys[0]] is old[0]
+    for attempt in (by_copying, by_constructor) if has_store else ():
         with suppress(Exception):
-            twin = attempt()  # type: ignore[no-untyped-call]
+            twin = attempt()
             if len(twin) == len(keys) and all(map(operator.is_, map(twin.__getitem__, keys), new)):
                 return twin
-    raise CannotRebuild(node)
+    return _dict(keys, new)
 
 
 def _dataclass(node: Any) -> Branch:
@@ -172,7 +189,7 @@ def _dataclass(node: Any) -> Branch:
     state |= {k: x for k, x in getattr(node, "__dict__", {}).items() if registry.owner(type(x))}
 
     def rebuild(children: list[Any]) -> Any:
-        twin = _twin(node)
+        twin = shallow_copy(node)
         for (name, old), new in zip(state.items(), children, strict=True):
             if new is not old:
                 object.__setattr__(twin, name, new)

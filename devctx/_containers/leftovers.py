@@ -1,16 +1,16 @@
-"""Warning of the arrays that a walk leaves behind, in objects that it cannot enter."""
+"""Finding, and warning of, the arrays in objects that a walk cannot enter."""
 
 from __future__ import annotations
 
 import gc
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from .._catalog.registry import registry
 from .._errors import warn_once
 from ..plugin import Framework
-from .kinds import ATOMS, PLAIN
-from .leaves import FOREIGN, host_framework, is_host_data, is_sparse, offers_host_data
+from .kinds import PLAIN
+from .leaves import ATOMS, has_host_protocol, is_scalar
 
 #: Through these, any object leads to the whole program.
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
@@ -20,27 +20,29 @@ _REACH = 10_000
 
 
 class Leftovers:
-    """One walk's. It warns once for each type, and looks at no object twice.
+    """One walk's. It warns once for each type, and searches no object twice in vain.
 
     Each method is given a function for the object's path, and does not keep it. To keep it would
     make a cycle with the walk, and the walk's arrays would then live until the collector ran.
+
+    Args:
+        counts: Whether a framework's arrays count. It gets None for any other DLPack producer.
     """
 
-    def __init__(self, only: Framework | None = None) -> None:
-        self.only = only
+    def __init__(self, counts: Callable[[Framework | None], bool] = lambda _: True) -> None:
+        self.counts = counts
         self.reported: set[type] = set()
-        self.seen: dict[int, object] = {}
+        self.searched: dict[int, object] = {}
 
     def check(self, leaf: object, path: Callable[[], str]) -> None:
-        if is_sparse(leaf):
-            self.report(leaf, path, "is sparse")
-        elif type(leaf) not in self.reported:
-            if self.finds_array([leaf], set(), in_column=offers_host_data(leaf)):
-                self.report(leaf, path, "holds arrays, and devctx cannot enter it")
+        if type(leaf) not in self.reported and self.finds_array([leaf]):
+            self.report(leaf, path, "holds arrays, and devctx cannot enter it")
 
     def check_beside(self, node: object, children: list[object], path: Callable[[], str]) -> None:
         """A container can have attributes besides its children."""
-        roots = [*getattr(node, "__dict__", {}).values()] or [node][isinstance(node, PLAIN) :]
+        roots = [*getattr(node, "__dict__", {}).values()]
+        if not roots and not isinstance(node, PLAIN):
+            roots = [node]
         if roots and type(node) not in self.reported:
             if self.finds_array(roots, set(map(id, children))):
                 self.report(node, path, "holds arrays besides its items")
@@ -53,23 +55,24 @@ class Leftovers:
                 "are left as they are. Take them out, or use devctx.register_container."
             )
 
-    def finds_array(self, level: list[object], skip: set[int], in_column: bool = False) -> bool:
-        """The arrays that a column of labels keeps its own data in do not count."""
+    def finds_array(self, level: list[object], apart_from: Collection[int] = ()) -> bool:
         seen: dict[int, object] = {}
         while level and len(seen) < _REACH:
             holders = []
             for each in level:
                 cls, key = type(each), id(each)
-                if cls in ATOMS or key in skip or key in seen or key in self.seen:
+                if cls in ATOMS or key in apart_from or key in seen or key in self.searched:
                     continue
                 seen[key] = each
                 if owner := registry.owner(cls):
-                    if self.only in (None, owner) and not (in_column and owner is host_framework()):
+                    if self.counts(owner) and not owner.is_label(each):
                         return True
-                elif not (self.only or in_column) and FOREIGN.owns(cls):
-                    return True
-                elif not (issubclass(cls, _CODE) or (is_host_data(cls) and len(seen) > 1)):
+                elif hasattr(cls, "__dlpack__"):
+                    if self.counts(None) and not is_scalar(cls):
+                        return True
+                # The arrays that a column keeps its own data in do not count.
+                elif not (issubclass(cls, _CODE) or (has_host_protocol(cls) and len(seen) > 1)):
                     holders.append(each)
             level = gc.get_referents(*holders)
-        self.seen |= {} if in_column else seen
+        self.searched |= seen
         return False

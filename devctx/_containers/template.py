@@ -10,7 +10,7 @@ from .._errors import ExchangeError
 from ..plugin import Branch
 from ..plugin.autodiff import Slot
 from .kinds import branch_of
-from .walk import Endless, Trail
+from .walk import Walk
 
 #: Each occurrence of an array gets a gradient of its own, so a container that occurs many times is
 #: written out as often. This many items in such repeats are the most that a call takes.
@@ -26,48 +26,43 @@ class Tree:
         self.branch = branch
 
 
-class Flattening(Trail):
+class Flattening(Walk):
     """One pass that makes a template, in which ``take`` has replaced the arrays with slots.
 
-    ``take`` gets each leaf, and the trail that leads to it. It must keep no reference to this pass:
+    ``take`` gets each leaf, and this walk for its path. It must keep no reference to the walk:
     that would be a cycle, in which the arrays would live until the collector ran.
     """
 
-    def __init__(self, take: Callable[[Any, Trail], Any]) -> None:
-        self.open, self.take = {}, take
-        #: The containers met so far, each with whether it has slots.
-        self.seen: dict[int, tuple[object, bool]] = {}
-        #: Each one that has slots, with its template.
-        self.trees: list[tuple[object, Tree]] = []
+    reuses_results = False
+
+    def __init__(self, take: Callable[[Any, Walk], Any]) -> None:
+        super().__init__()
+        self.take = take
+        #: By its id, each container that has slots, with its template.
+        self.trees: dict[int, tuple[object, Tree]] = {}
         self.repeats = 0
 
     def template(self, node: Any) -> Any:
-        if not (branch := branch_of(node)):
-            return self.take(node, self)
-        if (seen := self.seen.get(id(node))) is not None:
-            if not seen[1]:
-                return node
+        return node if id(node) in self.done else self.visit(node)
+
+    def leaf(self, node: Any) -> Any:
+        return self.take(node, self)
+
+    def container(self, node: Any, branch: Branch) -> Any:
+        if id(node) in self.trees:
             self.repeats += len(branch.children)
             if self.repeats > MAX_REPEATS:
                 raise ExchangeError(
                     f"containers that occur more than once hold over {MAX_REPEATS:,} items in "
                     "all, which is the most that a bridge takes. Pass each of them once."
                 )
-        depth = len(self.open)
-        try:
-            children = self.enter(node, branch)
-            for child in branch.children:
-                children.append(self.template(child))
-        except Endless:
-            if self.is_label(node, depth):
-                return node
-            raise
-        del self.open[id(node)]
-        has_slots = any(map(operator.is_not, branch.children, children))
-        self.seen[id(node)] = node, has_slots
-        if not has_slots:
+        return super().container(node, branch)
+
+    def combine(self, node: Any, branch: Branch, results: list[Any]) -> Any:
+        if all(map(operator.is_, branch.children, results)):
             return node
-        self.trees.append((node, tree := Tree(Branch(children, *branch[1:]))))
+        tree = Tree(branch._replace(children=results))
+        self.trees[id(node)] = node, tree
         return tree
 
 

@@ -1,18 +1,16 @@
-"""Walking through nested containers."""
+"""The one walk through nested containers. It visits each object once, and makes no cycle."""
 
 from __future__ import annotations
 
 import itertools
-import operator
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from .._errors import DevctxError, ExchangeError
-from ..plugin import Branch, Framework, Location, Shortcut
-from .kinds import ATOMS, PLAIN, CannotRebuild, branch_of
-from .leaves import source_of
-from .leftovers import Leftovers
+from ..plugin import Branch, Indices, Shortcut
+from .kinds import PLAIN, branch_of
+from .leaves import ATOMS, is_array
 
 MAX_DEPTH = 100
 
@@ -20,69 +18,44 @@ MAX_DEPTH = 100
 class Endless(ExchangeError):
     """A container is cyclic, or too deep."""
 
-
-class Trail:
-    """The containers that a walk is in, each with the results for its children so far."""
-
-    def __init__(self) -> None:
-        self.open: dict[int, tuple[Branch, list[Any], object]] = {}
-
-    def enter(self, node: object, branch: Branch) -> list[Any]:
-        if id(node) in self.open:
-            raise Endless(f"the {type(node).__name__} is cyclic: it contains itself.")
-        if len(self.open) == MAX_DEPTH:
-            raise Endless(f"containers are nested more than {MAX_DEPTH} deep.")
-        results: list[Any] = []
-        self.open[id(node)] = branch, results, node
-        return results
-
-    def is_plain(self) -> bool:
-        """Whether the walk is in nothing but dicts, lists and tuples."""
-        return all(isinstance(node, PLAIN) for _, _, node in self.open.values())
-
-    def is_label(self, node: object, depth: int) -> bool:
-        """After `Endless` from a node at this depth: whether it has no arrays, and may pass."""
-        outer = dict(itertools.islice(self.open.items(), depth))
-        plain = all(isinstance(each, PLAIN) for _, _, each in outer.values())
-        if isinstance(node, PLAIN) or not plain or Leftovers().finds_array([node], set()):
-            return False
-        self.open = outer
-        return True
-
-    def path(self) -> str:
-        """Where the walk is, as Python would write it."""
-        steps = [branch.step(len(results)) for branch, results, _ in self.open.values()]
-        return "".join(steps if len(steps) < 12 else [*steps[:8], "...", *steps[-3:]])
+    #: Whether it is known to hold arrays. One that has none is a label, and passes.
+    holds_arrays = False
 
 
-class Walk(Trail, ABC):
-    """One pass that replaces each array. An object that occurs twice is visited once.
+class Walk(ABC):
+    """One pass that replaces each leaf, and each container by what `combine` makes of it.
 
     It holds every source and every result, so nothing that it holds may refer back to it.
-
-    Args:
-        quick: By a child's type, what to try first. It gives the child's result, or None.
     """
 
-    def __init__(self, quick: Mapping[type, Shortcut]) -> None:
-        self.open, self.quick = {}, quick
+    #: Whether an object that occurs twice has one result. One that is left as it is always has.
+    reuses_results = True
+    #: By a child's type, what to try before `visit`. It gives the child's result, or None.
+    shortcuts: Mapping[type, Shortcut] = {}
+    #: The keys and field names whose values are left alone.
+    skip: Collection[object] = ()
+
+    def __init__(self) -> None:
+        #: The containers that the walk is in, each with the results for its children so far.
+        self.open: dict[int, tuple[object, Branch, list[Any]]] = {}
+        #: By the id of each object that has been visited, its result.
         self.done: dict[int, Any] = {}
-        self.visited: list[list[Any]] = []  # No id may be reused while it is in `done`.
-        self.leftovers = Leftovers()
+        self._alive: list[list[Any]] = []  # No id may be reused while it is in `done`.
 
     @abstractmethod
-    def learn(self, cls: type) -> Shortcut:
-        """What to try first, for a type that is missing from ``quick``."""
+    def leaf(self, node: Any) -> Any:
+        """The result for anything that is not a container."""
 
     @abstractmethod
-    def array(self, x: Any, source: Framework) -> Any:
-        """The result for an array of that framework."""
+    def combine(self, node: Any, branch: Branch, results: list[Any]) -> Any:
+        """The result for a container, given those for its children."""
 
-    @abstractmethod
-    def index(self, x: Any, source: Framework, whose: str, place: Location | None) -> Any:
-        """The same for one of a `Branch`'s ``indices``, given also whose it is and its place."""
+    def index(self, child: Any, indices: Indices, position: int) -> Any:
+        """The result for a child that its container keeps as an index."""
+        return self.visit(child)
 
     def run(self, root: Any, branch: Branch) -> Any:
+        """As `container`, and an error says where it came from."""
         try:
             return self.container(root, branch)
         except Exception as error:
@@ -92,42 +65,81 @@ class Walk(Trail, ABC):
                 error.add_note(f"devctx was at {path} in the container.")
             raise
 
+    def visit(self, node: Any) -> Any:
+        branch = branch_of(node)
+        if branch is None:
+            return self.leaf(node)
+        depth, closes_a_cycle = len(self.open), id(node) in self.open
+        try:
+            return self.container(node, branch)
+        except Endless as error:
+            if closes_a_cycle or isinstance(node, PLAIN) or error.holds_arrays:
+                raise
+            if not self._pass_as_labels(node):
+                error.holds_arrays = True
+                raise
+        self.open = dict(itertools.islice(self.open.items(), depth))
+        return node
+
     def container(self, node: Any, branch: Branch) -> Any:
-        results, quick, done = self.enter(node, branch), self.quick, self.done
-        self.visited.append(branch.children)
-        indices = branch.indices
+        if id(node) in self.open:
+            raise Endless(f"the {type(node).__name__} is cyclic: it contains itself.")
+        if len(self.open) == MAX_DEPTH:
+            raise Endless(f"containers are nested more than {MAX_DEPTH} deep.")
+        results: list[Any] = []
+        self.open[id(node)] = node, branch, results
+        self._alive.append(branch.children)
+        done, shortcuts, indices = self.done, self.shortcuts, branch.indices
+        has_exceptions = bool(self.skip or indices)
         for child in branch.children:
-            if indices and len(results) in indices.places and (source := source_of(child)):
-                result = self.index(child, source, indices.framework, indices.places[len(results)])
+            if has_exceptions and self.name() in self.skip:
+                result = child
+            elif indices and len(results) in indices.places and is_array(child):
+                result = self.index(child, indices, len(results))
             elif (key := id(child)) in done:
                 result = done[key]
             else:
-                result = (quick.get(type(child)) or self.learn(type(child)))(child)
-                done[key] = result = self.other(child) if result is None else result
+                shortcut = shortcuts.get(type(child))
+                if shortcut is None or (result := shortcut(child)) is None:
+                    result = self.visit(child)
+                if self.reuses_results or result is child:
+                    done[key] = result
             results.append(result)
         del self.open[id(node)]
-        if any(map(operator.is_not, branch.children, results)):
-            node = branch.rebuild(results)
-        if type(node) not in PLAIN:
-            self.leftovers.check_beside(node, results, self.path)
-        return node
+        return self.combine(node, branch, results)
 
-    def other(self, node: Any) -> Any:
-        if type(node) in ATOMS:
-            return node
-        if branch := branch_of(node):
-            depth = len(self.open)
-            try:
-                return self.container(node, branch)
-            except Endless:
-                if not self.is_label(node, depth):
-                    raise
-            except CannotRebuild:
-                self.leftovers.report(node, self.path, "cannot be rebuilt")
-        elif source := source_of(node):
-            # Text in a dataclass or the like is a label. In a plain container it is an error.
-            is_text = getattr(getattr(node, "dtype", None), "kind", None) in ("U", "S", "T")
-            return node if is_text and not self.is_plain() else self.array(node, source)
-        else:
-            self.leftovers.check(node, self.path)
-        return node
+    def _pass_as_labels(self, node: object) -> bool:
+        """If no array can be reached from a container, mark all that can be as done."""
+        found, waiting = {id(node): node}, [node]
+        while waiting:
+            each = waiting.pop()
+            if branch := branch_of(each):
+                for child in branch.children:
+                    is_settled = type(child) in ATOMS or self.done.get(id(child)) is child
+                    if not (is_settled or id(child) in found):
+                        found[id(child)] = child
+                        waiting.append(child)
+            elif self.is_wanted(each):
+                return False
+        self.done |= found
+        return True
+
+    def is_wanted(self, leaf: object) -> bool:
+        """Whether `leaf` could have anything to do."""
+        return is_array(leaf)
+
+    def name(self) -> object:
+        """The key or the field name of the child that is being visited, or else a new object."""
+        if self.open:
+            node, branch, results = next(reversed(self.open.values()))
+            names = branch.keys or getattr(type(node), "__match_args__", ())  # A named tuple's.
+            if len(results) < len(names):
+                return names[len(results)]
+        return object()
+
+    def path(self) -> str:
+        """Where the walk is, as Python would write it."""
+        steps = [branch.step(len(results)) for _, branch, results in self.open.values()]
+        if len(steps) >= 12:
+            steps = [*steps[:8], "...", *steps[-3:]]
+        return "".join(steps)

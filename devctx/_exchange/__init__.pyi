@@ -24,6 +24,7 @@ class _How(TypedDict, total=False):
     non_blocking: bool
     readonly: bool
     detach: bool
+    skip: object
 
 class _Where(_How, total=False):
     device: DeviceLike | None

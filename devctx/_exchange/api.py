@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Hashable, Iterable
 from types import ModuleType
 from typing import Any
 
 from .._blocks.device import locate
 from .._catalog import availability
 from .._catalog.registry import registry
+from .._containers.kinds import branch_of
+from .._containers.leaves import ATOMS, sparse_owner
 from .._errors import InvalidDeviceError, UnknownFrameworkError, shorten
 from ..plugin import DeviceLike, Framework, Location
-from . import cast as casts
+from . import cast
+from .batches import Converting, convert_foreign
+from .converter import Converter, converter_for
+from .foreign_sources import read
 from .foreign_targets import consumer_of
 from .locating import device_of
-from .plan import Conversion, conversion_for
-from .transfer import Options
+from .steps import Options
 
 #: By the ``framework`` argument if it is the only one, and otherwise by all of them.
-_known: dict[object, Conversion] = registry.new_cache()
-_known_in_full: dict[object, Conversion] = registry.new_cache()
+_known: dict[object, Converter] = registry.new_cache()
+_known_in_full: dict[object, Converter] = registry.new_cache()
 _owners = registry.owners
 
 
@@ -35,21 +40,24 @@ def to(
     non_blocking: bool = False,
     readonly: bool = False,
     detach: bool = False,
+    skip: Hashable | Iterable[Hashable] = (),
 ) -> Any:
     """``x`` as an array of another framework, or on another device, sharing memory where safe.
 
     It can create a context on the device that the data goes to, and on no other.
 
     Args:
-        x: An array, an object with an array protocol, or a container of arrays.
+        x: An array, a sparse matrix, an object with an array protocol, or a container of those.
         framework: A name or a module, which is imported if need be. By default, that of ``x``.
         device: Where the result goes. By default it stays where ``x`` is.
         like: An array that gives both framework and device.
-        dtype: A name or any framework's dtype, or a mapping from old dtypes to new ones.
+        dtype: A name or any framework's dtype, or a mapping from old dtypes to new ones. The keys
+            ``"floating"``, ``"integer"`` and ``"complex"`` stand for all of a kind.
         copy: None shares when that is safe, False shares or raises, and True copies.
         non_blocking: Whether the host may go on while pinned memory is copied to a GPU.
-        readonly: A promise not to write to the result, so that read-only memory can be shared.
+        readonly: A promise that nobody writes to the memory, so that it can always be shared.
         detach: Whether an array may leave its autograd graph.
+        skip: The keys or field names whose values are left alone, at any depth.
 
     Raises:
         ExchangeError: If an array cannot be handed over as asked.
@@ -63,37 +71,71 @@ def to(
     """
     try:
         if device is like is dtype is copy is None and not (readonly or detach or non_blocking):
-            conversion = _known[framework]
+            converter = _known[framework]
         else:
             owner = None if like is None else _owners[type(like)]
-            conversion = _known_in_full[
+            converter = _known_in_full[
                 framework,
                 None if device is None else locate(device),
                 owner,
                 None if like is None else owner.locate(like),  # type: ignore[union-attr]
-                None if dtype is None else casts.parse(dtype),
+                None if dtype is None else cast.parse(dtype),
                 copy if copy is None or type(copy) is bool else "",
                 non_blocking,
                 readonly,
                 detach,
             ]
-        route = conversion.routes[type(x)]
     except (KeyError, TypeError, AttributeError, InvalidDeviceError):
-        route = None
-    if route is None:
-        conversion = _learn(framework, device, like, dtype, copy, non_blocking, readonly, detach)
-        route = conversion.route(type(x))
-    result = route(x)
-    return conversion.run(x) if result is None else result
+        converter = None
+    if converter is None:
+        converter = _learn(framework, device, like, dtype, copy, non_blocking, readonly, detach)
+    shortcut = converter.shortcuts.get(type(x))
+    if shortcut is not None and (result := shortcut(x)) is not None:
+        return result
+    if source := _owners.get(type(x)):
+        return converter.array(x, source)
+    return _anything(x, converter, skip)
+
+
+def _anything(x: Any, converter: Converter, skip: object) -> Any:
+    if source := registry.owner(type(x)):
+        return converter.array(x, source)
+    if x is None:
+        return None
+    walk = Converting(converter, _keys(skip))
+    if (moved := walk.by_itself(x)) is not None:
+        return moved
+    if branch := branch_of(x):
+        return walk.run(x, branch)
+    if source := sparse_owner(x):
+        from . import sparse
+
+        return sparse.convert(x, source, converter.options, converter_for)
+    is_plain_value = type(x) in ATOMS and type(x) is not bytes
+    if is_plain_value or (found := read(x, converter.options.copy)) is None:
+        raise TypeError(
+            "to() takes an array, an object with an array protocol such as __dlpack__, or a "
+            f"container of them, not {shorten(x)}. devctx.register_container adds a container."
+        )
+    return convert_foreign(converter, x, *found, converter.array)
+
+
+def _keys(skip: Any) -> frozenset[object]:
+    try:
+        if isinstance(skip, (str, bytes)) or not isinstance(skip, Iterable):
+            return frozenset(() if skip is None else [skip])
+        return frozenset(skip)
+    except TypeError:
+        raise TypeError(f"skip is a key or a collection of keys, not {shorten(skip)}") from None
 
 
 def _learn(
     framework: Any, device: Any, like: Any, dtype: Any, copy: Any, *flags: bool
-) -> Conversion:
+) -> Converter:
     """Check the arguments, and keep the result under the key that `to` will look for."""
     if not (copy is None or isinstance(copy, bool)):
         raise TypeError(f"copy is True, False or None, not {shorten(copy)}")
-    wanted = None if dtype is None else casts.parse(dtype)
+    wanted = None if dtype is None else cast.parse(dtype)
     if like is None:
         where = None if device is None else locate(device)
         target = None if framework is None else _target(framework)
@@ -106,13 +148,13 @@ def _learn(
     runtime = where and availability.check(where)
     non_blocking, readonly, detach = map(bool, flags)
     options = Options(target, where, copy, readonly, detach, non_blocking, wanted or ())
-    conversion = conversion_for(options)
+    converter = converter_for(options)
     if device is like is dtype is copy is None and not any(flags):
-        _known[framework] = conversion
+        _known[framework] = converter
     # A device that is in use stays there. One that is not may yet be hidden.
     elif not (runtime and where) or runtime.is_initialized(where.index):
-        _known_in_full[key] = conversion
-    return conversion
+        _known_in_full[key] = converter
+    return converter
 
 
 def _target(spec: object) -> Framework:

@@ -1,29 +1,31 @@
-"""The ``dtype`` of `to`: what it names, and the cast itself."""
+"""The ``dtype`` of `to`: what it names, and which casts may be left to any framework."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from functools import cache, lru_cache
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
-from .._catalog import availability
 from .._catalog.registry import registry
-from .._containers.leaves import FOREIGN, host_framework
-from .._errors import ExchangeError, shorten, suggest
-from ..plugin import ANY, CPU, DTYPES, Framework, dtype_name
-from . import transfer as routes
-from .transfer import Casts, Options
+from .._errors import shorten, suggest
+from ..plugin import DTYPES, dtype_name
+from .steps import Casts
 
-Move = Callable[[Any, Options], Any]
-_OF_PYTHON = {"int": "int64", "float": "float64", "complex": "complex128"}
+_KINDS = ("floating", "integer", "complex")
+_OF_PYTHON = {"int": "int64", "float": "float64", "complex": "complex128", "bool_": "bool"}
 _OF_PYTHON |= {"longlong": "int64", "ulonglong": "uint64"}  # NumPy has these besides.
+#: NumPy's abstract classes, which stand for the kinds as well.
+_OF_NUMPY = {"floating": "floating", "integer": "integer", "complexfloating": "complex"}
+#: The bits of the significand of the wider floats. A narrower one cannot hold every 8-bit integer.
+_PRECISION = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
+_PRECISION |= {"complex64": 24, "complex128": 53}
 
 
 def parse(dtype: Any) -> Casts:
     try:
-        if not isinstance(dtype, Mapping):
+        if type(dtype) is str or not (type(dtype) is dict or isinstance(dtype, Mapping)):
             return ((None, _name(dtype)),)
-        return tuple([(_name(old), _name(new)) for old, new in dtype.items()])
+        return tuple([(_key(old), _name(new)) for old, new in dtype.items()])
     except TypeError:
         raise TypeError(
             "dtype is a name, a framework's dtype, or a mapping of one to another, "
@@ -32,77 +34,65 @@ def parse(dtype: Any) -> Casts:
 
 
 @lru_cache(256, typed=True)
-def _name(dtype: Any) -> str:
-    name = _OF_PYTHON.get(dtype.__name__, dtype.__name__) if isinstance(dtype, type) else dtype
-    if registry.owner(type(dtype)) or (name := dtype_name(name)) not in DTYPES:
+def _key(old: Any) -> str:
+    if isinstance(old, str) and old.strip().lower() in _KINDS:
+        return old.strip().lower()
+    if isinstance(old, type) and old.__name__ in _OF_NUMPY:
+        return _OF_NUMPY[old.__name__]
+    return _name(old, "As a key, 'floating', 'integer' and 'complex' stand for all of a kind.")
+
+
+@lru_cache(256, typed=True)
+def _name(dtype: Any, advice: str = "") -> str:
+    name = dtype
+    if isinstance(dtype, type):
+        name = _OF_PYTHON.get(dtype.__name__, dtype.__name__)
+    if registry.owner(type(dtype)) or (name := dtype_name(name).strip()) not in DTYPES:
         if not isinstance(dtype, (str, type)) and not hasattr(dtype, "itemsize"):
             raise TypeError
         raise ValueError(
             f"{shorten(name)} is not a dtype that devctx can cast to.{suggest(str(name), DTYPES)} "
-            "Give a name with its width, such as 'float32', or a framework's own dtype."
-        )
+            f"Give a name with its width, such as 'float32', or a framework's own dtype. {advice}"
+            .rstrip()
+        )  # fmt: skip
     return str(name)
 
 
-def convert(
-    x: Any, source: Framework, casts: Mapping[str | None, str], options: Options, move: Move
-) -> Any:
-    """One array, cast if ``casts`` say so. ``move`` does all the rest, as ``options`` say."""
-    if source is FOREIGN:  # Only an export would tell its dtype, and some can be exported once.
-        source = routes.xp_of(source.locate(x))
-        x = move(x, Options(source, None, options.copy and None, options.readonly))
-    old = dtype_name(x.dtype) if hasattr(x, "dtype") else source.export(x, None).dtype
-    new = casts.get(old) or casts.get(None, old)
-    if new == old:
-        return move(x, options)
-    if old not in DTYPES:
-        raise ExchangeError(f"devctx cannot cast dtype {old}. Use {source.name}'s own means.")
-    routes.refuse_copy(options.copy, f"it has to be cast from {old} to {new}")
-    x = routes.leave_graph(x, source, options)
-    origin = source.locate(x)
-    target, where = routes.destination(source, origin, options)
-    final = Options(target, None if where.index == ANY else where, readonly=options.readonly)
-
-    def on_host() -> Any:
-        return move(x, Options(host_framework(), CPU, readonly=True, detach=True))
-
-    cast = None
-    if _may_not_fit(old, new) and origin.kind != "meta":
-        cast = host_framework().cast_checked(on_host(), new)
-        if source.requires_grad(x) or origin.index == ANY:  # NumPy's result has lost something.
-            cast = None
-    elif routes.on_host(where) and target is not source and source.immutable:
-        cast = host_framework().cast_array(on_host(), new)  # The source would compile its cast.
-    elif target is not source and source.immutable:  # The cast is then the target's own copy.
-        with routes.working(target, where):
-            cast = target.cast_array(move(x, final._replace(readonly=True)), new)
-    elif routes.on_host(where) and not routes.on_host(origin) and origin.index != ANY:
-        source = source if availability.can_use(source, CPU.kind) else host_framework()
-        x, origin = move(x, Options(source, CPU)), CPU
-    if cast is None:
-        with routes.working(source, origin):
-            cast = source.cast_array(x, new)
-    if cast is None and not source.requires_grad(x):
-        cast = host_framework().cast_array(on_host(), new)
-    if cast is None and target is not source:
-        with routes.working(target, where):
-            cast = target.cast_array(move(x, final), new)
-    if cast is None:
-        raise ExchangeError(
-            f"neither {source.name} nor NumPy can cast this array from {old} to {new}. "
-            "NumPy cannot keep a gradient, and needs ml_dtypes for bfloat16 and float8."
-        )
-    # The cast is the copy that was asked for, unless it could not be written to.
-    return move(cast, final._replace(copy=True) if options.copy and source.immutable else final)
+def kind_of(dtype: str) -> str | None:
+    if dtype not in DTYPES or dtype == "bool":
+        return None
+    if "complex" in dtype:
+        return "complex"
+    return "integer" if "int" in dtype else "floating"
 
 
-@cache
-def _may_not_fit(old: str, new: str) -> bool:
-    """Whether a cast could do more to a value than round it."""
-    if "complex" in old and "complex" not in new:
-        return True
-    if "int" not in new:
-        return "int" in old and DTYPES[new][1] <= 16 and new != "bool" and new != "bfloat16"
-    if "int" not in old:
-        return old != "bool"
-    return DTYPES[new][1] <= DTYPES[old][1] or (new[0], old[0]) == ("u", "i")
+def new_dtype(casts: Casts, old: str) -> str:
+    """A dtype's own entry comes before that of its kind."""
+    table = dict(casts)
+    return table.get(old) or table.get(kind_of(old)) or table.get(None, old)
+
+
+def may_round(old: str, new: str) -> bool:
+    """Whether a cast could turn an integer into another number, short of an overflow."""
+    if kind_of(old) != "integer" or kind_of(new) == "integer":
+        return False
+    return DTYPES[old][1] > _PRECISION.get(new, 0)
+
+
+def rounds_alike(old: str, new: str) -> bool:
+    """Whether every value fits, and every framework gives NumPy's result."""
+    if "complex32" in (old, new):
+        return True  # Only torch has it.
+    if kind_of(old) == "complex" and kind_of(new) != "complex":
+        return False
+    if kind_of(new) == "integer":
+        if kind_of(old) != "integer":
+            return old == "bool"
+        loses_sign = new.startswith("u") and not old.startswith("u")
+        return DTYPES[new][1] > DTYPES[old][1] and not loses_sign
+    # Frameworks differ on whether these saturate, and on whether they round by way of float32.
+    if "float8" in new:
+        return False
+    if new == "float16":
+        return old in ("bool", "int8", "uint8", "int16", "bfloat16", "float32")
+    return True

@@ -7,12 +7,12 @@ from typing import Any
 from .._blocks.device import Device, device_at
 from .._catalog import availability
 from .._catalog.registry import registry
-from .._containers import leaves as foreign
-from .._containers.kinds import ATOMS, branch_of
-from .._containers.walk import Walk
+from .._containers.kinds import branch_of
+from .._containers.leaves import ATOMS, is_array, offers_host_data, sparse_owner
 from .._errors import ExchangeError, shorten
-from ..plugin import ANY, CPU, Framework, Location, Shortcut
-from .fast import decline
+from ..plugin import ANY, CPU, Framework, Indices, Location
+from .batches import ArrayWalk
+from .foreign_sources import read
 
 
 def device_of(array: Any) -> Device:
@@ -29,9 +29,11 @@ def device_of(array: Any) -> Device:
         >>> devctx.device_of({"x": torch.empty(2, device="meta"), "label": "cat"})
         devctx.device('meta')
     """
-    if source := foreign.source_of(array):
-        return _device(array, source)
-    root = _module_arrays(array) or array
+    if is_array(array) and (found := read(array)):
+        return _device(found[1].locate(found[0]), found[1])
+    if source := sparse_owner(array):
+        return _device(_locate_sparse(array, source), source)
+    root = _arrays_in(array) or array
     if branch := branch_of(root):
         survey = _Survey()
         survey.run(root, branch)
@@ -40,43 +42,57 @@ def device_of(array: Any) -> Device:
         if survey.found:
             listed = ", ".join(f"{each} at {path}" for each, path in survey.found.items())
             raise ExchangeError(f"this {type(array).__name__} is on several devices: {listed}.")
-    elif type(array) not in ATOMS and foreign.offers_host_data(array):
+    elif type(array) not in ATOMS and offers_host_data(array):
         return device_at(CPU)
     raise TypeError(f"device_of() takes an array or what holds some, not {shorten(array)}")
 
 
-def _device(array: Any, source: Framework) -> Device:
-    where = source.locate(foreign.as_producer(array) if source is foreign.FOREIGN else array)
+def _device(where: Location, source: Framework) -> Device:
     if where.index == ANY:
         raise ExchangeError(f"this {source.name} array is spread over several devices.")
     availability.runtime_of(where.kind, counted=False)
     return device_at(where)
 
 
-def _module_arrays(node: Any) -> dict[str, Any] | None:
-    found = (each.module_arrays(node) for each in registry.frameworks())
-    return next((arrays for arrays in found if arrays is not None), None)
+def _locate_sparse(matrix: Any, source: Framework) -> Location:
+    formats = source.sparse()
+    assert formats is not None
+    return formats.locate(matrix)
 
 
-class _Survey(Walk):
+def _arrays_in(node: Any) -> dict[str, Any] | None:
+    """Of a neural network, or of another object that only its framework can look into."""
+    for framework in registry.frameworks():
+        if (arrays := framework.module_arrays(node)) is not None:
+            return arrays
+    return None
+
+
+class _Survey(ArrayWalk):
     """Notes the path of the first array on each device, and changes nothing."""
 
     def __init__(self) -> None:
-        super().__init__({})
+        super().__init__()
         self.found: dict[Device, str] = {}
 
-    def learn(self, cls: type) -> Shortcut:
-        return decline
+    def leaf(self, node: Any) -> Any:
+        is_known = type(node) in ATOMS or registry.owner(type(node))
+        if not is_known and (arrays := _arrays_in(node)) is not None:
+            self.visit(arrays)
+            return node
+        return super().leaf(node)
 
     def array(self, x: Any, source: Framework) -> Any:
-        if (device := _device(x, source)) not in self.found:
-            self.found[device] = self.path()
+        self._note(_device(source.locate(x), source))
         return x
 
-    def index(self, x: Any, source: Framework, whose: str, place: Location | None) -> Any:
-        return x if place else self.array(x, source)
+    def sparse(self, x: Any, source: Framework) -> Any:
+        self._note(_device(_locate_sparse(x, source), source))
+        return x
 
-    def other(self, node: Any) -> Any:
-        arrays = None if type(node) in ATOMS else _module_arrays(node)
-        super().other(node if arrays is None else arrays)
-        return node
+    def index(self, child: Any, indices: Indices, position: int) -> Any:
+        return child if indices.places[position] else self.visit(child)
+
+    def _note(self, device: Device) -> None:
+        if device not in self.found:
+            self.found[device] = self.path()

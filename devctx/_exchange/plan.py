@@ -1,141 +1,197 @@
-"""What `to` does with one set of options, and all that it has worked out for them."""
+"""The planner: where an array is to end up, and by which steps. It never sees the array itself."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
+from .._catalog import availability
 from .._catalog.registry import registry
-from .._containers import leaves as foreign
-from .._containers.kinds import ATOMS, branch_of
-from .._containers.walk import Walk
-from .._errors import ExchangeError, shorten
-from ..plugin import CPU, Framework, Location, Shortcut
-from . import cast as casts
-from . import fast as quick
-from . import transfer as routes
+from .._catalog.spelling import spell
+from .._errors import ExchangeError, warn_once
+from ..plugin import ANY, CPU, DTYPES, Framework, Location
+from . import cast
+from .foreign_sources import FOREIGN, host_framework, xp_of
 from .foreign_targets import Consumer
-from .transfer import Options
+from .steps import Action, Options, Step, on_host, refuse_copy
 
 
-class Conversion:
-    """For each type of array it has a route to try first. If that declines, `run` goes on."""
-
-    __slots__ = ("casting", "has_routes", "lending", "located", "options", "routes")
-
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.casting = dict(options.casts), options._replace(casts=())
-        self.has_routes = not (options.casts or isinstance(options.target, Consumer))
-        self.routes: dict[type, Shortcut] = {}
-        #: The types whose route begins by asking where the array is.
-        self.located: set[type] = set()
-        self.lending: dict[Framework, Shortcut] = {}
-
-    def route(self, cls: type) -> Shortcut:
-        if cls in self.routes:
-            return self.routes[cls]
-        if len(self.routes) > 256:  # Some programs make types without end.
-            self.routes.clear()
-            self.located.clear()
-        options, route = self.options, quick.decline
-        if self.has_routes and (source := registry.owner(cls)):
-            if options.where or options.copy:
-                route = quick.from_anywhere(source, options)
-                self.located.add(cls)
-            else:
-                route = quick.in_place(source, options)
-        self.routes[cls] = route
-        return route
-
-    def run(self, x: Any) -> Any:
-        if source := registry.owner(type(x)):
-            return self.array(x, source)
-        if branch := branch_of(x):
-            return _Converting(self).run(x, branch)
-        if source := foreign.source_of(x):
-            return self.foreign(x, source)
-        return self.host_data(x)
-
-    def array(self, x: Any, source: Framework) -> Any:
-        if source is foreign.FOREIGN:
-            if (described := foreign.as_producer(x)) is not x:
-                result = self.array(described, source)
-                return x if result is described else result
-        elif self.has_routes and (result := self._second_route(x, source)(x)) is not None:
-            return result
-        if isinstance(consumer := self.options.target, Consumer):
-            return consumer.take(x, source, self.options, move)
-        if self.options.casts:
-            return casts.convert(x, source, *self.casting, move)
-        return routes.convert(x, source, self.options)
-
-    def _second_route(self, x: Any, source: Framework) -> Shortcut:
-        target = self.options.target or source
-        if type(x) not in self.located and source.locate(x).kind not in target.kinds:
-            self.located.add(type(x))  # More of its kind will follow, so it becomes the first.
-            route = self.routes[type(x)] = quick.from_anywhere(source, self.options)
-            return route
-        if source not in self.lending:
-            self.lending[source] = quick.lending(source, self.options)
-        return self.lending[source]
-
-    def foreign(self, x: Any, source: Framework) -> Any:
-        try:
-            return self.array(x, source)
-        except ExchangeError as error:
-            # DLPack has no form for some columns, such as Arrow's booleans.
-            if error.__cause__ is None or not hasattr(x, "__array__"):
-                raise
-            if source.locate(x) != CPU:
-                raise
-        return self.host_data(x)
-
-    def host_data(self, x: Any) -> Any:
-        if foreign.is_sparse(x):
-            raise ExchangeError(f"this {type(x).__name__} is sparse; call toarray() first.")
-        if (type(x) in ATOMS and type(x) is not bytes) or not foreign.offers_host_data(x):
-            raise TypeError(
-                "to() takes an array, an object with an array protocol such as __dlpack__, or a "
-                f"container of them, not {shorten(x)}. devctx.register_container adds a container."
-            )
-        if self.options == Options():
-            return x
-        host = foreign.host_framework()
-        return self.array(host.view_of(x, copy=self.options.copy and None), host)
+class End(NamedTuple):
+    framework: Framework
+    where: Location
 
 
-class _Converting(Walk):
-    """The walk of one container that `to` was given."""
-
-    def __init__(self, conversion: Conversion) -> None:
-        super().__init__(conversion.routes)
-        self.conversion = conversion
-
-    def learn(self, cls: type) -> Shortcut:
-        return self.conversion.route(cls)
-
-    def array(self, x: Any, source: Framework) -> Any:
-        return self.conversion.array(x, source)
-
-    def index(self, x: Any, source: Framework, whose: str, place: Location | None) -> Any:
-        """An index that a container keeps for its own framework's use is never cast."""
-        options = self.conversion.options
-        if (options.target or source).name == whose:
-            options = options._replace(casts=(), where=place or options.where)
-        return move(x, options)
-
-
-conversions: dict[Options, Conversion] = registry.new_cache()
-
-
-def conversion_for(options: Options) -> Conversion:
-    if (found := conversions.get(options)) is None:
-        found = conversions[options] = Conversion(options)
-    return found
+def steps_for(source: Framework, origin: Location, dtype: str, options: Options) -> list[Step]:
+    """``dtype`` is needed only if the options have casts."""
+    if source is FOREIGN and not (options.target or options.copy):
+        if options.where in (None, origin):
+            return []
+    start, goal = End(source, origin), destination(source, origin, options)
+    new = cast.new_dtype(options.casts, dtype)
+    steps = []
+    if new != dtype:
+        if dtype not in DTYPES:
+            raise ExchangeError(f"devctx cannot cast dtype {dtype}. Use {source.name}'s own means.")
+        refuse_copy(options, f"it has to be cast from {dtype} to {new}")
+        caster = _caster(start, goal, dtype, new)
+        steps += _way(start, caster, Action.BORROW, options)
+        steps.append(Step(Action.CAST, *caster, *caster, options, (dtype, new)))
+        steps += _way(caster, goal, Action.HAND_ON, options)
+    else:
+        steps += _way(start, goal, Action.COPY if options.copy else Action.SHARE, options)
+    # A step that shares an array refuses one with a gradient by itself.
+    is_checked = bool(steps) and steps[0].action in (Action.SHARE, Action.BORROW)
+    has_graphs = type(source).requires_grad is not Framework.requires_grad
+    if has_graphs and (options.detach or (goal.framework is not source and not is_checked)):
+        steps.insert(0, Step(Action.LEAVE_GRAPH, *start, goal.framework, origin, options))
+    return steps
 
 
-def move(x: Any, options: Options) -> Any:
-    """`to`, for options that have been checked."""
-    conversion = conversion_for(options)
-    result = conversion.route(type(x))(x)
-    return conversion.run(x) if result is None else result
+def destination(source: Framework, origin: Location, options: Options) -> End:
+    target, where = options.target or source, options.where
+    if target is FOREIGN:
+        target = xp_of(where or origin)
+    elif where and not options.target and where.kind not in source.kinds:
+        if registry.runtimes[where.kind].array_framework:
+            target = xp_of(where)
+    if isinstance(target, Consumer):
+        return End(target, where or _one_device(origin))
+    if where is None and target is source:
+        return End(target, origin)
+    if where is None:
+        return End(target, landing_place(target, _one_device(origin)))
+    if where != origin or target is not source:
+        _check_reach(target, where)
+    return End(target, where)
+
+
+def landing_place(framework: Framework, origin: Location) -> Location:
+    """Where the framework takes data from ``origin``: there, the host, or its current device."""
+    if availability.can_use(framework, origin.kind):
+        return origin
+    if kind := lands_on_current(framework):
+        where = availability.resolve(Location(kind, ANY))
+        availability.check(where)
+        return where
+    if origin.kind in framework.kinds:
+        warn_once(
+            f"{framework.lacks(origin.kind)}, so {origin.kind} arrays are copied to the host for "
+            "it. Pass device='cpu' to say that this is meant."
+        )
+    return CPU
+
+
+def lands_on_current(framework: Framework) -> str | None:
+    """For a framework that cannot live on the host, the kind whose current device it takes."""
+    if availability.can_use(framework, CPU.kind):
+        return None
+    able = [kind for kind in framework.kinds if not framework.lacks(kind)]
+    return next(iter(able or framework.kinds), None)
+
+
+def _check_reach(framework: Framework, where: Location) -> None:
+    if where.kind not in framework.kinds:
+        other = registry.runtimes[where.kind].array_framework
+        advice = f", such as {other!r}" if other else ""
+        raise ExchangeError(
+            f"{framework.name} arrays cannot live on {spell(where)}. "
+            f"Name a framework that can{advice}."
+        )
+    if reason := framework.lacks(where.kind):
+        raise availability.unavailable(spell(where), reason)
+
+
+def _one_device(where: Location) -> Location:
+    """An array that is spread over several devices is gathered on the first."""
+    return where._replace(index=0) if where.index == ANY else where
+
+
+def _caster(start: End, goal: End, old: str, new: str) -> End:
+    """Who casts, and where. If either end is the host, it is there."""
+    where = start.where
+    if on_host(goal.where) and not on_host(where):
+        where = goal.where
+    stays = goal.framework is start.framework
+    if start.where.kind == "meta" or (stays and where.index == ANY):
+        return start
+    where = _one_device(where)
+    if cast.rounds_alike(old, new):
+        for framework in (goal.framework, start.framework, _imported_xp(where)):
+            if framework and availability.can_use(framework, where.kind):
+                if framework.can_cast(old, new, where):
+                    return End(framework, where)
+    # NumPy has to cast. Within one framework, the step sees to that, and so keeps a gradient.
+    if stays and availability.can_use(start.framework, where.kind):
+        return End(start.framework, where)
+    return End(host_framework(), CPU)
+
+
+def _imported_xp(where: Location) -> Framework | None:
+    """The device's NumPy-like framework, if the program has imported it."""
+    found = registry.libraries.get(registry.runtimes[where.kind].array_framework or "")
+    return found if isinstance(found, Framework) else None
+
+
+def _way(start: End, goal: End, purpose: Action, options: Options) -> list[Step]:
+    """The steps between two ends. ``purpose`` is SHARE, BORROW, HAND_ON or COPY."""
+    (source, origin), (target, where) = start, goal
+
+    def step(action: Action, first: End = start, last: End = goal) -> Step:
+        return Step(action, *first, *last, options)
+
+    if source is target:
+        if _is_one_place(source, origin, where):
+            return [step(Action.COPY, last=start)] if purpose is Action.COPY else []
+        refuse_copy(options, f"it has to move from {spell(origin)} to {spell(where)}")
+        return [step(Action.COPY)]
+    if origin.index == ANY:
+        refuse_copy(options, "it is spread over several devices")
+        gathered = End(source, _one_device(origin))
+        return [step(Action.COPY, last=gathered), *_way(gathered, goal, purpose, options)]
+    if origin == where or (on_host(origin) and on_host(where)):
+        return _in_place(step(purpose))
+    refuse_copy(options, f"it has to move from {spell(origin)} to {spell(where)}")
+    if isinstance(target, Consumer):  # It can only wrap memory, so a framework moves it.
+        can_move = availability.can_use(source, where.kind)
+        moved = End(source if can_move else xp_of(where), where)
+        return _way(start, moved, Action.COPY, options) + _way(moved, goal, Action.HAND_ON, options)
+    if on_host(origin):
+        return [step(Action.UPLOAD)]
+    # A target that moves the data itself has its own memory on the host, with no second copy.
+    if availability.can_use(target, origin.kind) and (target.resizable or not on_host(where)):
+        there = End(target, origin)
+        return [step(Action.BORROW, last=there), step(Action.COPY, first=there)]
+    if on_host(where):
+        return [step(Action.DOWNLOAD)]
+    host = End(host_framework(), CPU)
+    return [step(Action.DOWNLOAD, last=host), step(Action.UPLOAD, first=host)]
+
+
+def _is_one_place(framework: Framework, origin: Location, where: Location) -> bool:
+    """To a framework that has no virtual devices, every cpu:N is one place."""
+    if where == origin:
+        return True
+    if where.kind != origin.kind or origin.index == ANY:
+        return False
+    return bool(framework.native(where) == framework.native(origin))
+
+
+def _in_place(step: Step) -> list[Step]:
+    """The way to another framework that can address the memory where it is."""
+    source, target, options = step.source, step.target, step.options
+    if not target.can_share:
+        refuse_copy(options, f"{target.name} can only copy")
+        return [step._replace(action=Action.BORROW)]
+    is_protected = source.immutable and not target.immutable
+    if step.action is Action.SHARE:
+        is_promised = options.readonly or options.copy is False
+        must_copy = is_protected and not (target.keeps_readonly or is_promised)
+    elif step.action is Action.HAND_ON:
+        must_copy = is_protected or target.resizable
+    else:
+        must_copy = step.action is Action.COPY
+    if not must_copy:
+        return [step]
+    if not target.makes_copies:
+        return [step._replace(action=Action.COPY_FOR)]
+    copy = Step(Action.COPY, target, step.where, target, step.where, options)
+    return [step._replace(action=Action.BORROW), copy]

@@ -1,156 +1,46 @@
-"""The full route of one array, which checks everything."""
+"""The reference path: each step of a plan, with every check."""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-from .._catalog import availability
 from .._catalog.registry import registry
 from .._catalog.spelling import spell
-from .._containers.leaves import FOREIGN, export_on_device, source_of
-from .._errors import CopyNeeded, ExchangeError, warn_once
+from .._errors import CopyNeeded, DevctxError, ExchangeError
 from ..plugin import ANY, CPU, Buffer, Framework, Location, Stream, undoing
-
-#: Pairs of an old dtype and a new one. None stands for any old one.
-Casts = tuple[tuple[str | None, str], ...]
-
-
-class Options(NamedTuple):
-    target: Framework | None = None
-    where: Location | None = None
-    copy: bool | None = None
-    readonly: bool = False
-    detach: bool = False
-    non_blocking: bool = False
-    casts: Casts = ()
+from . import cast
+from .foreign_sources import FOREIGN, export_on_device, host_framework, source_of
+from .steps import Action, Step, on_host, refuse_copy
 
 
-def convert(x: Any, source: Framework, options: Options) -> Any:
-    """One array, as the options ask, but for any cast."""
-    x, copy, readonly = leave_graph(x, source, options), options.copy, options.readonly
-    origin = source.locate(x)
-    if source is FOREIGN and not (options.target or copy) and options.where in (None, origin):
-        return x
-    target, where = destination(source, origin, options)
-    if options.non_blocking and copy is not False and origin == CPU:
-        if (result := _start_upload(x, source, target, where)) is not None:
-            return result
-    if target is source:
-        return _move(x, source, origin, where, copy)
-    if origin.index == ANY:
-        refuse_copy(copy, "it is spread over several devices")
-        origin = Location(origin.kind, 0)
-        x, copy = source.copy(x, origin), None
-    if on_host(origin) and on_host(where):
-        return _wrap_on_host(host_buffer(x, source, copy), target, where, copy, readonly)
-    _refuse_to_spoil_a_capture(source, origin, target, where)
-    if origin == where:
-        return _share_on_device(x, source, target, where, copy, readonly)
-    refuse_copy(copy, f"it has to move from {spell(origin)} to {spell(where)}")
-    if on_host(origin):
-        buffer = host_buffer(x, source)
-    elif not on_host(where) and availability.can_use(target, origin.kind):
-        return _copy(_share_on_device(x, source, target, origin, None, True), target, where)
+def take(step: Step, x: Any) -> Any:
+    """Take a step, with its device current."""
+    device = device_of_step(step)
+    if device is None:
+        return ACTIONS[step.action](step, x)
+    _refuse_to_spoil_a_capture(step)
+    # Producers export from the current device only, and some libraries leave another current.
+    if device.kind == registry.gpu.kind:
+        undo = registry.gpu.visit(device.index)
     else:
-        with _selected(origin):
-            buffer = source.download(x)
-        buffer.trusting = True
-    if on_host(where):
-        return _wrap_on_host(buffer, target, where, None, readonly)
-    with _selected(where):
-        return target.upload(buffer, where)
+        undo = registry.runtimes[device.kind].select(device.index)  # type: ignore[assignment]
+    with undoing(undo):
+        return ACTIONS[step.action](step, x)
 
 
-def leave_graph(x: Any, source: Framework, options: Options) -> Any:
-    """The array outside its autograd graph, if it has to leave it and may."""
-    if source.requires_grad(x):
-        if options.detach:
-            return source.detach(x)
-        if options.target and options.target is not source:
-            raise ExchangeError(
-                f"this {source.name} array requires gradients, which {options.target.name} would "
-                "lose. Pass detach=True, or keep them with devctx.bridge."
-            )
-    return x
+def device_of_step(step: Step) -> Location | None:
+    """The device that has to be current for it, if any."""
+    if step.action is not Action.LEAVE_GRAPH:
+        for each in (step.where, step.origin):
+            if each.index != ANY and not on_host(each):
+                return each
+    return None
 
 
-def destination(
-    source: Framework, origin: Location, options: Options
-) -> tuple[Framework, Location]:
-    """The framework and the device that an array is to end up with."""
-    target, where = options.target or source, options.where
-    if target is FOREIGN or (where and not options.target and where.kind not in source.kinds):
-        if target is FOREIGN or registry.runtimes[(where or origin).kind].array_framework:
-            target = xp_of(where or origin)
-    if where is None:
-        single = origin._replace(index=0) if origin.index == ANY else origin
-        return target, origin if target is source else landing_place(target, single)
-    if where != origin or target is not source:
-        _check_reach(target, where)
-    return target, where
-
-
-def xp_of(where: Location) -> Framework:
-    """The NumPy-like framework of a device."""
-    if name := registry.runtimes[where.kind].array_framework:
-        return registry.framework(name)
-    raise TypeError(f"name the framework that this array is to have on {spell(where)}")
-
-
-def working(framework: Framework, where: Location) -> AbstractContextManager[None]:
-    """A block for a framework's own operation on one of its arrays."""
-    if where == CPU or where.index == ANY:
-        return nullcontext()
-    _refuse_to_spoil_a_capture(framework, where, framework, where)
-    return _selected(where)
-
-
-def _start_upload(x: Any, source: Framework, target: Framework, where: Location) -> Any:
-    """A copy from pinned memory that the host does not wait for, or None if there can be none."""
-    gpu = registry.gpu
-    if where.kind != gpu.kind or source is FOREIGN:
-        return None
-    try:
-        buffer = source.export(source.detach(x), None)
-    except ExchangeError:
-        return None
-    if not (buffer.size and gpu.is_pinned(buffer.pointer)):
-        return None
-    _refuse_to_spoil_a_capture(source, CPU, target, where)
-    buffer.trusting, buffer.producer = True, x
-    with _selected(where):
-        result = target.start_upload(buffer, where)
-        gpu.keep_until_done(buffer, target.stream(where) or Stream(where.index, 0))
-    return result
-
-
-def _copy(x: Any, owner: Framework, where: Location) -> Any:
-    """Some frameworks leave the GPU that they copy to current, so that is put back afterwards."""
-    on_gpu = where.kind == registry.gpu.kind and where.index != ANY
-    with _selected(where) if on_gpu else nullcontext():
-        return owner.copy(x, where)
-
-
-def _move(x: Any, owner: Framework, origin: Location, where: Location, copy: bool | None) -> Any:
-    """Within one framework, so that whatever it can represent is kept."""
-    if where != origin:
-        # To a framework that has no virtual devices, every cpu:N is one place.
-        alike = where.kind == origin.kind and origin.index != ANY
-        if not (alike and owner.native(where) == owner.native(origin)):
-            refuse_copy(copy, f"it has to move from {spell(origin)} to {spell(where)}")
-            _refuse_to_spoil_a_capture(owner, origin, owner, where)
-            return _copy(x, owner, where)
-    if copy:
-        _refuse_to_spoil_a_capture(owner, origin, owner, origin)
-    return _copy(x, owner, origin) if copy else x
-
-
-def _refuse_to_spoil_a_capture(
-    source: Framework, origin: Location, target: Framework, where: Location
-) -> None:
+def _refuse_to_spoil_a_capture(step: Step) -> None:
     """While a graph is being captured, only what stays on its GPU and in its streams is safe."""
-    gpu = registry.gpu
+    gpu, origin, where = registry.gpu, step.origin, step.where
     indices = {each.index for each in (origin, where) if each.kind == gpu.kind} - {ANY}
     for index in indices and indices | {gpu.current()}:
         if not (captured := gpu.capturing(index)):
@@ -160,103 +50,233 @@ def _refuse_to_spoil_a_capture(
                 f"an array cannot go from {spell(origin)} to {spell(where)} while a graph is being "
                 f"captured on {spell(Location(gpu.kind, index))}. Move it before the capture."
             )
-        if outside := sorted({source.name, target.name} - captured.keys()):
+        if outside := sorted({step.source.name, step.target.name} - captured.keys()):
             raise ExchangeError(
                 f"a graph is being captured, and {outside[0]} is not part of it. For a library "
                 "that has streams, open `with devctx.stream():` inside the capture."
             )
 
 
-def on_host(where: Location) -> bool:
-    return availability.runtime_of(where.kind, counted=False).host_memory
+def _leave_graph(step: Step, x: Any) -> Any:
+    source = step.source
+    if not source.requires_grad(x):
+        return x
+    if step.options.detach:
+        return source.detach(x)
+    raise ExchangeError(
+        f"this {source.name} array requires gradients, which {step.target.name} would lose. "
+        "Pass detach=True, or keep them with devctx.bridge."
+    )
 
 
-def _check_reach(framework: Framework, where: Location) -> None:
-    if where.kind not in framework.kinds:
-        other = registry.runtimes[where.kind].array_framework
-        raise ExchangeError(
-            f"{framework.name} arrays cannot live on {spell(where)}. "
-            f"Name a framework that can{f', such as {other!r}' if other else ''}."
-        )
-    if reason := framework.lacks(where.kind):
-        raise availability.unavailable(spell(where), reason)
+# Giving memory to another framework
 
 
-def landing_place(framework: Framework, origin: Location) -> Location:
-    """Where the framework takes data from ``origin``: there, the host, or its current device."""
-    if availability.can_use(framework, origin.kind):
-        return origin
-    if not availability.can_use(framework, "cpu"):
-        able = [kind for kind in framework.kinds if not framework.lacks(kind)]
-        where = availability.resolve(Location(next(iter(able or framework.kinds)), ANY))
-        availability.check(where)
-        return where
-    if origin.kind in framework.kinds:
-        warn_once(
-            f"{framework.lacks(origin.kind)}, so {origin.kind} arrays are copied to the host for "
-            "it. Pass device='cpu' to say that this is meant."
-        )
-    return CPU
+def _share(step: Step, x: Any) -> Any:
+    x, target = _leave_graph(step, x), step.target
+    try:
+        buffer = _export(step, step.source, x)
+        reason = _why_not_share(step, x, buffer)
+        if reason and not target.makes_copies:
+            raise CopyNeeded(reason)
+        view = _wrap(step, buffer)
+    except CopyNeeded as needed:
+        refuse_copy(step.options, needed)
+        view = _wrap(step, _private_copy(step, x))
+        is_final = step.action is not Action.BORROW
+        return target.copy(view, step.where) if is_final and target.resizable else view
+    if reason:
+        refuse_copy(step.options, reason)
+        return target.copy(view, step.where)
+    if step.action is Action.SHARE and buffer.size:
+        step.source.note_shared(x)
+    return view
 
 
-def refuse_copy(copy: bool | None, reason: object) -> None:
-    if copy is False:
-        raise ExchangeError(
-            f"the array cannot be shared, because {reason}. Pass copy=None to allow a copy."
-        ) from None
+def _why_not_share(step: Step, x: Any, buffer: Buffer) -> str | None:
+    """The rules of ownership."""
+    target, options = step.target, step.options
+    if step.action is Action.COPY_FOR:
+        return "a copy was asked for"
+    if step.action is not Action.SHARE or options.readonly or not buffer.size:
+        return None
+    if target.immutable:
+        is_safe = options.copy is False or step.source.never_changes(x)
+        return None if is_safe else f"{target.name} takes it never to change"
+    if target.keeps_readonly or buffer.readonly is False:
+        return None
+    if buffer.readonly is None and options.copy is False:
+        return None
+    return f"it is read-only and {target.name} could write to it (readonly=True promises not to)"
 
 
-def _must_copy(buffer: Buffer, target: Framework, copy: bool | None, readonly: bool) -> bool:
-    if buffer.readonly and buffer.size and not (readonly or target.keeps_readonly):
-        reason = (
-            f"it is read-only and {target.name} could write to it (readonly=True promises not to)"
-        )
-        refuse_copy(copy, reason)
-        return True
-    return bool(copy)
+def _export(step: Step, source: Framework, x: Any) -> Buffer:
+    if not on_host(step.origin):
+        return export_on_device(source, x, step.target, step.where)
+    buffer = source.export(x, None)
+    buffer.trusting = True
+    return buffer
 
 
-def host_buffer(x: Any, source: Framework, copy: bool | None = None) -> Buffer:
+def _private_copy(step: Step, x: Any) -> Buffer:
+    if on_host(step.origin):
+        return _host_buffer(step.source, x).copy_on_host()
+    x = step.source.normalize(x)
+    return _export(step, source_of(x) or step.source, x)
+
+
+def _host_buffer(source: Framework, x: Any) -> Buffer:
+    """The values of an array on the host, for devctx to read."""
     try:
         buffer = source.export(x, None)
-    except CopyNeeded as reason:
-        refuse_copy(copy, reason)
+    except CopyNeeded:
         buffer = source.export(source.normalize(x), None)
     buffer.trusting = True
     return buffer
 
 
-def _wrap_on_host(
-    buffer: Buffer, target: Framework, where: Location, copy: bool | None, readonly: bool
-) -> Any:
+def _wrap(step: Step, buffer: Buffer) -> Any:
+    """The target's array over a buffer. What a plug-in or a bare module gives is checked."""
+    target = step.target
+    result = _imported(step, target.wrap, buffer)
+    if target.checks_imports or not (target.can_share and buffer.size):
+        return result
+    found = _describe(step, result)
+    if found and found.pointer != buffer.pointer:
+        refuse_copy(step.options, f"{target.name} copies it")
+    elif found and found.strides != buffer.strides:
+        raise CopyNeeded(f"{target.name} misreads its strides")
+    return result
+
+
+def _imported(step: Step, importer: Callable[[Buffer, Location], Any], buffer: Buffer) -> Any:
+    target = step.target
+    if not (buffer.shape or target.has_0d):
+        raise ExchangeError(f"{target.name} has no 0-d arrays. Reshape it to one element first.")
+    if target.checks_imports:
+        return importer(buffer, step.where)
     try:
-        result = target.wrap(buffer, where)
-    except CopyNeeded as reason:
-        refuse_copy(copy, reason)
+        result = importer(buffer, step.where)
+    except (DevctxError, MemoryError):
+        raise
+    except Exception as error:
+        if not buffer.c_ordered:
+            raise CopyNeeded(f"{target.name} refuses its layout") from error
+        advice = "" if on_host(step.where) else " Try device='cpu'."
+        raise ExchangeError(f"{target.name} refused the array: {error}.{advice}") from error
+    found = _describe(step, result)
+    if found and (found.dtype, found.shape) != (buffer.dtype, buffer.shape):
+        raise ExchangeError(
+            f"{target.name} would turn {buffer.dtype} of shape {buffer.shape} into "
+            f"{found.dtype} of shape {found.shape}. Pass a dtype that it has."
+        )
+    return result
+
+
+def _describe(step: Step, result: Any) -> Buffer | None:
+    """A target's new array, for its own stream, or None if it cannot be looked into."""
+    stream = None if on_host(step.where) else step.target.stream(step.where)
+    try:
+        return step.target.export(result, stream and Stream(stream.gpu, stream.handle))
+    except ExchangeError:
+        return None
+
+
+# Making new memory
+
+
+def _copy(step: Step, x: Any) -> Any:
+    result = _start_upload(step, x)
+    return step.source.copy(x, step.where) if result is None else result
+
+
+def _upload(step: Step, x: Any) -> Any:
+    result = _start_upload(step, x)
+    if result is None:
+        return _imported(step, step.target.upload, _host_buffer(step.source, x))
+    return result
+
+
+def _start_upload(step: Step, x: Any) -> Any:
+    """A copy from pinned memory that the host does not wait for, or None if there can be none."""
+    gpu, source, target, where = registry.gpu, step.source, step.target, step.where
+    if not (step.options.non_blocking and step.origin == CPU and where.kind == gpu.kind):
+        return None
+    if source is FOREIGN:  # Some producers can be exported only once.
+        return None
+    try:
+        buffer = source.export(source.detach(x), None)
+    except ExchangeError:
+        return None
+    if not (buffer.size and gpu.is_pinned(buffer.pointer)):
+        return None
+    buffer.trusting, buffer.producer = True, x
+    result = target.start_upload(buffer, where)
+    gpu.keep_until_done(buffer.owner, target.stream(where) or Stream(where.index, 0))
+    return result
+
+
+def _download(step: Step, x: Any) -> Any:
+    return _own(step, step.source.download(x))
+
+
+def _own(step: Step, buffer: Buffer) -> Any:
+    """An ordinary array of the target's, from host memory that nobody else has."""
+    target, owner = step.target, buffer.owner
+    if target.owns(type(owner)) and target.dtype_of(owner) == buffer.dtype:
+        if tuple(owner.shape) == buffer.shape:  # type: ignore[attr-defined]
+            return owner
+    buffer.trusting, buffer.readonly = True, False
+    try:
+        view = _wrap(step, buffer)
+    except CopyNeeded:
+        view = _wrap(step, buffer.copy_on_host())
+    return target.copy(view, step.where) if target.resizable else view
+
+
+def is_native(step: Step) -> bool:
+    """Whether a cast can be left to its framework, with no look at the values."""
+    old, new = step.dtypes
+    if step.where.kind == "meta":
+        return True
+    if step.options.exact and cast.may_round(old, new):
+        return False
+    return cast.rounds_alike(old, new) and step.source.can_cast(old, new, step.where)
+
+
+def _cast(step: Step, x: Any) -> Any:
+    """NumPy's values are the right ones. It casts whatever a framework might get differently."""
+    framework, host, (old, new) = step.source, host_framework, step.dtypes
+    if is_native(step) and (result := framework.cast_array(x, new)) is not None:
+        return result
+    exact = step.options.exact and cast.may_round(old, new)
+    if framework is host():
+        return host().cast_checked(x, new, exact=exact)
+    plain = framework.detach(x)
+    if on_host(step.where) and step.where.index != ANY:
+        buffer = _host_buffer(framework, plain)
     else:
-        if not _must_copy(buffer, target, copy, readonly):
-            return result
-        if not target.immutable:  # Its own copy is an ordinary array of its own.
-            return target.copy(result, where)
-    return target.wrap(buffer.copy_on_host(), where)
+        _refuse_to_spoil_a_capture(step._replace(where=CPU))
+        buffer = framework.download(plain)
+    values = host().cast_checked(host().wrap(buffer, CPU), new, exact=exact)
+    if step.where.index == ANY:
+        step = step._replace(where=step.where._replace(index=0))
+    if on_host(step.where):
+        result = _own(step, host().export(values, None))
+    else:
+        result = _imported(step, framework.upload, host().export(values, None))
+    return framework.inherit(result, x)
 
 
-def _share_on_device(
-    x: Any, source: Framework, target: Framework, where: Location, copy: bool | None, readonly: bool
-) -> Any:
-    with _selected(where):
-        try:
-            buffer = export_on_device(source, x, target, where)
-            result = target.wrap(buffer, where)
-        except CopyNeeded as reason:
-            refuse_copy(copy, reason)
-            x = source.normalize(x)
-            return target.wrap(export_on_device(source_of(x) or source, x, target, where), where)
-        return target.copy(result, where) if _must_copy(buffer, target, copy, readonly) else result
-
-
-def _selected(where: Location) -> AbstractContextManager[None]:
-    """Producers export from the current device only, and some libraries leave another current."""
-    if where.kind == registry.gpu.kind:
-        return undoing(registry.gpu.visit(where.index))
-    return undoing(registry.runtimes[where.kind].select(where.index))
+#: Each needs the step's device to be current, and no graph's capture to be in the way.
+ACTIONS: dict[Action, Callable[[Step, Any], Any]] = {
+    Action.LEAVE_GRAPH: _leave_graph,
+    Action.SHARE: _share,
+    Action.BORROW: _share,
+    Action.HAND_ON: _share,
+    Action.COPY_FOR: _share,
+    Action.COPY: _copy,
+    Action.CAST: _cast,
+    Action.UPLOAD: _upload,
+    Action.DOWNLOAD: _download,
+}

@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 from .._catalog.registry import registry
-from .._containers.kinds import ATOMS, PLAIN
-from .._containers.leaves import FOREIGN, source_of
+from .._containers.kinds import PLAIN
+from .._containers.leaves import ATOMS
 from .._containers.leftovers import Leftovers
 from .._containers.template import Flattening, slots
-from .._containers.walk import Trail
+from .._containers.walk import Walk
+from .._exchange.foreign_sources import FOREIGN, source_of
 from ..plugin import Framework
 from ..plugin.autodiff import Slot
 
@@ -46,17 +47,17 @@ def _walk(
     found: list[tuple[Slot, Any, Framework]] = []
     opaque: list[tuple[str, Any]] = []
 
-    def take(leaf: Any, trail: Trail) -> Any:
+    def take(leaf: Any, walk: Walk) -> Any:
         if type(leaf) in ATOMS:
             return leaf
         if source := source_of(leaf):
             found.append((Slot(0), leaf, source))
             return found[-1][0]
-        opaque.append((name + trail.path(), leaf))
+        opaque.append((name + walk.path(), leaf))
         return leaf
 
     flattening, templates = Flattening(take), []
-    flattening.seen |= {id(node): (node, False) for node in whole}
+    flattening.done |= {id(node): node for node in whole}
     named = [*((f"argument {n}", x) for n, x in enumerate(args)), *kwargs.items()]
     for name, x in named:  # noqa: B007
         templates.append(flattening.template(x))
@@ -65,7 +66,7 @@ def _walk(
         # An object with only the callee's arrays is its own, and it may want to change that.
         own = [
             node
-            for node, template in flattening.trees
+            for node, template in flattening.trees.values()
             if not isinstance(node, PLAIN) and all(sources[x] is callee for x in slots(template))
         ]
         if own:
@@ -74,7 +75,7 @@ def _walk(
     caller = max(owners, key=lambda x: (x.autodiff() is not None, x is not callee), default=None)
     if caller and caller is not callee and caller.autodiff():
         # No gradient can reach the caller's arrays in an argument that cannot be entered.
-        leftovers = Leftovers(only=caller)
+        leftovers = Leftovers(lambda owner: owner is caller)
         for path, leaf in opaque:
             leftovers.check(leaf, partial(str, path))
     arrays: list[Any] = []

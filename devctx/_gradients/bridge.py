@@ -8,9 +8,9 @@ from types import ModuleType
 from typing import Any
 
 from .._catalog.registry import registry
-from .._containers.leaves import source_of
 from .._containers.template import Flattening
 from .._errors import shorten
+from .._exchange.foreign_sources import source_of
 from ..plugin import Framework, Library
 from ..plugin.autodiff import Autodiff, Slot, bridges
 from . import arguments

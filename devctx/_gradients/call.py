@@ -11,8 +11,8 @@ from .._blocks.device import device_at, device_guard
 from .._blocks.stack import local
 from .._catalog.registry import registry
 from .._containers import template as structure
-from .._containers.leaves import host_framework, source_of
-from .._exchange.transfer import landing_place
+from .._exchange.foreign_sources import host_framework, source_of
+from .._exchange.plan import landing_place
 from .._sharing import stream
 from ..plugin import ANY, CPU, Framework, Location
 from ..plugin.autodiff import Pass, Record, Spec, wanted_of

@@ -7,8 +7,8 @@ from typing import Any
 
 from .._catalog.registry import registry
 from .._errors import ExchangeError
-from .._exchange.plan import conversion_for
-from .._exchange.transfer import Options
+from .._exchange.converter import converter_for
+from .._exchange.steps import Options
 from ..plugin import Framework, Location, dtype_name
 
 Carrier = Callable[[Any], Any]
@@ -31,21 +31,17 @@ def carrier(
     if found := _carriers.get(key):
         return found
     options = Options(target, where, copy, readonly, detach=True)
-    plain, casting = (
-        conversion_for(options),
-        conversion_for(options._replace(casts=(*narrowed.items(),))),
-    )
-    routes = plain.routes
+    plain = converter_for(options)
+    casting = converter_for(options._replace(casts=(*narrowed.items(),)))
 
     def carry(x: Any) -> Any:
         if narrowed and (dtype := dtype_name(getattr(x, "dtype", None))) in narrowed:
             try:
-                return casting.run(x)
+                return casting.convert(x)
             except ExchangeError as error:
                 error.args = (f"{error} To keep {dtype}, {end.why_narrowed()}.",)
                 raise
-        result = (routes.get(type(x)) or plain.route(type(x)))(x)
-        return plain.run(x) if result is None and x is not None else result
+        return None if x is None else plain.convert(x)
 
     return _carriers.setdefault(key, carry)
 

@@ -7,6 +7,7 @@ not import the library.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from functools import cache, partial
 from importlib import import_module
@@ -24,7 +25,7 @@ _PACKAGES = {
 #: Well-known libraries that work on the current GPU, and that devctx has no hooks for. Some reach
 #: CUDA from Python, or load their compiled code late, and so are not among the shared objects.
 _UNHOOKED = """
-    pycuda tensorrt tensorrt_rtx rmm warp cudf pylibraft cuvs cuquantum nvmath nvidia.dali taichi
+    pycuda tensorrt tensorrt_rtx rmm cudf pylibraft cuvs cuquantum nvmath nvidia.dali taichi
 """
 
 
@@ -52,6 +53,10 @@ def built_in() -> Iterator[Listing]:
         packages=("cuda",),
         sign="cuda.core._device",
     )
+    for name, module, distribution in (("warp", "warp", "warp-lang"), ("mlx", "mlx.core", "mlx")):
+        build = cache(partial(_small_build, name, distribution))
+        load = partial(_call, f".{name}", "Adapter")
+        yield later(name, module, load, has_arrays=True, build=build)
     yield later("triton", "triton", partial(_call, ".triton", "Adapter"))
     for module in _UNHOOKED.split():
         yield later(module, module, partial(_unhooked, module))
@@ -64,6 +69,18 @@ def _call(module: str, function: str) -> Any:
 def _numba_build() -> Build | None:
     version, bindings = installed_version("numba-cuda"), installed_version("cuda-bindings")
     return Build(version, {"cuda": int(bindings.split(".")[0])}) if version and bindings else None
+
+
+def _small_build(name: str, distribution: str) -> Build | None:
+    """On macOS, MLX has Metal and Warp has no CUDA."""
+    if (version := installed_version(distribution)) is None:
+        return None
+    kinds: dict[str, int | None] = {"cpu": None}
+    if name == "mlx" and sys.platform == "darwin":
+        kinds["mps"] = None
+    if name == "warp" and sys.platform != "darwin":
+        kinds["cuda"] = None
+    return Build(version, kinds)
 
 
 def _unhooked(module: str) -> Library:

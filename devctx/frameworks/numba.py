@@ -17,6 +17,7 @@ class Adapter(Framework, cuda.Library):
     api_version = 1
     name, module = "numba", "numba.cuda"
     kinds = {"cuda": "cuda"}
+    checks_imports = True
 
     def hooks(self) -> list[cuda.Hook]:
         require_private_apis()

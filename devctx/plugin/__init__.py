@@ -1,6 +1,6 @@
 """All that an adapter builds on. The built-in adapters use nothing else, but for `devctx.cuda`.
 
-`devctx.plugin.autodiff` is a module of its own, so that a program without gradients never loads it.
+`devctx.plugin.autodiff` and `devctx.plugin.sparse` are modules of their own, loaded on demand.
 """
 
 from .._errors import (
@@ -14,7 +14,7 @@ from .._errors import (
 )
 from .buffer import DTYPES, HOST, PLAIN_DTYPES, Buffer, dtype_name
 from .capabilities import CAPSULE, Branch, Indices, Shortcut
-from .framework import Framework, HostFramework
+from .framework import Framework, HostFramework, Unreadable
 from .hooks import Hook, Hooks
 from .library import API_VERSION, Build, Library, Listing, installed_version
 from .locations import ANY, CPU, DeviceLike, Location, Stream
@@ -53,6 +53,7 @@ __all__ = [
     "Step",
     "Stream",
     "Undo",
+    "Unreadable",
     "confirm",
     "dtype_name",
     "entered",

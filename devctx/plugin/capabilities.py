@@ -12,6 +12,7 @@ from .undo import Step
 
 if TYPE_CHECKING:
     from .autodiff import Autodiff
+    from .sparse import SparseFormats
 
 #: Takes an array, and returns the result, or None to decline.
 Shortcut = Callable[[Any], Any]
@@ -84,6 +85,8 @@ class Indices(NamedTuple):
     framework: str
     #: By position, the device that each must stay on, or None if it moves with the others.
     places: Mapping[int, Location | None]
+    #: Whether the container is of no use with another framework's arrays in it.
+    is_bound: bool = False
 
 
 class Branch(NamedTuple):
@@ -96,6 +99,8 @@ class Branch(NamedTuple):
     keys: Sequence[Any] | None = None
     attributes: bool = False
     indices: Indices | None = None
+    #: Whether it may have arrays besides its children, which devctx then looks for and warns of.
+    may_hold_more: bool = True
 
     @staticmethod
     def keys_of(steps: list[Any]) -> tuple[list[Any] | None, bool]:
@@ -120,6 +125,21 @@ class Containers:
 
     def is_scalar(self, cls: type) -> bool:
         """Whether a class is one of its scalars, which are labels even if they offer DLPack."""
+        return False
+
+    def is_label(self, array: Any) -> bool:
+        """Whether one of its arrays holds text, dates or objects, and so stays in a container."""
+        return False
+
+    def is_sparse(self, x: object) -> bool:
+        """Whether ``x`` is a sparse matrix of its own arrays. If any is, it has `sparse`."""
+        return False
+
+    def sparse(self) -> SparseFormats | None:
+        return None
+
+    def moves_itself(self, node: object) -> bool:
+        """Whether the framework's users would move this object by its own ``to(device)``."""
         return False
 
     def index_children(self, node: tuple[Any, ...]) -> Indices | None:
@@ -163,7 +183,10 @@ class FastPaths:
     def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
         """What copies an array of the named framework into one of its own, as `copy` does.
 
-        Each end is the host or the same GPU. That GPU has a context, but need not be current. A
-        framework that cannot live on the host takes and gives NumPy's arrays there.
+        Each end is the host or the same GPU. That GPU has a context, but need not be current.
         """
+        return None
+
+    def downloader(self) -> Shortcut | None:
+        """What copies one of its arrays on a GPU into an ordinary NumPy array, as above."""
         return None

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._errors import ExchangeError
-from .buffer import Buffer, Lease
+from .buffer import DTYPES, Buffer, Lease, dtype_name
 from .capabilities import Containers, DefaultDevice, FastPaths, Gradients, Upkeep
 from .library import Library
 from .locations import CPU, Location, Stream
@@ -22,6 +22,16 @@ class Arrays(Library, ABC):
     keeps_readonly = False
     #: Whether none of its arrays can be written to.
     immutable = False
+    #: Whether `wrap` can share memory. If not, it gives a copy, and ``copy=False`` is refused.
+    can_share = True
+    #: Whether it has arrays without axes.
+    has_0d = True
+    #: Whether arrays that own their memory can be resized, unlike those from `wrap`.
+    resizable = False
+    #: Whether it should make a copy itself, from a view. If not, the source makes one for it.
+    makes_copies = True
+    #: Whether `wrap` is known to refuse all that it would get wrong, so that nobody need check.
+    checks_imports = False
 
     @abstractmethod
     def owns(self, cls: type) -> bool:
@@ -73,6 +83,22 @@ class Transfers(Arrays):
             buffer.owner = Lease(buffer.owner, consumer.owner.synchronize)
         return buffer
 
+    def dtype_of(self, array: Any) -> str:
+        """NumPy's or ml_dtypes' name for the array's dtype."""
+        name = dtype_name(getattr(array, "dtype", None))
+        return name if name in DTYPES or self.checks_imports else self.export(array, None).dtype
+
+    def address(self, array: Any) -> int | None:
+        """Where its first element is, if that is quick to say. Tied arrays are found by this."""
+        return None
+
+    def never_changes(self, array: Any) -> bool:
+        """Whether nobody can write to the array's memory, not even through another array."""
+        return self.immutable
+
+    def note_shared(self, array: Any) -> None:
+        """Another framework has been given the array's memory, which must not be freed under it."""
+
     def normalize(self, array: Any) -> Any:
         """A copy of an array that was refused with `CopyNeeded`, in C order if it can be."""
         return self.copy(array, self.locate(array))
@@ -85,9 +111,19 @@ class Transfers(Arrays):
         """As `upload`, from pinned memory, which devctx keeps. It need not wait for the copy."""
         return None
 
+    def can_cast(self, old: str, new: str, where: Location) -> bool:
+        """Whether `cast_array` is worth asking, and rounds to the nearest value."""
+        return type(self).cast_array is not Transfers.cast_array
+
     def cast_array(self, array: Any, dtype: str) -> Any:
         """A copy with another dtype on the same device, or None to leave that to NumPy."""
         return None
+
+    def inherit(self, cast: Any, array: Any) -> Any:
+        """Give ``cast``, which NumPy has made, the subclass, graph and placing of ``array``."""
+        if self.requires_grad(array):  # type: ignore[attr-defined]
+            raise ExchangeError(f"{self.name} cannot keep the gradient through this cast.")
+        return cast
 
     def download(self, array: Any) -> Buffer:
         """A copy of a device's array on the host."""
@@ -135,8 +171,18 @@ class HostFramework(Framework):
 
     @abstractmethod
     def view_of(self, data: object, *, copy: bool | None) -> Any:
-        """An array of whatever has ``__array__``, ``__array_interface__`` or a buffer."""
+        """An array of whatever has ``__array__``, ``__array_interface__`` or a buffer.
+
+        Raises `Unreadable` if there is none, and `ExchangeError` if it would have wrong values.
+        """
 
     @abstractmethod
-    def cast_checked(self, array: Any, dtype: str) -> Any:
-        """As `cast_array`, but it raises `ExchangeError` for a value that does not fit."""
+    def cast_checked(self, array: Any, dtype: str, *, exact: bool) -> Any:
+        """A cast that raises `ExchangeError` for a value that does not fit.
+
+        With ``exact``, an integer must not be rounded either.
+        """
+
+
+class Unreadable(ExchangeError):
+    """An object has an array protocol, and yet gives no array."""

@@ -12,7 +12,7 @@ from .._catalog import availability
 from .._catalog.registry import registry
 from .._errors import ExchangeError
 from .._exchange import device_of, to
-from .._exchange.transfer import landing_place
+from .._exchange.plan import landing_place
 from ..plugin import CPU, Framework
 from .contexts import assert_no_new_contexts, expect
 
@@ -86,8 +86,15 @@ class FrameworkSuite:
             "0-d": x[3:4].reshape(()),
             "empty": x[:0],
         }
+        if not self.framework.has_0d:
+            del layouts["0-d"]
         for name, layout in layouts.items():
-            self.expect_same(to(layout, self.framework.name), layout, name)
+            try:
+                array = to(layout, self.framework.name)
+            except ExchangeError as error:
+                advice = " If it has no such arrays, set has_0d = False." if name == "0-d" else ""
+                raise AssertionError(f"{name}: {error}{advice}") from error
+            self.expect_same(array, layout, name)
 
     def check_dtypes_are_kept_or_refused(self) -> None:
         for dtype in ("bool", "int8", "uint8", "int32", "int64", "float16", "float64", "complex64"):
@@ -99,10 +106,19 @@ class FrameworkSuite:
             self.expect_same(array, values, dtype)
 
     def check_host_memory_is_shared(self) -> None:
-        if self.on_host:
-            x = self.sample()
-            back = to(to(x, self.framework.name, copy=False), "numpy", copy=False)
+        x, name = self.sample(), self.framework.name
+        if self.on_host and self.framework.can_share:
+            try:
+                back = to(to(x, name, copy=False), "numpy", copy=False)
+            except ExchangeError as error:
+                raise AssertionError(
+                    f"{error} If it cannot share, set can_share = False."
+                ) from error
             expect(back.ctypes.data == x.ctypes.data, "copy=False made a copy")
+        elif self.on_host:
+            copied = to(x, name)
+            x[:] = -1
+            self.expect_same(copied, self.sample(), "can_share is False, yet a write showed")
 
     def check_copies_are_separate(self) -> None:
         x = self.sample()
@@ -120,9 +136,9 @@ class FrameworkSuite:
         expect(not exposed, "read-only memory can be written to")
 
     def check_the_source_lives_as_long_as_its_view(self) -> None:
-        if self.on_host:
+        if self.on_host and self.framework.can_share:
             x = self.sample()
-            alive, view = weakref.ref(x.base), to(x, self.framework.name)
+            alive, view = weakref.ref(x.base), to(x, self.framework.name, copy=False)
             del x
             gc.collect()
             expect(alive() is not None, "the source was freed under its view")

@@ -58,7 +58,9 @@ def test_a_value_that_does_not_fit_raises(source, target):
 @pytest.mark.parametrize("source", ["numpy", "torch", "paddle"])
 def test_a_mapping_casts_only_what_it_names_and_serves_jax_without_x64(source):
     tokens, mask = make(source, numpy.array([5, 7])), make(source, sample("float32"))
-    result = to([tokens, mask], "jax", dtype={"int64": "int32", torch.float64: numpy.float32})
+    result = to(
+        [tokens, mask], "jax", dtype={"int64": "int32", torch.float64: numpy.float32}, readonly=True
+    )
     assert_same(result[0], numpy.array([5, 7], "int32"))
     assert address(result[1]) == address(mask)
     with pytest.raises(ExchangeError, match="jax_enable_x64"):

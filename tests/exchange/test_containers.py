@@ -192,8 +192,8 @@ def test_a_dataclass_takes_along_the_arrays_that_it_added():
 
 
 def test_an_error_names_the_path():
-    tree = {"ok": sample("float32"), "rows": [0, Frozen(Jaxs(numpy.array([None])))]}
-    with pytest.raises(ExchangeError, match=r"^at \['rows'\]\[1\]\.x\[0\]: dtype object"):
+    tree = {"ok": sample("float32"), "rows": [0, Frozen(Jaxs(numpy.ma.array([1])))]}
+    with pytest.raises(ExchangeError, match=r"^at \['rows'\]\[1\]\.x\[0\]: a masked array"):
         to(tree, "torch")
 
 
@@ -219,10 +219,8 @@ def test_what_cannot_be_entered_passes_with_one_warning_for_its_type():
 
 
 def test_labels_pass_without_a_word():
-    import array
-
     x = torch.ones(1)
-    labels = [numpy.float32(1), b"raw", array.array("f", [1]), Box("text"), {1}, lambda: x, torch]
+    labels = [numpy.float32(1), b"raw", Box("text"), {1}, lambda: x, torch]
     labels += [Checked, torch.float32, x.device, range(3), devctx.device("cpu")]
     result = to([x, *labels], "numpy")
     assert type(result[0]) is numpy.ndarray
@@ -241,19 +239,12 @@ def test_a_dataclass_of_labels_passes_even_with_text_arrays_or_parent_links():
         to(tree, "torch")
 
 
-def test_a_tensor_behind_an_array_protocol_is_reported():
-    wrapper = type("Boxes", (Box,), {"__array__": lambda self, **_: self.x.numpy()})
-    with pytest.warns(DevctxWarning, match="Boxes"):
-        to([wrapper(torch.ones(1))], device="meta")
-
-
-def test_a_mapping_that_cannot_be_rebuilt_says_so(tmp_path):
-    numpy.savez(tmp_path / "saved.npz", x=sample("float32"))
+def test_an_open_npz_becomes_a_dict(tmp_path):
+    numpy.savez(tmp_path / "saved.npz", x=sample("float32"), names=["a"])
     with numpy.load(tmp_path / "saved.npz") as saved:
-        with pytest.raises(ExchangeError, match=r"NpzFile cannot be rebuilt.*plain dict"):
-            to(saved, "torch")
-        with pytest.warns(DevctxWarning, match=r"NpzFile at \[0\]"):
-            assert to([saved], "torch")[0] is saved
+        for result in (to(saved, "torch"), to([saved], "torch")[0]):
+            assert type(result) is dict and result["names"] == ["a"]
+            assert torch.equal(result["x"], torch.from_numpy(sample("float32")))
 
 
 def test_a_packed_sequence_goes_as_by_its_own_method():

@@ -26,7 +26,9 @@ def test_memory_is_shared_both_ways(other):
     assert pointer(to(made, other, readonly=True)) == pointer(made)
     assert pointer(to(made, other)) != pointer(made)
     assert_same(to(to(made, other), "numpy"), values)
-    assert pointer(to(x, "jax")) == pointer(x)
+    for promise in ({"readonly": True}, {"copy": False}):
+        assert pointer(to(x, "jax", **promise)) == pointer(x)
+    assert pointer(to(x, "jax")) != pointer(x)
     for _ in range(5):  # JAX has four streams for imports, which it takes in turn.
         assert_same(numpy.asarray(to(to(x, copy=True), "jax")), values)
     if not driver.SIMULATED:
@@ -40,9 +42,11 @@ def test_jax_waits_for_the_producer_and_the_host_does_not(other):
         for _ in range(5):
             x = streams.late(other, 7)
             waits = driver.host_waits()
-            view = to(x, "jax")
+            view, copied = to(x, "jax", readonly=True), to(x, "jax")
             assert driver.host_waits() == waits
             assert (numpy.asarray(view) == 7).all()
+            streams.fill(x, 9)
+            assert (numpy.asarray(copied) == 7).all()
 
 
 @pytest.mark.parametrize("other", OTHERS)
@@ -51,7 +55,7 @@ def test_the_producers_pool_does_not_reuse_what_xla_still_reads(other):
     with devctx.device(FAR), streams.side(other):
         read(to(streams.empty(other), "jax")).block_until_ready()
         for _ in range(5):
-            result = read(to(streams.late(other, 7), "jax"))
+            result = read(to(streams.late(other, 7), "jax", readonly=True))
             streams.overwrite_pool(other)
             assert (numpy.asarray(result) == 7).all()
 
@@ -101,7 +105,7 @@ def test_a_jax_that_misreads_transposes_gets_a_copy(source):
     adapter._CAREFUL = False  # As it is before JAX 0.8.1.
     with devctx.device(FAR):
         x = to(streams.upload("cupy", sample("float32")).T, source)
-        y = to(x, "jax")
+        y = to(x, "jax", readonly=True)
     assert (y.shape, gpu_of(y)) == ((6, 4), FAR) and pointer(y) != pointer(x)
     if source == "numba" or not driver.SIMULATED:  # The others copy with a kernel.
         assert_same(numpy.asarray(y), sample("float32").T)

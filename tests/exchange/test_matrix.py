@@ -126,7 +126,8 @@ def test_matrix(source, target, dtype):
             y = y.astype(dtype)
         assert_same(y, expected)
         if expected.size and layout != "zero":
-            assert (address(y) == address(x)) == (shares and not copy)
+            is_shared = copy is False or (copy is None and target != "jax")
+            assert (address(y) == address(x)) == (shares and is_shared)
         if target == "numpy" and expected.size and source != target:
             assert y.flags.writeable == (source != "jax" or bool(copy))
 

@@ -10,7 +10,7 @@ import pytest
 
 import devctx
 from devctx import ExchangeError, to
-from devctx._exchange import transfer as routes
+from devctx._exchange import transfer
 
 from ..support import arrays, driver, need, streams
 from ..support.arrays import assert_same, sample
@@ -177,7 +177,7 @@ def test_one_stream_takes_the_fast_path(source, target):
     with devctx.device(FAR):
         x = upload(source, sample("float32"))
     to(x, target)
-    del routes.convert
+    del transfer.take
     assert pointer(to(x, target)) == pointer(x)
     with devctx.device(FAR), devctx.stream():
         assert pointer(to(x, target)) == pointer(x)

@@ -11,7 +11,7 @@ import pytest
 
 import devctx
 from devctx import ExchangeError, to
-from devctx._exchange import transfer as routes
+from devctx._exchange import transfer
 
 from ..support import arrays, need, paddle_or_none
 from ..support.arrays import HOST_FRAMEWORKS, address, assert_same, make, sample
@@ -44,8 +44,8 @@ REFUSED = {
     "text": (lambda: numpy.array(["a"]), "dtype str.*Cast"),
     "dates": (lambda: numpy.zeros(2, "M8[s]"), "dtype datetime64.*Cast"),
     "records": (lambda: numpy.zeros(2, "f,f"), "dtype void.*Cast"),
-    "torch sparse": (lambda: torch.eye(2).to_sparse(), "sparse.*to_dense"),
-    "torch csr": (lambda: torch.eye(2).to_sparse_csr(), "sparse.*to_dense"),
+    "torch 3-d sparse": (lambda: torch.ones(2, 2, 2).to_sparse(), "sparse.*to_dense"),
+    "torch bsr": (lambda: torch.eye(2).to_sparse_bsr((1, 1)), "sparse.*to_dense"),
     "torch mkldnn": (lambda: torch.eye(2).to_mkldnn(), "opaque.*to_dense"),
     "torch nested": (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "pad"),
     "torch masked": (lambda: torch.masked.masked_tensor(torch.ones(1), torch.ones(1) > 0), "mask"),
@@ -115,7 +115,7 @@ def test_framework_device_and_like():
     x = sample("float32")
     assert type(to(x, torch)) is type(to(x, " Torch ")) is torch.Tensor
     assert to(x) is to(x, "numpy", device="cpu:1") is x
-    there = to(x, jax.numpy, device="cpu:1")
+    there = to(x, jax.numpy, device="cpu:1", readonly=True)
     assert there.devices() == to(x[::-1], like=there).devices() == {jax.devices("cpu")[1]}
     assert devctx.device_of(there) is devctx.device("cpu:1")
     assert address(to(there, "torch", readonly=True)) == address(there) == address(x)
@@ -202,7 +202,9 @@ def test_independent_producers(peer, target):
     assert_same(shared, x), assert_same(copied, x)
     if peer != "pyarrow":
         assert_same(to(produce(x[::-1]), target), x[::-1])
-        assert address(to(produce(x), target)) == address(x)
+        assert address(to(produce(x), target, copy=False)) == address(x)
+        is_known = target == "numpy" or (peer == "array-api-strict" and target != "jax")
+        assert (address(to(produce(x), target)) == address(x)) == is_known
 
 
 def test_an_older_producers_memory_is_read_only_in_numpy():
@@ -245,7 +247,8 @@ def test_the_source_lives_exactly_as_long_as_its_views(first, second, layout):
         pytest.skip("this JAX gets a copy")
     x = sample("float32")
     alive = weakref.ref(x.base)
-    view = to(to(x.T if layout == "transposed" else x, first), second, readonly=True, copy=False)
+    view = to(x.T if layout == "transposed" else x, first, readonly=True)
+    view = to(view, second, readonly=True, copy=False)
     del x
     gc.collect()
     assert alive() is not None
@@ -316,7 +319,7 @@ def test_sharing_a_gigabyte_touches_none_of_it(target):
     before = resident_bytes()
     tracemalloc.start()
     for layout in (x, x.T) if arrays.jax_takes_transposes() else (x,):
-        assert address(to(to(layout, target), "numpy")) == address(x)
+        assert address(to(to(layout, target, copy=False), "numpy")) == address(x)
     assert tracemalloc.get_traced_memory()[1] < 2**16
     assert resident_bytes() - before < 2**22
 
@@ -329,15 +332,15 @@ def test_plain_arrays_take_the_fast_path(source, target, monkeypatch):
     ):
         pytest.skip("this release allows only the full route")
     x = make(source, sample("float32"))
-    monkeypatch.delattr(routes, "convert")
-    assert address(to(x, target, readonly=source == "jax")) == address(x)
+    monkeypatch.delattr(transfer, "take")
+    assert address(to(x, target, readonly="jax" in (source, target))) == address(x)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64", "uint16"])
 @pytest.mark.parametrize(("source", "target"), [("numpy", "torch"), ("torch", "numpy")])
 def test_every_argument_keeps_to_the_fast_path(source, target, dtype, monkeypatch):
     x, like = make(source, sample(dtype)), make(target, sample(dtype))
-    monkeypatch.delattr(routes, "convert")
+    monkeypatch.delattr(transfer, "take")
     same = [{"device": "cpu"}, {"copy": False}, {"dtype": dtype}, {"detach": True}]
     for options in [*same, {"readonly": True}, {"non_blocking": True}]:
         assert address(to(x, target, **options)) == address(x)

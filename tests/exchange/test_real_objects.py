@@ -10,7 +10,15 @@ import devctx
 from devctx import DevctxWarning, ExchangeError, to
 
 from ..support import need
-from ..support.arrays import HOST_FRAMEWORKS, address, aligned, assert_same, read, sample
+from ..support.arrays import (
+    HOST_FRAMEWORKS,
+    address,
+    aligned,
+    assert_same,
+    framework_of,
+    read,
+    sample,
+)
 
 torch, jax, pandas, pyarrow = map(need, ("torch", "jax", "pandas", "pyarrow"))
 transformers, strict = need("transformers"), need("array_api_strict")
@@ -45,9 +53,13 @@ def test_a_tensordict(device):
     tensordict = need("tensordict")
     data = tensordict.TensorDict({"a": torch.ones(3), "in": {"b": torch.ones(3, 2)}}, [3], device)
     data["label"] = "cat"
+    data.lock_()
+    alone = to(data, device="meta")
+    assert alone.is_locked and alone.device == torch.device("meta") and data["a"].is_cpu
     moved = to([data], device="meta", dtype="float16")[0]
     assert type(moved) is type(data) and moved.batch_size == (3,) and moved["label"] == "cat"
     assert (moved["in", "b"].device.type, moved["a"].dtype) == ("meta", torch.float16)
+    assert moved.is_locked and moved["in"].is_locked
     assert moved.device in (None, torch.device("meta")) and data["a"].is_cpu
     assert devctx.device_of(moved) == "meta"
     assert address(to(data, "numpy")["in"]["b"]) == data["in", "b"].data_ptr()
@@ -62,6 +74,16 @@ def test_a_flax_state():
     assert jax.tree.structure(moved) == jax.tree.structure(state) and moved.tx is state.tx
     assert {type(x) for x in jax.tree.leaves(moved)} <= {torch.Tensor, int}
     assert_same(moved.params["params"]["kernel"], read(params["params"]["kernel"]))
+
+
+def test_a_flax_module_with_dropout_gives_no_warning():
+    nnx = need("flax.nnx")
+    model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
+    moved = to(model, device="cpu:1")
+    assert devctx.device_of(moved) == "cpu:1" and devctx.device_of(model) == "cpu"
+    assert moved(jax.numpy.ones(2)).shape == (2,)
+    halved = to(model, dtype={"floating": "bfloat16"})
+    assert halved.layers[0].kernel.dtype == "bfloat16"
 
 
 def test_a_flax_module_keeps_its_variables():
@@ -87,11 +109,12 @@ SOURCES = {
 
 @pytest.mark.parametrize("target", HOST_FRAMEWORKS)
 @pytest.mark.parametrize("source", SOURCES)
-def test_host_data_is_converted_alone_and_is_a_label_in_a_container(source, target):
+def test_host_data_is_converted_alone_and_in_a_container(source, target):
     x = SOURCES[source]()
     assert_same(to(x, target), VALUES)
     assert_same(to(x, target, dtype="float32"), VALUES.astype("f"))
-    assert to([x], target)[0] is x and devctx.device_of(x) == "cpu"
+    assert_same(to({"x": [x]}, target)["x"][0], VALUES)
+    assert to([x])[0] is x and devctx.device_of(x) == devctx.device_of([x]) == "cpu"
 
 
 @pytest.mark.parametrize("target", HOST_FRAMEWORKS)
@@ -111,23 +134,120 @@ def test_host_data_is_shared_only_where_that_is_safe():
             to(copied, "torch", copy=False)
 
 
-def test_gaps_text_and_sparse_data_are_refused():
-    sparse = need("scipy.sparse")
+def test_gaps_and_rounded_integers_are_refused_alone_and_in_a_container():
+    polars, gap = need("polars"), [1, None, 2**53 + 1]
     for x, message in [
-        (pandas.Series([2**60 + 1, None], dtype="Int64"), "null"),
-        (pyarrow.chunked_array([[2**60 + 1, None]]), "null"),
-        (pyarrow.table({"a": [2**60 + 1, None]}), "rounded"),
+        (pandas.Series(gap, dtype="Int64"), "null"),
+        (pandas.Series(gap, dtype="int64[pyarrow]"), "null"),
+        (pandas.Series([True, None], dtype="boolean"), "null"),
+        (pandas.Series([1, None], dtype="Int8").astype("category"), "null"),
+        (pandas.DataFrame({"a": pandas.array([1, None], "Int8"), "b": 0.5}), "null"),
+        (pyarrow.array(gap), "null"),
+        (pyarrow.chunked_array([gap]), "null"),
+        (pyarrow.table({"a": [1, None]}), "null"),
+        (polars.Series(gap), "null"),
+        (polars.Series([True, None]), "null"),
+        (polars.Series([[1, None]], dtype=polars.Array(polars.Int64, 2)), "null"),
+        (polars.DataFrame({"a": [1, None]}), "null"),
         (pandas.DataFrame({"a": [2**60 + 1], "b": [0.5]}), "rounded"),
-        (pandas.Series([2**60 + 1, None], dtype="Int64").astype("category"), "rounded|dtype"),
-        (pandas.Series(["a"]), "dtype"),
-        (sparse.dok_array(numpy.eye(2)), "sparse"),
-        (sparse.csr_array(numpy.eye(2)), "sparse"),
+        (polars.DataFrame({"a": [2**60 + 1], "b": [0.5]}), "rounded"),
     ]:
-        with pytest.raises(ExchangeError, match=message):
-            to(x, "torch")
-    for kind in (sparse.dok_array, sparse.csr_array):
-        with pytest.warns(DevctxWarning, match=kind.__name__):
-            to([kind(numpy.eye(2))], "torch")
+        for given in (x, {"x": x}):
+            with pytest.raises(ExchangeError, match=message):
+                to(given, "torch")
+
+
+def test_columns_and_tables_of_text_dates_or_objects_are_labels():
+    polars, dates = need("polars"), pandas.date_range("2020", periods=2)
+    labels = [numpy.array(["a"]), numpy.array([None]), numpy.zeros(1, "U1,f"), dates.to_numpy()]
+    labels += [dates, pandas.Series(["a", None]), pandas.Series(["a"], dtype="category")]
+    labels += [pandas.DataFrame({"a": ["x"], "b": [1]}), pandas.Series(dates), dates[0]]
+    labels += [pyarrow.array(["a", None]), pyarrow.table({"a": ["x"]}), pyarrow.scalar(1)]
+    labels += [polars.Series(["a", None]), polars.DataFrame({"a": ["x"], "b": [1]})]
+    for options in ({}, {"dtype": "float32"}, {"copy": False}):
+        x, *passed = to([sample("float32"), *labels], "torch", **options)
+        assert torch.is_tensor(x) and list(map(id, passed)) == list(map(id, labels))
+    assert devctx.device_of([torch.ones(1, device="meta"), *labels]) == "meta"
+    with pytest.raises(ExchangeError, match="dtype"):
+        to(pandas.Series(["a"]), "torch")
+
+
+def test_numeric_tables_convert():
+    polars, columns = need("polars"), {"a": [1, 2], "b": [0.5, 1.5], "c": [True, False]}
+    tables = [pandas.DataFrame(columns), polars.DataFrame(columns), pyarrow.table(columns)]
+    tables.append(pandas.DataFrame(columns).convert_dtypes())
+    for each in to(tuple(tables), "torch"):
+        assert each.tolist() == [[1, 0.5, 1], [2, 1.5, 0]]
+    assert to(polars.Series([0.5, None]), "torch").isnan().tolist() == [False, True]
+
+
+def test_a_graph_batch_is_moved_by_its_own_method():
+    data = need("torch_geometric.data")
+    graph = data.Data(x=torch.ones(3, 2), edge_index=torch.tensor([[0, 1], [1, 2]]))
+    batch = data.Batch.from_data_list([graph, graph])
+    for moved in (to(batch, device="meta"), to({"g": batch}, "torch", device="meta")["g"]):
+        assert type(moved) is type(batch) and moved.num_graphs == 2
+        assert moved.x.is_meta and moved.edge_index.is_meta and devctx.device_of(moved) == "meta"
+    assert batch.x.is_cpu and devctx.device_of(batch) == "cpu"
+
+
+def test_a_vector_environments_step():
+    environments = need("gymnasium").make_vec("CartPole-v1", 2, vectorization_mode="sync")
+    environments.reset(seed=0)
+    step = environments.step(numpy.array([0, 1]))
+    step[4]["names"] = numpy.array(["a", None])
+    *found, info = to(step, "torch", dtype={"floating": "float32"})
+    assert [x.dtype for x in found] == [torch.float32] * 2 + [torch.bool] * 2
+    assert found[0].tolist() == step[0].tolist() and info["names"] is step[4]["names"]
+
+
+def test_an_optimizers_state_without_its_steps():
+    net = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(net.parameters())
+    net(torch.ones(2)).sum().backward()
+    optimizer.step()
+    moved = to(optimizer.state_dict(), device="meta", dtype={"floating": "bfloat16"}, skip="step")
+    first = moved["state"][0]
+    assert (first["exp_avg"].dtype, first["exp_avg"].is_meta) == (torch.bfloat16, True)
+    assert first["step"] is optimizer.state[net.weight]["step"]
+
+
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_a_data_set_of_scikit_learns(as_frame):
+    iris = need("sklearn.datasets").load_iris(as_frame=as_frame)
+    moved = to(iris, "torch", dtype={"floating": "float32"})
+    assert type(moved) is type(iris) and moved.target_names is iris.target_names
+    assert (moved.data.shape, moved.data.dtype) == ((150, 4), torch.float32)
+    assert moved.target.tolist() == iris.target.tolist() and not torch.is_tensor(iris.data)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_an_anndatas_sparse_layer():
+    counts = need("scipy.sparse").random(4, 6, 0.5, "csr", "float32", random_state=0)
+    data = need("anndata").AnnData(counts, layers={"counts": counts})
+    moved = to(dict(data.layers), "torch")["counts"]
+    assert (
+        moved.layout == torch.sparse_csr and moved.to_dense().tolist() == counts.toarray().tolist()
+    )
+    assert to(data.layers, "torch")["counts"].layout == torch.sparse_csr
+    assert data.layers["counts"] is counts
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_meta_tensor_of_monais_keeps_its_class_and_its_facts():
+    x = need("monai.data").MetaTensor(torch.ones(2, dtype=torch.float64), meta={"name": "scan"})
+    for options in ({"copy": True}, {"dtype": "float32"}, {"dtype": "float16"}, {"dtype": "int8"}):
+        y = to({"x": x}, **options)["x"]
+        assert type(y) is type(x) and y.meta["name"] == "scan" and y.tolist() == [1, 1]
+        assert y.data_ptr() != x.data_ptr()
+    assert address(to(x, "numpy")) == x.data_ptr()
+
+
+def test_a_namespace_of_array_api_compats_means_its_framework():
+    for name in ("numpy", "torch"):
+        namespace = need(f"array_api_compat.{name}")
+        assert framework_of(to(jax.numpy.ones(2), namespace)) == name
+    assert torch.is_tensor(to(sample("bfloat16")[::-1], namespace))
 
 
 def test_any_module_with_from_dlpack_is_a_target():

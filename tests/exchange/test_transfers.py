@@ -10,7 +10,7 @@ import pytest
 
 import devctx
 from devctx import ExchangeError, to
-from devctx._exchange import transfer as routes
+from devctx._exchange import transfer
 
 from ..support import arrays, driver, need, streams
 from ..support.arrays import assert_same, sample
@@ -35,7 +35,7 @@ def test_copies_take_the_fast_path_in_a_block_and_after_it(framework):
 
     to(VALUES, framework, device=FAR)
     assert devctx.cuda.current_gpu() == cupy.cuda.Device().id == 0
-    del routes.convert
+    del transfer.take
     with devctx.device(FAR), streams.side(framework):
         round_trips()
     x = to(VALUES, framework, device=FAR)
@@ -76,7 +76,7 @@ def test_a_parameter_is_detached_on_the_fast_path():
     to(weight, "cupy", detach=True)
     with pytest.raises(ExchangeError, match="requires gradients"):
         to(weight, "cupy")
-    del routes.convert
+    del transfer.take
     assert pointer(to({"w": weight}, "cupy", detach=True)["w"]) == pointer(weight)
 
 
@@ -112,7 +112,7 @@ def test_casts(source, target):
         to(x, target, device=place(target), dtype="int16")
     wide = to(y, target, dtype="float64")
     assert arrays.dtype_of(wide) == "float64" and devctx.device_of(wide) is devctx.device_of(y)
-    if not driver.SIMULATED or target in ("numpy", "numba"):  # The others run a kernel.
+    if not driver.SIMULATED or target == "numpy":  # The others run a kernel.
         assert_same(to(wide, "numpy"), tokens.astype("d"))
     assert set(driver.contexts()) <= {FAR}
 
@@ -132,10 +132,11 @@ def test_the_host_does_not_wait_for_pinned_memory_which_is_kept(source, target):
         to(VALUES, target, device=FAR)
         x = pinned(source)
         streams.delay("cupy")
-        alive, waits = weakref.ref(x), driver.host_waits()
+        memory = x.untyped_storage() if source == "torch" else x
+        alive, waits = weakref.ref(memory), driver.host_waits()
         y = to([x], target, device=FAR, non_blocking=True)[0]
         assert driver.host_waits() == waits and gpu_of(y) == FAR
-        del x
+        del x, memory
         gc.collect()
         pinned(source)[:] = 9  # The pool would hand out the same memory, had it got it back.
         assert alive() is not None and (to(y, "numpy") == 7).all()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cupy
 import numpy
@@ -14,6 +15,7 @@ from ... import cuda
 from ...plugin import (
     CPU,
     DTYPES,
+    PLAIN_DTYPES,
     Buffer,
     Framework,
     Location,
@@ -25,17 +27,34 @@ from ...plugin import (
 from ..numpy import dtypes
 from .gpu import ROCM, Gpu, current_stream
 
+if TYPE_CHECKING:
+    from ...plugin.sparse import SparseFormats
+
 
 class Adapter(Gpu, Framework):
     api_version = 1
     name = module = "cupy"
     kinds = {"cuda": "cuda"}
+    checks_imports = True
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, cupy.ndarray)
 
     def locate(self, array: Any) -> Location:
         return _gpu_at(array.data.device_id)
+
+    def is_sparse(self, x: object) -> bool:
+        if type(x) is cupy.ndarray or "cupyx.scipy.sparse" not in sys.modules:
+            return False
+        return bool(sys.modules["cupyx.scipy.sparse"].issparse(x))
+
+    def sparse(self) -> SparseFormats:
+        from .sparse import Cupyx
+
+        return Cupyx()
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
 
     def native(self, where: Location) -> Any:
         return cupy.cuda.Device(where.index)
@@ -48,7 +67,9 @@ class Adapter(Gpu, Framework):
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         if ROCM:
-            return super().export(array, consumer)
+            buffer = super().export(array, consumer)
+            buffer.readonly = False
+            return buffer
         data = array.data
         buffer = Buffer(
             data.ptr,
@@ -72,6 +93,16 @@ class Adapter(Gpu, Framework):
         return cupy.ndarray(buffer.shape, dtype, start, buffer.strides)
 
     def copy(self, array: Any, where: Location) -> Any:
+        return self.inherit(self._copy(array, where), array)
+
+    def inherit(self, cast: Any, array: Any) -> Any:
+        if type(cast) is type(array):
+            return cast
+        result = cast.view(type=type(array))
+        result.__array_finalize__(array)
+        return result
+
+    def _copy(self, array: Any, where: Location) -> Any:
         origin = array.data.device_id
         if ROCM or (origin == where.index and not array.flags.c_contiguous):
             with cuda.on_gpu(where.index):
@@ -102,14 +133,19 @@ class Adapter(Gpu, Framework):
         cuda.upload(target.data.ptr, buffer.compact_on_host(), current_stream(where.index))
         return target
 
+    def can_cast(self, old: str, new: str, where: Location) -> bool:
+        return old in PLAIN_DTYPES and new in PLAIN_DTYPES
+
     def cast_array(self, array: Any, dtype: str) -> Any:
-        plain = array.dtype in dtypes.PLAIN and hasattr(numpy, dtype)
-        return array.astype(dtype) if plain else None
+        return self.inherit(array.astype(dtype), array)
 
     def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
         if origin == CPU and form == "numpy":
             return functools.partial(_plain_upload, where.index)
-        return _plain_download if where == CPU else None
+        return None
+
+    def downloader(self) -> Shortcut:
+        return _plain_download
 
     def download(self, array: Any) -> Buffer:
         self.export(array, None)  # This refuses a dtype that cannot be handed over.

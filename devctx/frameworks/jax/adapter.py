@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,6 +24,7 @@ from ...plugin import (
     DeviceUnavailableError,
     ExchangeError,
     Framework,
+    Indices,
     Location,
     Shortcut,
     Step,
@@ -47,7 +49,8 @@ class Adapter(Framework, cuda.Library):
     api_version = 1
     name = module = "jax"
     kinds = {"cpu": "cpu", "cuda": "gpu", "mps": "METAL", "xpu": "sycl"}
-    incidental = keeps_readonly = immutable = True
+    incidental = keeps_readonly = immutable = checks_imports = True
+    makes_copies = False  # Its copy would read the source later, or have the host wait.
     # JAX pays no heed to the current GPU, and leaves the last one that it used current.
     follows, leaves_context = (), True
     has_started = staticmethod(default_device.started)
@@ -159,15 +162,21 @@ class Adapter(Framework, cuda.Library):
     # No upload or download goes by way of JAX's CPU backend, which may be turned off.
 
     def upload(self, buffer: Buffer, where: Location) -> Any:
-        return _put(buffer.copy_on_host().raw().view(self._dtype(buffer)), self.native(where))
+        return _put(buffer.compact_on_host().raw().view(self._dtype(buffer)), self.native(where))
 
     def start_upload(self, buffer: Buffer, where: Location) -> Any:
         with jax.ensure_compile_time_eval():
             return jax.device_put(buffer.raw().view(self._dtype(buffer)), self.native(where))
 
+    def can_cast(self, old: str, new: str, where: Location) -> bool:
+        """On the CPU, XLA flushes subnormal numbers to zero. And x64 may be turned off."""
+        is_known = all(hasattr(jax.numpy, each) and each not in WIDE for each in (old, new))
+        return is_known and where.kind != "cpu"
+
+    def inherit(self, cast: Any, array: Any) -> Any:
+        return _put(cast, array.sharding) if len(array.devices()) > 1 else cast
+
     def cast_array(self, array: Any, dtype: str) -> Any:
-        if not hasattr(jax.numpy, dtype) or (dtype in WIDE and not jax.config.jax_enable_x64):
-            return None
         with jax.ensure_compile_time_eval():
             return array.astype(dtype).block_until_ready()
 
@@ -177,7 +186,11 @@ class Adapter(Framework, cuda.Library):
         below_the_top = itertools.count()
         pairs, shape = jax.tree_util.tree_flatten_with_path(node, lambda _: next(below_the_top) > 0)
         keys, attributes = Branch.keys_of([path[0] for path, _ in pairs])
-        return Branch([child for _, child in pairs], shape.unflatten, keys, attributes)
+        children, indices = [child for _, child in pairs], None
+        sparse = sys.modules.get("jax.experimental.sparse")
+        if sparse and isinstance(node, sparse.JAXSparse):  # The values come first.
+            indices = Indices(self.name, dict.fromkeys(range(1, len(children))), is_bound=True)
+        return Branch(children, shape.unflatten, keys, attributes, indices)
 
     def download(self, array: Any) -> Buffer:
         _refuse_keys(array)

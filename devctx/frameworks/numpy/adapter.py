@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy
 
@@ -19,20 +19,53 @@ from ...plugin import (
     Stream,
     dtype_name,
 )
-from . import dtypes, values
+from . import capsules, dtypes, values
+
+if TYPE_CHECKING:
+    from ...plugin.sparse import SparseFormats
 
 
 class Adapter(HostFramework):
     api_version = 1
     name = module = "numpy"
     kinds = {"cpu": "cpu"}
-    keeps_readonly = True
+    keeps_readonly = resizable = checks_imports = True
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, numpy.ndarray)
 
     def is_scalar(self, cls: type) -> bool:
         return issubclass(cls, numpy.generic)  # These have `__dlpack__` from NumPy 2.6.
+
+    def is_label(self, array: Any) -> bool:
+        return _holds_labels(array.dtype)
+
+    def is_sparse(self, x: object) -> bool:
+        if type(x) is numpy.ndarray or "scipy.sparse" not in sys.modules:
+            return False
+        return bool(sys.modules["scipy.sparse"].issparse(x))
+
+    def sparse(self) -> SparseFormats:
+        from .sparse import Scipy
+
+        return Scipy()
+
+    def address(self, array: Any) -> int:
+        return int(array.ctypes.data)
+
+    def never_changes(self, array: Any) -> bool:
+        """A read-only view says nothing of its base, so this goes by the memory's owner."""
+        while isinstance(array, (numpy.ndarray, memoryview)):
+            if isinstance(array, memoryview):
+                array = array.obj
+            elif array.base is None:
+                return not array.flags.writeable
+            else:
+                array = array.base
+        try:
+            return memoryview(array).readonly
+        except TypeError:
+            return False
 
     def locate(self, array: Any) -> Location:
         return CPU
@@ -68,11 +101,14 @@ class Adapter(HostFramework):
     def normalize(self, array: Any) -> Any:
         return array.astype(array.dtype.newbyteorder("="), order="C")
 
+    def can_cast(self, old: str, new: str, where: Location) -> bool:
+        return dtypes.exists(old) and dtypes.exists(new)
+
     def cast_array(self, array: Any, dtype: str) -> Any:
         return values.cast(array, dtype)
 
-    def cast_checked(self, array: Any, dtype: str) -> Any:
-        return values.cast_checked(array, dtype)
+    def cast_checked(self, array: Any, dtype: str, *, exact: bool) -> Any:
+        return values.cast_checked(array, dtype, exact)
 
     def view_of(self, data: object, *, copy: bool | None) -> Any:
         return values.view_of(data, copy)
@@ -88,8 +124,17 @@ class Adapter(HostFramework):
     def exporter(self, form: str) -> Shortcut | None:
         return _plain_capsule if form == CAPSULE else None
 
+    def importer(self, form: str) -> Shortcut | None:
+        return capsules.to_numpy if form == CAPSULE else None
+
     def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
         return (lambda array: array.copy("K")) if form == self.name else None
+
+
+def _holds_labels(dtype: Any) -> bool:
+    if dtype.names:  # It is a table.
+        return any(_holds_labels(dtype[name].base) for name in dtype.names)
+    return dtype.kind in "USTOMm"
 
 
 def _plain_capsule(array: Any) -> Any:

@@ -13,6 +13,14 @@ PLAIN = frozenset(map(numpy.dtype, PLAIN_DTYPES))
 COMPLEX = frozenset(dtype for dtype in PLAIN if dtype.kind == "c")
 
 
+def exists(name: str) -> bool:
+    try:
+        named(name, "numpy")
+    except ExchangeError:
+        return False
+    return True
+
+
 @functools.cache
 def named(name: str, framework: str) -> Any:
     if hasattr(numpy, name):

@@ -2,56 +2,123 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy
 
-from ...plugin import ExchangeError
+from ...plugin import ExchangeError, Unreadable
 from . import dtypes
+
+#: As pandas, polars and Arrow write the type of a column of integers or booleans.
+_WHOLE = re.compile(r"(u?int\d+|bool(ean)?)(\[pyarrow\])?")
+_HAS_INTEGERS = re.compile(r"\bu?int\d+")
 
 
 def view_of(data: Any, copy: bool | None) -> Any:
-    what, declared = f"this {type(data).__name__}", getattr(data, "dtype", None)
-    if isinstance(data, bytes) and declared is None:  # NumPy would take it for one string.
-        data = memoryview(data)
-    try:
-        array = numpy.asarray(data, copy=copy)
-    except (ValueError, TypeError, RuntimeError) as error:
-        advice = " Pass copy=None to allow a copy." if copy is False else ""
-        raise ExchangeError(f"{what} cannot be read as an array: {error}{advice}") from error
-    # A column of integers turns to floats to have NaN for its gaps, and so rounds the large ones.
-    widened = getattr(declared, "kind", "") in ("i", "u", "b") and array.dtype.kind in "fO"
-    if widened or (isinstance(gaps := getattr(data, "null_count", 0), int) and gaps):
-        raise ExchangeError(f"{what} has null values. Fill or drop them first.")
-    if array.dtype.kind == "f" and getattr(declared, "kind", "") != "f":  # So does a mixed table.
-        size, kinds = abs(array), [getattr(data, name, "") for name in ("dtypes", "schema")]
-        large = (size >= 2 / float(numpy.finfo(array.dtype).eps)) & (size <= numpy.float64(2**64))
-        if large.any() and "int" in repr(kinds).lower():
+    if isinstance(data, bytes) and not hasattr(data, "dtype"):
+        data = memoryview(data)  # NumPy would take it for one string.
+    columns = _columns_of(data)
+    if columns is None:
+        return _column(data, copy)
+    # A table finds one dtype for all its columns, in which gaps and large integers can get lost.
+    arrays = [_column(each, None) for each in columns]
+    if any(each.dtype.kind not in "biufc" for each in arrays):
+        return numpy.empty((0, len(arrays)), object)  # It is a label, and nobody will read it.
+    table = _read(data, copy)
+    if table.dtype.kind == "O":  # pandas does this for a mixture, and for its nullable types.
+        if copy is False:
+            raise ExchangeError(f"this {type(data).__name__} has to be copied. Pass copy=None.")
+        table = numpy.stack(arrays, axis=1)
+    for each in arrays:
+        if each.dtype.kind in "iu" and not _survives(each, table.dtype):
             raise ExchangeError(
-                f"{what} would have its large integers rounded to {array.dtype}. "
-                "Hand its columns over one by one."
+                f"this {type(data).__name__} would have its large integers rounded to "
+                f"{table.dtype}. Hand its columns over one by one."
             )
+    return table
+
+
+def _columns_of(data: Any) -> list[Any] | None:
+    """For a table of polars', Arrow's or pandas'."""
+    for method in ("iter_columns", "itercolumns"):
+        if hasattr(type(data), method):
+            return list(getattr(data, method)())
+    if hasattr(type(data), "columns") and hasattr(type(data), "items"):
+        return [column for _, column in data.items()]
+    return None
+
+
+def _read(data: Any, copy: bool | None) -> Any:
+    try:
+        return numpy.asarray(data, copy=copy)
+    except (ValueError, TypeError, RuntimeError) as error:
+        message = f"this {type(data).__name__} cannot be read as an array: {error}"
+        if copy is not False:
+            raise Unreadable(message) from error
+    array = _read(data, None)
+    if array.dtype.kind in "biufc":
+        raise ExchangeError(f"{message} Pass copy=None to allow a copy.")
     return array
 
 
+def _column(data: Any, copy: bool | None) -> Any:
+    """A column of integers turns to floats or objects to mark its gaps, and so may be rounded."""
+    array, declared = _read(data, copy), _declared_type(data)
+    if array.dtype.kind == "f":
+        count = getattr(data, "null_count", 0)
+        has_gaps = bool(_HAS_INTEGERS.search(declared) or (isinstance(count, int) and count))
+    else:
+        has_gaps = array.dtype.kind == "O" and bool(_WHOLE.fullmatch(declared))
+    if has_gaps:
+        raise ExchangeError(f"this {type(data).__name__} has null values. Fill or drop them first.")
+    return array
+
+
+def _declared_type(column: Any) -> str:
+    declared = getattr(column, "dtype", None)
+    if declared is None:
+        declared = getattr(column, "type", "")
+    if hasattr(declared, "categories"):
+        declared = getattr(declared.categories, "dtype", declared)
+    return str(getattr(declared, "value_type", declared)).lower()
+
+
+def _survives(integers: Any, dtype: Any) -> bool:
+    """Whether a cast to this dtype changes none of them."""
+    with numpy.errstate(all="ignore"):
+        there = _cast(integers, numpy.dtype(dtype)).real
+        if there.dtype.isbuiltin == 2:
+            there = there.astype("float64")
+        # The largest integers round up to a float that does not convert back.
+        if there.size and not there.max().item() <= numpy.iinfo(integers.dtype).max:
+            return False
+        return bool(numpy.array_equal(there.astype(integers.dtype), integers))
+
+
 def cast(array: Any, dtype: str) -> Any:
-    try:
-        new = dtypes.named(dtype, "numpy")
-    except ExchangeError:
-        return None
+    return _cast(array, dtypes.named(dtype, "numpy"))
+
+
+def _cast(array: Any, new: Any) -> Any:
     try:
         return array.astype(new)
     except TypeError:  # ml_dtypes has no cast between some of its own types.
         return array.astype("float32").astype(new)
 
 
-def cast_checked(array: Any, dtype: str) -> Any:
-    if array.dtype.kind == "c":
+def cast_checked(array: Any, dtype: str, exact: bool) -> Any:
+    if exact and not _survives(array, dtypes.named(dtype, "numpy")):
+        raise ExchangeError(
+            f"dtype={dtype!r} would round the integers in this {array.dtype.name} array. To cast "
+            f'only floating-point arrays, pass dtype={{"floating": {dtype!r}}}.'
+        )
+    if array.dtype.kind == "c" and "complex" not in dtype:
         if array.imag.any():
             raise ExchangeError(f"{dtype} would lose imaginary parts. Take the real part first.")
         array = array.real
-    integers = array.dtype.kind in "iu"
-    if array.size and ("int" in dtype or (integers and dtype != "bool")):
+    may_overflow = array.dtype.kind in "iu" and ("float8" in dtype or dtype == "float16")
+    if array.size and ("int" in dtype or may_overflow):
         plain = array if array.dtype.isbuiltin != 2 else array.astype("float32")
         for value in (plain.min().item(), plain.max().item()):
             if not _fits(value, dtype):

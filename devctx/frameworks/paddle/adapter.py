@@ -43,7 +43,7 @@ class Adapter(Framework, cuda.Library):
     api_version = 1
     name = module = "paddle"
     kinds = {"cpu": "cpu", "cuda": "gpu", "xpu": "xpu", "ipu": "ipu"}
-    incidental = leaves_context = True
+    incidental = leaves_context = checks_imports = True
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, paddle.Tensor)
@@ -89,10 +89,15 @@ class Adapter(Framework, cuda.Library):
         if array.size and not array.data_ptr():
             raise ExchangeError("this Paddle tensor has no data yet, or no longer has.")
         if consumer is None:
-            return super().export(array, consumer)
-        # Paddle records its event on the current place's stream, wherever the tensor is.
-        with place.visiting(self.native(self.locate(array))):
-            return super().export(array, consumer)
+            buffer = super().export(array, consumer)
+        else:  # Paddle records its event on the current place's stream, wherever the tensor is.
+            with place.visiting(self.native(self.locate(array))):
+                buffer = super().export(array, consumer)
+        buffer.readonly = False
+        return buffer
+
+    def address(self, array: Any) -> int | None:
+        return int(array.data_ptr()) if array.is_dense() else None
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         _check_eager()
@@ -116,6 +121,15 @@ class Adapter(Framework, cuda.Library):
                 dense = array.contiguous()
                 return dense.cpu() if where.kind == "cpu" else dense.cuda(where.index)
             return array.contiguous().to(self.native(where), blocking=True)
+
+    def can_cast(self, old: str, new: str, where: Location) -> bool:
+        return old in _CASTS and new in _CASTS
+
+    def inherit(self, cast: Any, array: Any) -> Any:
+        if array.stop_gradient or (result := self.cast_array(array, self.dtype_of(cast))) is None:
+            return super().inherit(cast, array)
+        result.detach().copy_(cast, True)
+        return result
 
     def cast_array(self, array: Any, dtype: str) -> Any:
         if not (dtype in _CASTS and dtype_name(array.dtype) in _CASTS):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -23,21 +24,26 @@ from ...plugin import (
     Stream,
     dtype_name,
 )
-from . import containers, default_device, dynamo, forward_mode, gpu, shortcuts
+from . import containers, default_device, dynamo, forward_mode, gpu, shortcuts, storages
 from .runtime import runtimes
 
 if TYPE_CHECKING:
     from ...plugin.autodiff import Autodiff
+    from ...plugin.sparse import SparseFormats
 
 
 class Adapter(gpu.Gpu, Framework):
     api_version = 1
     name = module = "torch"
     kinds = {kind: kind for kind in ("cpu", "cuda", "meta", "mps", "xpu")}
+    resizable = checks_imports = True
 
     flatten_node = staticmethod(containers.flatten_node)
     index_children = staticmethod(containers.index_children)
     module_arrays = staticmethod(containers.module_arrays)
+    moves_itself = staticmethod(containers.moves_itself)
+    note_shared = staticmethod(storages.fix_on_host)
+    downloader = staticmethod(shortcuts.downloader)
     exporter = staticmethod(shortcuts.exporter)
     importer = staticmethod(shortcuts.importer)
     copier = staticmethod(shortcuts.copier)
@@ -53,6 +59,20 @@ class Adapter(gpu.Gpu, Framework):
             return CPU
         device = array.device
         return Location(self.kind_of(device.type), device.index or 0)
+
+    def is_sparse(self, x: Any) -> bool:
+        return isinstance(x, torch.Tensor) and x.layout in _SPARSE
+
+    def sparse(self) -> SparseFormats:
+        from .sparse import TorchSparse
+
+        return TorchSparse(self.locate)
+
+    def address(self, array: Any) -> int | None:
+        try:
+            return int(array.data_ptr())
+        except RuntimeError:  # It is sparse, or has no memory of its own.
+            return None
 
     def native(self, where: Location) -> Any:
         name = self.kinds[where.kind]
@@ -85,8 +105,13 @@ class Adapter(gpu.Gpu, Framework):
         tensor = _ordinary(array)
         if tensor.is_conj() or tensor.is_neg() or _is_zero(tensor):
             raise CopyNeeded("it is a lazy view, whose values are not the ones in memory")
-        if not (on_host := tensor.is_cpu) and (not tensor.is_cuda or gpu.ROCM):
-            return super().export(tensor, consumer)
+        on_host = tensor.is_cpu
+        if not on_host:
+            storages.fix_while_alive(tensor)
+            if not tensor.is_cuda or gpu.ROCM:
+                buffer = super().export(tensor, consumer)
+                buffer.readonly = False
+                return buffer
         size = tensor.element_size()
         buffer = Buffer(
             tensor.data_ptr(),
@@ -128,6 +153,16 @@ class Adapter(gpu.Gpu, Framework):
         source = buffer.producer if own else self.wrap(buffer.compact_on_host(), CPU)
         return source.to(self.native(where), non_blocking=True)
 
+    def can_cast(self, old: str, new: str, where: Location) -> bool:
+        return hasattr(torch, old) and hasattr(torch, new)
+
+    def inherit(self, cast: Any, array: Any) -> Any:
+        if type(array) is torch.Tensor and not self.requires_grad(array):
+            return cast
+        result = array.to(cast.dtype)
+        result.detach().copy_(cast)
+        return result
+
     def cast_array(self, array: Any, dtype: str) -> Any:
         try:
             return array.to(getattr(torch, dtype))
@@ -143,7 +178,12 @@ class Adapter(gpu.Gpu, Framework):
         return super().footprint(array)
 
     def download(self, array: Any) -> Buffer:
-        return super().download(_ordinary(array))
+        tensor = _ordinary(array)
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
+        if "numpy" in sys.modules and (host := shortcuts.downloader()(tensor)) is not None:
+            return Buffer(host.ctypes.data, host.shape, host.strides, host.dtype.name, owner=host)
+        return super().download(tensor)
 
     def stream_of(self, array: Any, where: Location) -> Stream:
         stream = gpu.streams.current(where.index)
@@ -163,6 +203,7 @@ class Adapter(gpu.Gpu, Framework):
             torch.mps.empty_cache()
 
 
+_SPARSE = {torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc}
 _gpu_at = functools.cache(functools.partial(Location, "cuda"))
 
 

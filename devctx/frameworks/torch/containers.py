@@ -43,7 +43,14 @@ def index_children(node: tuple[Any, ...]) -> Indices | None:
     return _PACKED if isinstance(node, torch.nn.utils.rnn.PackedSequence) else None
 
 
+def moves_itself(node: object) -> bool:
+    """A module's ``to`` would move its parameters in place, also on a shallow copy."""
+    return callable(getattr(node, "to", None)) and not isinstance(node, torch.nn.Module)
+
+
 def module_arrays(node: Any) -> dict[str, Any] | None:
-    if not isinstance(node, torch.nn.Module):
-        return None
-    return dict([*node.named_parameters(), *node.named_buffers()])
+    if isinstance(node, torch.nn.Module):
+        return dict([*node.named_parameters(), *node.named_buffers()])
+    if moves_itself(node) and hasattr(node, "stores") and hasattr(node, "to_dict"):
+        return dict(node.to_dict())  # It is a graph of PyTorch Geometric's.
+    return None

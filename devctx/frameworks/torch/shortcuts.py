@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from operator import methodcaller
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.utils import dlpack
 
 from ...plugin import CAPSULE, CPU, PLAIN_DTYPES, Location, Shortcut
-from . import forward_mode
+from . import forward_mode, storages
 from .gpu import streams
 
 _PLAIN = frozenset(getattr(torch, name) for name in (*PLAIN_DTYPES, "bfloat16"))
@@ -34,8 +35,8 @@ def importer(form: str) -> Shortcut | None:
 
 
 def copier(form: str, origin: Location, where: Location) -> Shortcut | None:
-    if form == "numpy" and origin == where == CPU:
-        return _copy_of_numpy()
+    if form == "numpy" and origin == CPU != where:
+        return _upload(torch.device("cuda", where.index))
     if form != "torch":
         return None
     if origin == where:
@@ -46,17 +47,19 @@ def copier(form: str, origin: Location, where: Location) -> Shortcut | None:
 
 
 def _host_capsule(x: Any) -> Any:
-    return _capsule(x) if x.is_cpu else None
+    alias = _alias(x) if x.is_cpu else None
+    return None if alias is None else _to_capsule(alias)
 
 
-def _capsule(x: Any) -> Any:
+def _alias(x: Any) -> Any:
+    """For a plain tensor, another that keeps its memory after ``x.data =`` or ``x.set_``."""
     if not (type(x) in _ORDINARY and forward_ad._current_level < 0):
         return None
     try:
         if (dtype := x.dtype) in _PLAIN and not (x.requires_grad or x.is_neg()):
             pointer = x.data_ptr()  # This raises if it is sparse or has no storage.
             if pointer and not pointer % dtype.itemsize and not x.is_nested:
-                return None if dtype in _COMPLEX and x.is_conj() else _to_capsule(x)
+                return None if dtype in _COMPLEX and x.is_conj() else x.detach()
     except RuntimeError:
         pass
     return None
@@ -84,13 +87,40 @@ def _from_numpy() -> Shortcut:
     return shortcut
 
 
-def _copy_of_numpy() -> Shortcut:
+def _upload(device: Any) -> Shortcut:
+    share = _from_numpy()
+
+    def shortcut(x: Any) -> Any:
+        tensor = share(x) if x.flags.c_contiguous else None
+        return None if tensor is None else tensor.to(device)
+
+    return shortcut
+
+
+@cache
+def downloader() -> Shortcut:
     from numpy import ndarray
 
-    from ..numpy.dtypes import PLAIN
-
+    dtypes = {getattr(torch, name): name for name in PLAIN_DTYPES}
     from_numpy = torch.from_numpy
-    return lambda x: from_numpy(x.copy("K")) if type(x) is ndarray and x.dtype in PLAIN else None
+
+    def shortcut(x: Any) -> Any:
+        if type(x) not in _ORDINARY or x.dtype not in dtypes:
+            return None
+        try:
+            if x.is_contiguous():
+                strides = None
+            else:  # As for `Tensor.cpu`, the order of the axes in memory is kept.
+                strides = [x.itemsize * n for n in torch.empty_like(x, device="meta").stride()]
+            if not x.data_ptr():
+                return None
+            host = ndarray(x.shape, dtypes[x.dtype], None, 0, strides)
+        except RuntimeError:  # It is sparse or nested.
+            return None
+        from_numpy(host).copy_(x)
+        return host
+
+    return shortcut
 
 
 def _to_numpy() -> Shortcut:
@@ -116,10 +146,11 @@ def _to_cupy() -> Shortcut:
     def shortcut(x: Any) -> Any:
         if x.is_cuda and (raw := streams.raw) is not None:
             handle = raw(index := x.get_device())
-            if handle == get_current_stream(index).ptr and (capsule := _capsule(x)) is not None:
+            if handle == get_current_stream(index).ptr and (alias := _alias(x)) is not None:
                 streams.record(x, index, handle)
+                storages.fix_while_alive(alias)
                 try:
-                    return from_dlpack(capsule)
+                    return from_dlpack(_to_capsule(alias))
                 except NotImplementedError:  # It is bfloat16, and ml_dtypes is missing.
                     pass
         return None

@@ -1,0 +1,238 @@
+"""The arrays in a container: telling them from labels, and converting them all."""
+
+from __future__ import annotations
+
+import operator
+import re
+from abc import abstractmethod
+from collections.abc import Collection
+from typing import Any
+
+from .._catalog.registry import registry
+from .._containers.kinds import PLAIN, branch_of, registered_opener, shallow_copy
+from .._containers.leaves import ATOMS, is_array, is_scalar, offers_host_data, sparse_owner
+from .._containers.leftovers import Leftovers
+from .._containers.walk import Walk
+from .._errors import ExchangeError
+from ..plugin import Branch, Framework, Indices, Unreadable, undoing
+from . import cast
+from .converter import Converter, converter_for
+from .foreign_sources import FOREIGN, read, source_of
+from .steps import Options
+
+#: The keys and fields that say that they hold an index, such as a graph's ``edge_index``.
+_INDEX = re.compile(r"(.*_)?(index|indices|indptr)")
+
+
+class ArrayWalk(Walk):
+    """A walk that passes over labels, and warns of the arrays that it cannot reach."""
+
+    #: Whether the arrays have to be read without a copy.
+    copy: bool | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.leftovers = Leftovers()
+
+    @abstractmethod
+    def array(self, x: Any, source: Framework) -> Any:
+        """The result for an array of that framework."""
+
+    @abstractmethod
+    def sparse(self, x: Any, source: Framework) -> Any:
+        """The result for a sparse matrix that is not an array itself."""
+
+    def leaf(self, node: Any) -> Any:
+        if source := registry.owner(type(node)):
+            return node if source.is_label(node) else self.array(node, source)
+        if type(node) in ATOMS or is_scalar(type(node)):
+            return node
+        if source := sparse_owner(node):
+            return self.sparse(node, source)
+        try:
+            found = read(node, self.copy)
+        except Unreadable:
+            found = None
+        if found is None:
+            self.leftovers.check(node, self.path)
+            return node
+        return node if found[1].is_label(found[0]) else self.foreign(node, *found)
+
+    def foreign(self, node: Any, x: Any, source: Framework) -> Any:
+        """The result for an object that has been read as the array ``x``."""
+        self.array(x, source)
+        return node
+
+    def is_wanted(self, leaf: object) -> bool:
+        if source := registry.owner(type(leaf)):
+            return not source.is_label(leaf)
+        if is_scalar(type(leaf)):
+            return False
+        return is_array(leaf) or offers_host_data(leaf) or sparse_owner(leaf) is not None
+
+    def combine(self, node: Any, branch: Branch, results: list[Any]) -> Any:
+        if any(map(operator.is_not, branch.children, results)):
+            node = _with_state(branch.rebuild(results), node)
+        if type(node) not in PLAIN and branch.may_hold_more:
+            self.leftovers.check_beside(node, results, self.path)
+        return node
+
+
+class Converting(ArrayWalk):
+    """The walk of one container that `to` was given."""
+
+    def __init__(self, converter: Converter, skip: Collection[object]) -> None:
+        super().__init__()
+        options = converter.options
+        self.has_one_dtype = bool(options.casts) and options.casts[0][0] is None
+        if self.has_one_dtype:
+            converter = converter_for(options._replace(exact=True))
+        self.converter, self.shortcuts = converter, converter.shortcuts
+        self.skip, self.copy = skip, options.copy
+        #: By their address, the arrays that have been converted, each with its result.
+        self.by_address: dict[int, list[tuple[Any, Any]]] = {}
+        self.movers: _Movers | None = None
+
+    def visit(self, node: Any) -> Any:
+        cls = type(node)
+        if registry.owners.get(cls):
+            return self.leaf(node)
+        if cls not in ATOMS and cls not in PLAIN and (moved := self.by_itself(node)) is not None:
+            return moved
+        return super().visit(node)
+
+    def by_itself(self, node: Any) -> Any:
+        """The result of the object's own ``to``, or None if that is not the way."""
+        if self.converter.options.where is None or not hasattr(type(node), "to"):
+            return None
+        if self.movers is None:
+            self.movers = _Movers(self.converter.options, bool(self.skip))
+        return self.movers.move(node)
+
+    def array(self, x: Any, source: Framework) -> Any:
+        if self.has_one_dtype and source is not FOREIGN:
+            self._refuse_to_cast_an_index(x, source)
+        address = source.address(x)
+        if not address:
+            return self.converter.array(x, source)
+        alike = self.by_address.setdefault(address, [])
+        for earlier, result in alike[-8:]:  # The limit keeps many views of one start linear.
+            if _is_same_view(source, x, earlier):
+                return x if result is earlier else result
+        result = self.converter.array(x, source)
+        alike.append((x, result))
+        return result
+
+    def sparse(self, x: Any, source: Framework) -> Any:
+        from . import sparse
+
+        return sparse.convert(x, source, self.converter.options, converter_for)
+
+    def foreign(self, node: Any, x: Any, source: Framework) -> Any:
+        return convert_foreign(self.converter, node, x, source, self.array)
+
+    def container(self, node: Any, branch: Branch) -> Any:
+        indices, target = branch.indices, self.converter.options.target
+        if indices and indices.is_bound and target and target.name != indices.framework:
+            raise ExchangeError(
+                f"this {type(node).__name__} is a sparse matrix that only {indices.framework} can "
+                "use. Call todense() first."
+            )
+        return super().container(node, branch)
+
+    def index(self, child: Any, indices: Indices, position: int) -> Any:
+        """An index is never cast to another kind, nor at all for its own framework's use."""
+        options, source = self.converter.options, source_of(child)
+        assert source is not None
+        if (options.target or source).name == indices.framework:
+            options = options._replace(casts=(), where=indices.places[position] or options.where)
+        else:
+            casts = tuple(pair for pair in options.casts if cast.kind_of(pair[1]) == "integer")
+            options = options._replace(casts=casts)
+        return converter_for(options).convert(child)
+
+    def _refuse_to_cast_an_index(self, x: Any, source: Framework) -> None:
+        name, new = self.name(), self.converter.options.casts[0][1]
+        if isinstance(name, str) and _INDEX.fullmatch(name) and cast.kind_of(new) != "integer":
+            if cast.kind_of(source.dtype_of(x)) == "integer":
+                raise ExchangeError(
+                    f"this is an index, and dtype={new!r} would cast it too. To cast only "
+                    f'floating-point arrays, pass dtype={{"floating": {new!r}}}.'
+                )
+
+
+def convert_foreign(converter: Converter, node: Any, x: Any, source: Framework, array: Any) -> Any:
+    """``node`` has been read as ``x``, which ``array`` converts."""
+    options = converter.options
+    if converter.is_idle and options.target is None:
+        return node
+    if x is not node and FOREIGN.requires_grad(node) and not options.detach:
+        raise ExchangeError(
+            f"this {type(node).__name__} requires gradients, which would be lost. Pass detach=True."
+        )
+    result = array(x, source)
+    return node if result is x and source is FOREIGN else result
+
+
+def _is_same_view(source: Framework, x: Any, other: Any) -> bool:
+    """Whether two arrays at one address are tied, so that one result can serve for both."""
+    if (
+        type(x) is not type(other)
+        or getattr(x, "__dict__", None)
+        or getattr(other, "__dict__", None)
+    ):
+        return False  # A subclass may have more to it than its memory.
+    if source.requires_grad(x) or source.requires_grad(other) or x.shape != other.shape:
+        return False
+    try:
+        first, second = source.export(x, None), source.export(other, None)
+    except ExchangeError:
+        return False
+    same = operator.attrgetter("strides", "dtype", "device", "readonly")
+    return bool(same(first) == same(second))
+
+
+def _with_state(new: Any, old: Any) -> Any:
+    """A ``TensorDict`` loses its lock when it is rebuilt."""
+    if getattr(type(old), "lock_", None) and old.is_locked:
+        new.lock_()
+    return new
+
+
+class _Movers:
+    """For objects that a framework's users move by the objects' own ``to``."""
+
+    def __init__(self, options: Options, has_skips: bool) -> None:
+        self.where, self.has_skips = options.where, has_skips
+        #: Such a method takes a device and nothing else.
+        is_a_move = not (options.casts or options.detach) and options.copy is None
+        frameworks = [options.target] if options.target else registry.frameworks()
+        self.frameworks = frameworks if is_a_move else []
+        self.searches: dict[Framework, tuple[Leftovers, Leftovers]] = {}
+
+    def move(self, node: Any) -> Any:
+        if registry.owner(type(node)) or registered_opener(type(node)):
+            return None
+        assert self.where is not None
+        for framework in self.frameworks:
+            if self.where.kind in framework.kinds and framework.moves_itself(node):
+                return self._move(node, framework)
+        return None
+
+    def _move(self, node: Any, framework: Framework) -> Any:
+        if framework not in self.searches:
+            own = Leftovers(lambda owner: owner is framework)
+            self.searches[framework] = own, Leftovers(lambda owner: owner is not framework)
+        own, others = self.searches[framework]
+        if not own.finds_array([node]):
+            return None
+        # Its method would leave other arrays behind, and cannot skip any.
+        if (self.has_skips or others.finds_array([node])) and branch_of(node):
+            return None
+        assert self.where is not None
+        device = framework.native(self.where)
+        on_gpu = self.where.kind == registry.gpu.kind
+        with undoing(registry.gpu.visit(self.where.index) if on_gpu else None):
+            twin = shallow_copy(node)
+            moved = twin.to(device)
+        return _with_state(twin if moved is None else moved, node)

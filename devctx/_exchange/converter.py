@@ -1,0 +1,100 @@
+"""Applying one set of options to arrays, with the plans that have been worked out for them."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from .._catalog.registry import registry
+from ..plugin import CPU, Framework, Shortcut
+from . import fast, plan, transfer
+from .foreign_sources import FOREIGN, read, xp_of
+from .steps import Action, Options, Step
+
+#: Each step, with what may stand in for it.
+Plan = list[tuple[Step, list[Shortcut]]]
+
+
+def apply(steps: Plan, x: Any) -> Any:
+    for step, stand_ins in steps:
+        for stand_in in stand_ins:
+            result = stand_in(x)
+            if result is not None:
+                break
+        else:
+            result = transfer.take(step, x)
+        x = result
+    return x
+
+
+class Converter:
+    __slots__ = ("current", "is_idle", "options", "plans", "shortcuts")
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        #: Whether nothing is asked for, but perhaps a framework.
+        self.is_idle = not (options.where or options.copy or options.casts or options.detach)
+        self.plans: dict[tuple[object, ...], Plan] = {}
+        #: By an array's type, the stand-in of a plan that only shares. It needs no look-up.
+        self.shortcuts: dict[type, Shortcut] = {}
+        #: If arrays go to the target's current device, what says which that is.
+        self.current = None
+        if options.target and not options.where:
+            if runtime := registry.runtimes.get(plan.lands_on_current(options.target) or ""):
+                self.current = partial(_current, runtime.kind)
+
+    def convert(self, x: Any) -> Any:
+        """Anything that has an array protocol."""
+        shortcut = self.shortcuts.get(type(x))
+        if shortcut is not None and (result := shortcut(x)) is not None:
+            return result
+        found = read(x, self.options.copy)
+        assert found is not None
+        return self.array(*found)
+
+    def array(self, x: Any, source: Framework) -> Any:
+        options = self.options
+        if self.is_idle and options.target in (None, source):
+            return x  # It may be traced, and so be nowhere.
+        if source.is_sparse(x):
+            from . import sparse
+
+            if not sparse.stays_whole(x, source, options):
+                return sparse.convert(x, source, options, converter_for)
+        if source is FOREIGN and options.casts:
+            # Only an export would tell its dtype, and some can be exported only once.
+            xp, copy = xp_of(source.locate(x)), options.copy and None
+            first = Options(xp, None, copy, options.readonly, options.detach)
+            x, source = converter_for(first).array(x, source), xp
+        origin = source.locate(x)
+        dtype = source.dtype_of(x) if options.casts else ""
+        key = type(x), origin, dtype, self.current and self.current()
+        steps = self.plans.get(key)
+        if steps is None:
+            steps = self._plan(key, plan.steps_for(source, origin, dtype, options))
+        return apply(steps, x)
+
+    def _plan(self, key: Any, steps: list[Step]) -> Plan:
+        if len(self.plans) > 1024:  # Some programs make types without end.
+            self.plans.clear()
+            self.shortcuts.clear()
+        made = self.plans[key] = [(step, fast.stand_ins(step)) for step in steps]
+        if [step.action for step in steps] == [Action.SHARE] and not self.options.casts:
+            # A stand-in takes any GPU's array for one that is to stay there.
+            if self.options.where is None or steps[0].origin == steps[0].where == CPU:
+                if shortcut := fast.sharing(steps[0]):
+                    self.shortcuts[key[0]] = shortcut
+        return made
+
+
+def _current(kind: str) -> int:
+    return registry.runtimes[kind].current()
+
+
+_converters: dict[Options, Converter] = registry.new_cache()
+
+
+def converter_for(options: Options) -> Converter:
+    if (found := _converters.get(options)) is None:
+        found = _converters[options] = Converter(options)
+    return found

@@ -1,0 +1,145 @@
+"""Sources that belong to no framework: DLPack producers, and objects with other array protocols."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from .._catalog.registry import registry
+from .._catalog.spelling import spell
+from .._containers.leaves import is_array, offers_host_data
+from .._errors import ExchangeError
+from ..plugin import CPU, HOST, Buffer, Framework, HostFramework, Location, Stream
+from ..plugin.buffer import plain_device_type
+
+_MANAGED = 13
+
+
+def host_framework() -> HostFramework:
+    return xp_of(CPU)  # type: ignore[return-value]
+
+
+def xp_of(where: Location) -> Framework:
+    """The NumPy-like framework of a device."""
+    if name := registry.runtimes[where.kind].array_framework:
+        return registry.framework(name)
+    raise TypeError(f"name the framework that this array is to have on {spell(where)}")
+
+
+def export_on_device(source: Framework, array: Any, target: Framework, where: Location) -> Buffer:
+    """The array's memory, in order with the target's current stream."""
+    stream = target.stream(where)
+    if where.kind == registry.gpu.kind:
+        buffer = registry.gpu.lend(source, array, stream or Stream(where.index, 0))
+    else:
+        buffer = source.export(array, stream)
+    buffer.trusting = True
+    return buffer
+
+
+class Foreign(Framework):
+    name = module = "a DLPack producer"
+    kinds = {}
+
+    def owns(self, cls: type) -> bool:
+        return False
+
+    def requires_grad(self, array: Any) -> bool:
+        return getattr(array, "requires_grad", False) is True
+
+    def detach(self, array: Any) -> Any:
+        return array.detach() if hasattr(array, "detach") else array
+
+    def locate(self, array: Any) -> Location:
+        if hasattr(array, "__dlpack_device__"):
+            try:
+                device_type, index = array.__dlpack_device__()
+            except Exception as error:
+                raise ExchangeError(
+                    f"this {type(array).__name__} has no device: {error}"
+                ) from error
+        else:
+            device_type, index = Buffer.from_dlpack(array).device
+        if device_type == _MANAGED:  # DLPack gives all managed memory the index 0.
+            buffer = Buffer.from_dlpack(array, stream=-1)
+            index = registry.gpu.gpu_of_pointer(buffer.pointer) if buffer.size else index
+        device_type = plain_device_type(int(device_type))
+        for runtime in registry.runtimes.values():
+            if device_type in runtime.dlpack_types:
+                return Location(runtime.kind, 0 if device_type == HOST[0] else index or 0)
+        raise ExchangeError(f"no runtime knows DLPack's device type {device_type}.")
+
+    def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        buffer = super().export(array, consumer)
+        if consumer is not None:
+            buffer.device = buffer.device[0], consumer.gpu
+        return buffer
+
+    def native(self, where: Location) -> NoReturn:
+        raise TypeError("a DLPack producer is only ever a source")
+
+    def wrap(self, buffer: Buffer, where: Location) -> Any:
+        self.native(where)
+
+    def carry(self, array: Any) -> tuple[Framework, Any]:
+        """The array in its device's NumPy-like framework, which can copy any layout."""
+        where = self.locate(array)
+        name = registry.runtimes[where.kind].array_framework
+        if name is None:
+            raise ExchangeError(f"no framework can copy this {type(array).__name__} on its device.")
+        carrier = registry.framework(name)
+        return carrier, carrier.wrap(export_on_device(self, array, carrier, where), where)
+
+    def copy(self, array: Any, where: Location) -> Any:
+        carrier, carried = self.carry(array)
+        return carrier.copy(carried, where)
+
+    def normalize(self, array: Any) -> Any:
+        carrier, carried = self.carry(array)
+        return carrier.normalize(carried)
+
+    def download(self, array: Any) -> Buffer:
+        try:
+            buffer = Buffer.from_dlpack(array, dl_device=HOST, copy=True)
+            if buffer.device == HOST:
+                return buffer
+        except ExchangeError:  # The protocol leaves this to the producer.
+            pass
+        if isinstance(array, Buffer):  # It speaks for an array interface, and needs no framework.
+            return registry.gpu.download(export_on_device(self, array, self, self.locate(array)))
+        carrier, carried = self.carry(array)
+        return carrier.download(carried)
+
+
+FOREIGN = Foreign()
+
+
+def source_of(x: object) -> Framework | None:
+    """The framework that can export ``x``, or None if it is not an array."""
+    return registry.owner(type(x)) or (FOREIGN if is_array(x) else None)
+
+
+def read(x: Any, copy: bool | None = None) -> tuple[Any, Framework] | None:
+    """Whatever has an array protocol, as an array or a DLPack producer, with its framework."""
+    if owner := registry.owner(type(x)):
+        return x, owner
+    if is_array(x):
+        if not hasattr(x, "__dlpack__"):
+            return registry.gpu.read_interface(x), FOREIGN
+        if not _needs_numpy(x):
+            return x, FOREIGN
+    if not offers_host_data(x):
+        return None
+    host = host_framework()
+    return host.view_of(x, copy=False if copy is False else None), host
+
+
+def _needs_numpy(x: Any) -> bool:
+    """DLPack has no form for some columns, such as Arrow's booleans and text."""
+    if not hasattr(x, "__array__") or FOREIGN.requires_grad(x):
+        return False
+    try:
+        if FOREIGN.locate(x) == CPU:
+            Buffer.from_dlpack(x)
+    except ExchangeError as error:
+        return error.__cause__ is not None
+    return False

@@ -1,0 +1,62 @@
+"""Sparse matrices. Each is split into plain arrays, which cross as any others do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .._catalog.registry import registry
+from .._errors import CopyNeeded, ExchangeError
+from ..plugin import Framework, Location, undoing
+from . import cast, plan
+from .steps import Options, refuse_copy
+
+
+def stays_whole(x: Any, source: Framework, options: Options) -> bool:
+    """Whether it is one of its framework's arrays, which can do all that is asked by itself."""
+    if options.target not in (None, source):
+        return False
+    if options.where and options.where.kind not in source.kinds:
+        return False
+    old = source.dtype_of(x)
+    new = cast.new_dtype(options.casts, old)
+    return new == old or (cast.rounds_alike(old, new) and not cast.may_round(old, new))
+
+
+def convert(
+    x: Any, source: Framework, options: Options, converter_for: Callable[[Options], Any]
+) -> Any:
+    formats = source.sparse()
+    assert formats is not None
+    origin = formats.locate(x)
+    target, where = plan.destination(source, origin, options)
+    old = source.dtype_of(x)
+    is_cast = cast.new_dtype(options.casts, old) != old
+    if (target, where) == (source, origin) and not (options.copy or is_cast):
+        return x
+    if (targets := target.sparse()) is None:
+        raise ExchangeError(
+            f"this {type(x).__name__} is sparse, and devctx cannot make a sparse matrix in "
+            f"{target.name}. Call toarray() or to_dense() first."
+        )
+    if options.detach:
+        x = source.detach(x)
+    try:
+        with _current(origin):
+            parts = formats.split(x, may_copy=options.copy is not False)
+    except CopyNeeded as reason:
+        refuse_copy(options, reason)
+        raise
+    options = options._replace(target=target, where=where)
+    values = converter_for(options).array(parts.values, source)
+    widest = "int64" if "int64" in map(source.dtype_of, parts.indices) else "int32"
+    casts = ((None, targets.index_dtype(parts, widest)),)
+    index = converter_for(options._replace(casts=casts, exact=False)).array
+    indices = index(parts.indices[0], source), index(parts.indices[1], source)
+    with _current(where):
+        return targets.join(parts._replace(values=values, indices=indices))
+
+
+def _current(where: Location) -> undoing:
+    on_gpu = where.kind == registry.gpu.kind
+    return undoing(registry.gpu.visit(where.index) if on_gpu else None)

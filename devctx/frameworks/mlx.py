@@ -1,0 +1,73 @@
+"""MLX. Its arrays are lazy values in unified memory, so to devctx they are all on the host."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import numpy
+
+from ..plugin import CPU, Buffer, Framework, Location, Step, Stream, Undo, dtype_name
+from .numpy.adapter import Adapter as NumPy
+
+
+class Adapter(Framework):
+    api_version = 1
+    name, module = "mlx", "mlx.core"
+    kinds = {"cpu": "cpu", "mps": "gpu"}
+    # Assigning to an array gives it new memory, as long as another array has the old.
+    immutable = keeps_readonly = incidental = True
+    can_share = False
+
+    def lacks(self, kind: str) -> str | None:
+        return "this mlx has no Metal" if kind == "mps" and not mx.metal.is_available() else None
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, mx.array)
+
+    def locate(self, array: Any) -> Location:
+        return CPU
+
+    def native(self, where: Location) -> Any:
+        return mx.Device(getattr(mx, self.kinds[where.kind]))
+
+    def parse(self, device: object) -> Location | None:
+        if not isinstance(device, mx.Device):
+            return None
+        return CPU if device == mx.cpu else Location("mps", 0)
+
+    def guard(self, where: Location) -> Step:
+        device = self.native(where)
+
+        def enter() -> Undo:
+            undo = partial(mx.set_default_device, mx.default_device())
+            mx.set_default_device(device)
+            return undo
+
+        return enter
+
+    def synchronize(self, where: Location) -> None:
+        mx.synchronize(mx.default_stream(self.native(where)))
+
+    def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        """The buffer protocol evaluates the array. It has no bfloat16."""
+        dtype = dtype_name(array.dtype)
+        alias = array.view(mx.uint16) if dtype == "bfloat16" else mx.array(array)
+        buffer = NumPy().export(numpy.asarray(alias), None).retyped(dtype)
+        buffer.readonly = True
+        return buffer
+
+    def wrap(self, buffer: Buffer, where: Location) -> Any:
+        dtype = getattr(mx, "bool_" if buffer.dtype == "bool" else buffer.dtype, None)
+        if dtype is None:
+            raise self.lack_of(buffer.dtype)
+        host = buffer.compact_on_host().raw(writable=True)
+        if buffer.dtype == "bfloat16":
+            return mx.array(host).view(dtype)
+        return mx.array(host.view(buffer.dtype), dtype)  # Without a dtype, float64 is narrowed.
+
+    def copy(self, array: Any, where: Location) -> Any:
+        return self.wrap(self.export(array, None), where)
+
+    upload = wrap

@@ -1,0 +1,219 @@
+"""Batches and states: casts by kind, ``skip``, tied arrays, an object's own ``to``, and scale."""
+
+import collections
+import dataclasses
+import sys
+import threading
+import types
+from collections.abc import Mapping
+
+import numpy
+import pytest
+
+import devctx
+from devctx import DevctxWarning, ExchangeError, to
+
+from ..support import need, paddle_or_none
+from ..support.arrays import HOST_FRAMEWORKS, address, dtype_of, make, sample
+from .test_containers import Box, Frozen, Point, Store
+
+torch, jax, paddle = need("torch"), need("jax"), paddle_or_none()
+
+
+def test_a_kind_stands_for_all_its_dtypes_and_a_dtype_comes_before_its_kind():
+    names = "float64 float32 bfloat16 int16 uint8 complex128 bool"
+    batch = [numpy.ones(2, name) for name in names.split()]
+    casts = {"Floating": "float16", "float32": "float32", numpy.integer: "int32"}
+    found = to(batch, "torch", dtype=casts | {"complex": "complex64"})
+    assert " ".join(map(dtype_of, found)) == "float16 float32 float16 int32 int32 complex64 bool"
+    with pytest.raises(ValueError, match="'floating', 'integer' and 'complex'"):
+        to(batch, dtype={"float_": "float16"})
+
+
+@pytest.mark.parametrize("source", HOST_FRAMEWORKS)
+def test_one_dtype_for_a_container_rounds_no_integer_and_casts_no_index(source):
+    x = make(source, sample("float32"))
+    for value, dtype in [
+        (30521, "bfloat16"),
+        (70000, "float16"),
+        (2**24 + 1, "float32"),
+        (2, "bool"),
+    ]:
+        ids = make(source, numpy.array([1, value], "int32"))
+        with pytest.raises(ExchangeError, match=rf"""at \['ids'\].*"floating": '{dtype}'"""):
+            to({"x": x, "ids": ids}, dtype=dtype)
+        assert to({"x": x, "ids": ids}, dtype={"floating": dtype})["ids"] is ids
+    small = make(source, numpy.array([0, 256], "int32"))
+    assert dtype_of(to({"mask": small}, dtype="bfloat16")["mask"]) == "bfloat16"
+    with pytest.raises(ExchangeError, match='an index.*"floating"'):
+        to({"edge_index": small}, dtype="float32")
+
+
+@pytest.mark.parametrize("target", HOST_FRAMEWORKS)
+@pytest.mark.parametrize("source", HOST_FRAMEWORKS)
+@pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid value")
+def test_every_route_gives_numpys_values_where_rounding_is_delicate(source, target):
+    ties = [1 + 2.0**-k + 2.0**-tiny for k in (3, 4, 8, 11, 24) for tiny in (20, 40)]
+    values = numpy.array([*ties, 1000, -7e4, 1e-40, 6e-8, 1e39, -0.0, numpy.inf])
+    kinds = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+    jax.config.update("jax_enable_x64", True)
+    try:
+        for old in kinds[:4]:
+            given = values.astype(old)
+            for new in kinds:
+                found = to(to(make(source, given), target, dtype=new), "numpy").astype("float64")
+                expected = given.astype("float32") if "16" in old else given
+                numpy.testing.assert_array_equal(found, expected.astype(new).astype("d"), old + new)
+    finally:
+        jax.config.update("jax_enable_x64", False)
+
+
+@pytest.mark.parametrize("source", ["torch", "paddle"])
+def test_a_cast_that_numpy_makes_keeps_the_gradient(source):
+    value = numpy.array([1 + 2.0**-11 + 2.0**-40])
+    x = make(source, value).detach()
+    x.requires_grad = True
+    y = to(x, dtype="float16")
+    y.backward()
+    assert (y.tolist(), x.grad.tolist()) == (value.astype("float16").tolist(), [1])
+
+
+def test_skip_leaves_keys_and_fields_alone_at_any_depth():
+    x = sample("float32")
+    tree = {"x": x, "y": x, 0: x, "in": [Point(x, x), Frozen(x), {"x": {"y": x}}]}
+    for skip in ("x", ["x"], {"x": None}.keys()):
+        found = to(tree, "torch", skip=skip)
+        point, frozen, inner = found["in"]
+        assert found["x"] is point.x is x and frozen is tree["in"][1] and inner is tree["in"][2]
+        assert torch.is_tensor(found["y"]) and torch.is_tensor(point.y)
+    assert to(tree, "torch", skip=0)[0] is x and torch.is_tensor(to([x], "torch", skip=0)[0])
+    with pytest.raises(TypeError, match="skip is a key"):
+        to(tree, "torch", skip=[["x"]])
+
+
+def test_none_passes():
+    assert to(None, "torch", device="meta") is None
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"dtype": "float16"}, {"copy": True}, {"device": "meta"}, {"framework": "jax"}],
+    ids=str,
+)
+def test_tied_weights_stay_tied_and_other_views_stay_apart(options):
+    net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    net[1].weight = net[0].weight
+    state = net.state_dict()
+    state["transposed"], state["row"] = state["0.weight"].T, state["0.weight"][:1]
+    found = to(state, **options)
+    assert found["0.weight"] is found["1.weight"] and len({*map(id, found.values())}) == 5
+    x = sample("float32")
+    first, second = to([x, x[:]], **{"framework": "torch", "copy": True} | options)
+    assert first is second
+
+
+def test_leaves_of_a_graph_are_not_tied():
+    first = torch.ones(2, requires_grad=True)
+    second = first.detach().requires_grad_()
+    sum(to([first, second], dtype="float64")).sum().backward()
+    assert first.grad.tolist() == second.grad.tolist() == [1, 1]
+
+
+def test_values_stay_with_their_keys_however_a_subclass_iterates():
+    class Sorted(dict):
+        def __iter__(self):
+            return iter(sorted(super().keys()))
+
+    class Backwards(list):
+        def __iter__(self):
+            return reversed(self)
+
+    one, two = numpy.ones(1), numpy.full(1, 2.0)
+    found = to([Sorted(b=two, a=one), Backwards([one, two])], "torch")
+    assert [x.item() for x in (found[0]["a"], found[0]["b"], found[1][0], found[1][1])] == [
+        1,
+        2,
+    ] * 2
+
+
+def test_a_mapping_keeps_a_lock():
+    source = Store(sample("float32"), threading.Lock())
+    found = to(source, "torch")
+    assert isinstance(found, Mapping) and found.name is source.name and torch.is_tensor(found["x"])
+    assert not torch.is_tensor(source["x"])
+
+
+class Mover(Box):
+    def to(self, device):
+        self.x, self.moved = self.x.to(device), True
+        return self
+
+
+def test_an_objects_own_to_moves_a_shallow_copy():
+    source = Mover(torch.ones(1))
+    for found in (to(source, device="meta"), to([source], like=torch.ones(1, device="meta"))[0]):
+        assert found.moved and found.x.is_meta and vars(source).keys() == {"x"} and source.x.is_cpu
+    quantity = Mover(3.0)  # Its `to` may mean anything, since it has no tensor.
+    assert to([quantity], device="meta")[0] is quantity
+    with pytest.warns(DevctxWarning, match="Mover"):
+        assert to([source], device="meta", dtype="float16")[0] is source
+
+
+def test_a_registered_class_covers_its_subclasses():
+    base = type("Base", (Mover,), {})
+    devctx.register_container(base, lambda box: ([box.x], type(box)), lambda cls, xs: cls(*xs))
+    derived = type("Derived", (base,), {})
+    found = to(derived(torch.ones(1)), device="meta")
+    assert type(found) is derived and found.x.is_meta and not hasattr(found, "moved")
+    assert address(to(derived(x := sample("float32")), "torch").x) == address(x)
+
+
+@dataclasses.dataclass(eq=False)
+class Label:
+    parent: object
+
+
+def count_calls(function):
+    calls = collections.Counter()
+    sys.setprofile(lambda *_: calls.update("n"))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return calls["n"]
+
+
+def back_links(make_label):
+    def build(count):
+        labels = []
+        labels += [make_label(labels) for _ in range(count)]
+        return labels
+
+    return build
+
+
+def chain(count):
+    labels = [None]
+    for _ in range(count):
+        labels.append(Label(labels[-1]))
+    return labels[::-1]
+
+
+LABELS = {
+    "dataclasses": back_links(Label),
+    "objects": back_links(lambda labels: types.SimpleNamespace(parent=labels)),
+    "nested": back_links(lambda labels: {"label": Label([Label(labels)])}),
+    "with a to": back_links(Mover),
+    "a chain": chain,
+    "views of one start": lambda count: [x[:n] for x in [torch.ones(count)] for n in range(count)],
+}
+
+
+@pytest.mark.parametrize("kind", LABELS)
+def test_ten_times_the_leaves_take_ten_times_the_steps(kind):
+    def steps(count):
+        batch = {"x": torch.ones(1), "labels": LABELS[kind](count)}
+        assert to(batch, device="meta")["x"].is_meta
+        return count_calls(lambda: (to(batch, device="meta"), devctx.device_of(batch)))
+
+    assert steps(2000) < 12 * steps(200)
