@@ -64,14 +64,14 @@ def exchange():
             methods = {"__dlpack__": names["x"].__dlpack__, "__dlpack_device__": lambda: (1, 0)}
             names["mended"] = types.SimpleNamespace(**methods)
             names["from_dlpack"] = "jax.numpy.from_dlpack(mended)"
-        extra = ", readonly=True" if pair[0] == "jax" and pair[1] != "numpy" else ""
+        extra = ", readonly=True" if "jax" in pair and pair != ("jax", "numpy") else ""
         yield hand_over(*pair, names, LIMITS.get(pair, 1.0), ROUTES.get(pair, []), extra)
     names = NAMES | {"x": arrays["numpy"], "t": tensor, "z": numpy.ones(64, "complex64")}
     names |= {"d": {f"k{n}": numpy.ones(64, "f") for n in range(100)}}
     names |= {"large": numpy.empty(2**27), "small": numpy.empty(8)}
     for label, ours, theirs, limit in [
         ("like=", "x, like=t", "torch.from_dlpack(x)", 1.0),
-        ("copy=True", "x, 'torch', copy=True", "torch.from_dlpack(x)", 1.0),
+        ("copy=True", "x, 'torch', copy=True", "torch.from_dlpack(x).clone()", 1.0),
         ("complex", "z, 'torch'", "torch.from_dlpack(z)", 1.0),
         ("a dict of 100", "d, 'torch'", "{k: torch.from_dlpack(x) for k, x in d.items()}", 0.8),
     ]:

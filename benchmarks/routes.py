@@ -74,6 +74,8 @@ def cases(source, target):
     bare = across = native(source, target)
     if source.name == "jax" and target.name not in ("jax", "numpy") and not moves:
         across = target.copy.format(bare)  # It is read-only.
+    if target.name == "jax" and source.name != "jax" and not moves:
+        across = target.copy.format(bare)  # It is writable.
     yield "nothing else" if not moves else "device=", where, across
     yield "like=", "like=like", across
     yield "copy=True", f"{where}, copy=True", bare if moves else target.copy.format(bare)
@@ -85,6 +87,16 @@ def cases(source, target):
     if not moves:
         yield "device=", f"{name}, device=there", across
         yield "copy=False", f"{name}, copy=False, readonly=True", bare
+
+
+def with_fresh_arrays(code, scope):
+    """JAX keeps an array's copy on the host, so each download needs a new array over the memory."""
+    fresh = "jax.make_array_from_single_device_arrays({0}.shape, {0}.sharding, [{0}])".format
+    if "tree" in code:
+        first = f"tree = {{k: {fresh('x')} for k, x in old.items()}}"
+    else:
+        first = f"x = {fresh('old')}"
+    return statement(f"{first}\n{code}", scope | {"old": scope["tree" if "tree" in code else "x"]})
 
 
 def rows_of(pairs, gpu=None):
@@ -109,6 +121,10 @@ def rows_of(pairs, gpu=None):
         )
         for label, ours, theirs in listed:
             contenders = statement(f"devctx.to({ours})", scope), statement(theirs, scope)
+            if source == JAX_GPU and not target.on_gpu:
+                contenders = [
+                    with_fresh_arrays(each, scope) for each in (f"devctx.to({ours})", theirs)
+                ]
             measure = f"{source} to {target}, {label}"
             found.append(compare(measure, f"`{theirs}`", *contenders, effort=0.1))
     return sorted(found, key=lambda row: -row["ratio"])

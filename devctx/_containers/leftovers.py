@@ -40,9 +40,10 @@ class Leftovers:
 
     def check_beside(self, node: object, children: list[object], path: Callable[[], str]) -> None:
         """A container can have attributes besides its children."""
-        roots = [*getattr(node, "__dict__", {}).values()]
-        if not roots and not isinstance(node, PLAIN):
-            roots = [node]
+        try:  # A wrapper with slots may pass the look-up on to its array.
+            roots = [*object.__getattribute__(node, "__dict__").values()]
+        except AttributeError:
+            roots = [] if isinstance(node, PLAIN) else [node]
         if roots and type(node) not in self.reported:
             if self.finds_array(roots, set(map(id, children))):
                 self.report(node, path, "holds arrays besides its items")

@@ -73,7 +73,7 @@ class ArrayWalk(Walk):
     def combine(self, node: Any, branch: Branch, results: list[Any]) -> Any:
         if any(map(operator.is_not, branch.children, results)):
             node = _with_state(branch.rebuild(results), node)
-        if type(node) not in PLAIN and branch.may_hold_more:
+        if type(node) not in PLAIN:
             self.leftovers.check_beside(node, results, self.path)
         return node
 

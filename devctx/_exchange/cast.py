@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from .._catalog import availability
 from .._catalog.registry import registry
 from .._errors import shorten, suggest
-from ..plugin import DTYPES, dtype_name
+from ..plugin import CPU, DTYPES, dtype_name
+from .foreign_sources import host_framework
 from .steps import Casts
 
 _KINDS = ("floating", "integer", "complex")
@@ -16,7 +18,7 @@ _OF_PYTHON = {"int": "int64", "float": "float64", "complex": "complex128", "bool
 _OF_PYTHON |= {"longlong": "int64", "ulonglong": "uint64"}  # NumPy has these besides.
 #: NumPy's abstract classes, which stand for the kinds as well.
 _OF_NUMPY = {"floating": "floating", "integer": "integer", "complexfloating": "complex"}
-#: The bits of the significand of the wider floats. A narrower one cannot hold every 8-bit integer.
+#: The bits of each float's significand, but for the float8s, which round even 8-bit integers.
 _PRECISION = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _PRECISION |= {"complex64": 24, "complex128": 53}
 
@@ -83,16 +85,24 @@ def rounds_alike(old: str, new: str) -> bool:
     """Whether every value fits, and every framework gives NumPy's result."""
     if "complex32" in (old, new):
         return True  # Only torch has it.
-    if kind_of(old) == "complex" and kind_of(new) != "complex":
+    if not _always_fits(old, new):
         return False
-    if kind_of(new) == "integer":
-        if kind_of(old) != "integer":
-            return old == "bool"
+    # Frameworks differ on whether a float8 saturates, and on whether to round by way of float32.
+    rounds_twice = DTYPES[new][1] == 16 and old != "float32" and DTYPES[old][1] > 16
+    if "float8" in new or (rounds_twice and kind_of(new) == "floating"):
+        has_numpy = availability.can_use_as_installed("numpy", CPU.kind)
+        return not (has_numpy and host_framework().can_cast(old, new, CPU))
+    return True
+
+
+def _always_fits(old: str, new: str) -> bool:
+    if kind_of(old) == "complex":
+        return kind_of(new) == "complex"
+    if kind_of(old) == "floating":
+        return kind_of(new) != "integer"
+    if kind_of(old) == "integer" and kind_of(new) == "integer":
         loses_sign = new.startswith("u") and not old.startswith("u")
         return DTYPES[new][1] > DTYPES[old][1] and not loses_sign
-    # Frameworks differ on whether these saturate, and on whether they round by way of float32.
-    if "float8" in new:
-        return False
-    if new == "float16":
-        return old in ("bool", "int8", "uint8", "int16", "bfloat16", "float32")
-    return True
+    if kind_of(old) == "integer" and new == "float16":
+        return old in ("int8", "uint8", "int16")
+    return old == "bool" or "float8" not in new

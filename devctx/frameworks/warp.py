@@ -84,8 +84,9 @@ class Adapter(Framework, cuda.Library):
         if dtype is None:
             raise self.lack_of(buffer.dtype)
         buffer.require()
+        device = self.native(where)  # This starts Warp, as `from_dlpack` does not.
         if not buffer.size:
-            return warp.empty(buffer.shape, dtype, device=_name(where))
+            return warp.empty(buffer.shape, dtype, device=device)
         return warp.from_dlpack(buffer.capsule(), dtype)
 
     def copy(self, array: Any, where: Location) -> Any:

@@ -99,8 +99,6 @@ class Branch(NamedTuple):
     keys: Sequence[Any] | None = None
     attributes: bool = False
     indices: Indices | None = None
-    #: Whether it may have arrays besides its children, which devctx then looks for and warns of.
-    may_hold_more: bool = True
 
     @staticmethod
     def keys_of(steps: list[Any]) -> tuple[list[Any] | None, bool]:

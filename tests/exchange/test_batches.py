@@ -45,7 +45,7 @@ def test_one_dtype_for_a_container_rounds_no_integer_and_casts_no_index(source):
         assert to({"x": x, "ids": ids}, dtype={"floating": dtype})["ids"] is ids
     small = make(source, numpy.array([0, 256], "int32"))
     assert dtype_of(to({"mask": small}, dtype="bfloat16")["mask"]) == "bfloat16"
-    with pytest.raises(ExchangeError, match='an index.*"floating"'):
+    with pytest.raises(ExchangeError, match=r'an index.*"floating"'):
         to({"edge_index": small}, dtype="float32")
 
 

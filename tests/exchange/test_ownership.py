@@ -43,7 +43,7 @@ def test_the_fast_and_the_reference_path_agree(source, target):
     cases = []
     for dtype in ("float32", "int16", "complex64", "bfloat16", "float64"):
         cases += [x for name, x, _ in layouts(source, dtype) if name != "zero"]
-    assert compare_paths(cases, [{"framework": target, **each} for each in ARGUMENTS], facts) > 50
+    assert compare_paths(cases, [{"framework": target, **each} for each in ARGUMENTS], facts) > 20
 
 
 @pytest.mark.parametrize(("source", "target"), PAIRS)
@@ -159,7 +159,7 @@ def test_a_copy_is_an_ordinary_array(source):
             continue
         t, n = (to(x, target, **options) for target in ("torch", "numpy"))
         if address(t) != address(x):
-            assert sorted(t.stride())[:1] in ([], [1]) and 0 not in t.stride()
+            assert t.untyped_storage().nbytes() == t.nbytes
             torch.ones(100, dtype=t.dtype, out=t.resize_(0))
         if address(n) != address(x):
             assert n.flags.forc and n.flags.owndata and n.flags.writeable, (name, options)

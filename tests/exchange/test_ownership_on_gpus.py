@@ -12,7 +12,7 @@ import devctx
 from devctx import ExchangeError, to
 
 from ..support import driver, installs, need, streams
-from ..support.arrays import assert_same, dtype_of, sample
+from ..support.arrays import assert_same, dtype_of, framework_of, sample
 from ..support.driver import FAR, gpu_of, pointer
 from ..support.paths import ARGUMENTS, compare_paths
 
@@ -31,6 +31,8 @@ def facts(y, x):
     if isinstance(y, numpy.ndarray):
         ordinary = y.flags.writeable, y.flags.owndata
     is_shared = buffer.pointer == source.pointer
+    if framework_of(y) == "jax" and not is_shared:  # It does not show the order of its memory.
+        buffer.strides = None
     return (
         type(y),
         buffer.device,
@@ -91,6 +93,18 @@ def test_a_view_holds_its_memory_and_the_source_is_resizable_again_afterwards(ta
         del view, others
         t.untyped_storage().resize_(0)
         assert torch.cuda.memory_allocated() == 0
+
+
+@pytest.mark.isolated(env=installs.jax_on_gpus)
+@pytest.mark.parametrize("target", ["torch", "cupy", "numba"])
+def test_a_view_outlives_the_deletion_of_jaxs_array(target):
+    put = need("tests.support.gpu_jax").put
+    x = put(VALUES, FAR)
+    view = to(x, target, readonly=True)
+    x.delete()
+    others = [put(VALUES * 0, FAR) for _ in range(4)]
+    assert pointer(view) not in map(pointer, others)
+    assert_same(streams.download(view), VALUES)
 
 
 @pytest.mark.parametrize("source", ["torch", "cupy", "numba"])

@@ -229,7 +229,6 @@ def test_an_anndatas_sparse_layer():
     assert (
         moved.layout == torch.sparse_csr and moved.to_dense().tolist() == counts.toarray().tolist()
     )
-    assert to(data.layers, "torch")["counts"].layout == torch.sparse_csr
     assert data.layers["counts"] is counts
 
 

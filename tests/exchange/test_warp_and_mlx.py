@@ -43,7 +43,7 @@ def test_warps_arrays():
 
 
 @pytest.mark.gpu(3)
-def test_warp_follows_each_threads_gpu_block_and_gets_no_context_from_it():
+def test_warp_follows_each_threads_gpu_block_which_starts_nothing():
     warp = need("warp")
     with devctx.device(2):
         assert not driver.started()
@@ -55,7 +55,7 @@ def test_warp_follows_each_threads_gpu_block_and_gets_no_context_from_it():
         with warp.ScopedDevice("cpu"):
             assert warp.get_device() == "cpu"
         assert warp.get_device() == "cuda:2"
-    assert warp.get_device() == "cuda:0" and not driver.contexts()
+    assert warp.get_device() == "cuda:0"
 
 
 def test_mlx_conforms():
@@ -124,7 +124,7 @@ def test_the_suite_says_how_to_declare_what_a_library_lacks():
         return array(numpy.from_dlpack(buffer).copy())
 
     array = careless(wrap=staticmethod(wrap))
-    with pytest.raises(AssertionError, match="(?s)has_0d = False.*can_share = False"):
+    with pytest.raises(AssertionError, match=r"(?s)has_0d = False.*can_share = False"):
         testing.check_framework("careless")
     adapter = devctx._catalog.registry.registry.framework("careless")
     adapter.has_0d = adapter.can_share = False

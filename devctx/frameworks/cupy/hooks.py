@@ -45,6 +45,10 @@ _NO_USE = """
     free freeArray freeAsync freeHost destroy destroyGenerator destroySurfaceObject ctxDestroy
     destroyTextureObject devicePrimaryCtxRelease eventDestroy graphDestroy graphExecDestroy
     linkDestroy memPoolDestroy moduleUnload streamDestroy
+    createMatDescr setMatDiagType setMatFillMode setMatIndexBase setMatType destroyMatDescr
+    destroyBsric02Info destroyBsrilu02Info destroyCsric02Info destroyCsrilu02Info destroyDnMat
+    destroyDnVec destroyGesvdjInfo destroyParams destroySpMat destroySpVec destroySyevjInfo
+    spDestroy spGEAM_destroyDescr spGEMM_destroyDescr spSM_destroyDescr
     CFunctionAllocator CFunctionAllocatorMemory PythonFunctionAllocator MemoryPointer MemoryPool
     PythonFunctionAllocatorMemory PooledMemory SingleDeviceMemoryPool UnownedMemory
     PinnedMemoryPointer PinnedMemoryPool PooledPinnedMemory MemPoolProps PointerAttributes

@@ -288,13 +288,14 @@ def _is_plain(array: Any) -> bool:
 
 
 def _plain_capsule(to_capsule: Callable[..., Any], array: Any) -> Any:
-    return to_capsule(array, stream=None) if _is_plain(array) else None
+    """A capsule of the array itself would have ``array.delete()`` abort the process."""
+    return to_capsule(array.addressable_data(0), stream=None) if _is_plain(array) else None
 
 
 def _to_numpy(to_capsule: Callable[..., Any], array: Any) -> Any:
-    if not _is_plain(array):
+    if (capsule := _plain_capsule(to_capsule, array)) is None:
         return None
-    view = capsules.to_numpy(to_capsule(array, stream=None))
+    view = capsules.to_numpy(capsule)
     view.setflags(write=False)
     return view
 
