@@ -22,7 +22,7 @@ from .runtimes.cuda import driver, streams
 from .runtimes.cuda.interface import Allocator, Hip, Library, OwnGpu
 from .runtimes.cuda.roster import roster
 from .runtimes.cuda.runtime import CUDA
-from .runtimes.cuda.streams import copy, download, order, upload
+from .runtimes.cuda.streams import copy, download, order, read, upload, wait
 from .runtimes.cuda.switch import local
 from .runtimes.cuda.wrappers import (
     asks_gpu,
@@ -63,11 +63,13 @@ __all__ = [
     "on_gpu",
     "order",
     "pending_gpu",
+    "read",
     "sets_gpu",
     "settle",
     "upload",
     "uses_gpu",
     "visits_gpu",
+    "wait",
     "when_settled",
 ]
 

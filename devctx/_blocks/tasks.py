@@ -11,6 +11,7 @@ first step is not scheduled at all. `_catch_next_suspension` sees to those.
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 from functools import cache, partial
@@ -84,9 +85,19 @@ def _suspend_idle_tasks() -> None:
 
 def _call_soon(original: Any, callback: Any, *args: Any, context: Any = None) -> Any:
     task = getattr(callback, "__self__", None)
-    if hasattr(type(task), "get_coro"):
-        return original(_step, task, callback, *args, context=context)
-    return original(callback, *args, context=context)
+    if not hasattr(type(task), "get_coro"):
+        return original(callback, *args, context=context)
+    # A task can be made without the loop's `create_task`, as anyio's are under an eager factory.
+    if local.stack.frames and _is_new(task):
+        _pass_on(_inheritance(local.stack.frames), task)
+    return original(_step, task, callback, *args, context=context)
+
+
+def _is_new(task: Any) -> bool:
+    coroutine = task.get_coro()
+    if not inspect.iscoroutine(coroutine):
+        return False
+    return inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED
 
 
 def _step(task: Any, callback: Callable[..., object], *args: Any) -> None:
@@ -120,9 +131,15 @@ def _resume(task: Any, frames: list[Frame], stack: Stack) -> None:
 def _create_task(original: Any, *args: Any, **kwargs: Any) -> Any:
     inherited = _inheritance(local.stack.frames)
     task = original(*args, **kwargs)
-    if inherited and not task.done():
-        suspended[task] = inherited + suspended.get(task, [])
+    if not task.done():
+        _pass_on(inherited, task)
     return task
+
+
+def _pass_on(inherited: list[Frame], task: Any) -> None:
+    own = suspended.get(task, [])
+    if inherited and not (own and own[0].opener is _INHERITED):
+        suspended[task] = inherited + own
 
 
 def _inheritance(frames: list[Frame]) -> list[Frame]:

@@ -26,6 +26,7 @@ from .steps import Options
 _known: dict[object, Converter] = registry.new_cache()
 _known_in_full: dict[object, Converter] = registry.new_cache()
 _owners = registry.owners
+_NO_KEYS = ()
 
 
 @registry.eager("devctx.to needs real memory: in compiled code, use devctx.bridge")
@@ -40,7 +41,7 @@ def to(
     non_blocking: bool = False,
     readonly: bool = False,
     detach: bool = False,
-    skip: Hashable | Iterable[Hashable] = (),
+    skip: Hashable | Iterable[Hashable] = _NO_KEYS,
 ) -> Any:
     """``x`` as an array of another framework, or on another device, sharing memory where safe.
 
@@ -102,7 +103,7 @@ def _anything(x: Any, converter: Converter, skip: object) -> Any:
         return converter.array(x, source)
     if x is None:
         return None
-    walk = Converting(converter, _keys(skip))
+    walk = Converting(converter, () if skip is _NO_KEYS else _keys(skip))
     if (moved := walk.by_itself(x)) is not None:
         return moved
     if branch := branch_of(x):

@@ -22,6 +22,8 @@ from .steps import Options
 
 #: The keys and fields that say that they hold an index, such as a graph's ``edge_index``.
 _INDEX = re.compile(r"(.*_)?(index|indices|indptr)")
+#: How many different views that start at one address are compared, so that cost stays linear.
+_MOST_VIEWS = 32
 
 
 class ArrayWalk(Walk):
@@ -90,13 +92,13 @@ class Converting(ArrayWalk):
         self.converter, self.shortcuts = converter, converter.shortcuts
         self.skip, self.copy = skip, options.copy
         #: By their address, the arrays that have been converted, each with its result.
-        self.by_address: dict[int, list[tuple[Any, Any]]] = {}
+        self.by_address: dict[int, tuple[tuple[Any, Any], ...]] = {}
         self.movers: _Movers | None = None
 
     def visit(self, node: Any) -> Any:
         cls = type(node)
-        if registry.owners.get(cls):
-            return self.leaf(node)
+        if source := registry.owners.get(cls):
+            return node if source.is_label(node) else self.array(node, source)
         if cls not in ATOMS and cls not in PLAIN and (moved := self.by_itself(node)) is not None:
             return moved
         return super().visit(node)
@@ -115,12 +117,13 @@ class Converting(ArrayWalk):
         address = source.address(x)
         if not address:
             return self.converter.array(x, source)
-        alike = self.by_address.setdefault(address, [])
-        for earlier, result in alike[-8:]:  # The limit keeps many views of one start linear.
+        alike = self.by_address.get(address, ())
+        for earlier, result in alike:
             if _is_same_view(source, x, earlier):
                 return x if result is earlier else result
         result = self.converter.array(x, source)
-        alike.append((x, result))
+        if len(alike) < _MOST_VIEWS:
+            self.by_address[address] = (*alike, (x, result))
         return result
 
     def sparse(self, x: Any, source: Framework) -> Any:

@@ -27,7 +27,7 @@ def parse(dtype: Any) -> Casts:
     try:
         if type(dtype) is str or not (type(dtype) is dict or isinstance(dtype, Mapping)):
             return ((None, _name(dtype)),)
-        return tuple([(_key(old), _name(new)) for old, new in dtype.items()])
+        return _pairs(*dtype, *dtype.values())
     except TypeError:
         raise TypeError(
             "dtype is a name, a framework's dtype, or a mapping of one to another, "
@@ -36,6 +36,12 @@ def parse(dtype: Any) -> Casts:
 
 
 @lru_cache(256, typed=True)
+def _pairs(*olds_then_news: Any) -> Casts:
+    count = len(olds_then_news) // 2
+    olds, news = map(_key, olds_then_news[:count]), map(_name, olds_then_news[count:])
+    return tuple(zip(olds, news, strict=True))
+
+
 def _key(old: Any) -> str:
     if isinstance(old, str) and old.strip().lower() in _KINDS:
         return old.strip().lower()

@@ -11,6 +11,8 @@ from . import fast, plan, transfer
 from .foreign_sources import FOREIGN, read, xp_of
 from .steps import Action, Options, Step
 
+#: Some programs make types without end.
+_MOST_TYPES = 1024
 #: Each step, with what may stand in for it.
 Plan = list[tuple[Step, list[Shortcut]]]
 
@@ -55,6 +57,7 @@ class Converter:
     def array(self, x: Any, source: Framework) -> Any:
         options = self.options
         if self.is_idle and options.target in (None, source):
+            self._note(type(x), _itself)
             return x  # It may be traced, and so be nowhere.
         if source.is_sparse(x):
             from . import sparse
@@ -75,16 +78,25 @@ class Converter:
         return apply(steps, x)
 
     def _plan(self, key: Any, steps: list[Step]) -> Plan:
-        if len(self.plans) > 1024:  # Some programs make types without end.
+        if len(self.plans) > _MOST_TYPES:
             self.plans.clear()
-            self.shortcuts.clear()
         made = self.plans[key] = [(step, fast.stand_ins(step)) for step in steps]
         if [step.action for step in steps] == [Action.SHARE] and not self.options.casts:
             # A stand-in takes any GPU's array for one that is to stay there.
             if self.options.where is None or steps[0].origin == steps[0].where == CPU:
                 if shortcut := fast.sharing(steps[0]):
-                    self.shortcuts[key[0]] = shortcut
+                    self._note(key[0], shortcut)
         return made
+
+    def _note(self, cls: type, shortcut: Shortcut) -> None:
+        if len(self.shortcuts) > _MOST_TYPES:
+            self.shortcuts.clear()
+        if registry.owner(cls):  # Only then is every object of the type an array.
+            self.shortcuts[cls] = shortcut
+
+
+def _itself(x: Any) -> Any:
+    return x
 
 
 def _current(kind: str) -> int:

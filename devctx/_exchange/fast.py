@@ -52,18 +52,13 @@ def _by_the_frameworks(step: Step) -> Shortcut | None:
         return partial(transfer.ACTIONS[action], step)
     if action is Action.COPY:
         copy = source.copier(source.name, origin, where)
-    elif action is Action.UPLOAD:
+    elif action is Action.UPLOAD or (action is Action.COPY_FOR and origin == where == CPU):
         host = host_framework()
         copy = target.copier(host.name, origin, where)
         if source is not host:
             copy = _then(_borrowing(source, host, step._replace(where=CPU)), copy)
-    elif action is Action.DOWNLOAD:
-        host = host_framework()
+    elif action is Action.DOWNLOAD and target is host_framework():
         copy = source.downloader()
-        if target.resizable and target is not host:
-            return None
-        if target is not host:  # If the target declines the copy, the step is taken all over.
-            copy = _then(copy, _borrowing(host, target, step._replace(origin=CPU)))
     else:
         return None
     if copy and options.non_blocking and origin == CPU != where:

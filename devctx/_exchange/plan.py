@@ -38,8 +38,8 @@ def steps_for(source: Framework, origin: Location, dtype: str, options: Options)
         steps += _way(caster, goal, Action.HAND_ON, options)
     else:
         steps += _way(start, goal, Action.COPY if options.copy else Action.SHARE, options)
-    # A step that shares an array refuses one with a gradient by itself.
-    is_checked = bool(steps) and steps[0].action in (Action.SHARE, Action.BORROW)
+    # A step to another framework refuses an array with a gradient by itself.
+    is_checked = bool(steps) and steps[0].target is not source
     has_graphs = type(source).requires_grad is not Framework.requires_grad
     if has_graphs and (options.detach or (goal.framework is not source and not is_checked)):
         steps.insert(0, Step(Action.LEAVE_GRAPH, *start, goal.framework, origin, options))
@@ -154,16 +154,17 @@ def _way(start: End, goal: End, purpose: Action, options: Options) -> list[Step]
         can_move = availability.can_use(source, where.kind)
         moved = End(source if can_move else xp_of(where), where)
         return _way(start, moved, Action.COPY, options) + _way(moved, goal, Action.HAND_ON, options)
-    if on_host(origin):
-        return [step(Action.UPLOAD)]
-    # A target that moves the data itself has its own memory on the host, with no second copy.
-    if availability.can_use(target, origin.kind) and (target.resizable or not on_host(where)):
+    # A target that moves the data itself has memory of its own, with no second copy.
+    is_between_devices = not (on_host(origin) or on_host(where))
+    if availability.can_use(target, origin.kind) and (target.resizable or is_between_devices):
         there = End(target, origin)
         return [step(Action.BORROW, last=there), step(Action.COPY, first=there)]
-    if on_host(where):
+    if on_host(origin):
+        return [step(Action.UPLOAD)]
+    if on_host(where) and target.resizable:
         return [step(Action.DOWNLOAD)]
     host = End(host_framework(), CPU)
-    return [step(Action.DOWNLOAD, last=host), step(Action.UPLOAD, first=host)]
+    return [step(Action.DOWNLOAD, last=host), *_way(host, goal, Action.HAND_ON, options)]
 
 
 def _is_one_place(framework: Framework, origin: Location, where: Location) -> bool:
@@ -186,7 +187,9 @@ def _in_place(step: Step) -> list[Step]:
         is_promised = options.readonly or options.copy is False
         must_copy = is_protected and not (target.keeps_readonly or is_promised)
     elif step.action is Action.HAND_ON:
-        must_copy = is_protected or target.resizable
+        # NumPy's memory is seldom aligned as an immutable target needs it.
+        is_unaligned = target.immutable and source is host_framework()
+        must_copy = is_protected or target.resizable or is_unaligned
     else:
         must_copy = step.action is Action.COPY
     if not must_copy:

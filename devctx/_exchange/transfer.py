@@ -191,6 +191,7 @@ def _copy(step: Step, x: Any) -> Any:
 
 
 def _upload(step: Step, x: Any) -> Any:
+    x = _leave_graph(step, x)
     result = _start_upload(step, x)
     if result is None:
         return _imported(step, step.target.upload, _host_buffer(step.source, x))
@@ -217,7 +218,7 @@ def _start_upload(step: Step, x: Any) -> Any:
 
 
 def _download(step: Step, x: Any) -> Any:
-    return _own(step, step.source.download(x))
+    return _own(step, step.source.download(_leave_graph(step, x)))
 
 
 def _own(step: Step, buffer: Buffer) -> Any:

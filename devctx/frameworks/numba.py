@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,17 @@ import numpy
 from numba.cuda.cudadrv.devicearray import DeviceNDArrayBase
 
 from .. import cuda
-from ..plugin import Buffer, Framework, Hooks, Location, Stream, dtype_name, require_private_apis
+from ..plugin import (
+    Buffer,
+    Framework,
+    Hooks,
+    Location,
+    Stream,
+    confirm,
+    dtype_name,
+    private_api,
+    require_private_apis,
+)
 
 
 class Adapter(Framework, cuda.Library):
@@ -48,10 +59,13 @@ class Adapter(Framework, cuda.Library):
         # Mapped and managed arrays are NumPy's too.
         return issubclass(cls, DeviceNDArrayBase) and not issubclass(cls, numpy.ndarray)
 
+    def address(self, array: Any) -> int:
+        return int(array.device_ctypes_pointer.value or 0)
+
     def locate(self, array: Any) -> Location:
-        address = array.__cuda_array_interface__["data"][0]
+        address = self.address(array)
         index = cuda.gpu_of_pointer(address) if address else array.gpu_data.context.device.id
-        return Location("cuda", int(index))
+        return _gpu_at(int(index))
 
     def native(self, where: Location) -> Any:
         return numba.cuda.gpus[where.index]
@@ -60,20 +74,23 @@ class Adapter(Framework, cuda.Library):
         return Location("cuda", cuda.current_gpu())
 
     def stream_of(self, array: Any, where: Location) -> Stream:
-        handle = array.__cuda_array_interface__["stream"] or 0
+        handle = int(array.stream)
         return Stream(where.index, 0 if handle == 1 else handle, array.stream)
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         if not array.dtype.isnative:
             raise self.lack_of(array.dtype.str)
-        address, device = array.__cuda_array_interface__["data"][0], (2, self.locate(array).index)
-        dtype = dtype_name(array.dtype)
-        return Buffer(address, array.shape, array.strides, dtype, owner=array, device=device)
+        gpu = self.locate(array).index if consumer is None else consumer.gpu
+        layout = self.address(array), array.shape, array.strides, dtype_name(array.dtype)
+        return Buffer(*layout, owner=array, device=(2, gpu))
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         buffer.require()
+        dtype = self._dtype(buffer)
+        if construct := _constructor():
+            return construct(buffer, dtype, where.index)
         layout = {"shape": buffer.shape, "strides": buffer.strides, "data": (buffer.pointer, False)}
-        interface = {**layout, "typestr": self._dtype(buffer).str, "version": 3}
+        interface = {**layout, "typestr": dtype.str, "version": 3}
         with cuda.on_gpu(where.index):
             return numba.cuda.from_cuda_array_interface(interface, owner=buffer.owner)
 
@@ -83,31 +100,67 @@ class Adapter(Framework, cuda.Library):
             return self.upload(self.download(array), where)
         with cuda.on_gpu(where.index):
             target = numba.cuda.device_array(array.shape, array.dtype)
-        from_, address = (
-            self.stream_of(array, self.locate(array)),
-            self.export(target, None).pointer,
-        )
-        cuda.copy(address, Stream(where.index, 0), source.pointer, from_, array.nbytes)
+        from_ = self.stream_of(array, self.locate(array))
+        cuda.copy(self.address(target), Stream(where.index, 0), source.pointer, from_, array.nbytes)
         return target
 
     def upload(self, buffer: Buffer, where: Location) -> Any:
+        source = buffer.compact_on_host()
         with cuda.on_gpu(where.index):
-            return numba.cuda.to_device(buffer.copy_on_host().raw().view(self._dtype(buffer)))
+            target = self.start_upload(source, where)
+        cuda.wait(Stream(where.index, 0))
+        return target
 
     def start_upload(self, buffer: Buffer, where: Location) -> Any:
         if not buffer.c_ordered:
             return None
         target = numba.cuda.device_array(buffer.shape, self._dtype(buffer))
-        cuda.upload(self.export(target, None).pointer, buffer, Stream(where.index, 0))
+        cuda.upload(self.address(target), buffer, Stream(where.index, 0))
         return target
 
     def download(self, array: Any) -> Buffer:
-        return cuda.download(self.export(array, None), self.stream_of(array, self.locate(array)))
+        stream = self.stream_of(array, self.locate(array))
+        source = self.export(array, stream)
+        if not source.c_ordered:
+            return cuda.download(source, stream)
+        host = numpy.empty(array.shape, array.dtype)
+        result = Buffer(host.ctypes.data, host.shape, host.strides, source.dtype, owner=host)
+        cuda.read(result.pointer, source.pointer, host.nbytes, stream)
+        return result
 
     def _dtype(self, buffer: Buffer) -> Any:
         if not hasattr(numpy, buffer.dtype):
             raise self.lack_of(buffer.dtype)
         return numpy.dtype(buffer.dtype)
+
+
+_gpu_at = functools.cache(functools.partial(Location, "cuda"))
+
+
+@private_api("Numba's constructor of device arrays", fallback="hand-overs to Numba are slower")
+def _constructor() -> Callable[[Buffer, Any, int], Any]:
+    """The public way spends most of its time on looking for the current context, twice."""
+    from numba.cuda.cudadrv import devicearray, driver
+
+    @functools.cache
+    def device(index: int) -> Any:
+        with cuda.on_gpu(index):
+            return numba.cuda.current_context().device
+
+    def construct(buffer: Buffer, dtype: Any, index: int) -> Any:
+        context, start = (
+            device(index).get_primary_context(),
+            driver.binding.CUdeviceptr(buffer.pointer),
+        )
+        memory = driver.MemoryPointer(context, start, size=len(buffer.span), owner=buffer.owner)
+        return devicearray.DeviceNDArray(buffer.shape, buffer.strides, dtype, gpu_data=memory)
+
+    owner = object()  # The array is only described, so any address will do.
+    made = construct(Buffer(256, (2,), (8,), "int32", owner=owner), "int32", cuda.current_gpu())
+    found = made.__cuda_array_interface__
+    confirm((found["data"][0], found["strides"]) == (256, (8,)), "it describes other memory")
+    confirm(made.gpu_data.owner is owner, "it does not keep the memory alive")
+    return construct
 
 
 def _keeps_the_stack(original: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:

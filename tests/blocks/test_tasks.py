@@ -250,6 +250,15 @@ def test_where_tasks_cannot_be_kept_apart_the_clash_raises():
     assert isinstance(second, devctx.DevctxError) and seen() == "cpu"
 
 
+def test_a_task_that_is_made_by_its_class_inherits_too(run):
+    async def main():
+        with META:
+            child = asyncio.Task(looks())
+        return await child
+
+    assert run(main()) == {META}
+
+
 def test_fastapi_handlers_on_different_devices(run):
     fastapi, httpx = need("fastapi"), need("httpx")
     app = fastapi.FastAPI()

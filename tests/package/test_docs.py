@@ -79,9 +79,11 @@ def outcome(source, target):
         return "itself"
     if where(result) == where(source):
         return "shared"
-    with pytest.raises(devctx.ExchangeError):
-        devctx.to(source, target, copy=False)
-    return "copied"
+    try:
+        assert where(devctx.to(source, target, copy=False)) == where(source)
+        return "promised"
+    except devctx.ExchangeError:
+        return "copied"
 
 
 @pytest.mark.gpu

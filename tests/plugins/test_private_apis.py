@@ -14,7 +14,7 @@ from devctx import device, testing
 from devctx.plugin import Hook, Hooks, private
 
 from ..support import ROOT, installed, installs, need, paddle_or_none
-from ..support.breaking import GONE, GPU_APIS, broken, fallbacks, gives
+from ..support.breaking import GONE, GPU_APIS, OTHER_APIS, broken, fallbacks, gives
 
 pytestmark = pytest.mark.isolated
 numpy, torch, jax, paddle = need("numpy"), need("torch"), need("jax"), paddle_or_none()
@@ -213,7 +213,7 @@ def test_each_is_tested_here_and_listed_in_the_manual():
     source = "".join(path.read_text() for path in (ROOT / "devctx" / "frameworks").rglob("*.py"))
     declared = set(re.findall(r'@private_api\(\s*"(.*?)",', source))
     manual = (ROOT / "docs" / "internals.md").read_text()
-    assert declared == APIS.keys() | GPU_APIS.keys() | {"CuPy's list of memoised results"}
+    assert declared == APIS.keys() | GPU_APIS.keys() | OTHER_APIS
     assert [name for name in declared if f"| {name} |" not in manual] == []
 
 
@@ -227,6 +227,15 @@ def test_one_that_is_broken_is_named_and_costs_no_result(name, how):
     stays_right()
     (said,) = fallbacks()
     assert said.startswith(name)
+
+
+def test_warp_follows_blocks_without_its_private_attribute():
+    warp = need("warp")
+    with broken("warp._src.context:Runtime.get_device", gives(None)):
+        devctx.device("cpu").native("numpy"), devctx.info()
+        private.apis["Warp's default device"]()
+    assert testing.check_framework("warp", lambda: warp.zeros(2))
+    assert fallbacks()[0].startswith("Warp's default device")
 
 
 def test_a_trial_runs_once_and_an_interrupt_is_no_verdict():

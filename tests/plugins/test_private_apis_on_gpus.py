@@ -58,6 +58,40 @@ def test_one_that_is_broken_on_a_gpu_is_named_and_costs_no_result(name, how):
     assert said.startswith(name)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        ("Numba's constructor of device arrays", "numba.cuda.cudadrv.devicearray:DeviceNDArray"),
+        ("torch's flag for a resizable storage", "torch:Tensor.numpy"),
+    ],
+)
+def test_a_hand_over_to_numba_is_right_without(name, path):
+    need("numba.cuda")
+    with device(driver.FAR):
+        x = streams.late("torch", 7)
+        devctx.device_of(x), devctx.device(driver.FAR).native("numba")
+        with broken(path, gives(None)):
+            private.apis[name]()
+        view = devctx.to(x, "numba")
+    assert driver.pointer(view) == x.data_ptr() and (streams.finish(view) == 7).all()
+    assert [said.partition(" is not used")[0] for said in fallbacks()] == [name]
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware  # The public constructor checks the indices with a kernel.
+def test_a_sparse_matrix_is_right_without_cupyxs_unchecked_constructors():
+    need("cupyx.scipy.sparse")
+    from devctx.frameworks.cupy import sparse
+
+    x = need("scipy.sparse").csr_array([[0, 1.0]])
+    with broken("cupyx.scipy.sparse:coo_matrix._from_parts", gives(None)):
+        assert not sparse._has_unchecked_constructors()
+    assert fallbacks()[0].startswith("cupyx's unchecked constructors")
+    if not driver.SIMULATED:
+        assert devctx.to(x, device=driver.FAR).get().toarray().tolist() == [[0, 1]]
+
+
 #: For each library: a use that gives its GPU, a private name that its hooks need, and a public
 #: function of its that would no longer go through them.
 HOOKED = {

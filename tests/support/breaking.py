@@ -42,3 +42,11 @@ GPU_APIS = {
     ),
     "torch's raw handle of a stream": ("torch._C:_cuda_getCurrentRawStream", gives(0)),
 }
+#: Those that need other libraries, or cannot be broken by a name. Each has a test of its own.
+OTHER_APIS = {
+    "CuPy's list of memoised results",
+    "cupyx's unchecked constructors",
+    "Numba's constructor of device arrays",
+    "torch's flag for a resizable storage",
+    "Warp's default device",
+}

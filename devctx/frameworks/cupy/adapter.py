@@ -107,8 +107,7 @@ class Adapter(Gpu, Framework):
         if ROCM or (origin == where.index and not array.flags.c_contiguous):
             with cuda.on_gpu(where.index):
                 return _retyped(_bits(array).copy(order="K"), array)
-        with cuda.on_gpu(origin):
-            source = array if array.flags.c_contiguous else _bits(array).copy(order="C")
+        source = array if array.flags.c_contiguous else self.normalize(array)
         target = _allocate(array.shape, array.dtype, where.index)
         to, from_ = current_stream(where.index), current_stream(origin)
         cuda.copy(target.data.ptr, to, source.data.ptr, from_, source.nbytes)
@@ -151,7 +150,9 @@ class Adapter(Gpu, Framework):
         self.export(array, None)  # This refuses a dtype that cannot be handed over.
         with cuda.on_gpu(array.data.device_id):
             host = _bits(array).get(order="A")
-        return Buffer(host.ctypes.data, host.shape, host.strides, array.dtype.name, owner=host)
+        return Buffer(
+            host.ctypes.data, host.shape, host.strides, dtype_name(array.dtype), owner=host
+        )
 
     def meter_memory(self, where: Location) -> Callable[[], int]:
         leave = entered(meter := _Meter(where.index))

@@ -30,6 +30,7 @@ from ...plugin import (
     Step,
     Stream,
     confirm,
+    dtype_name,
     private_api,
 )
 from ..numpy import capsules, dtypes
@@ -57,6 +58,7 @@ class Adapter(Framework, cuda.Library):
 
     def __init__(self) -> None:
         self.native = functools.cache(self.native)  # type: ignore[method-assign]
+        self._place_of = functools.lru_cache(64)(self._place_of)  # type: ignore[method-assign]
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, (jax.Array, jax.core.Tracer))
@@ -69,7 +71,10 @@ class Adapter(Framework, cuda.Library):
             )
         if array.is_deleted():
             raise ExchangeError("this JAX array has been deleted or donated.")
-        first, *others = array.devices()
+        return self._place_of(array.sharding)
+
+    def _place_of(self, sharding: Any) -> Location:
+        first, *others = sharding.device_set
         where = self.parse(first)
         assert where is not None
         return where._replace(index=ANY) if others else where
@@ -155,9 +160,12 @@ class Adapter(Framework, cuda.Library):
             return _put(numpy.asarray(array), self.native(where))
         with jax.ensure_compile_time_eval():
             moved = array if where.index == ANY else jax.device_put(array, self.native(where))
-            # Between CPU devices nothing moves. And the source may be another framework's to
-            # change, as soon as this returns.
-            return moved.copy().block_until_ready()
+            # Between CPU devices nothing moves.
+            origin = self.locate(array)
+            if origin == where or origin.kind == where.kind == "cpu":
+                moved = moved.copy()
+            # The source may be another framework's to change, as soon as this returns.
+            return moved.block_until_ready()
 
     # No upload or download goes by way of JAX's CPU backend, which may be turned off.
 
@@ -195,7 +203,9 @@ class Adapter(Framework, cuda.Library):
     def download(self, array: Any) -> Buffer:
         _refuse_keys(array)
         host = numpy.array(array)
-        return Buffer(host.ctypes.data, host.shape, host.strides, host.dtype.name, owner=host)
+        return Buffer(
+            host.ctypes.data, host.shape, host.strides, dtype_name(host.dtype), owner=host
+        )
 
     def stream(self, where: Location) -> Stream | None:
         if where.kind != "cuda":
@@ -215,6 +225,21 @@ class Adapter(Framework, cuda.Library):
         if form == CAPSULE and _CAREFUL and not self.lacks("cpu") and (bare := _bare_capsules()):
             return functools.partial(self._from_plain_capsule, bare.to_array)
         return None
+
+    def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
+        wrap = self.importer(CAPSULE) if (form, origin, where) == ("numpy", CPU, CPU) else None
+        if wrap is None:
+            return None
+
+        def copy(host: Any) -> Any:
+            if type(host) is not numpy.ndarray or host.dtype not in dtypes.PLAIN or not host.size:
+                return None
+            block = numpy.empty(host.nbytes + _ALIGNMENT, "u1")
+            aligned = numpy.ndarray(host.shape, host.dtype, block, -block.ctypes.data % _ALIGNMENT)
+            aligned[...] = host
+            return wrap(aligned.__dlpack__())
+
+        return copy
 
     def _from_plain_capsule(self, to_array: Callable[..., Any], capsule: Any) -> Any:
         array = to_array(capsule, self.native(CPU), None, False)  # It raises rather than copy.
@@ -271,7 +296,7 @@ def _no_work(device: Any) -> Any:
 
 
 def _refuse_keys(array: Any) -> None:
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
+    if not isinstance(array.dtype, numpy.dtype):
         raise ExchangeError("a JAX key has no plain dtype; hand over jax.random.key_data(key).")
 
 
@@ -283,8 +308,12 @@ def _put(host: Any, device: Any) -> Any:
 def _is_plain(array: Any) -> bool:
     if isinstance(array, jax.core.Tracer) or array.dtype not in dtypes.PLAIN or array.is_deleted():
         return False
-    devices = array.sharding.device_set
-    return len(devices) == 1 and next(iter(devices)).platform == "cpu" and array.size > 0
+    return _is_one_cpu(array.sharding) and 0 not in array.shape
+
+
+@functools.lru_cache(64)
+def _is_one_cpu(sharding: Any) -> bool:
+    return [device.platform for device in sharding.device_set] == ["cpu"]
 
 
 def _plain_capsule(to_capsule: Callable[..., Any], array: Any) -> Any:

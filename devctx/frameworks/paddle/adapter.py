@@ -49,7 +49,7 @@ class Adapter(Framework, cuda.Library):
         return issubclass(cls, paddle.Tensor)
 
     def locate(self, array: Any) -> Location:
-        return self.parse(array.place) or CPU
+        return CPU if _HOST_ONLY else self.parse(array.place) or CPU
 
     def native(self, where: Location) -> Any:
         if reason := self.lacks(where.kind):  # Paddle would end the process.
@@ -134,6 +134,8 @@ class Adapter(Framework, cuda.Library):
     def cast_array(self, array: Any, dtype: str) -> Any:
         if not (dtype in _CASTS and dtype_name(array.dtype) in _CASTS):
             return None
+        if _HOST_ONLY:
+            return array.astype(dtype)
         with place.visiting(self.native(self.locate(array))):
             return array.astype(dtype)
 

@@ -182,7 +182,8 @@ class Adapter(gpu.Gpu, Framework):
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
         if "numpy" in sys.modules and (host := shortcuts.downloader()(tensor)) is not None:
-            return Buffer(host.ctypes.data, host.shape, host.strides, host.dtype.name, owner=host)
+            dtype = dtype_name(host.dtype)
+            return Buffer(host.ctypes.data, host.shape, host.strides, dtype, owner=host)
         return super().download(tensor)
 
     def stream_of(self, array: Any, where: Location) -> Stream:

@@ -120,7 +120,7 @@ def _raw_streams() -> Any:
     finally:
         torch.cuda.set_stream(stream)
     confirm((found, raw(index)) == (per_thread, stream.cuda_stream), "it is not the current one")
-    return raw
+    return getattr(raw, "__wrapped__", raw)  # It is told its GPU, and so needs no hook.
 
 
 def _allocate(size: int, stream: Stream) -> int:

@@ -35,8 +35,6 @@ def importer(form: str) -> Shortcut | None:
 
 
 def copier(form: str, origin: Location, where: Location) -> Shortcut | None:
-    if form == "numpy" and origin == CPU != where:
-        return _upload(torch.device("cuda", where.index))
     if form != "torch":
         return None
     if origin == where:
@@ -87,25 +85,17 @@ def _from_numpy() -> Shortcut:
     return shortcut
 
 
-def _upload(device: Any) -> Shortcut:
-    share = _from_numpy()
-
-    def shortcut(x: Any) -> Any:
-        tensor = share(x) if x.flags.c_contiguous else None
-        return None if tensor is None else tensor.to(device)
-
-    return shortcut
-
-
 @cache
 def downloader() -> Shortcut:
-    from numpy import ndarray
+    from numpy import dtype, ndarray
 
-    dtypes = {getattr(torch, name): name for name in PLAIN_DTYPES}
+    dtypes = {getattr(torch, name): dtype(name) for name in PLAIN_DTYPES}
     from_numpy = torch.from_numpy
 
     def shortcut(x: Any) -> Any:
         if type(x) not in _ORDINARY or x.dtype not in dtypes:
+            return None
+        if x.requires_grad or forward_mode.has_tangent(x):
             return None
         try:
             if x.is_contiguous():
@@ -127,7 +117,7 @@ def _to_numpy() -> Shortcut:
     def shortcut(x: Any) -> Any:
         if type(x) in _ORDINARY and not x.requires_grad and forward_ad._current_level < 0:
             try:
-                if x.data_ptr():
+                if x.is_cpu and x.data_ptr():
                     return x.numpy()
             except (TypeError, RuntimeError):  # It refuses all else that it cannot share.
                 pass

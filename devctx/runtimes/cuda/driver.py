@@ -184,7 +184,7 @@ def gpu_of(address: int) -> int:
 
 
 def is_pinned(address: int) -> bool:
-    if not started():
+    if not (live or started()):
         return False
     attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
     status, kind = api().cuPointerGetAttribute(attribute, address)

@@ -211,7 +211,7 @@ class Cuda(Runtime):
 
         def is_calm() -> bool:
             nonlocal context
-            if get_context()[1] != context or local.switch.wanted is not None:
+            if get_context()[1] != context or local.switch.reason is not None:
                 here = driver.bound()
                 if here is None or index not in driver.live:
                     return False

@@ -158,22 +158,22 @@ def upload(target: int, buffer: Buffer, stream: Stream) -> None:
             driver.call("cuMemcpyHtoDAsync", target, buffer.pointer, size, stream.handle or _LEGACY)
 
 
+def read(target: int, source: int, size: int, stream: Stream) -> None:
+    """Copy bytes to the host after the work on a stream, and wait for that."""
+    if not size:
+        return
+    with driver.Pushed(_context(stream)):
+        driver.call("cuMemcpyDtoHAsync", target, source, size, stream.handle or _LEGACY)
+    wait(stream)
+
+
 def download(buffer: Buffer, stream: Stream) -> Buffer:
     """A compact copy on the host, of GPU memory in any layout, after the work on a stream."""
     import numpy
 
     span = buffer.span
     block = numpy.empty(len(span), "u1")
-    if span:
-        with driver.Pushed(_context(stream)):
-            driver.call(
-                "cuMemcpyDtoHAsync",
-                block.ctypes.data,
-                span.start,
-                len(span),
-                stream.handle or _LEGACY,
-            )
-        wait(stream)
+    read(block.ctypes.data, span.start, len(span), stream)
     start = block.ctypes.data + (buffer.pointer - span.start if span else 0)
     return Buffer(start, buffer.shape, buffer.strides, buffer.dtype, owner=block).copy_on_host()
 

@@ -402,6 +402,8 @@ def visit(index: int) -> Undo:
     if switch.state is ARRIVED and not (roster.outdated or roster.leaving_contexts):
         if driver.bound() == index and switch.current() == index:
             return _nothing
+    if switch.state is HELD and switch.wanted == index == driver.bound():
+        return _nothing  # If a library leaves another GPU current, the hooks put this one back.
     if switch.state is WAITING:
         switch.review()
     back, own = switch.way_back(), driver.users_context()
