@@ -164,7 +164,7 @@ def test_a_random_paddle_callee_runs_once_in_eager_code(caller):
 def test_the_callees_graph_is_freed_with_torchs():
     values = sample("float32")
     alive = weakref.ref(values.base)
-    constant = [devctx.to(values, "jax")]
+    constant = [devctx.to(values, "jax", readonly=True)]
     loss = bridge(lambda x: x * constant.pop(), "jax")(torch.ones(4, 6, requires_grad=True)).sum()
     del values
     gc.collect()

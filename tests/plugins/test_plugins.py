@@ -162,7 +162,7 @@ FAULTS = {
     forgetful_select: ("select", "check_blocks_nest"),
     activate_all: ("activate", "check_activation"),
     ignore_strides: ("wrap", "reversed"),
-    always_copy: ("wrap", "copy=False made a copy"),
+    always_copy: ("wrap", "copies it.*can_share = False"),
     leak: ("wrap", "the source outlived its view"),
     share_for_a_copy: ("copy", "check_copies_are_separate"),
 }

@@ -74,7 +74,7 @@ def test_a_hand_over_to_numba_is_right_without(name, path):
         with broken(path, gives(None)):
             private.apis[name]()
         view = devctx.to(x, "numba")
-    assert driver.pointer(view) == x.data_ptr() and (streams.finish(view) == 7).all()
+    assert driver.pointer(view) == x.data_ptr() and (streams.download(view) == 7).all()
     assert [said.partition(" is not used")[0] for said in fallbacks()] == [name]
 
 
