@@ -103,7 +103,7 @@ def newest(*arguments):
         if "torch" in waiting and "paddle" in made.lacks:
             waiting["paddle"] = ["tests/cpu", "-k", "paddle"]
         # A library that builds on a framework may not fit its newest release yet.
-        may_lack = " ".join([*made.lacks, *parts("ecosystem"), "cpu-torch"])
+        may_lack = " ".join([*made.lacks, *parts("ecosystem"), "sklearn", "warp", "cpu-torch"])
         for name in [name for name in waiting if name not in made.lacks]:
             pytest(made.python, *waiting.pop(name), *arguments, DEVCTX_MAY_LACK=may_lack)
         if not waiting:

@@ -13,9 +13,10 @@ from .._errors import shorten
 from .._exchange.foreign_sources import source_of
 from ..plugin import Framework, Library
 from ..plugin.autodiff import Autodiff, Slot, bridges
-from . import arguments
+from . import arguments, reruns
 from .call import Call
 from .callee import Callee
+from .carry import carrier
 
 Function = Callable[..., Any]
 
@@ -32,6 +33,7 @@ def bridge(
     backward: Function | None = None,
     out_like: Function | None = None,
     readonly: bool = False,
+    vectorize: bool = False,
 ) -> Bridge:
     """Make ``fn``, written in ``framework``, callable and differentiable from the others.
 
@@ -46,6 +48,8 @@ def bridge(
             and dtypes, for a compiler. For JAX and torch, devctx tries to work that out.
         readonly: A promise that neither function writes to its inputs, so that they need no
             protective copy.
+        vectorize: Whether ``vmap`` makes one call for the whole batch. That goes through the
+            callee's own ``vmap`` for torch and JAX. The others get a leading batch axis.
 
     Example:
         >>> import jax, torch
@@ -57,7 +61,7 @@ def bridge(
     for name, function in {"fn": fn, "backward": backward, "out_like": out_like}.items():
         if not callable(function) and (function is not None or name == "fn"):
             raise TypeError(f"{name} must be callable, not {shorten(function)}")
-    return Bridge(fn, registry.name_of(framework), backward, out_like, readonly)
+    return Bridge(fn, registry.name_of(framework), backward, out_like, readonly, bool(vectorize))
 
 
 def _note_compiler(library: Library) -> None:
@@ -88,9 +92,11 @@ class Bridge:
         backward: Function | None,
         out_like: Function | None,
         readonly: bool,
+        vectorize: bool = False,
     ) -> None:
         self.fn, self.framework, self.backward = fn, framework, backward
-        self.out_like, self.readonly = out_like, readonly
+        self.out_like, self.readonly, self.vectorize = out_like, readonly, vectorize
+        self.log = reruns.Log()
         self.__name__, self.__doc__ = getattr(fn, "__name__", type(fn).__name__), fn.__doc__
         self.key = f"{self.__name__}#{next(_keys)}"
         bridges[self.key] = self
@@ -112,14 +118,25 @@ class Bridge:
             {k: template(x) for k, x in inputs[1].items()},
         )
         callee = Callee(self, registry.framework(self.framework), args, kwargs)
-        callee.results = template(results)
-        return Call(callee, registry.framework(caller))
+        callee.results.template = template(results)
+        call = Call(callee, registry.framework(caller))
+        call.is_compiled = True
+        return call
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return Bridge, (self.fn, self.framework, self.backward, self.out_like, self.readonly)
+        options = self.backward, self.out_like, self.readonly, self.vectorize
+        return Bridge, (self.fn, self.framework, *options)
 
     def __repr__(self) -> str:
         return f"<devctx bridge to {self.__name__} in {self.framework}>"
+
+
+def _staging() -> Framework | None:
+    """The framework that is recording this thread's operations in a program, if any."""
+    for framework in registry.frameworks():
+        if (autodiff := framework.autodiff()) and autodiff.staging():
+            return framework
+    return None
 
 
 @_eager
@@ -131,7 +148,11 @@ def _call_eagerly(bridge: Bridge, args: tuple[Any, ...], kwargs: dict[str, Any])
     autodiff = caller.autodiff()
     if caller is callee and (bridge.backward is None or autodiff is None):
         return bridge.fn(*args, **kwargs)
+    if autodiff is None and (stager := _staging()):  # Its result would be a constant there.
+        caller, autodiff = stager, stager.autodiff()
+        arrays = list(map(carrier(caller, caller, caller.narrowed(), None, True, False), arrays))
     call = Call(Callee(bridge, callee, positional, keywords), caller, constants)
+    call.phase = reruns.phase()
     for x in constants:
         if (source := source_of(x)) and source.requires_grad(x):
             raise call.callee.error(

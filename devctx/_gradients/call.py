@@ -1,23 +1,30 @@
-"""One call of a bridge: carrying arrays to the callee and back, forward and backward."""
+"""One call of a bridge: carrying arrays to the callee and back, forward and backward.
+
+A bridge owns what it keeps and what it gives. So outputs and gradients are always copied, and so
+are the inputs that a record may read.
+"""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 from .._blocks.device import device_at, device_guard
 from .._blocks.stack import local
 from .._catalog.registry import registry
-from .._containers import template as structure
+from .._containers import template
 from .._exchange.foreign_sources import host_framework, source_of
 from .._exchange.plan import landing_place
 from .._sharing import stream
 from ..plugin import ANY, CPU, Framework, Location
 from ..plugin.autodiff import Pass, Record, Spec, wanted_of
+from . import reruns
 from .callee import Callee
-from .carry import Carrier, carrier, entangled
+from .carry import Carrier, carrier
+from .reruns import Phase
 
 T = TypeVar("T")
 
@@ -27,23 +34,21 @@ class _Crossing:
 
     def __init__(self, call: Call, origin: Location, site: Location) -> None:
         caller, callee = call.caller, call.callee.framework
-        self.origin, self.guard = origin, device_guard(device_at(site), frameworks=[callee.name])
+        self.origin, self.site = origin, site
+        self.guard = device_guard(device_at(site), frameworks=[callee.name])
         self.capturer = caller.name if origin.kind == registry.gpu.kind and origin == site else None
         #: Outside all blocks, one on the CPU changes nothing for a callee with no default device.
         self.idle = site == CPU and type(callee).guard is Framework.guard
-        # An immutable callee's arrays are read-only, so they are copied for whoever could write.
-        self.aliasing = not (callee.immutable or caller.immutable)
-        #: Whether a view of an input is read-only, and so is copied on its way back.
-        self.copies_views = callee.keeps_readonly and not caller.keeps_readonly
         #: What the callee gets is read-only by a promise, so only devctx may hold it unprotected.
         there = site if call.via_host else None
-        self.lend, self.lend_copy = (
-            carrier(callee, callee, call.narrowed_there, there, copy, True) for copy in (None, True)
-        )
+        self.lend = carrier(callee, callee, call.casts_there, there, None, True)
+        self.lend_copy = carrier(callee, callee, call.casts_there, there, True, True)
         self.give_back = call.carrier_to(origin)
 
-    def in_block(self, function: Callable[..., T], *args: Any) -> T:
+    def run(self, function: Callable[..., T], *args: Any) -> T:
         """Call in the callee's block. Its work joins any graph that the caller is capturing."""
+        if self.idle and not local.stack.frames:
+            return function(*args)
         captured = self.capturer and registry.gpu.capturing(self.origin.index).get(self.capturer)
         with self.guard, stream(captured) if captured else nullcontext():
             return function(*args)
@@ -59,32 +64,46 @@ class Call:
     site: Location | None = None
     crossing: _Crossing | None = None
     via_host = constants_are_copies = False
+    #: Whether a compiler has made the call. It reuses the memory of its arrays.
+    is_compiled = False
+    #: For an eager call, whether a checkpoint is making it.
+    phase: Phase | None = None
 
     def __init__(self, callee: Callee, caller: Framework, constants: Sequence[Any] = ()) -> None:
         self.callee, self.constants = callee, constants
         #: The framework whose arrays the call takes, and the one that really calls.
         self.caller = self.end = caller
-        self.narrowed_here, self.narrowed_there = caller.narrowed(), callee.framework.narrowed()
-        self.needs_record = not callee.bridge.backward and bool(callee.framework.autodiff())
+        self.casts_here = caller.narrowed()
+        self.casts_there = _casts_for(callee.framework, self.casts_here)
+        autodiff = None if callee.bridge.backward else callee.framework.autodiff()
+        self.needs_record = autodiff is not None
+        self.may_have_parameters = autodiff is not None and autodiff.has_parameters
+        self.vectorizes = callee.bridge.vectorize
 
     def on_host(self, where: Location) -> Call:
         call = copy.copy(self)
         call.site = self.site or landing_place(self.callee.framework, where)
-        call.caller, call.via_host, call.crossing = host_framework(), True, None
+        call.caller, call.crossing = host_framework(), None
+        call.via_host = call.is_compiled = True
+        return call
+
+    def mapped(self, batched: Sequence[bool]) -> Call:
+        call = copy.copy(self)
+        call.callee = self.callee.mapped(batched)
         return call
 
     def pack(self, outputs: Sequence[Any]) -> Any:
-        return structure.fill(self.callee.results, outputs)
+        return template.fill(self.callee.results.template, outputs)
 
     def predict(self, arrays: Sequence[Any]) -> list[Spec]:
-        callee, there = self.callee, self.narrowed_there
+        callee, there = self.callee, self.casts_there
         if out_like := callee.bridge.out_like:
             args, kwargs = callee.arguments([*arrays, *self.constants])
             return list(map(Spec.of, callee.unpack(out_like(*args, **kwargs), "out_like")))
         lend = carrier(callee.framework, callee.framework, there, None, None, True)
         specs = [Spec(shape, there.get(dtype, dtype)) for shape, dtype in map(Spec.of, arrays)]
         found = callee.outline(specs, list(map(lend, self.constants)))
-        return [Spec(shape, self.narrowed_here.get(dtype, dtype)) for shape, dtype in found]
+        return [Spec(shape, self.casts_here.get(dtype, dtype)) for shape, dtype in found]
 
     def forward(
         self,
@@ -92,45 +111,59 @@ class Call:
         wanted: Sequence[int] = (),
         expected: list[Spec] | None = None,
         repeated: bool = False,
+        *,
+        records: bool = False,
     ) -> tuple[list[Any], Record | None]:
-        crossing = self._cross(arrays)
-        if crossing.idle and not local.stack.frames:
-            outputs, record = self._forward(crossing, arrays, wanted, repeated)
-        else:
-            outputs, record = crossing.in_block(self._forward, crossing, arrays, wanted, repeated)
+        crossing, phase = self._cross(arrays), Phase.REPEATED if repeated else self.phase
+        outputs, record = crossing.run(self._forward, crossing, arrays, wanted, phase, records)
         if expected is not None:
             for n, (spec, y) in enumerate(zip(expected, outputs, strict=True)):
                 self.callee.compare(spec, f"out_like's array {n}", Spec.of(y), "the output")
         return outputs, record
 
     def _forward(
-        self, crossing: _Crossing, arrays: Sequence[Any], wanted: Sequence[int], repeated: bool
+        self,
+        crossing: _Crossing,
+        arrays: Sequence[Any],
+        wanted: Sequence[int],
+        phase: Phase | None,
+        records: bool,
     ) -> tuple[list[Any], Record | None]:
-        if repeated:
-            with self._repeating():
-                return self._forward(crossing, arrays, wanted, False)
-        records = wanted and self.needs_record
-        # A compiler reuses the memory of its arrays, which a record would go on reading.
-        inputs = [*map(crossing.lend_copy if records and self.via_host else crossing.lend, arrays)]
+        callee = self.callee
+        records = self.needs_record and (records or bool(wanted))
+        lend = crossing.lend_copy if records and self._could_change() else crossing.lend
+        inputs = [*map(lend, arrays)]
         if self.constants:
-            inputs += self._lend_constants(crossing, keep=bool(wanted))
-        if not records:
-            outputs = [*map(crossing.give_back, self.callee.run(inputs))]
-            return self._apart(outputs, arrays, crossing), None
-        outputs, record = self.callee.record(inputs, wanted)
-        # The record may read the outputs, and the caller may write to what it is given.
-        return [*map(self.carrier_to(crossing.origin, crossing.aliasing or None), outputs)], record
+            inputs += self._lend_constants(crossing, keep=records or bool(wanted))
+
+        def run() -> tuple[list[Any], Record | None]:
+            return callee.record(inputs, wanted) if records else (callee.run(inputs), None)
+
+        outputs, record = self._in_phase(phase, inputs, run)
+        return [*map(crossing.give_back, outputs)], record
+
+    def _could_change(self) -> bool:
+        """Whether a record would read the caller's own memory, and that could be written to."""
+        callee = self.callee
+        if not (callee.framework.immutable or callee.bridge.readonly):
+            return False  # The function is given copies.
+        return self.is_compiled or not (self.caller.immutable or callee.bridge.readonly)
+
+    def _in_phase(
+        self, phase: Phase | None, inputs: list[Any], run: reruns.Run[T]
+    ) -> tuple[list[Any], T]:
+        if phase is None:
+            return run()
+        assert self.site is not None
+        callee = self.callee
+        return reruns.run(phase, callee.bridge.log, callee.framework, self.site, inputs, run)
 
     def backward(
         self, arrays: Sequence[Any], passes: Sequence[Pass], record: Record | None
     ) -> list[Any]:
-        count = len(arrays)
-        for each in passes:
-            count -= sum(each.given)
+        count = _count_before(arrays, passes)
         crossing = self.crossing or self._cross(arrays[:count])
-        if crossing.idle and not local.stack.frames:
-            return self._backward(crossing, arrays, count, passes, record)
-        return crossing.in_block(self._backward, crossing, arrays, count, passes, record)
+        return crossing.run(self._backward, crossing, arrays, count, passes, record)
 
     def _backward(
         self,
@@ -147,26 +180,32 @@ class Call:
             name = callee.framework.name
             raise callee.error(f"{name} has no autodiff, so bridge() needs backward=")
         elif record and set(wanted_of(passes, count)) <= set(record.primals):
-            found = callee.pull(
-                record, [None] * count + [*map(lend, arrays[count:])], count, passes
-            )
+            inputs = [None] * count + [*map(lend, arrays[count:])]
+            found = callee.pull(record, inputs, count, passes)
         else:
             inputs = [*map(lend, (*arrays, *self.constants))]
-            with self._repeating():
-                _, record = callee.record(inputs, wanted_of(passes, count))
+            again = partial(callee.record, inputs, wanted_of(passes, count))
+            _, record = self._in_phase(Phase.REPEATED, inputs, again)
             found = callee.pull(record, inputs, count, passes)
         if crossing.origin == CPU:  # Then every argument is there.
-            return self._apart([*map(crossing.give_back, found)], arrays, crossing)
+            return [*map(crossing.give_back, found)]
         both = zip(found, passes[-1].wanted, strict=True)
-        found = [self.carrier_to(self._locate(arrays[i]))(grad) for grad, i in both]
-        return self._apart(found, arrays, crossing)
+        return [self.carrier_to(self._locate(arrays[i]))(grad) for grad, i in both]
 
-    def carrier_to(self, where: Location | None, copy: bool | None = None) -> Carrier:
-        return carrier(self.caller, self.end, self.narrowed_here, where, copy, False)
+    def accumulate(self, arrays: Sequence[Any], passes: Sequence[Pass], record: Record) -> None:
+        count, crossing = _count_before(arrays, passes), self.crossing
+        assert crossing is not None
 
-    def _repeating(self) -> AbstractContextManager[object]:
-        own = self.callee.framework.autodiff()
-        return own.repeating() if own else nullcontext()
+        def run() -> None:
+            inputs = [None] * count + [*map(crossing.lend_copy, arrays[count:])]
+            self.callee.accumulate(record, inputs, count, passes)
+
+        crossing.run(run)
+
+    def carrier_to(self, where: Location) -> Carrier:
+        """An immutable callee's arrays are copied anyway, for whoever could write to them."""
+        must_copy = None if self.callee.framework.immutable else True
+        return carrier(self.caller, self.end, self.casts_here, where, must_copy, False)
 
     def _lend_constants(self, crossing: _Crossing, keep: bool) -> list[Any]:
         """Nothing watches other frameworks' arrays until the backward pass, so they are copied."""
@@ -188,24 +227,24 @@ class Call:
             if self.caller.locate(x) != CPU and (origin := self._locate(x)) != CPU:
                 break
         site = self.site = self.site or landing_place(callee, origin)
-        narrows = not self.narrowed_here, not self.narrowed_there
-        if (
-            crossing := _crossings.get(
-                key := (self.caller, self.end, callee, origin, site, narrows)
-            )
-        ) is None:
+        key = self.caller, self.end, callee, origin, site, not self.casts_here, *self.casts_there
+        crossing = _crossings.get(key)
+        if crossing is None:
             crossing = _crossings[key] = _Crossing(self, origin, site)
         self.crossing = crossing
         return crossing
 
-    def _apart(self, results: list[Any], given: Sequence[Any], crossing: _Crossing) -> list[Any]:
-        """The results, sharing only memory that nothing else in this call has."""
-        if not crossing.aliasing:
-            return results
-        given = () if crossing.copies_views else given
-        if len(results) == 1 and not given:
-            if results[0] is None or self.caller.footprint(results[0])[2]:
-                return results
-        for position in entangled(self.caller, results, given):
-            results[position] = self.carrier_to(None, copy=True)(results[position])
-        return results
+
+def _casts_for(callee: Framework, narrowed_by_caller: Mapping[str, str]) -> Mapping[str, str]:
+    """A caller without 64-bit integers means those, which torch and Paddle need as indices."""
+    if casts := callee.narrowed():
+        return casts
+    return {"int32": "int64"} if narrowed_by_caller and callee.autodiff() else {}
+
+
+def _count_before(arrays: Sequence[Any], passes: Sequence[Pass]) -> int:
+    """How many of the arrays are the forward pass's."""
+    count = len(arrays)
+    for each in passes:
+        count -= sum(each.given)
+    return count

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import copy
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from .._catalog.registry import registry
-from .._containers import template as structure
+from .._containers import template
+from .._containers.leaves import ATOMS
 from .._containers.template import Tree
 from .._errors import DevctxError, shorten
-from ..plugin import Framework, autodiff
-from ..plugin.autodiff import Pass, Pullback, Record, Slot, Spec, unsupported, wanted_of
+from ..plugin import Framework, autodiff, dtype_name
+from ..plugin.autodiff import Pass, Pullback, Record, Slot, Spec, Tape, unsupported, wanted_of
+from .reruns import Log
 
 _ONLY = Slot(0)
 
@@ -19,27 +23,67 @@ class Bridge(autodiff.Bridge, Protocol):
     """What a call needs of its bridge."""
 
     fn: Callable[..., Any]
-    backward: Callable[..., Any] | None
     readonly: bool
+    vectorize: bool
+    log: Log
+
+
+class Results:
+    """The template of what the function returns, once that is known. Mapped calls share it."""
+
+    __slots__ = ("template",)
+
+    def __init__(self) -> None:
+        self.template: Any = None
 
 
 class Callee:
     """In ``inputs``, the caller's arrays come first. Constants come last, and count from -1."""
 
-    __slots__ = ("args", "bridge", "framework", "kwargs", "protect", "results")
+    __slots__ = (
+        "args",
+        "batched",
+        "bridge",
+        "framework",
+        "kwargs",
+        "protect",
+        "results",
+        "watches_writes",
+    )
 
     def __init__(
         self, bridge: Bridge, framework: Framework, args: list[Any], kwargs: dict[str, Any]
     ) -> None:
         self.bridge, self.framework = bridge, framework
-        #: The templates of the arguments, and of what the function returns once that is known.
+        #: The templates of the arguments.
         self.args, self.kwargs = args, kwargs
-        self.results: Any = None
+        self.results = Results()
+        #: Under ``vmap``, whether each of the caller's arrays has a leading batch axis.
+        self.batched: Sequence[bool] = ()
         trusted = bridge.readonly and not framework.keeps_readonly
         self.protect = _unchanged if trusted else framework.protect
+        self.watches_writes = not (trusted or framework.keeps_readonly)
+
+    def mapped(self, batched: Sequence[bool]) -> Callee:
+        callee = copy.copy(self)
+        callee.batched = batched
+        return callee
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        args, kwargs = self.arguments(inputs, self.protect)
+        given = [*map(self.protect, inputs)]
+        own = self.framework.autodiff() if self.batched else None
+        outputs = own.vmap(self._call, given, self.batched) if own else self._call(*given)
+        if self.watches_writes:
+            for before, after in zip(inputs, given, strict=True):
+                if self.framework.was_written(after, before):
+                    raise self.error(
+                        "it wrote to one of its arguments, and the caller would not see that. "
+                        "Return the new values, or write to a copy"
+                    )
+        return outputs
+
+    def _call(self, *inputs: Any) -> list[Any]:
+        args, kwargs = self.arguments(inputs)
         return self.unpack(self.bridge.fn(*args, **kwargs), "it")
 
     def record(self, inputs: list[Any], wanted: Sequence[int]) -> tuple[list[Any], Record]:
@@ -49,7 +93,11 @@ class Callee:
     def outline(self, specs: list[Spec], constants: list[Any]) -> list[Spec]:
         def function(*arrays: Any) -> list[Any]:
             args, kwargs = self.arguments([*arrays, *constants])
-            return self.unpack(self.bridge.fn(*args, **kwargs), "it")
+            is_new = self.results.template is None
+            outputs = self.unpack(self.bridge.fn(*args, **kwargs), "it")
+            if is_new:
+                self.results.template = _without_data(self.results.template, (args, kwargs))
+            return outputs
 
         try:
             if (own := self.framework.autodiff()) is None:
@@ -66,6 +114,21 @@ class Callee:
         self, record: Record, inputs: list[Any], count: int, passes: Sequence[Pass]
     ) -> list[Any]:
         """The last pass's gradients. Each pass's own come after the first ``count`` inputs."""
+        pullback, places, grads = self._last_pass(record, inputs, count, passes)
+        found = pullback(grads)
+        return [found[places[position]] for position in passes[-1].wanted]
+
+    def accumulate(
+        self, record: Record, inputs: list[Any], count: int, passes: Sequence[Pass]
+    ) -> None:
+        pullback, _, grads = self._last_pass(record, inputs, count, passes)
+        assert isinstance(pullback, Tape)
+        pullback.accumulate(grads)
+
+    def _last_pass(
+        self, record: Record, inputs: list[Any], count: int, passes: Sequence[Pass]
+    ) -> tuple[Pullback, dict[int, int], Sequence[Any]]:
+        """Its graph, the place of each array among that one's primals, and its gradients."""
         pullback, places = record.pullback, {each: n for n, each in enumerate(record.primals)}
         *earlier, last = passes
         for each in earlier:
@@ -73,19 +136,20 @@ class Callee:
             pullback = pullback.derive(_grads(inputs, count, each), picked)
             for _ in range(sum(each.given)):
                 places[count], count = len(places), count + 1
-        found = pullback(_grads(inputs, count, last))
-        return [found[places[position]] for position in last.wanted]
+        return pullback, places, _grads(inputs, count, last)
 
     def pull_by_hand(self, inputs: list[Any], count: int, passes: Sequence[Pass]) -> list[Any]:
         """As `pull`, through ``backward=``. Any further pass is by autodiff of that function."""
         if len(passes) == 1:
-            return self._hand_written(inputs, count, passes[0])
+            return self._by_hand(inputs, count, passes[0])
         if self.framework.autodiff() is None:
             name = self.framework.name
-            raise unsupported(f"second-order gradients through {name}, which has no autodiff")
+            raise unsupported(
+                f"forward mode or second-order gradients through {name}, which has no autodiff"
+            )
         first, *others = passes
         primals = wanted_of(others, start := count + sum(first.given))
-        _, pullback = self._vjp(lambda xs: self._hand_written(xs, count, first), inputs, primals)
+        _, pullback = self._vjp(lambda xs: self._by_hand(xs, count, first), inputs, primals)
         return self.pull(Record(pullback, primals), inputs, start, others)
 
     def _vjp(
@@ -109,15 +173,15 @@ class Callee:
             if type(each) is Slot:
                 args.append(protect(inputs[each.position]))
             else:
-                args.append(structure.fill(each, inputs, protect))
+                args.append(template.fill(each, inputs, protect))
         if not self.kwargs:
             return args, self.kwargs
-        return args, {key: structure.fill(x, inputs, protect) for key, x in self.kwargs.items()}
+        return args, {key: template.fill(x, inputs, protect) for key, x in self.kwargs.items()}
 
     def unpack(self, result: Any, who: str) -> list[Any]:
         """The arrays in a result, in the order of ``results`` if its structure is known."""
-        if self.results is None and registry.owners.get(type(result)) is self.framework:
-            self.results = _ONLY
+        if self.results.template is None and registry.owners.get(type(result)) is self.framework:
+            self.results.template = _ONLY
             return [result]
         return self._unpack_tree(result, who)
 
@@ -125,39 +189,54 @@ class Callee:
         arrays: list[Any] = []
 
         def take(leaf: Any, _: object = None) -> Any:
-            if leaf is None:
-                return None
-            arrays.append(self._array(leaf, f"what {who} returned"))
+            array = self.framework.adopt(leaf)
+            if not _is_array(array):
+                return leaf
+            arrays.append(array)
             return Slot(len(arrays) - 1)
 
-        if self.results is None:
-            self.results = structure.Flattening(take).template(result)
+        if self.results.template is None:
+            self.results.template = template.Flattening(take).template(result)
             return arrays
-        for path, slot, leaf in self._pairs(self.results, result, "out_like", "the result"):
-            if type(slot) is Slot and leaf is not None:
-                take(leaf)
-            elif type(slot) is Slot or (slot is None and leaf is not None):
+        for path, slot, leaf in self._pairs(
+            self.results.template, result, "out_like", "the result"
+        ):
+            if (slot is None) != (leaf is None):
                 raise self.error(f"out_like and fn disagree on whether the result{path} is None")
+            if type(slot) is Slot:
+                take(self._array(leaf, f"what {who} returned"))
+            elif _is_array(leaf) or (type(slot) in ATOMS and slot != leaf):
+                raise self.error(
+                    f"the result{path} was {shorten(slot)} when the call was traced, and is now "
+                    f"{shorten(leaf)}. Compiled code can only get a changing value as an array"
+                )
         return arrays
+
+    def _by_hand(self, inputs: list[Any], count: int, of: Pass) -> list[Any]:
+        own = self.framework.autodiff() if self.batched else None
+        if own is None:
+            return self._hand_written(inputs, count, of)
+        batched = [*self.batched, *[True] * sum(of.given)]
+        return own.vmap(lambda *xs: self._hand_written([*xs], count, of), inputs, batched)
 
     def _hand_written(self, inputs: list[Any], count: int, of: Pass) -> list[Any]:
         assert self.bridge.backward
         args, kwargs = self.arguments(inputs, self.protect)
-        if self.results is _ONLY and of.given[0]:
+        if self.results.template is _ONLY and of.given[0]:
             grad_out = self.protect(inputs[count])
         else:
-            grad_out = structure.fill(self.results, _grads(inputs, count, of), self.protect)
+            grad_out = template.fill(self.results.template, _grads(inputs, count, of), self.protect)
         result = self.bridge.backward(grad_out, *args, **kwargs)
         result = result if isinstance(result, (tuple, list)) else (result,)
         if len(result) != len(args):
             problem = f"{len(result)}, against {len(args)} for the inputs"
             raise self.error(f"backward has the wrong count: {problem}")
         found: dict[int, tuple[object, Any]] = {}
-        for number, template in enumerate(self.args):
-            if type(template) is Slot:
-                found[template.position] = number, result[number]
-            elif type(template) is Tree:
-                pairs = self._pairs(template, result[number], "the inputs", f"backward[{number}]")
+        for number, argument in enumerate(self.args):
+            if type(argument) is Slot:
+                found[argument.position] = number, result[number]
+            elif type(argument) is Tree:
+                pairs = self._pairs(argument, result[number], "the inputs", f"backward[{number}]")
                 found |= {x.position: (f"{number}{at}", g) for at, x, g in pairs if type(x) is Slot}
         checked = []
         for position in of.wanted:
@@ -170,23 +249,31 @@ class Callee:
             plain = type(grad) is type(x) and grad.shape == x.shape and grad.dtype == x.dtype
             if not plain and grad is not None:
                 grad = self._array(grad, what := f"backward's gradient for input {name}")
+                grad = self._cast_like(grad, x)
                 self.compare(Spec.of(grad), what, Spec.of(x), "the input")
             checked.append(grad)
         return checked
 
-    def _pairs(self, template: Any, tree: Any, first: str, second: str) -> list[Any]:
+    def _pairs(self, expected: Any, tree: Any, first: str, second: str) -> list[Any]:
         try:
-            return list(structure.pairs(template, tree))
-        except structure.Mismatch as error:
+            return list(template.pairs(expected, tree))
+        except template.Mismatch as error:
             path, what, one, other = error.args
             problem = f"{second}{path} has the wrong {what}: {other}, against {one} for {first}"
             raise self.error(problem) from None
 
     def _array(self, leaf: Any, what: str) -> Any:
         leaf = self.framework.adopt(leaf)
-        if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+        if not _is_array(leaf):
             raise self.error(f"{what} holds {shorten(leaf)}, which is not an array")
         return leaf
+
+    def _cast_like(self, grad: Any, x: Any) -> Any:
+        old, new = dtype_name(grad.dtype), dtype_name(x.dtype)
+        if old == new or not ("float" in old or ("complex" in old and "complex" in new)):
+            return grad
+        result = self.framework.cast_array(grad, new)
+        return grad if result is None else result
 
     def compare(self, found: Spec, what: str, right: Spec, whose: str) -> None:
         for field, mine, theirs in zip(Spec._fields, found, right, strict=True):
@@ -201,6 +288,46 @@ class Callee:
 def _grads(inputs: Sequence[Any], start: int, of: Pass) -> Sequence[Any]:
     given = iter(inputs[start:])
     return [next(given) if present else None for present in of.given]
+
+
+def _is_array(x: Any) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, (type, str, bytes))
+
+
+class _Unavailable:
+    """Stands in a compiled call's result for an object that each run makes anew."""
+
+    def __init__(self, name: str) -> None:
+        self.__dict__["_name"] = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_") or attribute in ("shape", "dtype"):
+            raise AttributeError(attribute)
+        raise DevctxError(
+            f"a bridge's function returned a {self._name}, which compiled code cannot have. "
+            "Return the arrays in it, or describe it with devctx.register_container."
+        )
+
+
+def _without_data(results: Any, arguments: object) -> Any:
+    """The template of a run without data, with nothing left in it that the run has made."""
+    passed: set[int] = set()
+    template.Flattening(lambda leaf, _: passed.add(id(leaf)) or leaf).template(arguments)  # type: ignore[func-returns-value]
+
+    def take(leaf: Any, _: object) -> Any:
+        if type(leaf) is Slot:
+            return Slot(leaf.position)
+        is_constant = (
+            type(leaf) in ATOMS
+            or isinstance(leaf, (enum.Enum, type, _Unavailable))
+            or id(leaf) in passed
+        )
+        return leaf if is_constant else _Unavailable(type(leaf).__name__)
+
+    slots = list(template.slots(results))
+    for _ in range(2):  # A template's containers hold the old children, until they are rebuilt.
+        results = template.Flattening(take).template(template.fill(results, slots))
+    return results
 
 
 def _unchanged(x: Any) -> Any:

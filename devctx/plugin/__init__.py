@@ -13,7 +13,7 @@ from .._errors import (
     warn,
 )
 from .buffer import DTYPES, HOST, PLAIN_DTYPES, Buffer, dtype_name
-from .capabilities import CAPSULE, Branch, Indices, Shortcut
+from .capabilities import CAPSULE, Branch, Indices, RandomState, Shortcut
 from .framework import Framework, HostFramework, Unreadable
 from .hooks import Hook, Hooks
 from .library import API_VERSION, Build, Library, Listing, installed_version
@@ -47,6 +47,7 @@ __all__ = [
     "Library",
     "Listing",
     "Location",
+    "RandomState",
     "Resume",
     "Runtime",
     "Shortcut",

@@ -13,7 +13,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Protocol
 
 from .._errors import DevctxError
@@ -66,6 +66,10 @@ class Record:
     def __init__(self, pullback: Pullback, primals: Sequence[int]) -> None:
         self.pullback, self.primals = pullback, primals
 
+    @cached_property
+    def has_parameters(self) -> bool:
+        return isinstance(self.pullback, Tape) and self.pullback.has_parameters()
+
 
 class Pass(NamedTuple):
     """A backward pass through the forward one, or through the backward pass before it."""
@@ -83,6 +87,7 @@ class Bridge(Protocol):
     #: Stands for the bridge in a compiled graph, which can hold a string but not a function.
     key: str
     framework: str
+    backward: Callable[..., Any] | None
     out_like: Callable[..., Any] | None
 
     def start(self, caller: str, inputs: Any, results: Any = None) -> Call:
@@ -101,6 +106,16 @@ class Call(Protocol):
 
     #: Whether its gradients come from the callee's autodiff, and not from ``backward=``.
     needs_record: bool
+    #: Whether the function can close over parameters that its framework trains.
+    may_have_parameters: bool
+    #: Whether a whole batch is to go in one call.
+    vectorizes: bool
+
+    def mapped(self, batched: Sequence[bool]) -> Call:
+        """The same call, for arrays of which these have a leading batch axis, as all outputs do."""
+
+    def accumulate(self, arrays: Sequence[Any], passes: Sequence[Pass], record: Record) -> None:
+        """As `backward`, but it adds to the gradients of the function's own parameters."""
 
     def on_host(self, where: Location) -> Call:
         """The same call, for arrays that were on that device and pass through NumPy."""
@@ -117,9 +132,12 @@ class Call(Protocol):
         wanted: Sequence[int] = (),
         expected: list[Spec] | None = None,
         repeated: bool = False,
+        *,
+        records: bool = False,
     ) -> tuple[list[Any], Record | None]:
         """The outputs, and a record for the wanted positions unless ``backward=`` needs none.
 
+        With ``records``, there is one even if no position is wanted.
         A pass that is ``repeated`` raises if it would draw random numbers or change any state.
         """
 
@@ -138,6 +156,8 @@ class Autodiff(ABC):
 
     #: Whether the framework has a compiler that traces Python, and so `compiling` and `trace`.
     compiles = False
+    #: Whether a function can close over trainable parameters. Its pullbacks are then `Tape`s.
+    has_parameters = False
 
     @abstractmethod
     def vjp(self, function: Function, primals: Sequence[Any]) -> tuple[list[Any], Pullback]:
@@ -146,6 +166,14 @@ class Autodiff(ABC):
     @abstractmethod
     def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
         """As the caller: the outputs of ``call``, joined to the graph of ``arrays``."""
+
+    def vmap(self, function: Function, arrays: Sequence[Any], batched: Sequence[bool]) -> list[Any]:
+        """As the callee: ``function`` over a leading axis. Arrays beyond ``batched`` have none."""
+        return function(*arrays)
+
+    def staging(self) -> bool:
+        """As the caller: whether calls are being recorded in a program, and not made."""
+        return False
 
     def outline(self, function: Function, specs: Sequence[Spec]) -> list[Spec]:
         """As the callee: what the outputs would be like, found without data or side effects."""
@@ -183,6 +211,29 @@ def wanted_of(passes: Sequence[Pass], count: int) -> list[int]:
     return sorted({position for each in passes for position in each.wanted if position < count})
 
 
+def pushing(count: int, wanted: Sequence[int], given: Sequence[bool]) -> tuple[Pass, Pass]:
+    """The two passes that carry tangents forward through a function of ``count`` arrays.
+
+    A backward pass is linear in its gradients, so its own backward pass is the function's
+    derivative. The first is given zeros, and the second the tangents of the wanted arrays.
+    """
+    gradients = tuple(range(count, count + sum(given)))
+    return Pass(tuple(wanted), tuple(given)), Pass(gradients, (True,) * len(wanted))
+
+
+def mask_for_one_call(
+    call: Call, passes: Sequence[Pass], wanted: Sequence[int], batched: Sequence[bool]
+) -> tuple[bool, ...]:
+    """Which of the forward pass's arrays are batched, or nothing if each example needs a call.
+
+    ``batched`` has an entry for the ticket, and then one for each array. One call would sum the
+    examples' gradients for a wanted array that they share. Every pass comes to the same verdict.
+    """
+    mask = tuple(batched[1 : len(batched) - sum(sum(each.given) for each in passes)])
+    is_possible = call.vectorizes and any(mask) and all(mask[position] for position in wanted)
+    return mask if is_possible else ()
+
+
 def spread(found: Sequence[Any], wanted: Sequence[int], count: int) -> list[Any]:
     """One entry for each of ``count`` arrays, from one for each wanted position."""
     entries = [None] * count
@@ -210,12 +261,29 @@ class Tape(ABC):
     def grad(self, ys: list[Any], xs: Sequence[Any], grads: list[Any], record: bool) -> list[Any]:
         """Gradients or None, which keep the graph. With ``record`` they have one of their own."""
 
-    def _pull(self, grads: Sequence[Any], leaves: Sequence[Any], record: bool) -> list[Any]:
+    def has_parameters(self) -> bool:
+        """Whether the outputs depend on anything trainable besides the leaves."""
+        return False
+
+    def backward(self, ys: list[Any], grads: list[Any]) -> None:
+        """Add to the gradients of those parameters, and keep the graph."""
+        raise NotImplementedError
+
+    def accumulate(self, grads: Sequence[Any]) -> None:
+        ys, given = self._used(grads)
+        if ys:
+            self.backward(ys, given)
+
+    def _used(self, grads: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         both = zip(self.outputs, grads, strict=True)
         used = [(y, g) for y, g in both if y is not None and g is not None and self.tracked(y)]
-        if not used:
+        return [y for y, _ in used], [g for _, g in used]
+
+    def _pull(self, grads: Sequence[Any], leaves: Sequence[Any], record: bool) -> list[Any]:
+        ys, given = self._used(grads)
+        if not (ys and leaves):
             return [None] * len(leaves)
-        return self.grad([y for y, _ in used], leaves, [g for _, g in used], record)
+        return self.grad(ys, leaves, given, record)
 
     def __call__(self, grads: Sequence[Any]) -> Sequence[Any]:
         return self._pull(grads, self.leaves, False)

@@ -48,6 +48,12 @@ class DefaultDevice:
         return ()
 
 
+class RandomState(NamedTuple):
+    #: It is equal for equal states.
+    key: bytes
+    restore: Callable[[], object]
+
+
 class Gradients:
     """For a framework that has autodiff or a compiler, or is called through a bridge."""
 
@@ -61,6 +67,10 @@ class Gradients:
 
     def autodiff(self) -> Autodiff | None:
         """What `devctx.bridge` needs of a framework with gradients."""
+        return None
+
+    def random_state(self, where: Location) -> RandomState | None:
+        """That of its default generators for a device, if it has any."""
         return None
 
     def adopt(self, result: Any) -> Any:

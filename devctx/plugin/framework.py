@@ -129,15 +129,15 @@ class Transfers(Arrays):
         """A copy of a device's array on the host."""
         return self.export(self.copy(array, CPU), None)
 
-    def footprint(self, array: Any) -> tuple[int, int, bool]:
-        """The addresses at which an array starts and stops, and whether its elements lie apart."""
+    def was_written(self, protected: Any, array: Any) -> bool:
+        """Whether what `protect` gave has changed, as far as that shows without a wait."""
+        if self.locate(array).kind != CPU.kind:
+            return False
         try:
-            buffer = self.export(self.detach(array), None)  # type: ignore[attr-defined]
-        except ExchangeError:  # Then nothing else has its memory either.
-            return 0, 0, True
-        span = buffer.span
-        apart = 0 not in buffer.strides and len(span) >= buffer.size * buffer.itemsize
-        return span.start, span.stop, apart
+            both = [self.export(self.detach(x), None) for x in (protected, array)]  # type: ignore[attr-defined]
+        except ExchangeError:
+            return False
+        return bool(both[0].raw().tobytes() != both[1].raw().tobytes())
 
     def protect(self, array: Any) -> Any:
         """The same values, in an array through which ``array`` cannot be written to."""

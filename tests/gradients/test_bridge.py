@@ -82,7 +82,7 @@ def test_complex_gradients_follow_the_callers_convention(caller, callee):
 
 
 @pytest.mark.parametrize(("caller", "callee"), [pair for pair in PAIRS if pair[1] != "jax"])
-def test_the_callee_cannot_corrupt_an_input(caller, callee):
+def test_a_write_to_an_argument_raises_and_corrupts_nothing(caller, callee):
     def fn(x):
         x[:] = x * 2
         return x * 1
@@ -90,13 +90,11 @@ def test_the_callee_cannot_corrupt_an_input(caller, callee):
     bridged = bridge(fn, callee, backward=(lambda g, x: 2 * g) if callee == "numpy" else None)
 
     def loss(x):
-        if callee == "numpy":
-            with pytest.raises(ValueError, match="read-only"):
-                bridged(x)
-            return (x * x + 2 * x).sum()
-        return (x * x + bridged(x)).sum()
+        with pytest.raises(Exception, match=r"read-only|wrote to one of its arguments"):
+            bridged(x)
+        return (x * x).sum()
 
-    assert_allclose(gradients(caller, loss, X)[0], 2 * X + 2)
+    assert_allclose(gradients(caller, loss, X)[0], 2 * X)
 
 
 @pytest.mark.parametrize("readonly", [False, True])
@@ -135,7 +133,7 @@ def test_an_input_changed_before_the_backward_pass_is_an_error(caller):
 
 
 @pytest.mark.parametrize("callee", ["numpy", "jax", "paddle"])
-def test_memory_is_shared_where_that_is_safe(callee):
+def test_an_input_is_shared_where_that_is_safe_and_an_output_never(callee):
     seen = []
 
     def fn(x):
@@ -145,7 +143,7 @@ def test_memory_is_shared_where_that_is_safe(callee):
     x = torch.from_numpy(sample("float32"))
     y = bridge(fn, callee, readonly=callee == "paddle")(x)
     assert address(seen[0]) == x.data_ptr()
-    assert (address(seen[1]) == y.data_ptr()) == (callee != "jax")
+    assert address(seen[1]) != y.data_ptr()
 
 
 @pytest.mark.parametrize("caller", ["torch", "jax"])
@@ -261,7 +259,7 @@ def compiled(function, **options):
         (lambda g, x, y: g, "backward has the wrong count: 1, against 2 for the inputs"),
         (lambda g, x, y: (g, g, g), "backward has the wrong count: 3, against 2"),
         (lambda g, x, y: (g, g[:2]), r"input 1 has the wrong shape: \(2,\), where .* \(3,\)"),
-        (lambda g, x, y: (g.astype("d"), g), "input 0 has the wrong dtype: float64"),
+        (lambda g, x, y: (g.astype("i"), g), "input 0 has the wrong dtype: int32"),
         (lambda g, x, y: (g, 1.0), "input 1 holds 1.0, which is not an array"),
     ],
 )
@@ -294,8 +292,6 @@ def test_bad_arguments():
         bridge(numpy.add, "jaks")
     with pytest.raises(TypeError, match="needs an array"):
         square("jax")(2.0)
-    with pytest.raises(DevctxError, match="not an array"):
-        bridge(lambda x: 1.0, "jax")(torch.ones(1))
     by_name = bridge(lambda x, y: x * y, "numpy", backward=lambda g, x, y: g * y)
     with pytest.raises(DevctxError, match="keyword"):
         gradients("torch", lambda x: by_name(x, y=x).sum(), X)

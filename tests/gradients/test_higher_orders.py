@@ -144,7 +144,8 @@ def test_a_hand_written_backward_without_autodiff_serves_the_first_order_only():
 
 def dual(f, x):
     with torch.autograd.forward_ad.dual_level():
-        return f(torch.autograd.forward_ad.make_dual(x, x))
+        y = f(torch.autograd.forward_ad.make_dual(x, x))
+        return tuple(torch.autograd.forward_ad.unpack_dual(y))
 
 
 def twice(f, x):
@@ -174,18 +175,39 @@ def test_each_mode_of_torchs_is_right_or_raises(mode, how):
         return run(f, torch.tensor(X))
 
     cube = bridge(lambda x: x**3, "jax", out_like=lambda x: x)
-    if mode in ("dual", "jvp", "hessian") or (mode == "twice" and how != "eager"):
-        with pytest.raises(DevctxError, match="does not support"):
-            through(cube)
+    try:
+        found = through(cube)
+    except DevctxError as error:
+        assert how != "eager" and mode not in ("func.grad", "vmap") and "not support" in str(error)
     else:
-        torch.testing.assert_close(through(cube), MODES[mode](lambda x: x**3, torch.tensor(X)))
+        torch.testing.assert_close(found, MODES[mode](lambda x: x**3, torch.tensor(X)))
 
 
-def test_forward_mode_raises_in_jax():
-    square = bridge(torch.square, "torch")
-    for mode in (jax.jacfwd, jax.hessian, lambda f: jax.jit(jax.hessian(f))):
-        with pytest.raises(TypeError, match="forward-mode"):
-            mode(square)(1.0)
+@pytest.mark.parametrize("callee", ["torch", "paddle"])
+@pytest.mark.parametrize("compile", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_forward_mode_in_jax(compile, callee):
+    def fn(xp):
+        return lambda x, w: (xp.tanh(x * w) * x, x.argmax())
+
+    def modes(f):
+        x = jax.numpy.asarray(X)
+        value = lambda x: f(x, x[::-1])[0]  # noqa: E731
+        total = lambda x: value(x).sum()  # noqa: E731
+        slope = lambda x: jax.jvp(total, (x,), (x,))[1]  # noqa: E731
+        return [compile(g)(x) for g in (jax.jacfwd(value), jax.hessian(total), jax.grad(slope))]
+
+    ours = modes(bridge(fn(XP[callee]), callee, out_like=fn(jax.numpy)))
+    for found, expected in zip(ours, modes(fn(jax.numpy)), strict=True):
+        assert_allclose(found, expected, atol=1e-5)
+
+
+def test_forward_mode_with_complex_numbers_and_without_autodiff():
+    z = jax.numpy.array([1 + 2j])
+    found = jax.jvp(bridge(lambda z: z * z.conj() * z, "torch"), (z,), (1j * z + 1,))
+    assert_allclose(found, jax.jvp(lambda z: z * z.conj() * z, (z,), (1j * z + 1,)))
+    square = bridge(numpy.square, "numpy", backward=lambda grad, x: 2 * x * grad)
+    with pytest.raises(DevctxError, match="forward mode"):
+        jax.jacfwd(square)(1.0)
 
 
 def test_the_physics_informed_network_matches_its_twin():

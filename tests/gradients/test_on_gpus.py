@@ -49,7 +49,7 @@ def test_device_sharing_and_contexts(readonly, how):
         identity.seen, (x, grad), (y, result), strict=True
     ):
         assert (given == pointer(source)) == readonly
-        assert (made, gpu, block) == (pointer(out), FAR, f"cuda:{FAR}")
+        assert made != pointer(out) and (gpu, block) == (FAR, f"cuda:{FAR}")
     assert (streams.download(y.detach()).view("u1") == 7).all()
     assert (streams.download(result).view("u1") == 8).all()
     assert driver.contexts() == [FAR]

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import devctx
 from devctx import DevctxError, bridge
-from devctx.frameworks.jax import primitive
+from devctx.frameworks.jax import records
 
 from ..support import need, paddle_or_none
 
@@ -167,7 +167,7 @@ def test_under_jaxs_checkpoint_the_same_holds_for_paddle():
 
 
 def test_a_record_that_was_dropped_is_made_again_only_for_a_pure_function(monkeypatch):
-    monkeypatch.setattr(primitive, "MAX_RECORDS", 2)
+    monkeypatch.setattr(records, "MAX_RECORDS", 2)
     grad, _ = jax.jit(with_gradient(scanned(bridge(torch.square, "torch"))))(ONES)
     assert_array_equal(grad, 2 * ONES)
     with pytest.raises(Exception, match="draws random numbers"):

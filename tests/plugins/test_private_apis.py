@@ -178,6 +178,11 @@ APIS = {
         lambda _: "jax._src.remat",
         a_second_run_is_right_or_refused,
     ),
+    "JAX's hoisting from loops": (
+        "jax.interpreters.partial_eval:custom_partial_eval_rules",
+        lambda _: {},
+        a_second_run_is_right_or_refused,
+    ),
     "Paddle's setter of a tensor's memory": (
         "paddle.base.core:DenseTensor.set",
         copies,

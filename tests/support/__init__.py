@@ -18,7 +18,7 @@ def missing(name, reason=None):
     may_lack = os.environ.get("DEVCTX_MAY_LACK", "").split()
     if "simulator" in may_lack:  # The GPU libraries come with it.
         may_lack += ["cupy", "numba", "cuda", "triton", "jax-cuda"]
-    if os.environ.get("CI") and name not in may_lack:
+    if os.environ.get("CI") and name.replace("_", "-") not in may_lack and name not in may_lack:
         pytest.fail(f"{reason}, and DEVCTX_MAY_LACK does not name {name}", pytrace=False)
     pytest.skip(reason, allow_module_level=True)
 
@@ -33,7 +33,7 @@ def need(module):
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         missing(error.name.partition(".")[0], f"{error.name} is not installed")
-    except ImportError as error:  # It does not fit the release of a library that it builds on.
+    except (ImportError, AttributeError) as error:  # It does not fit a library that it builds on.
         missing(module.partition(".")[0], f"{module} cannot be imported: {error}")
 
 

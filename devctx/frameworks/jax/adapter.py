@@ -186,7 +186,7 @@ class Adapter(Framework, cuda.Library):
 
     def cast_array(self, array: Any, dtype: str) -> Any:
         with jax.ensure_compile_time_eval():
-            return array.astype(dtype).block_until_ready()
+            return jax.block_until_ready(array.astype(dtype))
 
     def flatten_node(self, node: object) -> Branch | None:
         if jax.tree_util.all_leaves([node]):

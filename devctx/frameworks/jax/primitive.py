@@ -1,95 +1,33 @@
-"""A bridge's passes as a JAX primitive: run directly, mapped over a batch, or called back from XLA.
+"""A bridge's passes as a JAX primitive: run directly, or called back from XLA.
 
-The callee's record is no array, so it stays here, and the program carries a *ticket* for it. That
+The callee's record stays with its `Site`, and the program carries a *ticket* for it. That
 holds the record's number, and a checksum of the outputs in case the function has to run again.
 """
 
 from __future__ import annotations
 
-import itertools
-import threading
 import zlib
-from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.experimental
 import jax.extend.core
 import numpy
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 
 from ... import cuda
-from ...plugin import DevctxError, Location, confirm, in_a_new_thread, private_api
-from ...plugin.autodiff import Call, Pass, Record, Spec, unrepeatable, wanted_of
-from . import default_device
+from ...plugin import DevctxError, Location
+from ...plugin.autodiff import Call, Pass, Spec, unrepeatable, wanted_of
+from .records import Site
 
-#: The most records that one place in a compiled program keeps, for each example of a batch.
-MAX_RECORDS = 1024
 _TICKET = Spec((2,), "uint32")
-_lock = threading.RLock()
 
 
-class Site:
-    """One call in a program, with the records of its runs.
-
-    In eager code they live as long as this does. A compiled program does not say when it is done
-    with one, so it is dropped once it has been used and the program has run on.
-    """
-
-    #: Those that may still have records which compiled code has used.
-    recent: deque[Site] = deque()
-
-    def __init__(self, call: Call) -> None:
-        self.call, self.batch = call, 1
-        self.records: dict[int, Record] = {}
-        #: The numbers of those that have been used, the oldest first, and how many of them stay.
-        self.used: dict[int, None] = {}
-        self.spare = 0
-        self.unrecorded: deque[int] = deque(maxlen=MAX_RECORDS)
-        self.numbers = itertools.count(1)
-        self.specs: list[Spec] | None = None
-        #: Among JAX's virtual CPUs, the one of the block in which the call was traced.
-        self.cpu = default_device.cpu()
-
-    def has_just_run(self, job: Job, arrays: Sequence[Any]) -> bool:
-        """A checkpoint makes a pass without its ticket, and later the same one for the ticket."""
-        if job.pruned:
-            self.unrecorded.append(_checksum(arrays))
-        return bool(job.wanted and self.unrecorded and _checksum(arrays) in self.unrecorded)
-
-    def keep(self, record: Record | None, compiled: bool) -> int:
-        if record is None:
-            return 0
-        with _lock:
-            if compiled:
-                self._make_room()
-            self.records[number := next(self.numbers) % 2**32] = record
-        return number
-
-    def take(self, number: int) -> Record | None:
-        with _lock:
-            if number in self.records:
-                self.used[number] = None
-                if self not in self.recent:
-                    self.recent.append(self)
-            return self.records.get(number)
-
-    def _make_room(self) -> None:
-        self._drop_used(self.spare * self.batch)
-        while len(self.recent) > 8:
-            self.recent.popleft()._drop_used(0)
-        while len(self.records) >= MAX_RECORDS * self.batch:
-            del self.records[next(iter(self.records))]
-
-    def _drop_used(self, spare: int) -> None:
-        for number in [*self.used][: max(len(self.used) - spare, 0)]:
-            del self.used[number]
-            self.records.pop(number, None)
-
-
-class Job(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Job:
     """The forward pass of a call if there are no ``passes``, and otherwise the last of them."""
 
     site: Site
@@ -99,10 +37,22 @@ class Job(NamedTuple):
     repeated: bool = False
     #: Whether it was differentiated, and its ticket then turned out not to be needed.
     pruned: bool = False
+    #: For passes that carry tangents forward: the shapes of the zeros that the first is given.
+    #: Those are left out of the arrays, so that the job is linear in the tangents at their end.
+    zeros: tuple[Spec, ...] = ()
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        """JAX's caches hold a callable weakly, and would keep any other job's records alive."""
+        return list(primitive.bind(*arrays, job=self))
+
+    def with_zeros(self, arrays: Sequence[Any], xp: Any) -> tuple[Job, list[Any]]:
+        start = len(arrays) - len(self.passes[-1].given) if self.zeros else 0
+        zeros = [xp.zeros(shape, jax.numpy.dtype(dtype)) for shape, dtype in self.zeros]
+        return replace(self, zeros=()), [*arrays[:start], *zeros, *arrays[start:]]
 
 
-_primitive = jax.extend.core.Primitive("devctx_bridge")
-_primitive.multiple_results = True
+primitive = jax.extend.core.Primitive("devctx_bridge")
+primitive.multiple_results = True
 
 
 def traced(arrays: Sequence[Any]) -> bool:
@@ -110,18 +60,19 @@ def traced(arrays: Sequence[Any]) -> bool:
 
 
 def bind(job: Job, arrays: Sequence[Any]) -> list[Any]:
-    return list(_primitive.bind(*arrays, job=job))
+    return job(*arrays)
 
 
 def _run(call: Call, job: Job, arrays: list[Any], compiled: bool) -> list[Any]:
     site = job.site
     if not job.passes:
-        repeated = job.repeated or site.has_just_run(job, arrays)
+        repeated = job.repeated or _has_just_run(job, arrays)
         wanted, expected = () if repeated else job.wanted, site.specs if compiled else None
         outputs, record = call.forward(arrays, wanted, expected, repeated)
         may_run_again = job.wanted and call.needs_record and (compiled or repeated)
         ticket = [site.keep(record, compiled), _checksum(outputs) if may_run_again else 0]
         return [numpy.array(ticket, "uint32"), *outputs]
+    job, arrays = job.with_zeros(arrays, numpy if compiled else jax.numpy)
     (number, checksum), xs = numpy.asarray(arrays[0]).tolist(), arrays[1:]
     record = site.take(number) if compiled else site.records.get(number)
     if record is None and checksum:
@@ -132,6 +83,14 @@ def _run(call: Call, job: Job, arrays: list[Any], compiled: bool) -> list[Any]:
     found = zip(call.backward(xs, job.passes, record), job.passes[-1].wanted, strict=True)
     xp = numpy if compiled else jax.numpy
     return [xp.zeros_like(xs[i]) if grad is None else grad for grad, i in found]
+
+
+def _has_just_run(job: Job, arrays: Sequence[Any]) -> bool:
+    """A checkpoint makes a pass without its ticket, and later the same one for the ticket."""
+    unrecorded = job.site.unrecorded
+    if job.pruned:
+        unrecorded.append(_checksum(arrays))
+    return bool(job.wanted and unrecorded and _checksum(arrays) in unrecorded)
 
 
 def _checksum(outputs: Sequence[Any]) -> int:
@@ -146,8 +105,19 @@ def _directly(*arrays: Any, job: Job) -> list[Any]:
 
 
 def _specs(arrays: Sequence[Any], job: Job) -> list[Spec]:
+    if job.zeros:
+        return list(job.zeros)
     if job.passes:
         return [Spec.of(arrays[1 + position]) for position in job.passes[-1].wanted]
+    if job.site.specs is None and job.site.example:
+        example, mask = job.site.example
+        size = arrays[mask.index(True)].shape[0]
+        rows = [
+            Spec(x.shape[1:] if on else x.shape, x.dtype)
+            for x, on in zip(arrays, mask, strict=True)
+        ]
+        _, *specs = _specs(rows, Job(example))
+        job.site.specs = [Spec((size, *shape), dtype) for shape, dtype in specs]
     if job.site.specs is None:
         found: list[Spec] = []
         abstract = [jax.ShapeDtypeStruct(*Spec.of(x)) for x in arrays]
@@ -162,34 +132,15 @@ def _abstract(*arrays: Any, job: Job) -> list[Any]:
     return [jax.core.ShapedArray(x.shape, jax.numpy.dtype(x.dtype)) for x in _specs(arrays, job)]
 
 
-def _batched(arrays: Sequence[Any], axes: Sequence[Any], *, job: Job) -> tuple[Any, list[int]]:
-    """One example at a time. With values at hand that is a plain loop, which needs no shapes."""
-    mapped = {
-        i: (numpy if isinstance(x, numpy.ndarray) else jax.numpy).moveaxis(x, axis, 0)
-        for i, (x, axis) in enumerate(zip(arrays, axes, strict=True))
-        if axis is not None
-    }
-    size = len(next(iter(mapped.values())))
-
-    def one(example: dict[int, Any]) -> list[Any]:
-        return bind(job, [example.get(i, x) for i, x in enumerate(arrays)])
-
-    if not size or staging():
-        job.site.batch *= 1 if job.passes else max(size, 1)
-        outputs = jax.lax.map(one, mapped)
-    else:
-        rows = [one({i: x[n] for i, x in mapped.items()}) for n in range(size)]
-        outputs = [_stack(column) for column in zip(*rows, strict=True)]
-    return outputs, [0] * len(outputs)
-
-
 def staging() -> bool:
     """Whether operations are being recorded in a program, and not run."""
-    return traced([jax.lax.iota("uint8", 0)])
+    return traced([_probe.bind()])
 
 
-def _stack(column: Sequence[Any]) -> Any:
-    return (numpy if isinstance(column[0], numpy.ndarray) else jax.numpy).stack(column)
+_probe = jax.extend.core.Primitive("devctx_probe")
+_probe.def_impl(lambda: numpy.zeros(0, bool))
+_probe.def_abstract_eval(lambda: jax.core.ShapedArray((0,), numpy.dtype(bool)))
+mlir.register_lowering(_probe, mlir.lower_fun(lambda: jax.numpy.zeros(0, bool), False))
 
 
 def _called_back(on_gpu: bool, *arrays: Any, job: Job) -> list[Any]:
@@ -214,38 +165,6 @@ def _lower(context: Any, *values: Any, job: Job) -> Any:
     return rule(context, *values)
 
 
-def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    """If nothing takes the ticket, there will be no backward pass to keep a record for."""
-    equation = rest[-1]  # From JAX 0.12, the live inputs come before it.
-    job = equation.params["job"]
-    if job.wanted and not used[0]:
-        equation = equation.replace(params={"job": job._replace(wanted=(), pruned=True)})
-    return [any(used)] * len(equation.invars), equation if any(used) else None
-
-
-_primitive.def_impl(_directly)
-_primitive.def_abstract_eval(_abstract)
-batching.primitive_batchers[_primitive] = _batched
-mlir.register_lowering(_primitive, _lower)
-
-
-@private_api(
-    "JAX's removal of dead code",
-    fallback="in compiled code, a bridge's function runs again for its gradient",
-)
-@in_a_new_thread
-def prunes_tickets() -> bool:
-    """Register `_pruned`, and see that JAX calls it."""
-    from jax.interpreters.partial_eval import dce_jaxpr, dce_rules
-
-    site, x = Site(None), jax.ShapeDtypeStruct((), "float32")  # type: ignore[arg-type]
-    site.specs = [Spec.of(x)]
-    program = jax.make_jaxpr(lambda x: bind(Job(site, wanted=(0,)), [x])[1])(x).jaxpr
-    dce_rules[_primitive] = _pruned
-    try:
-        (equation,) = dce_jaxpr(program, [True])[0].eqns
-        confirm(equation.params["job"].pruned, "it does not use the bridge's rule")
-    except Exception:
-        del dce_rules[_primitive]
-        raise
-    return True
+primitive.def_impl(_directly)
+primitive.def_abstract_eval(_abstract)
+mlir.register_lowering(primitive, _lower)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from ...plugin import (
     ExchangeError,
     HostFramework,
     Location,
+    RandomState,
     Shortcut,
     Stream,
     dtype_name,
@@ -112,6 +114,10 @@ class Adapter(HostFramework):
 
     def view_of(self, data: object, *, copy: bool | None) -> Any:
         return values.view_of(data, copy)
+
+    def random_state(self, where: Location) -> RandomState:
+        state = numpy.random.get_state(legacy=False)
+        return RandomState(pickle.dumps(state), lambda: numpy.random.set_state(state))
 
     def adopt(self, result: Any) -> Any:
         return numpy.asarray(result) if isinstance(result, numpy.generic) else result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import pickle
 from typing import TYPE_CHECKING, Any
 
 import numpy
@@ -18,6 +19,7 @@ from ...plugin import (
     ExchangeError,
     Framework,
     Location,
+    RandomState,
     Runtime,
     Shortcut,
     Step,
@@ -79,6 +81,13 @@ class Adapter(Framework, cuda.Library):
 
     def detach(self, array: Any) -> Any:
         return array.detach()
+
+    def random_state(self, where: Location) -> RandomState:
+        state = paddle.get_rng_state()
+        return RandomState(pickle.dumps(state), lambda: paddle.set_rng_state(state))
+
+    def was_written(self, protected: Any, array: Any) -> bool:
+        return bool(protected.inplace_version) or super().was_written(protected, array)
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         if array.is_dist() or not array.is_dense():

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import pickle
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -26,6 +28,8 @@ from ...plugin.autodiff import (
 
 
 class PaddleAutodiff(Autodiff):
+    has_parameters = True
+
     def vjp(self, function: Function, primals: Sequence[Any]) -> tuple[list[Any], Pullback]:
         leaves = list(map(_Tape.leaf, primals))
         with paddle.enable_grad():
@@ -44,7 +48,8 @@ class PaddleAutodiff(Autodiff):
             raise unrepeatable("draws random numbers")
 
     def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
-        if all(x.stop_gradient for x in arrays) or not paddle.is_grad_enabled():
+        is_tracked = call.may_have_parameters or not all(x.stop_gradient for x in arrays)
+        if not (is_tracked and paddle.is_grad_enabled()):
             return call.forward(arrays)[0]
         return _apply(_Job(call, (), None), arrays)
 
@@ -84,6 +89,23 @@ class _Tape(Tape):
     def tracked(array: Any) -> bool:
         return not array.stop_gradient
 
+    def has_parameters(self) -> bool:
+        """Paddle's nodes do not show their tensors, so the leaves are told by their own nodes."""
+        own = {x.clone().grad_fn.next_functions[0].node_ptr() for x in self.leaves}
+        waiting = [y.grad_fn for y in self.outputs if y is not None and not y.stop_gradient]
+        seen = set()
+        while waiting:
+            node = waiting.pop()
+            if node is not None and node.node_ptr() not in seen:
+                seen.add(node.node_ptr())
+                if "Accumulation" in node.name() and node.node_ptr() not in own:
+                    return True
+                waiting += node.next_functions
+        return False
+
+    def backward(self, ys: list[Any], grads: list[Any]) -> None:
+        paddle.autograd.backward(ys, grads, retain_graph=True)
+
     def grad(self, ys: list[Any], xs: Sequence[Any], grads: list[Any], record: bool) -> list[Any]:
         with paddle.set_grad_enabled(record):
             grads = _with_own_nodes(grads) if record else grads
@@ -98,11 +120,17 @@ class _Job:
     def __init__(self, call: Call, passes: Sequence[Pass], record: Record | None) -> None:
         self.call, self.passes, self.record = call, passes, record
         self.wanted: Sequence[int] = ()
+        #: Its arrays and its outputs, until its node has taken them.
         self.arrays: Sequence[Any] = ()
+        self.outputs: list[Any] = []
+        #: For the function's own parameters, the backward pass that is yet to be added to them.
+        self.pending: list[tuple[Any, ...]] = []
+        self.has_anchor = False
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         if not self.passes:
-            outputs, self.record = self.call.forward(arrays, self.wanted)
+            records = self.call.may_have_parameters
+            outputs, self.record = self.call.forward(arrays, self.wanted, records=records)
             return outputs
         found = self.call.backward(arrays, self.passes, self.record)
         both = zip(found, self.passes[-1].wanted, strict=True)
@@ -111,38 +139,77 @@ class _Job:
 
 def _apply(job: _Job, arrays: Sequence[Any]) -> Sequence[Any]:
     job.wanted = [i for i, x in enumerate(arrays) if not x.stop_gradient]
-    job.arrays, tracked = arrays, [arrays[i] for i in job.wanted]
+    with paddle.no_grad():
+        outputs = job.run(arrays)
+    tracked = [arrays[i] for i in job.wanted]
+    if job.record and job.record.has_parameters:
+        tracked.append(_anchor(job))
+    if not tracked:
+        return outputs
     # paddle.grad refuses a gradient that it has no use for, but of a list it looks only at the
     # first. So that is one which depends on all the others.
     if len(tracked) > 1:
-        tracked.insert(
-            0,
-            paddle.add_n(
-                [(x.real() if x.is_complex() else x).sum().astype("float32") for x in tracked]
-            ),
-        )
+        sums = [(x.real() if x.is_complex() else x).sum().astype("float32") for x in tracked]
+        tracked.insert(0, paddle.add_n(sums))
+    job.arrays, job.outputs = arrays, outputs
     outputs = _Bridged.apply(job, tracked)
-    return outputs if isinstance(outputs, (tuple, list)) else [outputs]
+    outputs = list(outputs) if isinstance(outputs, (tuple, list)) else [outputs]
+    for y in outputs:
+        if not y.stop_gradient:
+            y.register_hook(partial(_refuse_a_used_node, weakref.ref(job)))
+    return outputs
+
+
+def _anchor(job: _Job) -> Any:
+    """A leaf that stands for the function's own parameters, which only ``backward()`` reaches."""
+    anchor, pending, call = _Tape.leaf(paddle.zeros([], "float32")), job.pending, job.call
+
+    def accumulate(_: object) -> None:
+        while pending:
+            call.accumulate(*pending.pop())
+
+    anchor.register_hook(accumulate)
+    job.has_anchor = True
+    return anchor
+
+
+def _refuse_a_used_node(job: weakref.ref[_Job], _: object) -> None:
+    """``backward()`` frees a PyLayer's context even with ``retain_graph``, and would then crash."""
+    if job() is None:
+        raise DevctxError(
+            "Paddle cannot run backward() through a bridge twice. Use paddle.grad with "
+            "retain_graph=True, or call the bridge again."
+        )
 
 
 class _Bridged(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, job: _Job, tracked: list[Any]) -> tuple[Any, ...]:
-        arrays, job.arrays = job.arrays, ()
-        ctx.job, ctx.wanted = job, job.wanted
-        outputs = job.run(arrays)
-        ctx.given = [differentiable(y.dtype) for y in outputs]
+        arrays, outputs = job.arrays, job.outputs
+        job.arrays, job.outputs = (), []
+        ctx.job, ctx.given = job, [differentiable(y.dtype) for y in outputs]
         ctx.mark_non_differentiable(*(y for y in outputs if not differentiable(y.dtype)))
         ctx.save_for_backward(*arrays)
         ctx.versions = [x.inplace_version for x in arrays]
+        if job.call.needs_record:  # Zero times an infinite slope would be NaN.
+            ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        saved = ctx.saved_tensor()
+        saved, earlier = ctx.saved_tensor(), ctx.job
         if ctx.versions != [x.inplace_version for x in saved]:
             raise DevctxError("an input of a bridge was changed in place before the backward pass.")
-        job = _Job(ctx.job.call, (*ctx.job.passes, Pass(ctx.wanted, ctx.given)), ctx.job.record)
-        arrays = [*saved, *compress(grads, ctx.given)]
-        found = _apply(job, arrays) if paddle.is_grad_enabled() else job.run(arrays)
-        return ([paddle.zeros([], "float32")] * (len(found) > 1) + list(found),)
+        given = [ok and grad is not None for ok, grad in zip(ctx.given, grads, strict=True)]
+        passes = *earlier.passes, Pass(earlier.wanted, given)
+        job = _Job(earlier.call, passes, earlier.record)
+        arrays = [*saved, *compress(grads, given)]
+        found: list[Any] = []
+        if earlier.wanted:
+            found += _apply(job, arrays) if paddle.is_grad_enabled() else job.run(arrays)
+        if earlier.has_anchor:
+            earlier.pending[:] = [(arrays, passes, earlier.record)]
+            found.append(paddle.zeros([], "float32"))
+        if len(found) > 1:
+            found.insert(0, paddle.zeros([], "float32"))
+        return (found,)

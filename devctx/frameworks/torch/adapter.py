@@ -19,6 +19,7 @@ from ...plugin import (
     ExchangeError,
     Framework,
     Location,
+    RandomState,
     Runtime,
     Step,
     Stream,
@@ -169,13 +170,19 @@ class Adapter(gpu.Gpu, Framework):
         except (AttributeError, NotImplementedError):  # It lacks the dtype, or the kernel.
             return None
 
-    def footprint(self, array: Any) -> tuple[int, int, bool]:
-        try:
-            if array.is_contiguous():
-                return (start := array.data_ptr()), start + array.nbytes, True
-        except RuntimeError:  # It is sparse, or has no memory of its own.
-            pass
-        return super().footprint(array)
+    def was_written(self, protected: Any, array: Any) -> bool:
+        """Batch normalisation writes to its statistics without a change of version."""
+        if not protected.is_inference() and protected._version:
+            return True
+        return super().was_written(protected, array)
+
+    def random_state(self, where: Location) -> RandomState:
+        generators = [torch.default_generator]
+        if where.kind == "cuda" and torch.cuda.is_initialized():
+            generators.append(torch.cuda.default_generators[where.index])
+        states = [each.get_state() for each in generators]
+        key = b"".join(state.numpy().tobytes() for state in states)
+        return RandomState(key, lambda: list(map(torch.Generator.set_state, generators, states)))
 
     def download(self, array: Any) -> Buffer:
         tensor = _ordinary(array)

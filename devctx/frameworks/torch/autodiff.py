@@ -14,7 +14,7 @@ from . import compiled, eager
 
 
 class TorchAutodiff(Autodiff):
-    compiles = True
+    compiles = has_parameters = True
     compiling = staticmethod(compiled.tracing)
     trace = staticmethod(compiled.trace)
 
@@ -23,6 +23,18 @@ class TorchAutodiff(Autodiff):
             leaves = list(map(_Tape.leaf, primals))
             outputs = function(*leaves)
         return outputs, _Tape(outputs, leaves)
+
+    def vmap(self, function: Function, arrays: Sequence[Any], batched: Sequence[bool]) -> list[Any]:
+        axes = [0 if each else None for each in batched] + [None] * (len(arrays) - len(batched))
+        absent: list[bool] = []
+
+        def without_nones(*xs: Any) -> list[Any]:
+            found = function(*xs)
+            absent.extend(y is None for y in found)
+            return [y for y in found if y is not None]
+
+        found = iter(torch.vmap(without_nones, tuple(axes), randomness="different")(*arrays))
+        return [None if is_none else next(found) for is_none in absent]
 
     def outline(self, function: Function, specs: Sequence[Spec]) -> list[Spec]:
         from .dry_runs import outline
@@ -37,7 +49,6 @@ class TorchAutodiff(Autodiff):
     def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
         if torch.jit.is_tracing():  # It would record a constant.
             raise DevctxError("a bridge cannot be traced by torch.jit; use torch.export.")
-        eager.refuse_forward_mode(arrays)
         return eager.apply(eager.Job(call, (), []), 0, arrays)
 
 
@@ -50,6 +61,29 @@ class _Tape(Tape):
     @staticmethod
     def tracked(array: Any) -> bool:
         return bool(array.requires_grad)
+
+    def _parameters(self, ys: Sequence[Any]) -> list[Any]:
+        """The tensors at which the graph ends, but for the leaves."""
+        found = [y for y in ys if y is not None and y.requires_grad and y.grad_fn is None]
+        waiting = [y.grad_fn for y in ys if y is not None and y.grad_fn is not None]
+        seen = set(waiting)
+        while waiting:
+            node = waiting.pop()
+            if hasattr(node, "variable"):
+                found.append(node.variable)
+            for earlier, _ in node.next_functions:
+                if earlier is not None and earlier not in seen:
+                    seen.add(earlier)
+                    waiting.append(earlier)
+        own = set(map(id, self.leaves))
+        return [each for each in found if id(each) not in own]
+
+    def has_parameters(self) -> bool:
+        return bool(self._parameters(self.outputs))
+
+    def backward(self, ys: list[Any], grads: list[Any]) -> None:
+        if parameters := self._parameters(ys):
+            torch.autograd.backward(ys, grads, retain_graph=True, inputs=parameters)
 
     def grad(self, ys: list[Any], xs: Sequence[Any], grads: list[Any], record: bool) -> list[Any]:
         options = {"retain_graph": True, "create_graph": record, "allow_unused": True}

@@ -6,9 +6,11 @@ stay symbolic, and a graph from torch's on-disk cache cannot belong to a differe
 
 # No postponed annotations here: torch reads each operator's schema from them.
 import ast
+import enum
 import functools
 import itertools
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +23,9 @@ from ...plugin.autodiff import Call, Pass, Slot, Spec, bridges, differentiable, 
 from . import eager, forward_mode
 
 _TENSOR, _INT, _FLOAT = b"tensor", b"int", b"float"
+#: Part of each call, so that torch's cache on disk gives no graph for other operators' schemas.
+_VERSION = 2
+_members: dict[bytes, enum.Enum] = {}
 _compiled: set[object] = set()  # A backward graph can outlive every other reference to one.
 
 
@@ -37,15 +42,19 @@ def _literal(tree: Any, tensors: list[Any], ints: list[int], floats: list[float]
     if isinstance(tree, Tensor):
         tensors.append(tree)
         return repr(_TENSOR)
-    if tree is None or isinstance(tree, (bool, str)):
-        return repr(str(tree) if isinstance(tree, str) else tree)
-    if isinstance(tree, (int, torch.SymInt)):
+    if isinstance(tree, enum.Enum):
+        return _member(tree)
+    if tree is None or type(tree) in (bool, str):
+        return repr(tree)
+    if type(tree) in (int, torch.SymInt):
         ints.append(tree)
         return repr(_INT)
-    if isinstance(tree, float):
+    if type(tree) in (float, torch.SymFloat):
         floats.append(tree)
         return repr(_FLOAT)
     if type(tree) not in (dict, list, tuple, torch.Size):
+        return None
+    if type(tree) is dict and any([type(key) not in (str, int) for key in tree]):  # noqa: C419
         return None
     children = list(tree.values() if type(tree) is dict else tree)
     parts = [_literal(child, tensors, ints, floats) for child in children]
@@ -55,6 +64,13 @@ def _literal(tree: Any, tensors: list[Any], ints: list[int], floats: list[float]
         return "{" + ", ".join([f"{key!r}: {x}" for key, x in zip(tree, parts, strict=True)]) + "}"
     text = "".join([f"{part}, " for part in parts])
     return f"[{text}]" if type(tree) is list else f"({text})"
+
+
+def _member(member: enum.Enum) -> str:
+    """A literal that stands for a member of an enum."""
+    key = f"{type(member).__qualname__} {id(member)}".encode()
+    _members[key] = member
+    return repr(key)
 
 
 def _map(function: Any, tree: Any) -> Any:
@@ -79,7 +95,7 @@ def _trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not _private_apis_work():  # A transform or a tangent could then go unseen.
         return None
     if forward_mode.may_be_on():  # Traced tensors may hide their tangents.
-        raise unsupported("forward mode")
+        raise unsupported("forward mode in compiled code")
     if eager.may_be_in_transform():  # It would give a custom operator a zero gradient.
         return None
     if bridge.out_like is None and bridge.framework != "jax":
@@ -88,11 +104,6 @@ def _trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     ints: list[int] = []
     floats: list[float] = []
     inputs = _literal((args, kwargs), tensors, ints, floats)
-    if inputs is None and bridge.out_like is not None:
-        raise DevctxError(
-            "under torch.compile, a bridge takes tensors, numbers, strings and None, "
-            "in plain tuples, lists and dicts."
-        )
     if inputs is None or not tensors:
         return None
     if bridge.out_like is None:  # The graph then holds for these sizes and numbers only.
@@ -113,7 +124,7 @@ def _trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     sizes = [size for shape, _ in outputs for size in shape]
     layout = "".join([f"({len(shape)}, '{dtype}'), " for shape, dtype in outputs])
     wanted = [i for i, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled()]
-    call = f"({bridge.key!r}, {inputs}, {results}, [{layout}], {wanted})"
+    call = f"({bridge.key!r}, {inputs}, {results}, [{layout}], {wanted}, {_VERSION})"
     # The compiler would merge two calls with the same arguments, but never two new tensors.
     unique = torch.empty(0, device="cpu")
     found = list(torch.ops.devctx.bridge(tensors, ints, floats, sizes, call, unique))
@@ -156,7 +167,7 @@ def _private_apis_work() -> bool:
 @wrapt.when_imported("torch._dynamo")  # type: ignore[untyped-decorator]
 def _mark_constants(_: object) -> None:
     """Marking imports the compiler, which takes seconds, so it waits until somebody else has."""
-    for function in (_outline, _private_apis_work):
+    for function in (_member, _outline, _private_apis_work):
         globals()[function.__name__] = torch.compiler.assume_constant_result(function)
 
 
@@ -169,7 +180,7 @@ def _decode(call: str, ints: Sequence[int], floats: Sequence[float]) -> Call:
 
     def fill(template: Any) -> Any:
         values = {_TENSOR: map(Slot, itertools.count()), _INT: iter(ints), _FLOAT: iter(floats)}
-        return _map(lambda x: next(values[x]) if x in values else x, template)
+        return _map(lambda x: next(values[x]) if x in values else _members.get(x, x), template)
 
     return bridges[key].start("torch", fill(inputs), fill(results))
 
@@ -201,10 +212,22 @@ def _forward(
 ) -> list[Tensor]:
     """The outputs and then a ticket, whose memory holds on to the callee's record."""
     wanted = _parse(call)[4]
-    outputs, record = _decode(call, ints, floats).forward(tensors, wanted, _specs(call, sizes))
+    started, expected = _decode(call, ints, floats), _specs(call, sizes)
+    outputs, record = started.forward(tensors, wanted, expected, repeated=_is_recomputed())
     ticket = torch.zeros(1, dtype=torch.uint8, device="cpu")
     ticket.untyped_storage().devctx_record = record
     return [*map(_as_promised, outputs), ticket]
+
+
+def _is_recomputed() -> bool:
+    """Whether a compiled backward pass is making the call, as it does for a checkpoint."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").startswith(
+            ("torch._functorch", "torch.utils.checkp")
+        ):
+            if frame.f_code.co_name in ("backward", "unpack_hook"):
+                return True
+    return False
 
 
 def _forward_fake(tensors: Any, ints: Any, floats: Any, sizes: Any, call: str, unique: Any) -> Any:
@@ -222,9 +245,10 @@ def _backward(
     wanted: list[int],
     call: str,
     ticket: Tensor,
+    given: list[bool],
 ) -> list[Tensor]:
     record = getattr(ticket.untyped_storage(), "devctx_record", None)
-    passes = [Pass(wanted, _given(call))]
+    passes = [Pass(wanted, given)]
     found = _decode(call, ints, floats).backward([*tensors, *grads], passes, record)
     return [
         tensors[i].new_zeros(tensors[i].shape) if grad is None else _as_promised(grad)
@@ -244,14 +268,17 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
     tensors, ctx.ints, ctx.floats, ctx.sizes, ctx.call, _ = inputs
     ctx.wanted = [i for i, tensor in enumerate(tensors) if tensor.requires_grad]
     ctx.save_for_backward(output[-1], *tensors)
+    if bridges[_parse(ctx.call)[0]].backward is None:  # Zero times an infinite slope would be NaN.
+        ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, grads: list[Any]) -> Any:
     if torch.is_grad_enabled():
         raise unsupported("second-order gradients in compiled code")
     ticket, *tensors = ctx.saved_tensors
-    given = list(itertools.compress(grads, _given(ctx.call)))
-    found = _backward(tensors, ctx.ints, ctx.floats, given, ctx.wanted, ctx.call, ticket)
+    given = [ok and x is not None for ok, x in zip(_given(ctx.call), grads, strict=False)]
+    grads = list(itertools.compress(grads, given))
+    found = _backward(tensors, ctx.ints, ctx.floats, grads, ctx.wanted, ctx.call, ticket, given)
     # torch takes an empty list for a list of tensors, and expects the same back.
     lists: list[Any] = [None if each else [] for each in (ctx.ints, ctx.floats, ctx.sizes)]
     return spread(found, ctx.wanted, len(tensors)), *lists, None, None

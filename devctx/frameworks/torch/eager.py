@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from itertools import compress, count
 from operator import attrgetter
@@ -10,7 +11,15 @@ from typing import Any
 import torch
 
 from ...plugin import DevctxError, confirm, in_a_new_thread, private_api
-from ...plugin.autodiff import Call, Pass, Record, differentiable, spread, unsupported
+from ...plugin.autodiff import (
+    Call,
+    Pass,
+    Record,
+    differentiable,
+    mask_for_one_call,
+    pushing,
+    spread,
+)
 from . import dynamo, forward_mode, keep_eager
 
 _requires_grad, _dtype = attrgetter("requires_grad"), attrgetter("dtype")
@@ -20,14 +29,32 @@ _HOST = torch.device("cpu")
 class Job:
     """The forward pass of a call if there are no ``passes``, and otherwise the last of them."""
 
+    #: The positions of the arrays that need a gradient, or carry a tangent.
+    wanted: Sequence[int] = ()
+    #: Of a forward pass, those for which a transform of ``torch.func`` wants one.
+    transformed: Sequence[int] = ()
+    #: What `run` gave, if it has been run ahead of its node.
+    ahead: tuple[int, list[Any]] | None = None
+    #: For the function's own parameters, the backward pass that is yet to be added to them.
+    pending: tuple[Any, ...] | None = None
+
     def __init__(self, call: Call, passes: Sequence[Pass], records: list[Record | None]) -> None:
         #: Under ``vmap`` each example has a record. A *ticket* is a position in this list.
         self.call, self.passes, self.records = call, passes, records
-        self.wanted: Sequence[int] = ()
 
-    def run(self, ticket: int, arrays: Sequence[Any]) -> tuple[int, list[Any]]:
+    def further(self, *passes: Pass) -> Job:
+        job = Job(self.call, (*self.passes, *passes), self.records)
+        job.transformed = self.transformed
+        return job
+
+    def run(
+        self, ticket: int, arrays: Sequence[Any], records: bool = False
+    ) -> tuple[int, list[Any]]:
+        if self.ahead:
+            result, self.ahead = self.ahead, None
+            return result
         if not self.passes:
-            outputs, record = self.call.forward(arrays, self.wanted)
+            outputs, record = self.call.forward(arrays, self.wanted, records=records)
             self.records.append(record)
             return len(self.records) - 1, outputs
         found = self.call.backward(arrays, self.passes, self.records[ticket])
@@ -80,21 +107,45 @@ def _retains_graph() -> Any:
     return ask
 
 
-def refuse_forward_mode(tensors: Sequence[Any]) -> None:
-    if forward_mode.may_be_on() and any(map(forward_mode.has_tangent, tensors)):
-        raise unsupported("forward mode")
-
-
 def apply(job: Job, ticket: Any, arrays: Sequence[Any]) -> Sequence[Any]:
-    if may_be_in_transform() or type(ticket) is not int:
-        job.wanted = [i for i, x in enumerate(arrays) if _needs_gradient(x)]
+    has_tangents = forward_mode.may_be_on()
+    if has_tangents or may_be_in_transform() or type(ticket) is not int:
+        floats = [i for i, x in enumerate(arrays) if differentiable(x.dtype)]
+        job.wanted = [i for i in floats if has_tangents or _needs_gradient(arrays[i])]
+        if not job.passes:
+            job.transformed = [
+                i for i in job.wanted if _is_differentiated_by_a_transform(arrays[i])
+            ]
         return _Transformed.apply(job, torch.as_tensor(ticket, device=_HOST), *arrays)[1:]  # type: ignore[no-any-return]
+    anchor = None
     if torch.is_grad_enabled():
         job.wanted = [*compress(count(), map(_requires_grad, arrays))]
-    if not job.wanted:
+        if job.call.may_have_parameters:
+            anchor = _anchor_for_parameters(job, ticket, arrays)
+    if not job.wanted and anchor is None:
         return job.run(ticket, arrays)[1]
     _, apply_bridged = outside_transforms()  # type: ignore[misc]
-    return apply_bridged(job, ticket, *arrays)  # type: ignore[no-any-return]
+    return apply_bridged(job, ticket, anchor, *arrays)  # type: ignore[no-any-return]
+
+
+def _anchor_for_parameters(job: Job, ticket: int, arrays: Sequence[Any]) -> Any:
+    """Run the job. If the function has parameters of its own, return a leaf that stands for them.
+
+    torch reaches it in ``backward()`` and not in ``grad()``, as it would the parameters.
+    """
+    job.ahead = ticket, _ = job.run(ticket, arrays, records=True)
+    record = job.records[ticket]
+    if record is None or not record.has_parameters:
+        return None
+    anchor, alive = torch.zeros((), device=_HOST, requires_grad=True), weakref.ref(job)
+
+    def accumulate(_: object) -> None:
+        if (job := alive()) and job.pending:
+            pending, job.pending = job.pending, None
+            job.call.accumulate(*pending)
+
+    anchor.register_post_accumulate_grad_hook(accumulate)
+    return anchor
 
 
 def _needs_gradient(x: Any) -> bool:
@@ -103,28 +154,41 @@ def _needs_gradient(x: Any) -> bool:
     return bool(x.requires_grad) or (inner is not x and _needs_gradient(inner))
 
 
+def _is_differentiated_by_a_transform(x: Any) -> bool:
+    is_wrapped = torch.func.debug_unwrap(x, recurse=False) is not x
+    return is_wrapped and bool(x.requires_grad or forward_mode.may_be_on())
+
+
 def _backward(
     ctx: Any, ticket: Any, wanted: Sequence[int], inputs: Sequence[Any], grads: Sequence[Any]
-) -> tuple[Any, ...]:
+) -> list[Any]:
     job, given = ctx.job, ctx.given
     if job.call.needs_record:
         given = [ok and grad is not None for ok, grad in zip(given, grads, strict=True)]
-    passes, arrays = (*job.passes, Pass(wanted, given)), (*inputs, *compress(grads, given))
-    if type(ticket) is int and not (torch.is_grad_enabled() or may_be_in_transform()):
-        found: Sequence[Any] = job.call.backward(arrays, passes, job.records[ticket])
+    last, arrays = Pass(wanted, given), (*inputs, *compress(grads, given))
+    if ctx.has_anchor:
+        job.pending = arrays, (*job.passes, last), job.records[ticket]
+    if not wanted:
+        found: Sequence[Any] = []
+    elif type(ticket) is int and not (torch.is_grad_enabled() or may_be_in_transform()):
+        found = job.call.backward(arrays, (*job.passes, last), job.records[ticket])
     else:
-        found = apply(Job(job.call, passes, job.records), ticket, arrays)
+        found = apply(job.further(last), ticket, arrays)
     retains_graph = _retains_graph()
-    if retains_graph and not retains_graph():
-        ctx.job = None  # The callee's graph goes when torch's does.
-    return None, None, *(found if len(found) == len(inputs) else spread(found, wanted, len(inputs)))
+    if retains_graph and not retains_graph():  # The callee's graph goes when torch's does.
+        if ctx.has_anchor:
+            job.records = []  # The anchor is yet to need the job.
+        else:
+            ctx.job = None
+    return [*found] if len(found) == len(inputs) else spread(found, wanted, len(inputs))
 
 
 class _Bridged(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, job: Job, ticket: int, *arrays: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, job: Job, ticket: int, anchor: Any, *arrays: Any) -> tuple[Any, ...]:
         ctx.ticket, outputs = job.run(ticket, arrays)
         ctx.job, ctx.given = job, [*map(differentiable, map(_dtype, outputs))]
+        ctx.has_anchor = anchor is not None
         ctx.save_for_backward(*arrays)
         if job.call.needs_record:  # Zero times an infinite slope would be NaN.
             ctx.set_materialize_grads(False)
@@ -133,7 +197,8 @@ class _Bridged(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         saved = ctx.saved_tensors  # This raises if the graph has been freed.
-        return _backward(ctx, ctx.ticket, ctx.job.wanted, saved, grads)
+        found = _backward(ctx, ctx.ticket, ctx.job.wanted, saved, grads)
+        return None, None, torch.zeros((), device=_HOST) if ctx.has_anchor else None, *found
 
 
 class _Transformed(torch.autograd.Function):  # type: ignore[misc]
@@ -147,29 +212,59 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, outputs: Any) -> None:
         ctx.job, ctx.given = inputs[0], [differentiable(y.dtype) for y in outputs[1:]]
+        ctx.has_anchor = False
+        ctx.likes = [(y.shape, y.dtype, y.device) for y in compress(outputs[1:], ctx.given)]
         ctx.save_for_backward(outputs[0], *inputs[2:])
+        ctx.save_for_forward(outputs[0], *inputs[2:])
+        if ctx.job.call.needs_record:
+            ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, _: Any, *grads: Any) -> tuple[Any, ...]:
         ticket, *arrays = ctx.saved_tensors
         wanted = [i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
-        return _backward(ctx, ticket, wanted, arrays, grads)
+        return None, None, *_backward(ctx, ticket, wanted, arrays, grads)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> None:
-        raise unsupported("forward mode")
+    def jvp(ctx: Any, _: None, __: None, *tangents: Any) -> tuple[Any, ...]:
+        ticket, *arrays = ctx.saved_tensors
+        wanted = [i for i in ctx.job.wanted if tangents[i] is not None]
+        zeros = [
+            torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.likes
+        ]
+        job = ctx.job.further(*pushing(len(arrays), wanted, ctx.given))
+        found = iter(apply(job, ticket, [*arrays, *zeros, *(tangents[i] for i in wanted)]))
+        return None, *[next(found) if is_given else None for is_given in ctx.given]
 
     @staticmethod
     def vmap(info: Any, axes: Any, job: Job, *tensors: Any) -> Any:
-        if not info.batch_size:
+        size, axes = info.batch_size, axes[1:]
+        if not size:
             raise DevctxError("a bridge cannot be mapped over an empty batch in eager code.")
-        columns = [
-            [x] * info.batch_size if axis is None else x.unbind(axis)
-            for x, axis in zip(tensors, axes[1:], strict=True)
-        ]
-        rows = [_Transformed.apply(job, *example) for example in zip(*columns, strict=True)]
-        outputs = tuple(map(torch.stack, zip(*rows, strict=True)))
+        batched = [axis is not None for axis in axes]
+        if mask := mask_for_one_call(job.call, job.passes, job.transformed, batched):
+            outputs = _all_at_once(job, mask, size, axes, tensors)
+        else:
+            columns = [
+                [x] * size if axis is None else x.unbind(axis)
+                for x, axis in zip(tensors, axes, strict=True)
+            ]
+            rows = [_Transformed.apply(job, *example) for example in zip(*columns, strict=True)]
+            outputs = tuple(map(torch.stack, zip(*rows, strict=True)))
         return outputs, (0,) * len(outputs)
+
+
+def _all_at_once(job: Job, mask: Sequence[bool], size: int, axes: Any, tensors: Any) -> Any:
+    whole = Job(job.call.mapped(mask), job.passes, job.records)
+    whole.wanted, whole.transformed = job.wanted, job.transformed
+    ticket, *arrays = [
+        x if axis is None else x.movedim(axis, 0) for x, axis in zip(tensors, axes, strict=True)
+    ]
+    for position in range(len(mask), len(arrays)):  # Every gradient is for a batch.
+        if axes[1 + position] is None:
+            arrays[position] = arrays[position].expand(size, *arrays[position].shape)
+    ticket, *outputs = _Transformed.apply(whole, ticket[0] if job.passes else ticket, *arrays)
+    return ticket.expand(size), *outputs
 
 
 # A backward pass that compiled code starts would otherwise be compiled, with the callee in it.

@@ -1,0 +1,149 @@
+"""The one rule for a second run of a function: it gives the first run's result, or it raises.
+
+A checkpoint makes a call once, forgets what it computed, and makes it again for the backward pass.
+If the first run was seen, the second starts from the same random state, and is compared with it.
+Otherwise the function has to show that it is pure.
+"""
+
+from __future__ import annotations
+
+import enum
+import sys
+import threading
+import zlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import lru_cache
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
+
+from .._exchange.converter import converter_for
+from .._exchange.foreign_sources import host_framework
+from .._exchange.steps import Options
+from ..plugin import CPU, Framework, Location, RandomState
+from ..plugin.autodiff import unrepeatable
+
+T = TypeVar("T")
+#: Runs the function. It gives the callee's outputs, and whatever else the run leaves.
+Run = Callable[[], tuple[list[Any], T]]
+
+#: How many first runs of one bridge may wait for their second, and how many that have had it stay.
+_MOST_WAITING, _MOST_USED = 1024, 64
+#: The functions from which a checkpoint of torch's, of Paddle's or like them runs its code again.
+_RECOMPUTING = frozenset({"backward", "unpack_hook", "recompute_fn", "unpack", "inner_unpack"})
+
+
+class Phase(enum.Enum):
+    #: A checkpoint is making the call, and will make it again.
+    FIRST = enum.auto()
+    SECOND = enum.auto()
+    #: It is one of two runs, and nothing is known of the other.
+    REPEATED = enum.auto()
+
+
+def phase() -> Phase | None:
+    """For an eager call. No framework announces a checkpoint, so it is found on the stack."""
+    found = None
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if _is_checkpoints(frame.f_globals.get("__name__")):
+            if frame.f_code.co_name in _RECOMPUTING:
+                return Phase.SECOND
+            found = Phase.FIRST
+        frame = frame.f_back
+    return found
+
+
+@lru_cache(1024)
+def _is_checkpoints(module: object) -> bool:
+    """JAX's is left out, since it stages its function, and tells each run what it is."""
+    if not isinstance(module, str) or module.startswith("jax."):
+        return False
+    return "checkpoint" in module or "recompute" in module
+
+
+class _FirstRun(NamedTuple):
+    inputs: int
+    outputs: int
+    #: The callee's random state before the run, if the run changed it.
+    state: RandomState | None
+
+
+class Log:
+    """The first runs of one bridge in checkpoints, by the checksum of their inputs."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[_FirstRun] = deque(maxlen=_MOST_WAITING)
+        #: A graph that is retained, or a checkpoint within another, makes a third run.
+        self.used: deque[_FirstRun] = deque(maxlen=_MOST_USED)
+        self.lock = threading.Lock()
+
+    def add(self, run: _FirstRun) -> None:
+        with self.lock:
+            for stale in [each for each in self.used if each.inputs == run.inputs]:
+                self.used.remove(stale)
+            self.waiting.append(run)
+
+    def take(self, inputs: int) -> list[_FirstRun]:
+        """All that a second run with these inputs could stand for."""
+        with self.lock:
+            found = [each for each in self.waiting if each.inputs == inputs]
+            if found:
+                self.waiting.remove(found[-1])
+                self.used.append(found[-1])
+            return found + [x for x in self.used if x.inputs == inputs and x not in found]
+
+
+def run(
+    when: Phase,
+    log: Log,
+    callee: Framework,
+    site: Location,
+    inputs: Sequence[Any],
+    function: Run[T],
+) -> tuple[list[Any], T]:
+    if when is Phase.FIRST:
+        key, before = checksum(inputs), callee.random_state(site)
+        outputs, rest = function()
+        after = callee.random_state(site)
+        has_drawn = before is not None and after is not None and before.key != after.key
+        log.add(_FirstRun(key, checksum(outputs), before if has_drawn else None))
+        return outputs, rest
+    firsts = log.take(checksum(inputs)) if when is Phase.SECOND else []
+    if not firsts:
+        return _if_pure(callee, site, function)
+    states = {each.state.key: each.state for each in firsts if each.state}
+    if states and len({each.outputs for each in firsts}) > 1:
+        raise unrepeatable("has drawn different random numbers for the same inputs")
+    now = callee.random_state(site) if states else None
+    try:
+        if states:
+            states.popitem()[1].restore()
+        outputs, rest = function()
+    finally:
+        if now:
+            now.restore()
+    if checksum(outputs) not in [each.outputs for each in firsts]:
+        raise unrepeatable("draws random numbers or has state")
+    return outputs, rest
+
+
+def _if_pure(callee: Framework, site: Location, function: Run[T]) -> tuple[list[Any], T]:
+    """The callee's framework sees its own draws and changes. Any others show in two runs."""
+    autodiff = callee.autodiff()
+    with autodiff.repeating() if autodiff else nullcontext():
+        trial = checksum(function()[0])
+        outputs, rest = function()
+    if checksum(outputs) != trial:
+        raise unrepeatable("draws random numbers or has state")
+    return outputs, rest
+
+
+def checksum(arrays: Sequence[Any]) -> int:
+    """Of their shapes and their bytes. On a GPU, the host waits for them."""
+    to_host = converter_for(Options(host_framework(), CPU, readonly=True, detach=True)).convert
+    total = 0
+    for array in map(to_host, arrays):
+        total = zlib.crc32(array.tobytes(), zlib.crc32(repr(array.shape).encode(), total))
+    return total

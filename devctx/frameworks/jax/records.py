@@ -1,0 +1,80 @@
+"""The records of one call in a JAX program. They are no arrays, so they stay here."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import deque
+
+from ...plugin.autodiff import Call, Record, Spec
+from . import default_device
+
+#: The most records that one place in a compiled program keeps, for each example of a batch.
+MAX_RECORDS = 1024
+_lock = threading.RLock()
+
+
+class Site:
+    """One call in a program, with the records of its runs.
+
+    In eager code they live as long as this does. A compiled program does not say when it is done
+    with one, so it is dropped once it has been used and the program has run on.
+    """
+
+    #: Those that may still have records which compiled code has used.
+    recent: deque[Site] = deque()
+
+    def __init__(self, call: Call) -> None:
+        self.call, self.batch = call, 1
+        self.records: dict[int, Record] = {}
+        #: The numbers of those that have been used, the oldest first, and how many of them stay.
+        self.used: dict[int, None] = {}
+        self.spare = 0
+        #: The checksums of the inputs of passes that were made without a ticket.
+        self.unrecorded: deque[int] = deque(maxlen=MAX_RECORDS)
+        self.numbers = itertools.count(1)
+        #: Whether JAX has been through a backward pass that needed nothing of it, or something.
+        self.was_passed_over = self.is_needed = False
+        #: By their masks, the sites that are `mapped` from it. Those have it as their example.
+        self.wholes: dict[tuple[bool, ...], Site] = {}
+        self.example: tuple[Site, tuple[bool, ...]] | None = None
+        self.specs: list[Spec] | None = None
+        #: Among JAX's virtual CPUs, the one of the block in which the call was traced.
+        self.cpu = default_device.cpu()
+
+    def mapped(self, mask: tuple[bool, ...]) -> Site:
+        """The same place in the program, when it makes one call for a whole batch."""
+        if mask not in self.wholes:
+            self.wholes[mask] = whole = Site(self.call.mapped(mask))
+            whole.cpu, whole.example = self.cpu, (self, mask)
+        return self.wholes[mask]
+
+    def keep(self, record: Record | None, compiled: bool) -> int:
+        if record is None:
+            return 0
+        with _lock:
+            if compiled:
+                self._make_room()
+            self.records[number := next(self.numbers) % 2**32] = record
+        return number
+
+    def take(self, number: int) -> Record | None:
+        with _lock:
+            if number in self.records:
+                self.used[number] = None
+                if self not in self.recent:
+                    self.recent.append(self)
+            return self.records.get(number)
+
+    def _make_room(self) -> None:
+        self._drop_used(self.spare * self.batch)
+        while len(self.recent) > 8:
+            self.recent.popleft()._drop_used(0)
+        most = 1 if self.was_passed_over and not self.is_needed else MAX_RECORDS * self.batch
+        while len(self.records) >= most:
+            del self.records[next(iter(self.records))]
+
+    def _drop_used(self, spare: int) -> None:
+        for number in [*self.used][: max(len(self.used) - spare, 0)]:
+            del self.used[number]
+            self.records.pop(number, None)

@@ -1,0 +1,236 @@
+"""How JAX's transformations treat the bridge's primitive.
+
+Its derivative is the same primitive with two more passes, which is linear in the tangents. Forward
+mode runs that. Reverse mode transposes it, which gives an ordinary backward pass.
+"""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+import jax
+import numpy
+from jax.interpreters import ad, batching
+
+from ...plugin import confirm, in_a_new_thread, private_api
+from ...plugin.autodiff import Pass, Spec, differentiable, mask_for_one_call, pushing
+from .primitive import Job, bind, primitive, staging
+from .records import Site
+
+
+def conjugate(x: Any) -> Any:
+    """JAX's complex gradients are the conjugates of torch's."""
+    return x.conj() if x is not None and x.dtype.kind == "c" else x
+
+
+def _derivative(primals: Sequence[Any], tangents: Sequence[Any], *, job: Job) -> tuple[Any, Any]:
+    if job.zeros:
+        start = len(primals) - len(job.passes[-1].given)
+        tangents = [*tangents[:start], *[None] * len(job.zeros), *tangents[start:]]
+        job, primals = job.with_zeros(primals, jax.numpy)
+    start = 1 if job.passes else 0  # A backward pass takes a ticket, and the forward one gives it.
+    moving = {
+        position: tangent
+        for position, tangent in enumerate(tangents[start:])
+        if tangent is not None
+        and type(tangent) is not ad.Zero
+        and tangent.dtype != jax.dtypes.float0
+    }
+    if job.passes:
+        outputs = results = bind(job, primals)
+        ticket = primals[0]
+    else:
+        if job.wanted:  # For a higher order, each record is used more than once.
+            job.site.spare = 4
+        wanted = tuple(sorted({*job.wanted, *moving}))
+        job = replace(job, wanted=wanted, repeated=job.repeated or _may_run_twice())
+        ticket, *results = outputs = bind(job, primals)
+    found = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
+    given = [differentiable(y.dtype) for y in results]
+    if moving and any(given):
+        passes = *job.passes, *pushing(len(primals) - start, list(moving), given)
+        zeros = tuple(map(Spec.of, compress(results, given)))
+        push = Job(job.site, passes, job.wanted, zeros=zeros)
+        pushed = bind(push, [ticket, *primals[start:], *moving.values()])
+        for position, tangent in zip(
+            compress(range(1 - start, len(found)), given), pushed, strict=True
+        ):
+            found[position] = tangent
+    return outputs, found
+
+
+def _transpose(cotangents: Sequence[Any], *arrays: Any, job: Job) -> list[Any]:
+    """Of a job that carries tangents forward."""
+    if not job.zeros:
+        raise NotImplementedError("a bridge cannot be transposed; differentiate it instead")
+    *earlier, first, _ = job.passes
+    known, tangents = arrays[: -len(first.wanted)], arrays[-len(first.wanted) :]
+    is_used = [type(x) is not ad.Zero for x in cotangents]
+    if not any(is_used):
+        job.site.was_passed_over = True
+        return [None] * len(arrays)
+    job.site.is_needed = True
+    if not job.site.call.needs_record:  # A hand-written backward is given zeros.
+        is_used = [True] * len(is_used)
+    grads = [
+        conjugate(jax.numpy.asarray(ad.instantiate_zeros(x))) for x in compress(cotangents, is_used)
+    ]
+    used = iter(is_used)
+    last = Pass(first.wanted, tuple(ok and next(used) for ok in first.given))
+    found = bind(Job(job.site, (*earlier, last), job.wanted), [*known, *grads])
+    both = zip(tangents, found, strict=True)
+    return [None] * len(known) + [
+        conjugate(g) if ad.is_undefined_primal(x) else None for x, g in both
+    ]
+
+
+def _batched(arrays: Sequence[Any], axes: Sequence[Any], *, job: Job) -> tuple[Any, list[int]]:
+    mapped = {
+        i: _xp(x).moveaxis(x, axis, 0)
+        for i, (x, axis) in enumerate(zip(arrays, axes, strict=True))
+        if axis is not None
+    }
+    size = len(next(iter(mapped.values())))
+    batched = [False] * (not job.passes) + [axis is not None for axis in axes]
+    mask = mask_for_one_call(
+        job.site.call, job.passes, job.wanted, batched + [False] * len(job.zeros)
+    )
+
+    def one(example: dict[int, Any]) -> list[Any]:
+        return bind(job, [example.get(i, x) for i, x in enumerate(arrays)])
+
+    if mask and size:
+        outputs = _all_at_once(
+            job, mask, size, [mapped.get(i, x) for i, x in enumerate(arrays)], axes
+        )
+    elif not size or staging():
+        job.site.batch *= 1 if job.passes else max(size, 1)
+        outputs = jax.lax.map(one, mapped)
+    else:  # With values at hand it is a plain loop, which needs no shapes.
+        rows = [one({i: x[n] for i, x in mapped.items()}) for n in range(size)]
+        outputs = [_xp(column[0]).stack(column) for column in zip(*rows, strict=True)]
+    return outputs, [0] * len(outputs)
+
+
+def _all_at_once(job: Job, mask: tuple[bool, ...], size: int, arrays: list[Any], axes: Any) -> Any:
+    zeros = tuple(Spec((size, *shape), dtype) for shape, dtype in job.zeros)
+    whole = replace(job, site=job.site.mapped(mask), zeros=zeros)
+    if not job.passes:
+        ticket, *outputs = bind(whole, arrays)
+        return [_xp(ticket).broadcast_to(ticket, (size, 2)), *outputs]
+    for position in range(1 + len(mask), len(arrays)):  # Every gradient is for a batch.
+        if axes[position] is None:
+            arrays[position] = jax.lax.broadcast(arrays[position], (size,))
+    return bind(whole, [arrays[0][0], *arrays[1:]])
+
+
+def _xp(x: Any) -> Any:
+    """A ticket stays on the host."""
+    return numpy if isinstance(x, numpy.ndarray) else jax.numpy
+
+
+ad.primitive_jvps[primitive] = _derivative
+ad.primitive_transposes[primitive] = _transpose
+batching.primitive_batchers[primitive] = _batched
+
+
+def _may_run_twice() -> bool:
+    """Whether the program may repeat the forward pass that is being differentiated now."""
+    if prunes_tickets() and _checkpoints_show():
+        return _in_checkpoint()
+    return staging()  # A checkpoint always records its function as a program.
+
+
+@private_api(
+    "JAX's module for checkpoints",
+    fallback="in compiled code, a bridge's function runs again for its gradient",
+)
+@in_a_new_thread
+def _checkpoints_show() -> bool:
+    seen = []
+
+    def derivative(primals: Any, tangents: Any) -> tuple[Any, Any]:
+        seen.append(_in_checkpoint())
+        return primals[0], tangents[0]
+
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvp(derivative)
+    for function in (identity, jax.checkpoint(identity)):
+        jax.eval_shape(jax.grad(function), jax.ShapeDtypeStruct((), "float32"))
+    confirm(not seen[0] and all(seen[1:]) and seen[1:], "it is not where a checkpoint is made")
+    return True
+
+
+def _in_checkpoint() -> bool:
+    """Whether ``jax.checkpoint`` is differentiating this call, and so will make it twice."""
+    names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "jax._src.ad_checkpoint" in names
+
+
+def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """If nothing takes the ticket, there will be no backward pass to keep a record for."""
+    equation = rest[-1]  # From JAX 0.12, the live inputs come before it.
+    job = equation.params["job"]
+    if job.zeros and not any(used):
+        job.site.was_passed_over = True
+    if job.wanted and not job.passes and not used[0]:
+        equation = equation.replace(params={"job": replace(job, wanted=(), pruned=True)})
+    return [any(used)] * len(equation.invars), equation if any(used) else None
+
+
+@private_api(
+    "JAX's removal of dead code",
+    fallback="in compiled code, a bridge's function runs again for its gradient",
+)
+@in_a_new_thread
+def prunes_tickets() -> bool:
+    """Register `_pruned`, and see that JAX calls it."""
+    from jax.interpreters.partial_eval import dce_jaxpr, dce_rules
+
+    site, x = Site(None), jax.ShapeDtypeStruct((), "float32")  # type: ignore[arg-type]
+    site.specs = [Spec.of(x)]
+    program = jax.make_jaxpr(lambda x: bind(Job(site, wanted=(0,)), [x])[1])(x).jaxpr
+    dce_rules[primitive] = _pruned
+    try:
+        (equation,) = dce_jaxpr(program, [True])[0].eqns
+        confirm(equation.params["job"].pruned, "it does not use the bridge's rule")
+    except Exception:
+        del dce_rules[primitive]
+        raise
+    return True
+
+
+def _partly_known(trace: Any, *tracers: Any, job: Job) -> Any:
+    """JAX takes a call whose inputs never change out of a loop that it differentiates."""
+    names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    if not job.passes and "_scan_known_hoisting" in names:
+        tracers = tuple(map(trace.instantiate_const, tracers))
+    return trace.default_process_primitive(primitive, tracers, {"job": job})
+
+
+@private_api(
+    "JAX's hoisting from loops",
+    fallback="in a loop that JAX differentiates, a call whose arguments never change is made once",
+)
+@in_a_new_thread
+def keeps_loops_whole() -> bool:
+    from jax.interpreters.partial_eval import custom_partial_eval_rules
+
+    site, x = Site(None), jax.ShapeDtypeStruct((), "float32")  # type: ignore[arg-type]
+    site.specs = [Spec.of(x)]
+
+    def loop(w: Any, x: Any) -> Any:
+        return jax.lax.scan(lambda c, _: (c * bind(Job(site), [x])[1], None), w, length=2)[0]
+
+    custom_partial_eval_rules[primitive] = _partly_known
+    try:
+        program = jax.make_jaxpr(jax.grad(loop))(x, x).jaxpr
+        confirm(primitive not in [each.primitive for each in program.eqns], "it is done elsewhere")
+    except Exception:
+        del custom_partial_eval_rules[primitive]
+        raise
+    return True
