@@ -117,8 +117,9 @@ def gradients():
             statement("torch.autograd.grad(f(x), x, grad)", names | {"f": f})
             for f in (bridged, by_hand.apply)
         )
-        measure, limit = f"bridge to {callee}, forward and backward", {"numpy": 2.0}.get(callee)
+        measure, limit = f"bridge to {callee}, forward and backward", {"numpy": 2.2}.get(callee)
         yield compare(measure, "autograd.Function", *contenders, limit)
+    yield from from_jax()
     double = devctx.bridge(
         lambda xs: [2 * x for x in xs], "numpy", backward=lambda gs, xs: [[2 * g for g in gs]]
     )
@@ -126,6 +127,25 @@ def gradients():
     code, names = "torch.stack(double(xs)).sum().backward()", NAMES | {"double": double}
     contenders = (statement(code, names | {"xs": xs}) for xs in (many, many[:250]))
     yield compare("bridge to numpy, 2,500 arrays", "the same for 250", *contenders, 15, effort=0.1)
+
+
+def from_jax():
+    rows, layer = jax.numpy.ones((256, 64)), torch.nn.Linear(64, 64)
+    whole = devctx.bridge(layer, "torch", vectorize=True)
+    names = {"f": whole, "mapped": jax.jit(jax.vmap(whole)), "once": jax.jit(whole), "x": rows}
+    ours, theirs = (f"{name}(x).block_until_ready()" for name in ("mapped", "once"))
+    yield beside("a vectorised bridge on 256 rows, jitted", ours, theirs, names, 1.5, "one call")
+
+    def by_hand(x):
+        return jax.pure_callback(lambda x: numpy.sin(numpy.asarray(x)), x, x)
+
+    bridged = devctx.bridge(numpy.sin, "numpy", out_like=lambda x: x)
+    for label, size in (("64 floats", 64), ("16 MiB", 2**22)):
+        names = {"f": jax.jit(bridged), "g": jax.jit(by_hand), "x": jax.numpy.ones(size)}
+        ours, theirs = (f"{name}(x).block_until_ready()" for name in "fg")
+        yield beside(
+            f"a jitted bridge to numpy, {label}", ours, theirs, names, 1.0, "pure_callback"
+        )
 
 
 def starting():

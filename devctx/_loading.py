@@ -1,6 +1,8 @@
 """Keeping a fork out of the moments in which another thread is loading a part of devctx.
 
-The child would inherit that thread's import locks, and hang at its first block.
+The child would inherit that thread's import locks, and hang at its first block. So a fork waits.
+It has to do that before other modules' handlers for forks run, since those take locks that loading
+may need, as ``logging``'s does. So while something is loading, ``os.fork`` itself is wrapped.
 """
 
 import os
@@ -9,6 +11,7 @@ from _thread import RLock, get_ident
 
 #: After this many seconds a fork goes ahead, since the loading thread may be waiting for it.
 _PATIENCE = 10
+_fork = os.fork if hasattr(os, "fork") else None
 
 
 class _Loading:
@@ -26,18 +29,31 @@ class _Loading:
         else:
             with self.gate:
                 self.depths[thread] = 1
+                if _fork and os.fork is _fork:
+                    os.fork = _fork_when_loaded
 
     def __exit__(self, *_: object) -> None:
         thread = get_ident()
         self.depths[thread] -= 1
         if not self.depths[thread]:
             del self.depths[thread]
+            if _fork and not self.depths and os.fork is _fork_when_loaded:
+                os.fork = _fork
 
     def before_fork(self) -> None:
         self.gate.acquire()
         deadline = time.monotonic() + _PATIENCE
         while self.depths.keys() - {get_ident()} and time.monotonic() < deadline:
             time.sleep(0.001)
+
+
+def _fork_when_loaded() -> int:
+    assert _fork is not None
+    loading.before_fork()
+    try:
+        return _fork()
+    finally:
+        loading.gate.release()
 
 
 loading = _Loading()

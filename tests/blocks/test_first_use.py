@@ -156,7 +156,8 @@ def test_a_fork_while_another_thread_enters_its_first_block(delay):
             os._exit(0)
         print(os.waitpid(child, 0)[1])
     """
-    assert python("-c", program).stdout == "0\n"
+    done = python("-c", program)
+    assert done.stdout == "0\n" and "Exception ignored" not in done.stderr
 
 
 def test_a_block_sets_the_current_device_of_one_of_torchs_accelerators():

@@ -6,6 +6,7 @@ import operator
 import os
 import pkgutil
 import re
+import types
 
 import pytest
 
@@ -180,7 +181,7 @@ APIS = {
     ),
     "JAX's hoisting from loops": (
         "jax.interpreters.partial_eval:custom_partial_eval_rules",
-        lambda _: {},
+        types.MappingProxyType,
         a_second_run_is_right_or_refused,
     ),
     "Paddle's setter of a tensor's memory": (

@@ -17,7 +17,7 @@ from ...plugin.autodiff import (
     differentiable,
     unrepeatable,
 )
-from .primitive import Job, bind, staging, traced
+from .primitive import Job, staging, traced
 from .records import Site
 from .rules import conjugate, keeps_loops_whole
 
@@ -41,7 +41,7 @@ class JaxAutodiff(Autodiff):
         if not (traced(arrays) or staging()):
             return call.forward(arrays)[0]
         keeps_loops_whole()
-        return bind(Job(Site(call)), arrays)[1:]
+        return Job(Site(call))(*arrays)[1:]
 
 
 class _Pullback:

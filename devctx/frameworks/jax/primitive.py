@@ -59,10 +59,6 @@ def traced(arrays: Sequence[Any]) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in arrays)
 
 
-def bind(job: Job, arrays: Sequence[Any]) -> list[Any]:
-    return job(*arrays)
-
-
 def _run(call: Call, job: Job, arrays: list[Any], compiled: bool) -> list[Any]:
     site = job.site
     if not job.passes:

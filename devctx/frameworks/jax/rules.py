@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching
 
 from ...plugin import confirm, in_a_new_thread, private_api
 from ...plugin.autodiff import Pass, Spec, differentiable, mask_for_one_call, pushing
-from .primitive import Job, bind, primitive, staging
+from .primitive import Job, primitive, staging
 from .records import Site
 
 
@@ -41,21 +41,21 @@ def _derivative(primals: Sequence[Any], tangents: Sequence[Any], *, job: Job) ->
         and tangent.dtype != jax.dtypes.float0
     }
     if job.passes:
-        outputs = results = bind(job, primals)
+        outputs = results = job(*primals)
         ticket = primals[0]
     else:
         if job.wanted:  # For a higher order, each record is used more than once.
             job.site.spare = 4
         wanted = tuple(sorted({*job.wanted, *moving}))
         job = replace(job, wanted=wanted, repeated=job.repeated or _may_run_twice())
-        ticket, *results = outputs = bind(job, primals)
+        ticket, *results = outputs = job(*primals)
     found = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
     given = [differentiable(y.dtype) for y in results]
     if moving and any(given):
         passes = *job.passes, *pushing(len(primals) - start, list(moving), given)
         zeros = tuple(map(Spec.of, compress(results, given)))
         push = Job(job.site, passes, job.wanted, zeros=zeros)
-        pushed = bind(push, [ticket, *primals[start:], *moving.values()])
+        pushed = push(ticket, *primals[start:], *moving.values())
         for position, tangent in zip(
             compress(range(1 - start, len(found)), given), pushed, strict=True
         ):
@@ -81,7 +81,7 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, job: Job) -> list[Any]:
     ]
     used = iter(is_used)
     last = Pass(first.wanted, tuple(ok and next(used) for ok in first.given))
-    found = bind(Job(job.site, (*earlier, last), job.wanted), [*known, *grads])
+    found = Job(job.site, (*earlier, last), job.wanted)(*known, *grads)
     both = zip(tangents, found, strict=True)
     return [None] * len(known) + [
         conjugate(g) if ad.is_undefined_primal(x) else None for x, g in both
@@ -101,7 +101,7 @@ def _batched(arrays: Sequence[Any], axes: Sequence[Any], *, job: Job) -> tuple[A
     )
 
     def one(example: dict[int, Any]) -> list[Any]:
-        return bind(job, [example.get(i, x) for i, x in enumerate(arrays)])
+        return job(*[example.get(i, x) for i, x in enumerate(arrays)])
 
     if mask and size:
         outputs = _all_at_once(
@@ -120,12 +120,12 @@ def _all_at_once(job: Job, mask: tuple[bool, ...], size: int, arrays: list[Any],
     zeros = tuple(Spec((size, *shape), dtype) for shape, dtype in job.zeros)
     whole = replace(job, site=job.site.mapped(mask), zeros=zeros)
     if not job.passes:
-        ticket, *outputs = bind(whole, arrays)
+        ticket, *outputs = whole(*arrays)
         return [_xp(ticket).broadcast_to(ticket, (size, 2)), *outputs]
     for position in range(1 + len(mask), len(arrays)):  # Every gradient is for a batch.
         if axes[position] is None:
             arrays[position] = jax.lax.broadcast(arrays[position], (size,))
-    return bind(whole, [arrays[0][0], *arrays[1:]])
+    return whole(arrays[0][0], *arrays[1:])
 
 
 def _xp(x: Any) -> Any:
@@ -193,7 +193,7 @@ def prunes_tickets() -> bool:
 
     site, x = Site(None), jax.ShapeDtypeStruct((), "float32")  # type: ignore[arg-type]
     site.specs = [Spec.of(x)]
-    program = jax.make_jaxpr(lambda x: bind(Job(site, wanted=(0,)), [x])[1])(x).jaxpr
+    program = jax.make_jaxpr(lambda x: Job(site, wanted=(0,))(x)[1])(x).jaxpr
     dce_rules[primitive] = _pruned
     try:
         (equation,) = dce_jaxpr(program, [True])[0].eqns
@@ -224,7 +224,7 @@ def keeps_loops_whole() -> bool:
     site.specs = [Spec.of(x)]
 
     def loop(w: Any, x: Any) -> Any:
-        return jax.lax.scan(lambda c, _: (c * bind(Job(site), [x])[1], None), w, length=2)[0]
+        return jax.lax.scan(lambda c, _: (c * Job(site)(x)[1], None), w, length=2)[0]
 
     custom_partial_eval_rules[primitive] = _partly_known
     try:
