@@ -76,7 +76,8 @@ def exchange():
         ("a dict of 100", "d, 'torch'", "{k: torch.from_dlpack(x) for k, x in d.items()}", 0.8),
     ]:
         measure = f"to: numpy to torch, {label}"
-        yield beside(measure, f"devctx.to({ours})", theirs, names, limit, "from_dlpack")
+        native = "from_dlpack and clone" if "clone" in theirs else "from_dlpack"
+        yield beside(measure, f"devctx.to({ours})", theirs, names, limit, native)
     sizes = (statement(f"devctx.to({name}, 'torch')", names) for name in ("large", "small"))
     yield compare("to: numpy to torch, 1 GiB", "the same for 64 bytes", *sizes)
 

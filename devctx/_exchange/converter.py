@@ -50,6 +50,8 @@ class Converter:
         shortcut = self.shortcuts.get(type(x))
         if shortcut is not None and (result := shortcut(x)) is not None:
             return result
+        if source := registry.owners.get(type(x)):
+            return self.array(x, source)
         found = read(x, self.options.copy)
         assert found is not None
         return self.array(*found)

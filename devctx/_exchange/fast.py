@@ -49,7 +49,8 @@ def _by_the_frameworks(step: Step) -> Shortcut | None:
         is_plain = where == CPU and transfer.is_native(step)
         return partial(source.cast_array, dtype=step.dtypes[1]) if is_plain else None
     if action is Action.LEAVE_GRAPH:
-        return partial(transfer.ACTIONS[action], step)
+        is_dropped = options.detach and target is not source  # Only the next step sees the result.
+        return source.detach if is_dropped else partial(transfer.ACTIONS[action], step)
     if action is Action.COPY:
         copy = source.copier(source.name, origin, where)
     elif action is Action.UPLOAD or (action is Action.COPY_FOR and origin == where == CPU):

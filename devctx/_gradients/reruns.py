@@ -14,7 +14,6 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -47,7 +46,8 @@ def phase() -> Phase | None:
     found = None
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if _is_checkpoints(frame.f_globals.get("__name__")):
+        module = frame.f_globals.get("__name__")
+        if module not in _others and _is_checkpoints(module):
             if frame.f_code.co_name in _RECOMPUTING:
                 return Phase.SECOND
             found = Phase.FIRST
@@ -55,12 +55,17 @@ def phase() -> Phase | None:
     return found
 
 
-@lru_cache(1024)
+#: The modules that have been seen, and have nothing to do with checkpoints.
+_others: set[object] = set()
+
+
 def _is_checkpoints(module: object) -> bool:
     """JAX's is left out, since it stages its function, and tells each run what it is."""
-    if not isinstance(module, str) or module.startswith("jax."):
-        return False
-    return "checkpoint" in module or "recompute" in module
+    name = str(module)
+    if ("checkpoint" in name or "recompute" in name) and not name.startswith("jax."):
+        return True
+    _others.add(module)
+    return False
 
 
 class _FirstRun(NamedTuple):

@@ -318,14 +318,14 @@ def _is_one_cpu(sharding: Any) -> bool:
 
 def _plain_capsule(to_capsule: Callable[..., Any], array: Any) -> Any:
     """A capsule of the array itself would have ``array.delete()`` abort the process."""
-    return to_capsule(array.addressable_data(0), stream=None) if _is_plain(array) else None
+    return to_capsule(array.addressable_data(0), None) if _is_plain(array) else None
 
 
 def _to_numpy(to_capsule: Callable[..., Any], array: Any) -> Any:
-    if (capsule := _plain_capsule(to_capsule, array)) is None:
+    if not _is_plain(array):
         return None
-    view = capsules.to_numpy(capsule)
-    view.setflags(write=False)
+    view = capsules.to_numpy(to_capsule(array.addressable_data(0), None))
+    view.setflags(False)
     return view
 
 

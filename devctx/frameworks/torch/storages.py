@@ -51,9 +51,10 @@ def fix_while_alive(alias: Any) -> None:
     offset = _flag_offset()
     if offset is not None:
         storage = alias.untyped_storage()
+        address = storage._cdata + offset
         with _lock:
-            if storage._cdata + offset in _counts or storage.resizable():
-                alias._devctx_fixed = _Fixed(storage, storage._cdata + offset)
+            if address in _counts or storage.resizable():
+                alias._devctx_fixed = _Fixed(storage, address)
 
 
 #: By the address of each flag that devctx has cleared, how many tensors need it so.
