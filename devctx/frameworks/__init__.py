@@ -53,10 +53,9 @@ def built_in() -> Iterator[Listing]:
         packages=("cuda",),
         sign="cuda.core._device",
     )
-    for name, module, distribution in (("warp", "warp", "warp-lang"), ("mlx", "mlx.core", "mlx")):
-        build = cache(partial(_small_build, name, distribution))
+    for name, module, find in (("warp", "warp", _warp_build), ("mlx", "mlx.core", _mlx_build)):
         load = partial(_call, f".{name}", "Adapter")
-        yield later(name, module, load, has_arrays=True, build=build)
+        yield later(name, module, load, has_arrays=True, build=cache(find))
     yield later("triton", "triton", partial(_call, ".triton", "Adapter"))
     for module in _UNHOOKED.split():
         yield later(module, module, partial(_unhooked, module))
@@ -71,16 +70,16 @@ def _numba_build() -> Build | None:
     return Build(version, {"cuda": int(bindings.split(".")[0])}) if version and bindings else None
 
 
-def _small_build(name: str, distribution: str) -> Build | None:
-    """On macOS, MLX has Metal and Warp has no CUDA."""
-    if (version := installed_version(distribution)) is None:
-        return None
-    kinds: dict[str, int | None] = {"cpu": None}
-    if name == "mlx" and sys.platform == "darwin":
-        kinds["mps"] = None
-    if name == "warp" and sys.platform != "darwin":
-        kinds["cuda"] = None
-    return Build(version, kinds)
+def _warp_build() -> Build | None:
+    """Warp's wheel does not say which CUDA it needs, so it counts for a GPU only once imported."""
+    version = installed_version("warp-lang")
+    return Build(version, {"cpu": None}) if version else None
+
+
+def _mlx_build() -> Build | None:
+    kinds = ["cpu", "mps"] if sys.platform == "darwin" else ["cpu"]
+    version = installed_version("mlx")
+    return Build(version, dict.fromkeys(kinds)) if version else None
 
 
 def _unhooked(module: str) -> Library:

@@ -214,7 +214,7 @@ def pretend_to_import(name):
 
 
 @pytest.mark.parametrize("when", ["before", "inside"])
-@pytest.mark.parametrize("library", ["pycuda", "tensorrt", "rmm", "warp", "plugged_in"])
+@pytest.mark.parametrize("library", ["pycuda", "tensorrt", "rmm", "taichi", "plugged_in"])
 def test_a_library_without_hooks_makes_blocks_switch_at_once(library, when):
     if library == "plugged_in":
         members = {"api_version": 1, "name": library, "module": library}
@@ -234,11 +234,11 @@ def test_a_library_without_hooks_makes_blocks_switch_at_once(library, when):
 
 
 def test_a_plug_in_may_take_the_name_of_a_well_known_library():
-    pretend_to_import("warp")
+    pretend_to_import("taichi")
 
     @devctx.register
-    class Warp(devctx.cuda.Library):
-        api_version, name, module = 1, "warp", "warp"
+    class Taichi(devctx.cuda.Library):
+        api_version, name, module = 1, "taichi", "taichi"
 
         def hooks(self):
             return []
