@@ -22,7 +22,7 @@ from .runtimes.cuda import driver, streams
 from .runtimes.cuda.interface import Allocator, Hip, Library, OwnGpu
 from .runtimes.cuda.roster import roster
 from .runtimes.cuda.runtime import CUDA
-from .runtimes.cuda.streams import copy, download, order, read, upload, wait
+from .runtimes.cuda.streams import copy, download, fill, order, read, upload, wait
 from .runtimes.cuda.switch import local
 from .runtimes.cuda.wrappers import (
     asks_gpu,
@@ -51,6 +51,7 @@ __all__ = [
     "copy",
     "current_gpu",
     "download",
+    "fill",
     "gpu_of_pointer",
     "gpus_in_use",
     "guard_hooks",

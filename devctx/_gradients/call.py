@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,8 +19,8 @@ from .._containers import template
 from .._exchange.foreign_sources import host_framework, source_of
 from .._exchange.plan import landing_place
 from .._sharing import stream
-from ..plugin import ANY, CPU, Framework, Location
-from ..plugin.autodiff import Pass, Record, Spec, wanted_of
+from ..plugin import ANY, CPU, Framework, Location, Stream
+from ..plugin.autodiff import Pass, Record, Spec, count_inputs, wanted_of
 from . import reruns
 from .callee import Callee
 from .carry import Carrier, carrier
@@ -40,9 +40,11 @@ class _Crossing:
         #: Outside all blocks, one on the CPU changes nothing for a callee with no default device.
         self.idle = site == CPU and type(callee).guard is Framework.guard
         #: What the callee gets is read-only by a promise, so only devctx may hold it unprotected.
-        there = site if call.via_host else None
+        there = site if call.is_relayed else None
         self.lend = carrier(callee, callee, call.casts_there, there, None, True)
         self.lend_copy = carrier(callee, callee, call.casts_there, there, True, True)
+        if call.is_relayed:  # The function may keep an input, and a relay's memory is only lent.
+            self.lend = self.lend_copy
         self.give_back = call.carrier_to(origin)
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
@@ -63,14 +65,17 @@ class Call:
     #: Where the callee runs, fixed by the forward pass.
     site: Location | None = None
     crossing: _Crossing | None = None
-    via_host = constants_are_copies = False
+    constants_are_copies = False
+    #: Whether compiled code hands its arrays over as those of another framework.
+    is_relayed = False
+    checksum = staticmethod(reruns.checksum)
     #: Whether a compiler has made the call. It reuses the memory of its arrays.
     is_compiled = False
     #: For an eager call, whether a checkpoint is making it.
     phase: Phase | None = None
 
     def __init__(self, callee: Callee, caller: Framework, constants: Sequence[Any] = ()) -> None:
-        self.callee, self.constants = callee, constants
+        self.callee, self.framework, self.constants = callee, callee.framework, constants
         #: The framework whose arrays the call takes, and the one that really calls.
         self.caller = self.end = caller
         self.casts_here = caller.narrowed()
@@ -80,12 +85,20 @@ class Call:
         self.may_have_parameters = autodiff is not None and autodiff.has_parameters
         self.vectorizes = callee.bridge.vectorize
 
-    def on_host(self, where: Location) -> Call:
+    def through_host(self, where: Location) -> Call:
+        return self._relayed(host_framework(), self.site or landing_place(self.framework, where))
+
+    def in_place(self, where: Location) -> Call:
+        return self._relayed(self.framework, where)
+
+    def _relayed(self, relay: Framework, site: Location) -> Call:
         call = copy.copy(self)
-        call.site = self.site or landing_place(self.callee.framework, where)
-        call.caller, call.crossing = host_framework(), None
-        call.via_host = call.is_compiled = True
+        call.caller, call.site, call.crossing = relay, site, None
+        call.is_relayed = call.is_compiled = True
         return call
+
+    def on_stream(self, shared: Stream) -> AbstractContextManager[object]:
+        return stream(shared) if registry.gpu.shares_streams(self.framework) else nullcontext()
 
     def mapped(self, batched: Sequence[bool]) -> Call:
         call = copy.copy(self)
@@ -110,11 +123,16 @@ class Call:
         arrays: Sequence[Any],
         wanted: Sequence[int] = (),
         expected: list[Spec] | None = None,
-        repeated: bool = False,
         *,
+        repeated: bool = False,
+        checkpointed: bool = False,
         records: bool = False,
     ) -> tuple[list[Any], Record | None]:
-        crossing, phase = self._cross(arrays), Phase.REPEATED if repeated else self.phase
+        crossing, phase = self._cross(arrays), self.phase
+        if repeated:
+            phase = Phase.REPEATED
+        elif checkpointed and wanted and self.needs_record:
+            phase = Phase.FORGOTTEN
         outputs, record = crossing.run(self._forward, crossing, arrays, wanted, phase, records)
         if expected is not None:
             for n, (spec, y) in enumerate(zip(expected, outputs, strict=True)):
@@ -139,7 +157,13 @@ class Call:
         def run() -> tuple[list[Any], Record | None]:
             return callee.record(inputs, wanted) if records else (callee.run(inputs), None)
 
-        outputs, record = self._in_phase(phase, inputs, run)
+        if phase is None:
+            outputs, record = run()
+        elif phase is Phase.FORGOTTEN:
+            outputs, record = reruns.forgetting(self.framework, crossing.site, run)
+        else:
+            log = callee.bridge.log
+            outputs, record = reruns.run(phase, log, self.framework, crossing.site, inputs, run)
         return [*map(crossing.give_back, outputs)], record
 
     def _could_change(self) -> bool:
@@ -149,19 +173,10 @@ class Call:
             return False  # The function is given copies.
         return self.is_compiled or not (self.caller.immutable or callee.bridge.readonly)
 
-    def _in_phase(
-        self, phase: Phase | None, inputs: list[Any], run: reruns.Run[T]
-    ) -> tuple[list[Any], T]:
-        if phase is None:
-            return run()
-        assert self.site is not None
-        callee = self.callee
-        return reruns.run(phase, callee.bridge.log, callee.framework, self.site, inputs, run)
-
     def backward(
         self, arrays: Sequence[Any], passes: Sequence[Pass], record: Record | None
     ) -> list[Any]:
-        count = _count_before(arrays, passes)
+        count = count_inputs(arrays, passes)
         crossing = self.crossing or self._cross(arrays[:count])
         return crossing.run(self._backward, crossing, arrays, count, passes, record)
 
@@ -185,7 +200,8 @@ class Call:
         else:
             inputs = [*map(lend, (*arrays, *self.constants))]
             again = partial(callee.record, inputs, wanted_of(passes, count))
-            _, record = self._in_phase(Phase.REPEATED, inputs, again)
+            firsts = [record.first] if isinstance(record, reruns.Forgotten) else []
+            _, record = reruns.again(firsts, self.framework, crossing.site, again)
             found = callee.pull(record, inputs, count, passes)
         if crossing.origin == CPU:  # Then every argument is there.
             return [*map(crossing.give_back, found)]
@@ -193,7 +209,7 @@ class Call:
         return [self.carrier_to(self._locate(arrays[i]))(grad) for grad, i in both]
 
     def accumulate(self, arrays: Sequence[Any], passes: Sequence[Pass], record: Record) -> None:
-        count, crossing = _count_before(arrays, passes), self.crossing
+        count, crossing = count_inputs(arrays, passes), self.crossing
         assert crossing is not None
 
         def run() -> None:
@@ -204,6 +220,8 @@ class Call:
 
     def carrier_to(self, where: Location) -> Carrier:
         """An immutable callee's arrays are copied anyway, for whoever could write to them."""
+        if self.is_relayed:  # The relay copies them.
+            return carrier(self.caller, self.end, self.casts_here, where, None, True)
         must_copy = None if self.callee.framework.immutable else True
         return carrier(self.caller, self.end, self.casts_here, where, must_copy, False)
 
@@ -240,11 +258,3 @@ def _casts_for(callee: Framework, narrowed_by_caller: Mapping[str, str]) -> Mapp
     if casts := callee.narrowed():
         return casts
     return {"int32": "int64"} if narrowed_by_caller and callee.autodiff() else {}
-
-
-def _count_before(arrays: Sequence[Any], passes: Sequence[Pass]) -> int:
-    """How many of the arrays are the forward pass's."""
-    count = len(arrays)
-    for each in passes:
-        count -= sum(each.given)
-    return count

@@ -13,7 +13,8 @@ import threading
 import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,7 +22,7 @@ from .._exchange.converter import converter_for
 from .._exchange.foreign_sources import host_framework
 from .._exchange.steps import Options
 from ..plugin import CPU, Framework, Location, RandomState
-from ..plugin.autodiff import unrepeatable
+from ..plugin.autodiff import Notice, Record, unrepeatable
 
 T = TypeVar("T")
 #: Runs the function. It gives the callee's outputs, and whatever else the run leaves.
@@ -39,6 +40,8 @@ class Phase(enum.Enum):
     SECOND = enum.auto()
     #: It is one of two runs, and nothing is known of the other.
     REPEATED = enum.auto()
+    #: A checkpoint is making the call, and leaves the second run to the backward pass.
+    FORGOTTEN = enum.auto()
 
 
 def phase() -> Phase | None:
@@ -60,7 +63,7 @@ _others: set[object] = set()
 
 
 def _is_checkpoints(module: object) -> bool:
-    """JAX's is left out, since it stages its function, and tells each run what it is."""
+    """JAX's is left out: it stages its function, which is then run through `forgetting`."""
     name = str(module)
     if ("checkpoint" in name or "recompute" in name) and not name.startswith("jax."):
         return True
@@ -111,13 +114,48 @@ def run(
     if when is Phase.FIRST:
         key, before = checksum(inputs), callee.random_state(site)
         outputs, rest = function()
-        after = callee.random_state(site)
-        has_drawn = before is not None and after is not None and before.key != after.key
-        log.add(_FirstRun(key, checksum(outputs), before if has_drawn else None))
+        log.add(_FirstRun(key, checksum(outputs), _if_changed(before, callee, site)))
         return outputs, rest
     firsts = log.take(checksum(inputs)) if when is Phase.SECOND else []
+    return again(firsts, callee, site, function)
+
+
+def _if_changed(
+    before: RandomState | None, callee: Framework, site: Location
+) -> RandomState | None:
+    now = callee.random_state(site)
+    return before if before and now and before.key != now.key else None
+
+
+class Forgotten(Record):
+    """Stands for a record that has been dropped to save memory, and can be made again."""
+
+    def __init__(self, first: _FirstRun) -> None:
+        self.first = first
+        self.primals = ()
+
+
+def forgetting(
+    callee: Framework, site: Location, function: Run[Record | None]
+) -> tuple[list[Any], Record | None]:
+    """A first run that keeps its whole record only if a second run could not stand in for it."""
+    seen: set[str] = set()
+    before = callee.random_state(site)
+    with _watching(callee, partial(seen.add, "draw"), partial(seen.add, "change")):
+        outputs, record = function()
+    state = _if_changed(before, callee, site)
+    has_own_generator = "draw" in seen and state is None
+    if "change" in seen or has_own_generator:
+        return outputs, record
+    return outputs, Forgotten(_FirstRun(0, checksum(outputs), state))
+
+
+def again(
+    firsts: Sequence[_FirstRun], callee: Framework, site: Location, function: Run[T]
+) -> tuple[list[Any], T]:
+    """A second run of one of these first runs. If none is known, the function has to be pure."""
     if not firsts:
-        return _if_pure(callee, site, function)
+        return _if_pure(callee, function)
     states = {each.state.key: each.state for each in firsts if each.state}
     if states and len({each.outputs for each in firsts}) > 1:
         raise unrepeatable("has drawn different random numbers for the same inputs")
@@ -134,10 +172,11 @@ def run(
     return outputs, rest
 
 
-def _if_pure(callee: Framework, site: Location, function: Run[T]) -> tuple[list[Any], T]:
+def _if_pure(callee: Framework, function: Run[T]) -> tuple[list[Any], T]:
     """The callee's framework sees its own draws and changes. Any others show in two runs."""
-    autodiff = callee.autodiff()
-    with autodiff.repeating() if autodiff else nullcontext():
+    draws = partial(_refuse, "draws random numbers")
+    changes = partial(_refuse, "changes an array that outlives it")
+    with _watching(callee, draws, changes):
         trial = checksum(function()[0])
         outputs, rest = function()
     if checksum(outputs) != trial:
@@ -145,10 +184,19 @@ def _if_pure(callee: Framework, site: Location, function: Run[T]) -> tuple[list[
     return outputs, rest
 
 
+def _watching(callee: Framework, draws: Notice, changes: Notice) -> AbstractContextManager[object]:
+    autodiff = callee.autodiff()
+    return autodiff.watching(draws, changes) if autodiff else nullcontext()
+
+
+def _refuse(what: str) -> None:
+    raise unrepeatable(what)
+
+
 def checksum(arrays: Sequence[Any]) -> int:
-    """Of their shapes and their bytes. On a GPU, the host waits for them."""
+    """Of their shapes and their bytes. It is never 0. On a GPU, the host waits for them."""
     to_host = converter_for(Options(host_framework(), CPU, readonly=True, detach=True)).convert
     total = 0
     for array in map(to_host, arrays):
         total = zlib.crc32(array.tobytes(), zlib.crc32(repr(array.shape).encode(), total))
-    return total
+    return total or 1

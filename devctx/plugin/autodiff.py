@@ -18,9 +18,11 @@ from typing import Any, NamedTuple, Protocol
 
 from .._errors import DevctxError
 from .buffer import dtype_name
-from .locations import Location
+from .framework import Framework
+from .locations import Location, Stream
 
 Function = Callable[..., list[Any]]
+Notice = Callable[[], object]
 
 
 class Spec(NamedTuple):
@@ -104,6 +106,8 @@ bridges: weakref.WeakValueDictionary[str, Bridge] = weakref.WeakValueDictionary(
 class Call(Protocol):
     """One call of a bridge. It works on flat lists of the caller's arrays."""
 
+    #: The callee's.
+    framework: Framework
     #: Whether its gradients come from the callee's autodiff, and not from ``backward=``.
     needs_record: bool
     #: Whether the function can close over parameters that its framework trains.
@@ -117,8 +121,20 @@ class Call(Protocol):
     def accumulate(self, arrays: Sequence[Any], passes: Sequence[Pass], record: Record) -> None:
         """As `backward`, but it adds to the gradients of the function's own parameters."""
 
-    def on_host(self, where: Location) -> Call:
-        """The same call, for arrays that were on that device and pass through NumPy."""
+    def through_host(self, where: Location) -> Call:
+        """The same call, for arrays that were on that device and are relayed as NumPy's.
+
+        A relay's arrays need to last only until the pass returns, and it has to copy the results.
+        """
+
+    def in_place(self, where: Location) -> Call:
+        """The same call, for arrays that stay on that device and are relayed as the callee's."""
+
+    def on_stream(self, stream: Stream) -> AbstractContextManager[object]:
+        """A block in which that stream is current, in the callee too if it can share streams."""
+
+    def checksum(self, arrays: Sequence[Any]) -> int:
+        """It is never 0. On a GPU, the host waits for the arrays."""
 
     def pack(self, outputs: Sequence[Any]) -> Any:
         """The function's result, once its structure is known."""
@@ -131,14 +147,16 @@ class Call(Protocol):
         arrays: Sequence[Any],
         wanted: Sequence[int] = (),
         expected: list[Spec] | None = None,
-        repeated: bool = False,
         *,
+        repeated: bool = False,
+        checkpointed: bool = False,
         records: bool = False,
     ) -> tuple[list[Any], Record | None]:
         """The outputs, and a record for the wanted positions unless ``backward=`` needs none.
 
         With ``records``, there is one even if no position is wanted.
         A pass that is ``repeated`` raises if it would draw random numbers or change any state.
+        One that is ``checkpointed`` leaves a small record, and runs again in the backward pass.
         """
 
     def backward(
@@ -179,8 +197,11 @@ class Autodiff(ABC):
         """As the callee: what the outputs would be like, found without data or side effects."""
         raise NotImplementedError("its framework cannot work out shapes without data")
 
-    def repeating(self) -> AbstractContextManager[object]:
-        """As the callee: a block that raises `unrepeatable` at a random draw or any change."""
+    def watching(self, draws: Notice, changes: Notice) -> AbstractContextManager[object]:
+        """As the callee: a block that reports random draws, and changes to arrays that outlive it.
+
+        Each is reported beforehand if that is possible, since the report may raise.
+        """
         return nullcontext()
 
     def compiling(self) -> bool:
@@ -206,6 +227,14 @@ def unrepeatable(what: str) -> DevctxError:
     )
 
 
+def count_inputs(arrays: Sequence[Any], passes: Sequence[Pass]) -> int:
+    """How many of the arrays are the forward pass's. The rest are the passes' gradients."""
+    count = len(arrays)
+    for each in passes:
+        count -= sum(each.given)
+    return count
+
+
 def wanted_of(passes: Sequence[Pass], count: int) -> list[int]:
     """The positions among the first ``count`` whose gradient any of the passes wants."""
     return sorted({position for each in passes for position in each.wanted if position < count})
@@ -229,7 +258,7 @@ def mask_for_one_call(
     ``batched`` has an entry for the ticket, and then one for each array. One call would sum the
     examples' gradients for a wanted array that they share. Every pass comes to the same verdict.
     """
-    mask = tuple(batched[1 : len(batched) - sum(sum(each.given) for each in passes)])
+    mask = tuple(batched[1 : count_inputs(batched, passes)])
     is_possible = call.vectorizes and any(mask) and all(mask[position] for position in wanted)
     return mask if is_possible else ()
 

@@ -53,3 +53,63 @@ def test_jax_calls_torch_forward_and_backward(compiled, block):
         y, grad = (jax.jit(both) if compiled else both)(put(HOST * 7, FAR), put(HOST * 8, FAR))
     assert (y.tolist(), grad.tolist()) == ([7] * 3, [8] * 3)
     assert {gpu_of(y), gpu_of(grad), *seen} == {FAR}
+
+
+def unchanged(x, *_):
+    return x
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bool"])
+@pytest.mark.parametrize("callee", ["torch", "cupy"])
+def test_under_jit_the_arrays_stay_on_xlas_stream(callee, dtype):
+    if (callee, dtype) == ("cupy", "bfloat16"):
+        dtype = "float16"
+    seen = []
+
+    def fn(x):
+        seen.append((gpu_of(x), streams.handle(callee), driver.host_waits()))
+        return x
+
+    step = jax.jit(devctx.bridge(fn, callee, out_like=unchanged))
+    values = numpy.array([[1, 0], [0, 1]], jax.numpy.dtype(dtype))
+    x = put(values, FAR)
+    jax.block_until_ready(step(step(x)))  # The first calls compile, and wait.
+    waits = driver.host_waits()
+    y = step(step(x))
+    xlas = devctx.frameworks.jax.gpu.compute_stream(*x.devices())
+    assert (numpy.asarray(y) == values).all()
+    assert seen[2:] == [(FAR, xlas, waits)] * 2
+    assert step(put(values[:0], FAR)).shape == (0, 2)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(("callee", "most_waits"), [("cupy", 0), ("torch", 2)])
+def test_under_jit_a_backward_pass_waits_only_to_find_its_record(callee, most_waits):
+    """The simulator counts the copy of the ticket to pageable memory, and the wait after it."""
+    backward = (lambda grad, x, unused: (grad, None)) if callee == "cupy" else None
+    bridged = devctx.bridge(unchanged, callee, backward=backward, out_like=unchanged)
+    step = jax.jit(lambda x, grad: jax.vjp(bridged, x, x)[1](grad))
+    x, grad = put(HOST * 7, FAR), put(HOST * 8, FAR)
+    jax.block_until_ready(step(x, grad))
+    waits = driver.host_waits()
+    found, unused = step(x, grad)
+    assert driver.host_waits() - waits == most_waits
+    assert (found.tolist(), unused.tolist()) == ([8] * 3, [0] * 3)
+
+
+def test_under_jit_a_record_for_which_there_was_no_room_is_made_again(monkeypatch):
+    monkeypatch.setattr(need("devctx.frameworks.jax.records"), "MAX_RECORDS", 1)
+    step = jax.jit(devctx.bridge(unchanged, "torch", out_like=unchanged))
+    first, second = (jax.vjp(step, put(HOST * n, FAR))[1] for n in (1, 2))
+    grad = put(HOST * 8, FAR)
+    assert first(grad)[0].tolist() == second(grad)[0].tolist() == [8] * 3
+    jax.block_until_ready(jax.vjp(step, grad)[0])
+    with pytest.raises(Exception, match="record has been freed"):
+        jax.block_until_ready(second(grad))
+
+
+def test_under_jit_a_function_on_the_host_gets_copies():
+    negative = jax.jit(devctx.bridge(numpy.negative, "numpy", out_like=unchanged))
+    y = negative(put(HOST, FAR))
+    assert (y.tolist(), gpu_of(y)) == ([-1] * 3, FAR)

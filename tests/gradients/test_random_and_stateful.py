@@ -140,30 +140,47 @@ def test_a_flax_model_trains_from_torch():
     jax.tree.map(lambda ours, own: assert_allclose(ours, own, atol=1e-5), found, twin)
 
 
-def test_under_jaxs_checkpoint_only_a_pure_function_is_taken():
-    def gradient(fn):
-        return jax.jit(jax.grad(lambda x: jax.checkpoint(bridge(fn, "torch"))(x).sum()))(ONES)
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("callee", ["torch", "paddle", "torch's own generator"])
+def test_jaxs_checkpoint_gets_the_first_runs_mask(callee, wrap):
+    runs, generator = [], torch.Generator()
 
-    def pure(x):
-        return nn.functional.dropout(x * x, training=False).add_(torch.tensor(1.0).mul_(2))
+    def dropout(x):
+        runs.append(1)
+        if "generator" in callee:
+            return 2 * x * (torch.rand(x.shape, generator=generator) < 0.5)
+        return (nn if callee == "torch" else paddle.nn).functional.dropout(x)
 
-    assert_array_equal(gradient(pure), 2 * ONES)
-    norm, draw = nn.BatchNorm1d(64), numpy.random.default_rng(0).random
-    for fn in (nn.Dropout(), norm, lambda x: x * draw()):
-        with pytest.raises(Exception, match="run a second time"):
-            gradient(fn).block_until_ready()
-    assert norm.num_batches_tracked == 0
+    f = bridge(dropout, callee.removesuffix("'s own generator"), out_like=lambda x: x)
+    step = wrap(with_gradient(jax.checkpoint(lambda x: f(x) ** 2)))
+    (grad, y), (_, later) = step(ONES), step(ONES)
+    assert_array_equal(grad, 2 * y)
+    # The record is dropped and made again, unless its random numbers cannot be drawn again.
+    assert (y != later).any() and len(runs) == (2 if "generator" in callee else 4)
 
 
-def test_under_jaxs_checkpoint_the_same_holds_for_paddle():
-    def gradient(fn):
-        bridged = jax.checkpoint(bridge(fn, "paddle", out_like=lambda x: x))
-        return jax.grad(lambda x: bridged(x).sum())(ONES).block_until_ready()
+@pytest.mark.parametrize("callee", ["torch", "paddle"])
+def test_under_jaxs_checkpoint_statistics_move_once(callee):
+    make = nn.BatchNorm1d if callee == "torch" else paddle.nn.BatchNorm1D
+    norm, twin, x = make(64), make(64), jnp.arange(256.0).reshape(4, 64)
+    f = jax.checkpoint(bridge(norm, callee, out_like=lambda x: x))
+    jax.jit(jax.grad(lambda x: (f(x) ** 3).sum()))(x).block_until_ready()
+    twin(devctx.to(x, callee))
+    for ours, own in zip(norm.state_dict().values(), twin.state_dict().values(), strict=True):
+        assert_allclose(ours.numpy(), own.numpy())
 
-    assert_array_equal(gradient(paddle.nn.ReLU()), ONES)
-    for fn in (paddle.nn.Dropout(), paddle.nn.BatchNorm1D(64)):
-        with pytest.raises(Exception, match="run a second time"):
-            gradient(fn)
+
+def test_under_jaxs_checkpoint_an_unseen_generator_raises():
+    draw = numpy.random.default_rng(0).random
+    f = jax.checkpoint(bridge(lambda x: x * draw(), "torch"))
+    with pytest.raises(Exception, match="run a second time"):
+        jax.jit(jax.grad(lambda x: f(x).sum()))(ONES).block_until_ready()
+
+
+def test_a_checkpoint_does_not_repeat_a_call_that_has_no_gradient():
+    mask = bridge(nn.Dropout(), "torch")
+    grad, y = jax.jit(with_gradient(jax.checkpoint(lambda x: x * mask(ONES))))(ONES)
+    assert_array_equal(grad, y)
 
 
 def test_a_record_that_was_dropped_is_made_again_only_for_a_pure_function(monkeypatch):
@@ -241,8 +258,15 @@ def test_working_out_shapes_leaves_a_cache_true_or_says_so():
 def test_a_checkpoint_is_noticed_also_around_a_function_that_jax_has_differentiated():
     f = jax.jit(bridge(nn.Dropout(), "torch"))
     jax.vjp(f, ONES)[1](ONES)
-    with pytest.raises(Exception, match="run a second time"):
-        jax.block_until_ready(jax.vjp(jax.checkpoint(f), ONES)[1](ONES))
+    y, pullback = jax.vjp(jax.checkpoint(f), ONES)
+    assert_array_equal(pullback(ONES)[0], y)
+
+
+def test_a_function_may_keep_an_input_of_compiled_code():
+    kept = []
+    f = bridge(lambda x: kept.append(x) or x, "numpy", out_like=lambda x: x, readonly=True)
+    jax.jit(lambda x: jax.lax.scan(lambda c, _: (f(c) + 1, None), x, length=3))(ONES)[0].tolist()
+    assert [x.max() for x in kept] == [1, 2, 3]
 
 
 def test_each_step_of_a_loop_draws_afresh():

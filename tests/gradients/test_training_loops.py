@@ -211,6 +211,23 @@ def test_paddles_parameters_get_the_gradient_of_a_slope():
     assert (w.grad.item(), x.grad.item()) == (6, 4)
 
 
+UNDER_TRANSFORMS = {
+    "vmap": lambda f, x: torch.vmap(f)(x),
+    "grad": lambda f, x: torch.func.grad(lambda x: f(x).sum())(x),
+    "vmap grad": lambda f, x: torch.vmap(torch.func.grad(f))(x),
+    "jvp": lambda f, x: sum(torch.func.jvp(f, (x,), (x,))),
+}
+
+
+@pytest.mark.parametrize("vectorize", [False, True])
+@pytest.mark.parametrize("name", UNDER_TRANSFORMS)
+def test_paddles_parameters_get_their_gradients_beneath_a_transform(name, vectorize):
+    w, own = paddle.to_tensor(2.0, stop_gradient=False), torch.tensor(2.0, requires_grad=True)
+    for f in (bridge(lambda x: w * x * x, "paddle", vectorize=vectorize), lambda x: own * x * x):
+        UNDER_TRANSFORMS[name](f, torch.tensor(X)).square().sum().backward()
+    assert_allclose(w.grad.item(), own.grad, 1e-6)
+
+
 def test_statistics_that_are_passed_as_arguments_are_not_lost_in_silence():
     f = bridge(lambda x, mean, var: nn.functional.batch_norm(x, mean, var, training=True), "torch")
     with pytest.raises(DevctxError, match="wrote to one of its arguments"):

@@ -90,9 +90,14 @@ def a_second_run_is_right_or_refused():
 
     for transform in (jax.jit, jax.checkpoint):
         assert (gradient(lambda x: 3 * x, transform) == 18).all()
-    for impure in (torch.nn.Dropout(), torch.nn.BatchNorm1d(16)):
-        with pytest.raises(Exception, match="run a second time"):
-            gradient(impure, jax.checkpoint)
+    norm = torch.nn.BatchNorm1d(16)
+    for impure, right in ((torch.nn.Dropout(), {0, 8}), (norm, {0})):
+        try:
+            found = set(gradient(impure, jax.checkpoint).ravel().round(3).tolist())
+        except Exception as error:
+            assert "run a second time" in str(error) and fallbacks()
+        else:
+            assert found == right and norm.num_batches_tracked == (impure is norm)
     assert set(gradient(torch.nn.Dropout(), lambda f: f).ravel().tolist()) == {0, 8}
 
 
@@ -174,9 +179,14 @@ APIS = {
         lambda _: {},
         a_second_run_is_right_or_refused,
     ),
-    "JAX's module for checkpoints": (
-        "jax._src.ad_checkpoint:__name__",
-        lambda _: "jax._src.remat",
+    "JAX's rules for checkpoints": (
+        "jax.interpreters.partial_eval:partial_eval_jaxpr_custom_rules",
+        lambda _: {},
+        a_second_run_is_right_or_refused,
+    ),
+    "JAX's callback with buffers": (
+        "jax.experimental.buffer_callback:buffer_callback",
+        gives(lambda x: x),
         a_second_run_is_right_or_refused,
     ),
     "JAX's hoisting from loops": (

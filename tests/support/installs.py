@@ -68,13 +68,18 @@ def jax_on_gpus():
     """JAX's CUDA plug-in, kept out of the environment so that other tests have a CPU-only JAX."""
     if find_spec("jax_plugins"):  # This machine has its own.
         return {}
-    wanted = [f"jax-cuda13-{part}=={metadata.version('jax')}" for part in ("plugin", "pjrt")]
+    version = metadata.version("jax")
 
     def install(target):
-        for each in wanted:
-            if pip_install(each, target, check=False).returncode:
-                missing("jax-cuda", f"pip finds no {each}")
+        """If the plug-in lags behind JAX, the JAX that it fits goes with it."""
+        if pip_install(f"jax-cuda13-plugin<={version}", target, check=False).returncode:
+            missing("jax-cuda", f"pip finds no jax-cuda13-plugin<={version}")
+        (plugin,) = metadata.distributions(path=[str(target)])
+        others = [] if plugin.version == version else ["jax", "jaxlib"]
+        for name in ["jax-cuda13-pjrt", *others]:
+            pip_install(f"{name}=={plugin.version}", target)
 
+    wanted = [f"jax-cuda13-{part}=={version}" for part in ("plugin", "pjrt")]
     return {"PYTHONPATH": str(cached("jax-cuda", install, repr(wanted).encode()))}
 
 

@@ -17,9 +17,10 @@ from ...plugin.autodiff import (
     differentiable,
     unrepeatable,
 )
+from . import callbacks  # noqa: F401  It tells JAX how to compile the primitive.
 from .primitive import Job, staging, traced
 from .records import Site
-from .rules import conjugate, keeps_loops_whole
+from .rules import conjugate, keeps_loops_whole, saves_forward_passes
 
 
 class JaxAutodiff(Autodiff):
@@ -41,7 +42,8 @@ class JaxAutodiff(Autodiff):
         if not (traced(arrays) or staging()):
             return call.forward(arrays)[0]
         keeps_loops_whole()
-        return Job(Site(call))(*arrays)[1:]
+        repeated = not saves_forward_passes() and staging()  # It may end up in a checkpoint.
+        return Job(Site(call), repeated=repeated)(*arrays)[1:]
 
 
 class _Pullback:

@@ -1,4 +1,4 @@
-"""A bridge's passes as a JAX primitive: run directly, or called back from XLA.
+"""A bridge's passes as a JAX primitive. `rules` transforms it, and `callbacks` compiles it.
 
 The callee's record stays with its `Site`, and the program carries a *ticket* for it. That
 holds the record's number, and a checksum of the outputs in case the function has to run again.
@@ -6,24 +6,28 @@ holds the record's number, and a checksum of the outputs in case the function ha
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
-import jax.experimental
 import jax.extend.core
 import numpy
 from jax.interpreters import mlir
 
-from ... import cuda
-from ...plugin import DevctxError, Location
-from ...plugin.autodiff import Call, Pass, Spec, unrepeatable, wanted_of
+from ...plugin import DevctxError
+from ...plugin.autodiff import Call, Pass, Spec, count_inputs, unrepeatable, wanted_of
 from .records import Site
 
 _TICKET = Spec((2,), "uint32")
+
+
+class Ticket(NamedTuple):
+    #: Of the record, or 0 if there is none.
+    number: int = 0
+    #: Of the outputs, or 0 if it has not been worked out.
+    checksum: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +37,10 @@ class Job:
     site: Site
     passes: tuple[Pass, ...] = ()
     wanted: tuple[int, ...] = ()
-    #: Whether the program makes this forward pass twice, so that no record can be kept.
+    #: Whether this forward pass is in a checkpoint, so that its record should be small.
+    checkpointed: bool = False
+    #: Whether the program may make this forward pass twice, so that no record can be kept.
     repeated: bool = False
-    #: Whether it was differentiated, and its ticket then turned out not to be needed.
-    pruned: bool = False
     #: For passes that carry tangents forward: the shapes of the zeros that the first is given.
     #: Those are left out of the arrays, so that the job is linear in the tangents at their end.
     zeros: tuple[Spec, ...] = ()
@@ -45,91 +49,120 @@ class Job:
         """JAX's caches hold a callable weakly, and would keep any other job's records alive."""
         return list(primitive.bind(*arrays, job=self))
 
-    def with_zeros(self, arrays: Sequence[Any], xp: Any) -> tuple[Job, list[Any]]:
-        start = len(arrays) - len(self.passes[-1].given) if self.zeros else 0
-        zeros = [xp.zeros(shape, jax.numpy.dtype(dtype)) for shape, dtype in self.zeros]
+    def with_zeros(self, arrays: Sequence[Any]) -> tuple[Job, list[Any]]:
+        """The same job, with its zeros among its arrays."""
+        if not self.zeros:
+            return self, list(arrays)
+        start = len(arrays) - len(self.passes[-1].given)
+        zeros = [jax.numpy.zeros(shape, dtype) for shape, dtype in self.zeros]
         return replace(self, zeros=()), [*arrays[:start], *zeros, *arrays[start:]]
+
+    def forward(
+        self, call: Call, arrays: Sequence[Any], *, compiled: bool, on_gpu: bool = False
+    ) -> tuple[Ticket, list[Any]]:
+        """Run the function. ``on_gpu``, the outputs are not read unless they have to be."""
+        outputs, record = call.forward(
+            arrays,
+            () if self.repeated else self.wanted,
+            self.site.specs if compiled else None,
+            repeated=self.repeated,
+            checkpointed=self.checkpointed,
+        )
+        if not (self.wanted and call.needs_record):
+            return Ticket(), outputs
+        if self.repeated:
+            return Ticket(0, call.checksum(outputs)), outputs
+        if on_gpu:
+            number = self.site.keep(record, compiled, partial(call.checksum, outputs))
+            return Ticket(number), outputs
+        number = self.site.keep(record, compiled)
+        return Ticket(number, call.checksum(outputs) if compiled else 0), outputs
+
+    def backward(
+        self, call: Call, ticket: Ticket, arrays: Sequence[Any], *, compiled: bool
+    ) -> list[Any]:
+        """A gradient, or None for zeros, for each array that the last pass wants."""
+        site = self.site
+        record = site.take(ticket.number) if compiled else site.records.get(ticket.number)
+        if record is None and call.needs_record:
+            checksum = ticket.checksum or site.checksums.get(ticket.number)
+            if checksum is None:
+                raise DevctxError(
+                    "a bridge's record has been freed, since its backward pass had been made and "
+                    "the program had run on. Call jax.vjp again."
+                )
+            count = count_inputs(arrays, self.passes)
+            wanted = wanted_of(self.passes, count)
+            outputs, record = call.forward(arrays[:count], wanted, repeated=True)
+            if call.checksum(outputs) != checksum:
+                raise unrepeatable("draws random numbers or has state")
+        return call.backward(arrays, self.passes, record)
 
 
 primitive = jax.extend.core.Primitive("devctx_bridge")
 primitive.multiple_results = True
 
 
-def traced(arrays: Sequence[Any]) -> bool:
-    return any(isinstance(x, jax.core.Tracer) for x in arrays)
-
-
-def _run(call: Call, job: Job, arrays: list[Any], compiled: bool) -> list[Any]:
-    site = job.site
+def _run_eagerly(*arrays: Any, job: Job) -> list[Any]:
+    """A ticket stays on the host here."""
+    call = job.site.call
     if not job.passes:
-        repeated = job.repeated or _has_just_run(job, arrays)
-        wanted, expected = () if repeated else job.wanted, site.specs if compiled else None
-        outputs, record = call.forward(arrays, wanted, expected, repeated)
-        may_run_again = job.wanted and call.needs_record and (compiled or repeated)
-        ticket = [site.keep(record, compiled), _checksum(outputs) if may_run_again else 0]
+        ticket, outputs = job.forward(call, [*map(jax.numpy.asarray, arrays)], compiled=False)
         return [numpy.array(ticket, "uint32"), *outputs]
-    job, arrays = job.with_zeros(arrays, numpy if compiled else jax.numpy)
-    (number, checksum), xs = numpy.asarray(arrays[0]).tolist(), arrays[1:]
-    record = site.take(number) if compiled else site.records.get(number)
-    if record is None and checksum:
-        count = len(xs) - sum(sum(each.given) for each in job.passes)
-        outputs, record = call.forward(xs[:count], wanted_of(job.passes, count), repeated=True)
-        if _checksum(outputs) != checksum:
-            raise unrepeatable("draws random numbers or has state")
-    found = zip(call.backward(xs, job.passes, record), job.passes[-1].wanted, strict=True)
-    xp = numpy if compiled else jax.numpy
-    return [xp.zeros_like(xs[i]) if grad is None else grad for grad, i in found]
+    job, (numbers, *rest) = job.with_zeros(arrays)
+    xs = [*map(jax.numpy.asarray, rest)]
+    grads = job.backward(call, Ticket(*numpy.asarray(numbers).tolist()), xs, compiled=False)
+    both = zip(grads, job.passes[-1].wanted, strict=True)
+    return [jax.numpy.zeros_like(xs[i]) if grad is None else grad for grad, i in both]
 
 
-def _has_just_run(job: Job, arrays: Sequence[Any]) -> bool:
-    """A checkpoint makes a pass without its ticket, and later the same one for the ticket."""
-    unrecorded = job.site.unrecorded
-    if job.pruned:
-        unrecorded.append(_checksum(arrays))
-    return bool(job.wanted and unrecorded and _checksum(arrays) in unrecorded)
-
-
-def _checksum(outputs: Sequence[Any]) -> int:
-    return zlib.crc32(b"".join(numpy.asarray(y).tobytes() for y in outputs))
-
-
-def _directly(*arrays: Any, job: Job) -> list[Any]:
-    start = bool(job.passes)
-    return _run(
-        job.site.call, job, [*arrays[:start], *map(jax.numpy.asarray, arrays[start:])], False
-    )
-
-
-def _specs(arrays: Sequence[Any], job: Job) -> list[Spec]:
+def result_specs(arrays: Sequence[Any], job: Job) -> list[Spec]:
+    """What the primitive gives. For a forward pass, the ticket comes first."""
     if job.zeros:
         return list(job.zeros)
     if job.passes:
         return [Spec.of(arrays[1 + position]) for position in job.passes[-1].wanted]
-    if job.site.specs is None and job.site.example:
-        example, mask = job.site.example
-        size = arrays[mask.index(True)].shape[0]
-        rows = [
-            Spec(x.shape[1:] if on else x.shape, x.dtype)
-            for x, on in zip(arrays, mask, strict=True)
-        ]
-        _, *specs = _specs(rows, Job(example))
-        job.site.specs = [Spec((size, *shape), dtype) for shape, dtype in specs]
     if job.site.specs is None:
-        found: list[Spec] = []
-        abstract = [jax.ShapeDtypeStruct(*Spec.of(x)) for x in arrays]
-        jax.eval_shape(lambda *xs: found.extend(job.site.call.predict(xs)), *abstract)
-        if any(jax.dtypes.canonicalize_dtype(spec.dtype) != spec.dtype for spec in found):
-            raise DevctxError("a bridge's output has 64 bits; turn on jax_enable_x64, or cast it.")
-        job.site.specs = found
+        job.site.specs = _predict(arrays, job.site)
     return [_TICKET, *job.site.specs]
 
 
+def _predict(arrays: Sequence[Any], site: Site) -> list[Spec]:
+    if site.example:
+        example, mask = site.example
+        size = arrays[mask.index(True)].shape[0]
+        rows = [
+            Spec(x.shape[1:] if is_batched else x.shape, x.dtype)
+            for x, is_batched in zip(arrays, mask, strict=True)
+        ]
+        _, *specs = result_specs(rows, Job(example))
+        return [Spec((size, *shape), dtype) for shape, dtype in specs]
+    found: list[Spec] = []
+    abstract = [jax.ShapeDtypeStruct(*Spec.of(x)) for x in arrays]
+    jax.eval_shape(lambda *xs: found.extend(site.call.predict(xs)), *abstract)
+    if any(jax.dtypes.canonicalize_dtype(spec.dtype) != spec.dtype for spec in found):
+        raise DevctxError("a bridge's output has 64 bits; turn on jax_enable_x64, or cast it.")
+    return found
+
+
 def _abstract(*arrays: Any, job: Job) -> list[Any]:
-    return [jax.core.ShapedArray(x.shape, jax.numpy.dtype(x.dtype)) for x in _specs(arrays, job)]
+    specs = result_specs(arrays, job)
+    return [jax.core.ShapedArray(shape, jax.numpy.dtype(dtype)) for shape, dtype in specs]
+
+
+primitive.def_impl(_run_eagerly)
+primitive.def_abstract_eval(_abstract)
+
+
+def traced(arrays: Sequence[Any]) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in arrays)
 
 
 def staging() -> bool:
-    """Whether operations are being recorded in a program, and not run."""
+    """Whether operations are being recorded in a program, and not run.
+
+    Only then does a primitive without arguments give a tracer.
+    """
     return traced([_probe.bind()])
 
 
@@ -137,30 +170,3 @@ _probe = jax.extend.core.Primitive("devctx_probe")
 _probe.def_impl(lambda: numpy.zeros(0, bool))
 _probe.def_abstract_eval(lambda: jax.core.ShapedArray((0,), numpy.dtype(bool)))
 mlir.register_lowering(_probe, mlir.lower_fun(lambda: jax.numpy.zeros(0, bool), False))
-
-
-def _called_back(on_gpu: bool, *arrays: Any, job: Job) -> list[Any]:
-    on_host = cache(job.site.call.on_host)
-
-    def function(*given: Any) -> list[Any]:
-        xs = list(map(numpy.asarray, given))
-        if not on_gpu:
-            return _run(on_host(job.site.cpu), job, xs, True)
-        with cuda.called_back() as index:
-            return _run(on_host(Location("cuda", index)), job, xs, True)
-
-    shapes = [jax.ShapeDtypeStruct(*spec) for spec in _specs(arrays, job)]
-    # XLA would move a pure forward pass out of a loop, and so draw its random numbers only once.
-    callback = jax.pure_callback if job.passes else jax.experimental.io_callback
-    return list(callback(function, shapes, *arrays))
-
-
-def _lower(context: Any, *values: Any, job: Job) -> Any:
-    on_gpu = "cuda" in context.module_context.platforms
-    rule = mlir.lower_fun(lambda *xs: _called_back(on_gpu, *xs, job=job), multiple_results=True)
-    return rule(context, *values)
-
-
-primitive.def_impl(_directly)
-primitive.def_abstract_eval(_abstract)
-mlir.register_lowering(primitive, _lower)

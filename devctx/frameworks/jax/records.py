@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections import deque
+from collections import OrderedDict, deque
+from collections.abc import Callable
 
 from ...plugin.autodiff import Call, Record, Spec
 from . import default_device
 
 #: The most records that one place in a compiled program keeps, for each example of a batch.
 MAX_RECORDS = 1024
+#: The most checksums that it keeps, of records for which there was no room.
+_MAX_CHECKSUMS = 2**20
 _lock = threading.RLock()
 
 
@@ -30,8 +33,10 @@ class Site:
         #: The numbers of those that have been used, the oldest first, and how many of them stay.
         self.used: dict[int, None] = {}
         self.spare = 0
-        #: The checksums of the inputs of passes that were made without a ticket.
-        self.unrecorded: deque[int] = deque(maxlen=MAX_RECORDS)
+        #: On a GPU, a checksum has the host wait. So it is put off until a record that is still
+        #: needed has to go. These are the functions that work one out, and their results.
+        self.put_off: dict[int, Callable[[], int]] = {}
+        self.checksums: OrderedDict[int, int] = OrderedDict()
         self.numbers = itertools.count(1)
         #: Whether JAX has been through a backward pass that needed nothing of it, or something.
         self.was_passed_over = self.is_needed = False
@@ -49,13 +54,19 @@ class Site:
             whole.cpu, whole.example = self.cpu, (self, mask)
         return self.wholes[mask]
 
-    def keep(self, record: Record | None, compiled: bool) -> int:
+    def keep(
+        self, record: Record | None, compiled: bool, checksum: Callable[[], int] | None = None
+    ) -> int:
+        """Returns the record's number."""
         if record is None:
             return 0
         with _lock:
             if compiled:
                 self._make_room()
-            self.records[number := next(self.numbers) % 2**32] = record
+            number = next(self.numbers) % 2**32
+            self.records[number] = record
+            if checksum:
+                self.put_off[number] = checksum
         return number
 
     def take(self, number: int) -> Record | None:
@@ -70,11 +81,17 @@ class Site:
         self._drop_used(self.spare * self.batch)
         while len(self.recent) > 8:
             self.recent.popleft()._drop_used(0)
-        most = 1 if self.was_passed_over and not self.is_needed else MAX_RECORDS * self.batch
-        while len(self.records) >= most:
-            del self.records[next(iter(self.records))]
+        is_metric = self.was_passed_over and not self.is_needed
+        while len(self.records) >= (1 if is_metric else MAX_RECORDS * self.batch):
+            oldest = next(iter(self.records))
+            del self.records[oldest]
+            if (checksum := self.put_off.pop(oldest, None)) and not is_metric:
+                self.checksums[oldest] = checksum()
+            if len(self.checksums) > _MAX_CHECKSUMS:
+                self.checksums.popitem(last=False)
 
     def _drop_used(self, spare: int) -> None:
         for number in [*self.used][: max(len(self.used) - spare, 0)]:
             del self.used[number]
             self.records.pop(number, None)
+            self.put_off.pop(number, None)

@@ -31,7 +31,7 @@ def _derivative(primals: Sequence[Any], tangents: Sequence[Any], *, job: Job) ->
     if job.zeros:
         start = len(primals) - len(job.passes[-1].given)
         tangents = [*tangents[:start], *[None] * len(job.zeros), *tangents[start:]]
-        job, primals = job.with_zeros(primals, jax.numpy)
+        job, primals = job.with_zeros(primals)
     start = 1 if job.passes else 0  # A backward pass takes a ticket, and the forward one gives it.
     moving = {
         position: tangent
@@ -47,7 +47,7 @@ def _derivative(primals: Sequence[Any], tangents: Sequence[Any], *, job: Job) ->
         if job.wanted:  # For a higher order, each record is used more than once.
             job.site.spare = 4
         wanted = tuple(sorted({*job.wanted, *moving}))
-        job = replace(job, wanted=wanted, repeated=job.repeated or _may_run_twice())
+        job = replace(job, wanted=wanted, repeated=job.repeated or _cannot_keep_records())
         ticket, *results = outputs = job(*primals)
     found = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
     given = [differentiable(y.dtype) for y in results]
@@ -138,37 +138,56 @@ ad.primitive_transposes[primitive] = _transpose
 batching.primitive_batchers[primitive] = _batched
 
 
-def _may_run_twice() -> bool:
-    """Whether the program may repeat the forward pass that is being differentiated now."""
-    if prunes_tickets() and _checkpoints_show():
-        return _in_checkpoint()
-    return staging()  # A checkpoint always records its function as a program.
+def _cannot_keep_records() -> bool:
+    """Whether a forward pass that is being differentiated now has to do without a record."""
+    return not (prunes_tickets() and saves_forward_passes()) and staging()
+
+
+def _site_for_a_trial() -> tuple[Site, Any]:
+    """A site that is only ever traced, and what it takes and gives."""
+    site, x = Site(None), jax.ShapeDtypeStruct((), "float32")  # type: ignore[arg-type]
+    site.specs = [Spec.of(x)]
+    return site, x
+
+
+def _in_checkpoint(
+    is_saveable: Any, unknown: Sequence[bool], at_hand: Sequence[bool], equation: Any
+) -> tuple[Any, Any, list[bool], list[bool], list[Any]]:
+    """A checkpoint would make a pass twice. Have it keep the results, and make the record small.
+
+    It returns the equation for now and the one for later, whether each result is unknown now,
+    whether each is at hand later without being saved, and the inputs that have to be saved.
+    """
+    count = len(equation.outvars)
+    if any(unknown):
+        saved = [x for x, ok in zip(equation.invars, at_hand, strict=True) if not ok]
+        return None, equation, [True] * count, [True] * count, saved
+    job = equation.params["job"]
+    if is_saveable(primitive, *[x.aval for x in equation.invars], job=job) is not True:
+        equation = equation.replace(params={"job": replace(job, checkpointed=True)})
+    return equation, None, [False] * count, [False] * count, []
 
 
 @private_api(
-    "JAX's module for checkpoints",
-    fallback="in compiled code, a bridge's function runs again for its gradient",
+    "JAX's rules for checkpoints",
+    fallback="in compiled code, a bridge's function has to be pure, and runs more than once",
 )
 @in_a_new_thread
-def _checkpoints_show() -> bool:
-    seen = []
+def saves_forward_passes() -> bool:
+    """Register `_in_checkpoint`, and see that a checkpoint then makes a pass once."""
+    from jax.interpreters.partial_eval import partial_eval_jaxpr_custom_rules as rules
 
-    def derivative(primals: Any, tangents: Any) -> tuple[Any, Any]:
-        seen.append(_in_checkpoint())
-        return primals[0], tangents[0]
-
-    identity = jax.custom_jvp(lambda x: x)
-    identity.defjvp(derivative)
-    for function in (identity, jax.checkpoint(identity)):
-        jax.eval_shape(jax.grad(function), jax.ShapeDtypeStruct((), "float32"))
-    confirm(not seen[0] and all(seen[1:]) and seen[1:], "it is not where a checkpoint is made")
+    site, x = _site_for_a_trial()
+    loss = jax.checkpoint(lambda w, x: (w * Job(site)(x)[1]) ** 2)
+    rules[primitive] = _in_checkpoint
+    try:
+        program = str(jax.make_jaxpr(jax.value_and_grad(loss))(x, x))
+        runs = program.count(primitive.name), program.count("checkpointed=True")
+        confirm(runs == (1, 1), "a checkpoint does not use the bridge's rule")
+    except Exception:
+        del rules[primitive]
+        raise
     return True
-
-
-def _in_checkpoint() -> bool:
-    """Whether ``jax.checkpoint`` is differentiating this call, and so will make it twice."""
-    names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return "jax._src.ad_checkpoint" in names
 
 
 def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
@@ -178,7 +197,7 @@ def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     if job.zeros and not any(used):
         job.site.was_passed_over = True
     if job.wanted and not job.passes and not used[0]:
-        equation = equation.replace(params={"job": replace(job, wanted=(), pruned=True)})
+        equation = equation.replace(params={"job": replace(job, wanted=())})
     return [any(used)] * len(equation.invars), equation if any(used) else None
 
 
@@ -191,13 +210,12 @@ def prunes_tickets() -> bool:
     """Register `_pruned`, and see that JAX calls it."""
     from jax.interpreters.partial_eval import dce_jaxpr, dce_rules
 
-    site, x = Site(None), jax.ShapeDtypeStruct((), "float32")  # type: ignore[arg-type]
-    site.specs = [Spec.of(x)]
+    site, x = _site_for_a_trial()
     program = jax.make_jaxpr(lambda x: Job(site, wanted=(0,))(x)[1])(x).jaxpr
     dce_rules[primitive] = _pruned
     try:
         (equation,) = dce_jaxpr(program, [True])[0].eqns
-        confirm(equation.params["job"].pruned, "it does not use the bridge's rule")
+        confirm(not equation.params["job"].wanted, "it does not use the bridge's rule")
     except Exception:
         del dce_rules[primitive]
         raise
@@ -220,8 +238,7 @@ def _partly_known(trace: Any, *tracers: Any, job: Job) -> Any:
 def keeps_loops_whole() -> bool:
     from jax.interpreters.partial_eval import custom_partial_eval_rules
 
-    site, x = Site(None), jax.ShapeDtypeStruct((), "float32")  # type: ignore[arg-type]
-    site.specs = [Spec.of(x)]
+    site, x = _site_for_a_trial()
 
     def loop(w: Any, x: Any) -> Any:
         return jax.lax.scan(lambda c, _: (c * Job(site)(x)[1], None), w, length=2)[0]

@@ -18,12 +18,12 @@ from ...plugin.autodiff import (
     Autodiff,
     Call,
     Function,
+    Notice,
     Pass,
     Pullback,
     Record,
     Tape,
     differentiable,
-    unrepeatable,
 )
 
 
@@ -37,15 +37,17 @@ class PaddleAutodiff(Autodiff):
         return outputs, _Tape(outputs, leaves)
 
     @contextmanager
-    def repeating(self) -> Iterator[None]:
+    def watching(self, draws: Notice, changes: Notice) -> Iterator[None]:
         before, thread = pickle.dumps(paddle.get_rng_state()), threading.get_ident()
+        _watchers[thread] = changes
         _hooks.hold(thread)
         try:
             yield
         finally:
             _hooks.release(thread)
+            _watchers.pop(thread, None)
         if before != pickle.dumps(paddle.get_rng_state()):
-            raise unrepeatable("draws random numbers")
+            draws()
 
     def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
         is_tracked = call.may_have_parameters or not all(x.stop_gradient for x in arrays)
@@ -54,23 +56,27 @@ class PaddleAutodiff(Autodiff):
         return _apply(_Job(call, (), None), arrays)
 
 
-def _refusing_state(original: Any) -> Any:
+def _reporting_changes(original: Any) -> Any:
     """For ``Layer.__call__``. Running statistics are parameters that are not trained."""
 
     def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        own = [*layer.parameters(False), *layer.buffers(False)]
-        state = [x for x in own if x.stop_gradient and threading.get_ident() in _hooks.holders]
+        changes = _watchers.get(threading.get_ident())
+        if changes is None:
+            return original(layer, *args, **kwargs)
+        state = [x for x in (*layer.parameters(False), *layer.buffers(False)) if x.stop_gradient]
         before = [x.numpy().tobytes() for x in state]
         result = original(layer, *args, **kwargs)
         if before != [x.numpy().tobytes() for x in state]:
-            raise unrepeatable("has a layer with state")
+            changes()
         return result
 
     return call
 
 
+#: By thread, where a change to a layer's state is reported.
+_watchers: dict[int, Notice] = {}
 _hooks = Hooks()
-_hooks.add([Hook(paddle.nn.Layer, "__call__", _refusing_state)])
+_hooks.add([Hook(paddle.nn.Layer, "__call__", _reporting_changes)])
 
 
 def _with_own_nodes(outputs: Sequence[Any]) -> list[Any]:

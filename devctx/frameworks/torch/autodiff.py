@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...plugin import DevctxError
-from ...plugin.autodiff import Autodiff, Call, Function, Pullback, Spec, Tape
+from ...plugin.autodiff import Autodiff, Call, Function, Notice, Pullback, Spec, Tape
 from . import compiled, eager
 
 
@@ -41,10 +41,10 @@ class TorchAutodiff(Autodiff):
 
         return outline(function, specs)
 
-    def repeating(self) -> AbstractContextManager[object]:
-        from .dry_runs import repeating
+    def watching(self, draws: Notice, changes: Notice) -> AbstractContextManager[object]:
+        from .dry_runs import watching
 
-        return repeating()
+        return watching(draws, changes)
 
     def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
         if torch.jit.is_tracing():  # It would record a constant.

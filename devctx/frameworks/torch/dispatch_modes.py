@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...plugin import DevctxError, confirm
-from ...plugin.autodiff import unrepeatable
+from ...plugin import confirm
+from ...plugin.autodiff import Notice
 
 _COUNTING = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.add_.Tensor)
 
@@ -53,15 +53,19 @@ class _Examining(TorchDispatchMode):  # type: ignore[misc]
         return result
 
 
-class Repeating(_Examining):
-    """It raises before a function draws a random number, or changes a tensor that outlives it."""
+class Watching(_Examining):
+    """It reports before a function draws a random number, or changes a tensor that outlives it."""
+
+    def __init__(self, draws: Notice, changes: Notice) -> None:
+        super().__init__()
+        self.draws, self.changes = draws, changes
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        draws, written = self.examine(func, args, kwargs or {})
-        if draws:
-            raise unrepeatable(f"draws random numbers ({func})")
+        is_random, written = self.examine(func, args, kwargs or {})
+        if is_random:
+            self.draws()
         if not self.are_own(written):
-            raise unrepeatable("changes a tensor that outlives it")
+            self.changes()
         return self.run(func, args, kwargs or {})
 
 
@@ -111,17 +115,15 @@ def try_out() -> None:
     """Raise unless the modes see what is drawn, what is written and what has data."""
     x, generator = torch.zeros(1), torch.Generator()
 
-    def is_refused(function: Any) -> bool:
-        try:
-            with Repeating():
-                function()
-        except DevctxError:
-            return True
-        return False
+    def reports(function: Any) -> set[str]:
+        seen: set[str] = set()
+        with Watching(lambda: seen.add("draw"), lambda: seen.add("change")):
+            function()
+        return seen
 
-    confirm(is_refused(lambda: torch.rand(1, generator=generator)), "it misses random numbers")
-    confirm(is_refused(lambda: x.add_(1)), "it misses a write")
-    confirm(not is_refused(lambda: (x + 1).add_(1)), "it refuses a pure function")
+    confirm(reports(lambda: torch.rand(1, generator=generator)) == {"draw"}, "it misses a draw")
+    confirm(reports(lambda: x.add_(1)) == {"change"}, "it misses a write")
+    confirm(not reports(lambda: (x + 1).add_(1)), "it reports a pure function")
     with WithoutData():
         y = x + torch.empty(2, device="meta")
     confirm(y.is_meta and y.shape == (2,), "it cannot mix real and meta tensors")

@@ -12,7 +12,7 @@ import torch
 from torch.nn.modules import module as modules
 
 from ...plugin import in_a_new_thread, private_api
-from ...plugin.autodiff import Function, Spec, unrepeatable
+from ...plugin.autodiff import Function, Notice, Spec
 
 
 @private_api(
@@ -28,14 +28,14 @@ def _modes() -> Any:
     return dispatch_modes
 
 
-def repeating() -> AbstractContextManager[object]:
+def watching(draws: Notice, changes: Notice) -> AbstractContextManager[object]:
     modes = _modes()
-    return modes.Repeating() if modes else _comparing_state()
+    return modes.Watching(draws, changes) if modes else _comparing_state(draws, changes)
 
 
 @contextmanager
-def _comparing_state() -> Iterator[None]:
-    """Raise afterwards if a function has drawn random numbers, or has changed a module's buffer."""
+def _comparing_state(draws: Notice, changes: Notice) -> Iterator[None]:
+    """Report afterwards if a function has drawn random numbers, or changed a module's buffer."""
     thread, buffers = threading.get_ident(), list[tuple[Any, Any]]()
 
     def note_buffers(module: Any, *_: object) -> None:
@@ -46,9 +46,9 @@ def _comparing_state() -> Iterator[None]:
     with modules.register_module_forward_pre_hook(note_buffers):
         yield
     if not all(map(torch.equal, before, _random_states())):
-        raise unrepeatable("draws random numbers")
+        draws()
     if not all(torch.equal(now, earlier) for now, earlier in buffers):
-        raise unrepeatable("changes a tensor that outlives it")
+        changes()
 
 
 def _random_states() -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable, Sequence
 from itertools import compress, count
@@ -37,6 +38,8 @@ class Job:
     ahead: tuple[int, list[Any]] | None = None
     #: For the function's own parameters, the backward pass that is yet to be added to them.
     pending: tuple[Any, ...] | None = None
+    #: In `_Transformed`, whether an anchor for those parameters follows the arrays.
+    has_anchor = False
 
     def __init__(self, call: Call, passes: Sequence[Pass], records: list[Record | None]) -> None:
         #: Under ``vmap`` each example has a record. A *ticket* is a position in this list.
@@ -154,9 +157,12 @@ def _needs_gradient(x: Any) -> bool:
     return bool(x.requires_grad) or (inner is not x and _needs_gradient(inner))
 
 
+def _is_wrapped(x: Any) -> bool:
+    return torch.func.debug_unwrap(x, recurse=False) is not x
+
+
 def _is_differentiated_by_a_transform(x: Any) -> bool:
-    is_wrapped = torch.func.debug_unwrap(x, recurse=False) is not x
-    return is_wrapped and bool(x.requires_grad or forward_mode.may_be_on())
+    return _is_wrapped(x) and bool(x.requires_grad or forward_mode.may_be_on())
 
 
 def _backward(
@@ -204,6 +210,17 @@ class _Bridged(torch.autograd.Function):  # type: ignore[misc]
 class _Transformed(torch.autograd.Function):  # type: ignore[misc]
     """The slower form that ``torch.func`` needs. The ticket is a tensor, so that it is batched."""
 
+    @classmethod
+    def apply(cls, job: Job, ticket: Any, *arrays: Any) -> Any:
+        """Each transform calls this again, a level down. Beneath the last, autograd takes over."""
+        if job.call.may_have_parameters and torch.is_grad_enabled() and not job.ahead:
+            # While a transform that differentiates is on, it wraps even a new tensor.
+            if not any(map(_is_wrapped, (ticket, *arrays, torch.empty(0, device=_HOST)))):
+                job = copy.copy(job)  # Under vmap, the examples have shared it so far.
+                if (anchor := _anchor_for_parameters(job, int(ticket), arrays)) is not None:
+                    job.has_anchor, arrays = True, (*arrays, anchor)
+        return super().apply(job, ticket, *arrays)
+
     @staticmethod
     def forward(job: Job, ticket: Any, *arrays: Any) -> tuple[Any, ...]:
         number, outputs = job.run(int(ticket), arrays)
@@ -211,19 +228,25 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, outputs: Any) -> None:
-        ctx.job, ctx.given = inputs[0], [differentiable(y.dtype) for y in outputs[1:]]
-        ctx.has_anchor = False
+        ctx.job, _, *arrays = inputs
+        ctx.given = [differentiable(y.dtype) for y in outputs[1:]]
+        ctx.has_anchor = ctx.job.has_anchor
+        if ctx.has_anchor:
+            arrays.pop()
         ctx.likes = [(y.shape, y.dtype, y.device) for y in compress(outputs[1:], ctx.given)]
-        ctx.save_for_backward(outputs[0], *inputs[2:])
-        ctx.save_for_forward(outputs[0], *inputs[2:])
+        ctx.save_for_backward(outputs[0], *arrays)
+        ctx.save_for_forward(outputs[0], *arrays)
         if ctx.job.call.needs_record:
             ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, _: Any, *grads: Any) -> tuple[Any, ...]:
         ticket, *arrays = ctx.saved_tensors
-        wanted = [i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
-        return None, None, *_backward(ctx, ticket, wanted, arrays, grads)
+        wanted = [i for i in range(len(arrays)) if ctx.needs_input_grad[2 + i]]
+        found = _backward(ctx, ticket, wanted, arrays, grads)
+        if ctx.has_anchor:
+            found.append(torch.zeros((), device=_HOST))
+        return None, None, *found
 
     @staticmethod
     def jvp(ctx: Any, _: None, __: None, *tangents: Any) -> tuple[Any, ...]:

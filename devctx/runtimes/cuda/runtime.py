@@ -11,7 +11,7 @@ from typing import Any
 from ... import plugin
 from ...plugin import ANY, Buffer, DeviceUnavailableError, Framework, Runtime, Stream, Undo
 from . import array_interface, diagnosis, driver, loans, nvml, shared_stream, streams, switch
-from .interface import Hip, Library
+from .interface import Hip, Library, overrides
 from .pool import pool
 from .roster import roster
 from .shared_objects import shared_objects
@@ -193,6 +193,9 @@ class Cuda(Runtime):
     read_interface = staticmethod(array_interface.read)
     is_pinned = staticmethod(driver.is_pinned)
     gpu_of_pointer = staticmethod(driver.gpu_of)
+
+    def shares_streams(self, library: object) -> bool:
+        return overrides(library, "use_stream")
 
     def check_shareable(self, what: str) -> None:
         """Raise unless libraries can share a stream or a pool here."""

@@ -158,6 +158,15 @@ def upload(target: int, buffer: Buffer, stream: Stream) -> None:
             driver.call("cuMemcpyHtoDAsync", target, buffer.pointer, size, stream.handle or _LEGACY)
 
 
+def fill(target: int, value: int, count: int, stream: Stream, *, width: int = 1) -> None:
+    """Queue the writing of ``count`` equal integers, which are each 1, 2 or 4 bytes wide."""
+    if count:
+        with driver.Pushed(_context(stream)):
+            driver.call(
+                f"cuMemsetD{8 * width}Async", target, value, count, stream.handle or _LEGACY
+            )
+
+
 def read(target: int, source: int, size: int, stream: Stream) -> None:
     """Copy bytes to the host after the work on a stream, and wait for that."""
     if not size:
