@@ -16,9 +16,10 @@ _PARTS = {
     "._exchange": "device_of register_container to",
     "._gradients.bridge": "Bridge bridge",
     "._sharing": "SharedMemoryPool SharedStream empty_cache shared_memory_pool stream synchronize",
-    "._tools.benchmark": "Comparison Timing benchmark",
+    "._tools.benchmark": "benchmark",
     "._tools.ipython": "load_ipython_extension",
     "._tools.report": "Report info",
+    "._tools.timings": "Comparison Timing",
     "._tools.watch": "Watch watch",
     ".plugin": "API_VERSION Buffer DeviceLike Framework Location Runtime Stream",
 }

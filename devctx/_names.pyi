@@ -29,12 +29,12 @@ from ._sharing import empty_cache as empty_cache
 from ._sharing import shared_memory_pool as shared_memory_pool
 from ._sharing import stream as stream
 from ._sharing import synchronize as synchronize
-from ._tools.benchmark import Comparison as Comparison
-from ._tools.benchmark import Timing as Timing
 from ._tools.benchmark import benchmark as benchmark
 from ._tools.ipython import load_ipython_extension as load_ipython_extension
 from ._tools.report import Report as Report
 from ._tools.report import info as info
+from ._tools.timings import Comparison as Comparison
+from ._tools.timings import Timing as Timing
 from ._tools.watch import Watch as Watch
 from ._tools.watch import watch as watch
 from .plugin import API_VERSION as API_VERSION

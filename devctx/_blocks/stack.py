@@ -86,6 +86,8 @@ class Stack:
         self.behind = False
         #: The running asyncio task, if devctx will hear of it when the task is suspended.
         self.followed: object = None
+        #: The device of the block that was entered last, which tells `benchmark` where work ran.
+        self.last_entered: Any = None
 
     def push(self, opener: object, plan: Plan, task: object = None, entry: object = None) -> Any:
         """Take every step of a plan, or none. Returns its device."""
@@ -97,6 +99,7 @@ class Stack:
             for step in plan.steps:
                 frame.append(step())
             self.frames.append(frame)
+            self.last_entered = plan.device
             return plan.device
         except BaseException:
             self.abort(frame)

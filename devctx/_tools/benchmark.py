@@ -2,130 +2,75 @@
 
 from __future__ import annotations
 
-import gc
-import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
-from itertools import repeat as times_over
-from time import perf_counter
 from typing import Any, TypeVar, overload
 
 from .._blocks import device as blocks
-from .._catalog.registry import registry
+from .._blocks.device import Device
+from .._catalog import availability
 from .._errors import shorten
-from .._sharing import synchronize
-from ..plugin import DeviceLike, Location
-from . import tables
+from ..plugin import DeviceLike
+from .sampling import Sampler
+from .timings import Comparison, Timing  # Version 0.2's pickles look for Timing here.
 
 K = TypeVar("K")
+Function = Callable[[], object]
+Devices = Sequence[DeviceLike] | Set[DeviceLike]
 
-#: Without ``repeat``, a sample lasts about this long, and sampling about that long, in seconds.
-_SAMPLE, _BUDGET = 0.002, 0.5
+#: Without ``repeat``, the seconds that each function is sampled for, and the bounds on its samples.
+_BUDGET = 0.5
 _FEWEST, _MOST = 5, 200
 
 
-@dataclass(frozen=True, repr=False)
-class Timing:
-    """What `benchmark` returns for one function. Showing it creates no context.
-
-    It has the ``device``, and in seconds for one call ``first``, ``times``, ``median`` and ``iqr``.
-    ``peak_memory`` is the most bytes that a call added to torch's and CuPy's pools, or None on
-    the host.
-
-    Example:
-        >>> sorted(devctx.benchmark(list, repeat=3).to_dict())
-        ['device', 'first', 'iqr', 'median', 'peak_memory', 'times']
-    """
-
-    device: str
-    first: float
-    times: list[float]
-    peak_memory: int | None
-
-    @property
-    def median(self) -> float:
-        return statistics.median(self.times)
-
-    @property
-    def iqr(self) -> float:
-        if len(self.times) < 2:
-            return 0.0
-        low, _, high = statistics.quantiles(self.times, method="inclusive")
-        return high - low
-
-    def to_dict(self) -> dict[str, Any]:
-        """Everything, as values that `json.dumps` takes."""
-        return asdict(self) | {"median": self.median, "iqr": self.iqr}
-
-    def __repr__(self) -> str:
-        memory = "" if self.peak_memory is None else f", peak memory {_bytes(self.peak_memory)}"
-        return (
-            f"{_seconds(self.median)} on {self.device} (IQR {_seconds(self.iqr)}, "
-            f"{len(self.times)} samples, first call {_seconds(self.first)}{memory})"
-        )
-
-
-class Comparison(dict[K, Timing]):
-    """What `benchmark` returns for a dict: a `Timing` for each key. Showing it creates no context.
-
-    It prints as a table with each median's ratio to the fastest, and shows bars in a notebook.
-
-    Example:
-        >>> print(devctx.benchmark({"list": list, "dict": dict}, repeat=3))
-        function  median ...
-    """
-
-    def to_dict(self) -> dict[str, dict[str, Any]]:
-        """Everything, as values that `json.dumps` takes."""
-        return {str(name): timing.to_dict() for name, timing in self.items()}
-
-    def _rows(self) -> tables.Rows:
-        fastest = min(timing.median for timing in self.values())
-        rows = [["function", "median", "ratio", "IQR", "first call", "peak memory"]]
-        for name, each in self.items():
-            cells = [_seconds(each.median), f"{each.median / fastest:.2f}", _seconds(each.iqr)]
-            rows.append([str(name), *cells, _seconds(each.first), _bytes(each.peak_memory)])
-        return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
-
-    def __repr__(self) -> str:
-        return tables.as_text(self._rows())
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
-
-    def _repr_html_(self) -> str:
-        slowest = max(timing.median for timing in self.values())
-        return tables.as_html(self._rows(), [timing.median / slowest for timing in self.values()])
-
-
 @overload
 def benchmark(
-    fn: Mapping[K, Callable[[], object]],
+    fn: Mapping[K, Function],
     *,
     device: DeviceLike | None = None,
     warmup: int = 3,
     repeat: int | None = None,
+    setup: Function | None = None,
 ) -> Comparison[K]: ...
 @overload
-def benchmark(
-    fn: Callable[[], object],
+def benchmark(  # type: ignore[overload-overlap]  # A string is a sequence too.
+    fn: Function,
     *,
     device: DeviceLike | None = None,
     warmup: int = 3,
     repeat: int | None = None,
+    setup: Function | None = None,
 ) -> Timing: ...
+@overload
 def benchmark(
-    fn: Any, *, device: DeviceLike | None = None, warmup: int = 3, repeat: int | None = None
+    fn: Mapping[Any, Function] | Function,
+    *,
+    device: Devices,
+    warmup: int = 3,
+    repeat: int | None = None,
+    setup: Function | None = None,
+) -> Comparison[Any]: ...
+def benchmark(
+    fn: Any,
+    *,
+    device: Any = None,
+    warmup: int = 3,
+    repeat: int | None = None,
+    setup: Function | None = None,
 ) -> Any:
     """Time ``fn()``, waiting for every framework's work. It creates no context of its own.
 
     Args:
         fn: A function without arguments, or a dict of them, which are timed in turn, in rounds.
-        device: The device of the block to run in. By default, the thread stays as it is.
+        device: The device of the block to run in, or a list of devices to compare each function
+            on. By default, the thread stays as it is.
         warmup: How many calls come after the first and are not timed.
         repeat: How many calls to time, each by itself. By default, sampling takes about half a
             second, and a quick function is called many times for each sample.
+        setup: It is called in the block before each call, and is not timed.
+
+    Returns:
+        A `Timing` for one function on one device, and otherwise a `Comparison`.
 
     Example:
         >>> import numpy
@@ -133,93 +78,58 @@ def benchmark(
         >>> len(timing.times), timing.median < 0.1, timing.peak_memory
         (20, True, None)
     """
-    functions = dict(fn) if isinstance(fn, Mapping) else {None: fn}
+    has_keys = isinstance(fn, Mapping)
+    functions = dict(fn) if has_keys else {getattr(fn, "__name__", type(fn).__name__): fn}
+    _check(functions, warmup, repeat, setup)
+
+    if isinstance(device, (Sequence, Set)) and not isinstance(device, (str, bytes)):
+        devices = _resolve(device)
+        pairs = [(name, each) for name in functions for each in devices]
+        samplers = [Sampler(functions[name], each, setup, warmup) for name, each in pairs]
+        keys: list[Any] = list(pairs) if has_keys else list(devices)
+        comparison = Comparison(zip(keys, _sample(samplers, repeat), strict=True))
+        labels = [(str(name), str(each)) for name, each in pairs]
+        comparison._blocks = dict(zip(keys, labels, strict=True))
+        return comparison
+
+    with nullcontext() if device is None else blocks.device(device):
+        samplers = [Sampler(each, nullcontext(), setup, warmup) for each in functions.values()]
+        timings = _sample(samplers, repeat)
+    return Comparison(zip(functions, timings, strict=True)) if has_keys else timings[0]
+
+
+def _check(functions: dict[Any, Any], warmup: Any, repeat: Any, setup: Any) -> None:
     if not functions:
         raise ValueError("benchmark() was given no function")
     for each in functions.values():
         if not callable(each):
             raise TypeError(f"benchmark() takes a function or a dict of them, not {shorten(each)}")
-    for name, count, least in [
-        ("warmup", warmup, 0),
-        ("repeat", 1 if repeat is None else repeat, 1),
-    ]:
-        if type(count) is not int or count < least:
-            raise ValueError(f"{name} is a whole number of at least {least}, not {shorten(count)}")
-    with nullcontext() if device is None else blocks.device(device):
-        here = blocks.current_device()
-        runs = [_Run(each, blocks.locate(here), warmup) for each in functions.values()]
-        if repeat is None:
-            each_round = sum(run.calibrate() for run in runs)
-            repeat = max(_FEWEST, min(_MOST, int(_BUDGET * len(runs) / each_round)))
-        for number in range(repeat):
-            for run in reversed(runs) if number % 2 else runs:  # Nobody always has the same place.
-                run.times.append(run.sample())
-    timings = [Timing(str(here), run.first, run.times, run.peak_memory) for run in runs]
-    return (
-        Comparison(zip(functions, timings, strict=True)) if isinstance(fn, Mapping) else timings[0]
-    )
+    if type(warmup) is not int or warmup < 0:
+        raise ValueError(f"warmup is a whole number of at least 0, not {shorten(warmup)}")
+    if repeat is not None and (type(repeat) is not int or repeat < 1):
+        raise ValueError(f"repeat is a whole number of at least 1, not {shorten(repeat)}")
+    if setup is not None and not callable(setup):
+        raise TypeError(f"setup is a function without arguments, not {shorten(setup)}")
 
 
-class _Run:
-    """One function's measurements. Making it takes the first call, and the warm-up."""
-
-    def __init__(self, function: Callable[[], object], where: Location, warmup: int) -> None:
-        self.function, self.calls = function, 1
-        self.times: list[float] = []
-        synchronize()
-        self.first, self.peak_memory = self._with_memory(where)
-        self.latest = self.first
-        for _ in range(warmup):  # What only the first call allocates is not counted then.
-            self.latest, self.peak_memory = self._with_memory(where)
-
-    def _with_memory(self, where: Location) -> tuple[float, int | None]:
-        if where.kind != registry.gpu.kind:
-            return self.sample(), None
-        meters = [each.meter_memory(where) for each in registry.frameworks()]
-        try:
-            seconds = self.sample()
-        finally:
-            peak = sum(read() for read in reversed(meters) if read)
-        return seconds, peak
-
-    def calibrate(self) -> float:
-        """Choose how many calls make a sample, and return how long one then takes."""
-        seconds = self.latest
-        while seconds * self.calls < _SAMPLE / 2 or seconds is self.first:
-            self.calls = max(1, min(100 * self.calls, int(_SAMPLE / seconds)))
-            seconds = self.sample()
-        return seconds * self.calls
-
-    def sample(self) -> float:
-        """Seconds for one call. The time that a wait for nothing takes is not counted."""
-        function, collecting = self.function, gc.isenabled()
-        try:
-            gc.disable()
-            start = perf_counter()
-            for _ in times_over(None, self.calls):
-                function()
-            queued = perf_counter()
-            synchronize()
-            done = perf_counter()
-            synchronize()
-            idle = perf_counter() - done
-        finally:
-            if collecting:
-                gc.enable()
-        # The first wait finds the caches cold, so a little more than the second is still no work.
-        waited = done - queued - idle
-        return max(queued - start + (waited if waited > idle else 0), 1e-9) / self.calls
+def _resolve(specs: Devices) -> list[Device]:
+    """Each device once. A missing one is refused before any function has run."""
+    if not specs:
+        raise ValueError("benchmark() was given an empty list of devices")
+    places = dict.fromkeys(map(blocks.locate, specs))
+    for where in places:
+        availability.check(where)
+    return list(map(blocks.device_at, places))
 
 
-def _seconds(value: float) -> str:
-    unit, size = next((u, s) for u, s in _UNITS if value >= 0.9995 * s or u == "ns")
-    return f"{value / size:.3g} {unit}" if value < 999 else f"{value:.0f} s"
-
-
-def _bytes(count: int | None) -> str:
-    if count is None:
-        return ""
-    return f"{count / 2**20:.1f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
-
-
-_UNITS = (("s", 1.0), ("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9))
+def _sample(samplers: list[Sampler], repeat: int | None) -> list[Timing]:
+    """The functions take turns, so that a change in the machine's speed falls on all alike."""
+    if repeat is None:
+        each_round = sum(sampler.calibrate() for sampler in samplers)
+        repeat = max(_FEWEST, min(_MOST, int(_BUDGET * len(samplers) / each_round)))
+    order = list(samplers)
+    for _ in range(repeat):
+        for sampler in order:
+            sampler.sample()
+        order.reverse()  # None of them always has the same place.
+    return [sampler.timing() for sampler in samplers]

@@ -19,10 +19,12 @@ def as_html(rows: Rows, bars: Sequence[float] = ()) -> str:
     def cells(tag: str, row: Sequence[str]) -> str:
         return "".join(f'<{tag} style="text-align:left">{html.escape(x)}</{tag}>' for x in row)
 
-    style = "height:0.9em;background:steelblue"
-    ends = [f'<td><div style="width:{12 * bar:.2f}em;{style}"></div></td>' for bar in bars]
-    body = [
-        f"<tr>{cells('td', row)}{''.join(ends[n : n + 1])}</tr>" for n, row in enumerate(rows[1:])
-    ]
-    header = cells("th", [*rows[0], *[""] * bool(bars)])
-    return f"<table><thead><tr>{header}</tr></thead><tbody>{''.join(body)}</tbody></table>"
+    header = cells("th", rows[0])
+    lines = [cells("td", row) for row in rows[1:]]
+    if bars:
+        header += cells("th", [""])
+    for number, share in enumerate(bars):
+        style = f"width:{12 * share:.2f}em;height:0.9em;background:steelblue"
+        lines[number] += f'<td><div style="{style}"></div></td>'
+    body = "".join(f"<tr>{line}</tr>" for line in lines)
+    return f"<table><thead><tr>{header}</tr></thead><tbody>{body}</tbody></table>"

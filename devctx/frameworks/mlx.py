@@ -19,6 +19,7 @@ class Adapter(Framework):
     # Assigning to an array gives it new memory, as long as another array has the old.
     immutable = keeps_readonly = incidental = True
     can_share = False
+    lazy = True
 
     def lacks(self, kind: str) -> str | None:
         return "this mlx has no Metal" if kind == "mps" and not mx.metal.is_available() else None
@@ -46,6 +47,9 @@ class Adapter(Framework):
             return undo
 
         return enter
+
+    def evaluate(self, arrays: list[Any]) -> None:
+        mx.eval(arrays)
 
     def synchronize(self, where: Location) -> None:
         mx.synchronize(mx.default_stream(self.native(where)))

@@ -162,14 +162,24 @@ class Containers:
 class Upkeep:
     """For a framework that queues work, or keeps memory, out of its runtime's sight."""
 
+    #: Whether its arrays are computed only when their values are needed. It then has `evaluate`.
+    lazy = False
+
+    def evaluate(self, arrays: list[Any]) -> None:
+        """Compute these arrays, so that `devctx.benchmark` times their work."""
+
     def synchronize(self, where: Location) -> None:
         """Wait for work that the framework has not yet handed to the device's runtime."""
 
     def empty_cache(self) -> None:
         """Give unused memory back, on initialised devices only."""
 
-    def meter_memory(self, where: Location) -> Callable[[], int] | None:
-        """Begin to measure. The result ends that, and gives the most bytes taken since, at once."""
+    def meter_memory(self, where: Location) -> Callable[[], int | None] | None:
+        """Begin to measure a GPU's memory, without creating a context there.
+
+        Calling the result ends that. It gives the most bytes that were held at once beyond those
+        at the start, or None if some were taken and it cannot tell how many.
+        """
         return None
 
 

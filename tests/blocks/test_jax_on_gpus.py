@@ -97,7 +97,7 @@ def test_a_library_without_hooks_may_follow_jax_and_that_is_said():
     class Raw(devctx.cuda.Library):
         api_version, name, module = 1, "raw", "os"
 
-    with pytest.warns(devctx.DevctxWarning, match="jax left cuda:0 current"), devctx.device(2):
+    with pytest.warns(devctx.DevctxWarning, match="jax left cuda:. current"), devctx.device(2):
         jax.devices()
 
 

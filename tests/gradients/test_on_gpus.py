@@ -43,6 +43,8 @@ def test_device_sharing_and_contexts(readonly, how):
         function = torch.compile(function, backend="aot_eager", fullgraph=True)
     with devctx.device(FAR):
         x, grad = floats(7).requires_grad_(), floats(8)
+    if how == "compiled" and torch.__version__ >= "2.16":  # It gives the current GPU a context.
+        devctx.set_device(FAR)
     y = function(x)
     (result,) = torch.autograd.grad(y, x, grad)
     for (given, made, gpu, block), source, out in zip(

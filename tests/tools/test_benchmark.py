@@ -101,3 +101,70 @@ def test_bad_arguments_and_a_function_that_raises():
         with pytest.raises(error):
             benchmark(fn, **options)
     assert gc.isenabled() and devctx.current_device() == "cpu"
+
+
+def test_a_list_of_devices_compares_each_function_on_each():
+    numpy = need("numpy")
+    functions = {"torch": lambda: torch.ones(1), "numpy": lambda: numpy.ones(1)}
+    found = benchmark(functions, device=["cpu", " META ", torch.device("cpu")], repeat=2)
+    assert {key: timing.device for key, timing in found.items()} == {
+        ("torch", "cpu"): "cpu",
+        ("torch", "meta"): "meta",
+        ("numpy", "cpu"): "cpu",
+        ("numpy", "meta"): "cpu",
+    }
+    assert str(found).split()[:3] == ["function", "device", "median"]
+    assert "meta (ran on cpu)" in str(found) and "meta (ran on cpu)" in found._repr_html_()
+    assert json.loads(json.dumps(found.to_dict()))["torch on meta"]["device"] == "meta"
+    alone = benchmark(functions["torch"], device=("meta", "cpu"), repeat=1)
+    assert list(alone) == list(alone.to_dict()) == ["meta", "cpu"]
+    assert devctx.current_device() == "cpu"
+
+
+def test_a_bad_list_of_devices_is_refused_before_anything_runs():
+    calls = []
+    for devices, error in [([], ValueError), (["cpu", "cuda:99"], devctx.DeviceUnavailableError)]:
+        with pytest.raises(error):
+            benchmark(lambda: calls.append(1), device=devices)
+    with pytest.raises(TypeError, match="setup"):
+        benchmark(list, setup=3)
+    assert not calls
+
+
+def test_a_result_names_the_device_that_it_ran_on():
+    on_meta = torch.ones(1, device="meta")
+    functions = {"decorated": devctx.device("meta")(lambda: None), "data": lambda: [on_meta + 1]}
+    found = benchmark(functions | {"plain": list}, repeat=1)
+    assert [timing.device for timing in found.values()] == ["meta", "meta", "cpu"]
+    assert "device" in str(found)
+
+
+@pytest.mark.parametrize("repeat", [None, 3])
+def test_setup_runs_in_the_block_before_each_call_and_is_not_timed(repeat, monkeypatch):
+    clock, events = [0.0], []
+
+    def takes(seconds, name):
+        def function():
+            clock[0] += seconds
+            events.append((name, devctx.current_device()))
+
+        return function
+
+    monkeypatch.setattr("devctx._tools.sampling.perf_counter", lambda: clock[0])
+    timing = benchmark(takes(1, "call"), device="meta", repeat=repeat, setup=takes(64, "setup"))
+    assert events == [("setup", "meta"), ("call", "meta")] * (len(events) // 2)
+    assert {timing.first, *timing.times} == {1}
+
+
+def test_a_lazy_result_is_evaluated():
+    mx = need("mlx.core")
+    x, results = mx.ones((512, 512)), []
+    mx.eval(x)
+
+    def product():
+        results.append(x @ x)
+        return {"y": results[-1]}
+
+    before = mx.get_active_memory()
+    benchmark(product, warmup=1, repeat=2)
+    assert len(results) == 4 and mx.get_active_memory() - before >= 4 * x.nbytes

@@ -60,3 +60,40 @@ def test_peak_memory_counts_both_pools_and_not_what_was_there():
             assert benchmark(both, repeat=1).peak_memory == 3 * MIB
     assert [each.peak_memory for each in found.values()] == [3 * MIB, MIB, 0] and held
     assert "3.0 MiB" in str(found) and driver.contexts() == [FAR]
+
+
+@pytest.mark.gpu(2)
+def test_a_decorated_function_shows_its_gpu_and_its_memory():
+    functions = {
+        "torch": devctx.device(1)(lambda: torch.empty(2 * MIB, dtype=torch.uint8).shape),
+        "cupy": devctx.device(1)(lambda: cupy.empty(MIB, "u1").shape),
+        "host": lambda: torch.empty(1),
+    }
+    found = [(x.device, x.peak_memory) for x in benchmark(functions, repeat=1).values()]
+    assert found == [("cuda:1", 2 * MIB), ("cuda:1", MIB), ("cpu", None)]
+    assert driver.contexts() == [1]
+
+
+def test_the_cpu_beside_a_gpu():
+    found = benchmark(
+        lambda: torch.empty(2 * MIB, dtype=torch.uint8), device=["cpu", FAR], repeat=2
+    )
+    assert [(x.device, x.peak_memory) for x in found.values()] == [
+        ("cpu", None),
+        (f"cuda:{FAR}", 2 * MIB),
+    ]
+    assert driver.contexts() == [FAR]
+
+
+@pytest.mark.isolated(env=installs.jax_on_gpus)
+def test_jaxs_memory_is_known_only_when_it_sets_a_new_peak():
+    put, values = need("tests.support.gpu_jax").put, need("numpy").zeros(MIB, "u1")
+    put(values[:1], FAR)
+    first, again = (benchmark(lambda: put(values, FAR).shape, warmup=n, repeat=1) for n in (0, 1))
+    assert (first.device, again.device) == (f"cuda:{FAR}",) * 2
+    assert MIB <= first.peak_memory <= 2 * MIB and again.peak_memory is None
+
+
+def test_memory_of_a_framework_without_a_meter_is_unknown():
+    numba = need("numba.cuda")
+    assert benchmark(lambda: numba.device_array(MIB), device=FAR, repeat=1).peak_memory is None

@@ -155,8 +155,14 @@ class Adapter(Gpu, Framework):
         )
 
     def meter_memory(self, where: Location) -> Callable[[], int]:
-        leave = entered(meter := _Meter(where.index))
-        return lambda: (leave(), meter.peak)[1]
+        meter = _Meter(where.index)
+        leave = entered(meter)
+
+        def read() -> int:
+            leave()
+            return meter.peak
+
+        return read
 
     def empty_cache(self) -> None:
         for index in cuda.gpus_in_use():
@@ -167,14 +173,18 @@ class Adapter(Gpu, Framework):
 
 class _Meter(cupy.cuda.MemoryHook):  # type: ignore[misc]
     def __init__(self, index: int) -> None:
-        self.name, self.index, self.taken, self.peak = f"devctx {id(self)}", index, 0, 0
+        self.name = f"devctx {id(self)}"  # CuPy takes one hook of each name.
+        self.index = index
+        self.taken = self.peak = 0
 
     def malloc_postprocess(self, device_id: int, mem_size: int, **_: object) -> None:
-        self.taken += mem_size * (device_id == self.index)
-        self.peak = max(self.peak, self.taken)
+        if device_id == self.index:
+            self.taken += mem_size
+            self.peak = max(self.peak, self.taken)
 
     def free_postprocess(self, device_id: int, mem_size: int, **_: object) -> None:
-        self.taken -= mem_size * (device_id == self.index)
+        if device_id == self.index:
+            self.taken -= mem_size
 
 
 _gpu_at = functools.cache(functools.partial(Location, "cuda"))

@@ -257,6 +257,27 @@ class Adapter(Framework, cuda.Library):
     def why_narrowed(self) -> str:
         return "use jax_enable_x64"
 
+    def meter_memory(self, where: Location) -> Callable[[], int | None]:
+        """XLA's peak cannot be reset, so it tells only if a call raises it."""
+
+        def statistics() -> dict[str, int]:
+            for device in jax.local_devices() if default_device.started() else ():
+                if self.parse(device) == where:
+                    return device.memory_stats() or {}
+            return {}
+
+        before = statistics()
+
+        def read() -> int | None:
+            after = statistics()
+            if after.get("num_allocs", 0) == before.get("num_allocs", 0):
+                return 0
+            if after["peak_bytes_in_use"] > before.get("peak_bytes_in_use", 0):
+                return after["peak_bytes_in_use"] - before.get("bytes_in_use", 0)
+            return None
+
+        return read
+
     def synchronize(self, where: Location) -> None:
         if default_device.started():
             for array in jax.live_arrays(self.kinds[where.kind]):

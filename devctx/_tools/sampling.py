@@ -1,0 +1,182 @@
+"""Measuring one function for `benchmark`: its time, its device and its GPU memory."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from itertools import repeat
+from time import perf_counter
+from typing import Any
+
+from .._blocks.device import current_device, device_at
+from .._blocks.stack import local
+from .._catalog import availability
+from .._catalog.registry import registry
+from .._containers.template import Flattening
+from .._errors import DevctxError
+from .._sharing import synchronize
+from ..plugin import CPU, Framework, Location
+from .timings import Timing
+
+#: How many seconds a sample should last, when a quick function is called many times for each.
+_SAMPLE = 0.002
+
+
+class Sampler:
+    """One function's measurements. Making it takes the first call, and the warm-up."""
+
+    def __init__(
+        self,
+        function: Callable[[], object],
+        block: AbstractContextManager[object],
+        setup: Callable[[], object] | None,
+        warmup: int,
+    ) -> None:
+        self.function, self.block, self.setup = function, block, setup
+        self.calls_per_sample = 1
+        self.times: list[float] = []
+        self.first = self._observe()
+        #: The seconds that the last call of the warm-up took, if there was one.
+        self.warm: float | None = None
+        for _ in range(warmup):  # What only the first call allocates is not counted then.
+            self.warm = self._observe()
+
+    def calibrate(self) -> float:
+        """Choose how many calls make a sample, and return how long a sample then takes."""
+        if self.setup:  # It has to run between any two calls, and may take far longer than one.
+            start = perf_counter()
+            self._measure()
+            return perf_counter() - start
+        seconds = self.warm or self._measure()
+        while seconds * self.calls_per_sample < _SAMPLE / 2:
+            self.calls_per_sample = min(100 * self.calls_per_sample, int(_SAMPLE / seconds))
+            seconds = self._measure()
+        return seconds * self.calls_per_sample
+
+    def sample(self) -> None:
+        self.times.append(self._measure())
+
+    def timing(self) -> Timing:
+        return Timing(self.device, self.first, self.times, self.peak_memory)
+
+    def _prepare(self) -> None:
+        if self.setup:
+            _evaluate(self.setup())
+        synchronize()
+
+    def _measure(self) -> float:
+        """The seconds for one call, in one sample."""
+
+        def call_and_evaluate() -> None:
+            _evaluate(self.function())
+
+        with self.block:
+            self._prepare()
+            work = call_and_evaluate if self.is_lazy else self.function
+            return _time(work, self.calls_per_sample)
+
+    def _observe(self) -> float:
+        """Time one call, and take note of where it ran and what memory it took."""
+        results = []
+
+        def call() -> None:
+            results.append(self.function())
+            _evaluate(results[0])
+
+        with self.block:
+            self._prepare()
+            local.stack.last_entered = current_device()
+            meters = _start_meters()
+            try:
+                seconds = _time(call, 1)
+            finally:
+                readings = [(gpu, read()) for gpu, read in reversed(meters)]
+            block_device = local.stack.last_entered
+        arrays = _arrays_in(results.pop())
+        self.is_lazy = any(framework.lazy for framework, _ in arrays)
+        used_gpus = [gpu for gpu, taken in readings if taken != 0]
+        device = _where_it_ran(arrays, used_gpus) or block_device
+        self.device = str(device)
+        on_gpu = bool(used_gpus) or device.kind == registry.gpu.kind
+        self.peak_memory = _total([taken for _, taken in readings], arrays) if on_gpu else None
+        return seconds
+
+
+def _time(function: Callable[[], object], calls: int) -> float:
+    """The seconds for one call. The time that a wait for nothing takes is not counted."""
+    was_collecting = gc.isenabled()
+    try:
+        gc.disable()
+        start = perf_counter()
+        for _ in repeat(None, calls):
+            function()
+        queued = perf_counter()
+        synchronize()
+        done = perf_counter()
+        synchronize()
+        idle = perf_counter() - done
+    finally:
+        if was_collecting:
+            gc.enable()
+    seconds = queued - start
+    # The first wait finds the caches cold, so a little more than the second is still no work.
+    if (waited := done - queued - idle) > idle:
+        seconds += waited
+    return max(seconds, 1e-9) / calls
+
+
+def _arrays_in(result: object) -> list[tuple[Framework, Any]]:
+    found = []
+
+    def note(leaf: object, _: object) -> object:
+        if framework := registry.owner(type(leaf)):
+            found.append((framework, leaf))
+        return leaf
+
+    with suppress(DevctxError):  # A result may be cyclic, and is timed all the same.
+        Flattening(note).template(result)
+    return found
+
+
+def _evaluate(result: object) -> None:
+    """Have a lazy framework compute its arrays in a result."""
+    for framework in list(registry.libraries.values()):
+        if isinstance(framework, Framework) and framework.lazy:
+            framework.evaluate([x for owner, x in _arrays_in(result) if owner is framework])
+
+
+def _where_it_ran(arrays: list[tuple[Framework, Any]], used_gpus: list[Location]) -> Any:
+    """A result on the host may have come from a GPU, so it counts least. None is for no sign."""
+    places = []
+    for framework, array in arrays:
+        with suppress(DevctxError):  # It may have been deleted.
+            places.append(framework.locate(array))
+    elsewhere = [where for where in places if where.kind != CPU.kind]
+    signs = [*elsewhere, *used_gpus, *places]
+    return device_at(signs[0]) if signs else None
+
+
+def _on_gpus() -> list[Framework]:
+    return [x for x in registry.frameworks() if availability.can_use(x, registry.gpu.kind)]
+
+
+def _start_meters() -> list[tuple[Location, Callable[[], int | None]]]:
+    meters = []
+    for framework in _on_gpus():
+        for gpu in availability.locations([registry.gpu.kind]):
+            if meter := framework.meter_memory(gpu):
+                meters.append((gpu, meter))
+    return meters
+
+
+def _total(readings: list[int | None], arrays: list[tuple[Framework, Any]]) -> int | None:
+    """It is None if a meter cannot say, or if a framework that has none may be the one at work."""
+    if None in readings:
+        return None
+    total = sum(filter(None, readings))
+    for framework in _on_gpus():
+        if type(framework).meter_memory is Framework.meter_memory:
+            if not total or any(owner is framework for owner, _ in arrays):
+                return None
+    return total
