@@ -20,7 +20,7 @@ from contextlib import AbstractContextManager, contextmanager
 from .plugin import Hook, Undo, undoing
 from .runtimes.cuda import driver, streams
 from .runtimes.cuda.interface import Allocator, Hip, Library, OwnGpu
-from .runtimes.cuda.roster import roster
+from .runtimes.cuda.libraries import roster
 from .runtimes.cuda.runtime import CUDA
 from .runtimes.cuda.streams import copy, download, fill, order, read, upload, wait
 from .runtimes.cuda.switch import local

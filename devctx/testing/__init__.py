@@ -16,7 +16,7 @@ from .._catalog import availability
 from .._catalog.registry import registry
 from .._exchange import device_of
 from ..plugin import DeviceLike
-from .contexts import assert_no_new_contexts, expect
+from .assertions import assert_no_new_contexts, expect
 from .frameworks import FrameworkSuite
 from .gpus import LibrarySuite, StreamOrderSuite
 from .runtimes import RuntimeSuite

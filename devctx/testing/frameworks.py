@@ -14,7 +14,7 @@ from .._errors import ExchangeError
 from .._exchange import device_of, to
 from .._exchange.plan import landing_place
 from ..plugin import CPU, Framework
-from .contexts import assert_no_new_contexts, expect
+from .assertions import assert_no_new_contexts, expect
 
 
 class FrameworkSuite:

@@ -14,9 +14,9 @@ from .._sharing import stream
 from ..plugin import Buffer, DeviceLike, Framework, Library, Location, Stream, undoing
 from ..runtimes.cuda import driver, streams
 from ..runtimes.cuda.interface import overrides
-from ..runtimes.cuda.roster import roster
+from ..runtimes.cuda.libraries import roster
 from ..runtimes.cuda.runtime import CUDA
-from .contexts import assert_no_new_contexts, expect
+from .assertions import assert_no_new_contexts, expect
 
 _SIZE = 4096
 _PAUSE_US = 50_000

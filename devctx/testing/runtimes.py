@@ -9,7 +9,7 @@ from .._blocks.device import device, device_at, device_guard
 from .._errors import DeviceUnavailableError
 from ..plugin import CPU, Location, Runtime
 from ..plugin.runtime import selects
-from .contexts import expect
+from .assertions import expect
 
 
 class RuntimeSuite:

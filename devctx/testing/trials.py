@@ -17,7 +17,7 @@ import devctx
 
 from ..runtimes.cuda import nvml
 from . import check_framework
-from .contexts import expect
+from .assertions import expect
 
 _VALUES = [1.0, 2.0, 3.0]
 #: For each framework, its module, and how to make an array on its default device.

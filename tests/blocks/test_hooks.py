@@ -11,7 +11,7 @@ import pytest
 import devctx
 from devctx import device
 from devctx.plugin import patches
-from devctx.runtimes.cuda.roster import roster
+from devctx.runtimes.cuda.libraries import roster
 
 from ..support import driver, need
 from ..support.driver import gpu_of

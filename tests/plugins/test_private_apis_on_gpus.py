@@ -17,7 +17,7 @@ torch, cupy = need("torch"), need("cupy")
 
 @pytest.mark.isolated
 def test_cupy_can_be_imported_and_hooked_without_a_gpu():
-    from devctx.runtimes.cuda.roster import roster
+    from devctx.runtimes.cuda.libraries import roster
 
     with device("cpu"):
         assert device(cupy.cuda.Device(3)) is device("cuda:3")

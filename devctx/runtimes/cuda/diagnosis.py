@@ -6,7 +6,7 @@ import os
 
 from ...plugin import installed_version
 from . import driver, nvml
-from .roster import roster
+from .libraries import roster
 from .shared_objects import shared_objects
 from .switch import local
 

@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from . import driver
-from .roster import roster
+from .libraries import roster
 
 
 class Reason(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ...plugin import DevctxError, DeviceUnavailableError, Undo
 from .interface import Allocator
-from .roster import roster
+from .libraries import roster
 
 
 class _Local(threading.local):

@@ -12,8 +12,8 @@ from ... import plugin
 from ...plugin import ANY, Buffer, DeviceUnavailableError, Framework, Runtime, Stream, Undo
 from . import array_interface, diagnosis, driver, loans, nvml, shared_stream, streams, switch
 from .interface import Hip, Library, overrides
+from .libraries import roster
 from .pool import pool
-from .roster import roster
 from .shared_objects import shared_objects
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from ...plugin import ANY, DevctxError, Location, Step, Stream, Undo, shorten, undoing
 from . import driver, streams
 from .interface import Library
+from .libraries import roster
 from .pool import pool
-from .roster import roster
 from .switch import visit
 
 

@@ -41,7 +41,7 @@ from typing import Any
 from ...plugin import DevctxError, Hook, Undo, warn
 from . import driver, hook_lifetime
 from .hook_lifetime import COLD, DRIFT, Reason, reason
-from .roster import roster
+from .libraries import roster
 from .shared_objects import shared_objects
 
 ARRIVED, HELD, WAITING, PROMISED, RETURNING = "arrived", "held", "waiting", "promised", "returning"
