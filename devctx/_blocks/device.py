@@ -27,6 +27,7 @@ _by_text: dict[str, Device] = {}
 #: By type and value, the names whose meaning cannot change.
 _fixed: dict[tuple[type, object], Location] = {}
 registry.subscribers.add(late_imports.on_import)
+registry.subscribers.add(lambda _: registry.allow_in_checkpoints(device))
 
 #: The flags of the code of a generator, a coroutine and an async generator.
 _RESUMABLE = 0x20 | 0x80 | 0x200
@@ -219,6 +220,7 @@ def _intern(request: Request) -> Guard:
         object.__setattr__(guard, "_last", None)
         object.__setattr__(guard, "_natives", {})
         _guards.setdefault(request, guard)  # This is atomic, so racing threads get the same one.
+        registry.allow_in_checkpoints(device)
     return _guards[request]
 
 

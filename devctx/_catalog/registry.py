@@ -211,6 +211,10 @@ class Registry:
 
         return mark
 
+    def allow_in_checkpoints(self, function: Callable[..., Any]) -> None:
+        """Have the imported frameworks' loaders accept a pickle that calls this function."""
+        frameworks.allow_in_checkpoints(function)
+
     def build(self, name: str) -> Build | None:
         """What a built-in framework is installed as, or None if it is not. Does not import it."""
         find = self.listings[name].build

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 from .._catalog.registry import registry
@@ -70,17 +71,26 @@ class Callee:
         return callee
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """Call the function on protected inputs, and return the arrays in its result."""
         given = [*map(self.protect, inputs)]
-        own = self.framework.autodiff() if self.batched else None
-        outputs = own.vmap(self._call, given, self.batched) if own else self._call(*given)
-        if self.watches_writes:
-            for before, after in zip(inputs, given, strict=True):
-                if self.framework.was_written(after, before):
-                    raise self.error(
-                        "it wrote to one of its arguments, and the caller would not see that. "
-                        "Return the new values, or write to a copy"
-                    )
+        if not self.watches_writes:
+            return self._call_on_batch(given)
+        own = self.framework.autodiff()
+        with (own and own.marking_writes(given)) or nullcontext():
+            outputs = self._call_on_batch(given)
+        for before, after in zip(inputs, given, strict=True):
+            if self.framework.was_written(after, before):
+                raise self.error(
+                    "it wrote to one of its arguments, and the caller would not see that. "
+                    "Return the new values, or write to a copy"
+                )
         return outputs
+
+    def _call_on_batch(self, inputs: list[Any]) -> list[Any]:
+        """A callee without a ``vmap`` of its own gets the batch axis."""
+        if self.batched and (own := self.framework.autodiff()):
+            return own.vmap(self._call, inputs, self.batched)
+        return self._call(*inputs)
 
     def _call(self, *inputs: Any) -> list[Any]:
         args, kwargs = self.arguments(inputs)

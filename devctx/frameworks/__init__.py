@@ -14,9 +14,9 @@ from importlib import import_module
 from typing import Any
 
 from ..plugin import Build, Library, Listing, installed_version
-from .torch import keep_eager
+from .torch import allow_in_checkpoints, keep_eager
 
-__all__ = ["built_in", "keep_eager"]
+__all__ = ["allow_in_checkpoints", "built_in", "keep_eager"]
 
 _PACKAGES = {
     "cupy": ("cupyx", "cupy_backends"),

@@ -204,6 +204,10 @@ class Autodiff(ABC):
         """
         return nullcontext()
 
+    def marking_writes(self, inputs: Sequence[Any]) -> AbstractContextManager[object] | None:
+        """As the callee: a block in which every write to these leaves a mark, if some would not."""
+        return None
+
     def compiling(self) -> bool:
         return False
 

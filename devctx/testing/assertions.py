@@ -10,6 +10,10 @@ from .._tools.watch import watch
 from ..plugin import DeviceLike
 
 
+class NotTried(Exception):
+    """This machine, process or plug-in lacks what a check needs. The message says what."""
+
+
 def expect(condition: object, otherwise: str) -> None:
     if not condition:  # This is not an assert statement, which -O would remove.
         raise AssertionError(otherwise)

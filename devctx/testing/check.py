@@ -8,6 +8,7 @@ import os
 import platform
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -84,23 +85,18 @@ def as_text(found: dict[str, Any]) -> str:
         rows.append([each["result"], who, each["promise"]])
         if each["detail"]:
             notes.setdefault((each["result"], each["detail"]), []).append(who)
-    results = [row[0] for row in rows[1:]]
-    return "\n".join(
-        [
-            f"devctx {found['version']}, Python {found['python']}, {found['system']}",
-            "GPUs: "
-            + (
-                ", ".join(f"{found['gpus'].count(x)} x {x}" for x in dict.fromkeys(found["gpus"]))
-                or "none"
-            ),
-            "Frameworks: " + (", ".join(map(" ".join, found["frameworks"].items())) or "none"),
-            "",
-            tables.as_text(rows),
-            "",
-            *(
-                f"{result} ({', '.join(dict.fromkeys(who))}): {why}"
-                for (result, why), who in notes.items()
-            ),
-            ", ".join(f"{results.count(x)} {x.lower()}" for x in ("passed", "FAILED", "not tried")),
-        ]
-    )
+    gpus = [f"{count} x {name}" for name, count in Counter(found["gpus"]).items()]
+    frameworks = [f"{name} {version}" for name, version in found["frameworks"].items()]
+    lines = [
+        f"devctx {found['version']}, Python {found['python']}, {found['system']}",
+        f"GPUs: {', '.join(gpus) or 'none'}",
+        f"Frameworks: {', '.join(frameworks) or 'none'}",
+        "",
+        tables.as_text(rows),
+        "",
+    ]
+    for (result, why), names in notes.items():
+        lines.append(f"{result} ({', '.join(dict.fromkeys(names))}): {why}")
+    counts = Counter(each["result"] for each in found["checks"])
+    lines.append(", ".join(f"{counts[x]} {x.lower()}" for x in ("passed", "FAILED", "not tried")))
+    return "\n".join(lines)

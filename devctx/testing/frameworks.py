@@ -14,7 +14,7 @@ from .._errors import ExchangeError
 from .._exchange import device_of, to
 from .._exchange.plan import landing_place
 from ..plugin import CPU, Framework
-from .assertions import assert_no_new_contexts, expect
+from .assertions import NotTried, assert_no_new_contexts, expect
 
 
 class FrameworkSuite:
@@ -60,9 +60,11 @@ class FrameworkSuite:
         expect(current() == first, f"the device was {first}, and is left as {current()}")
 
     def check_new_arrays_follow_the_block(self) -> None:
-        for each in self.devices if self.make else ():
+        if self.make is None:
+            raise NotTried("make was not given")
+        for each in self.devices:
             with assert_no_new_contexts(*self.may_start(each)), each:
-                found = device_of(self.make and self.make())
+                found = device_of(self.make())
             expect(found is each, f"an array made in a block of {each} is on {found}")
 
     def check_arrays_and_devices_are_recognised(self) -> None:
@@ -107,7 +109,9 @@ class FrameworkSuite:
 
     def check_host_memory_is_shared(self) -> None:
         x, name = self.sample(), self.framework.name
-        if self.on_host and self.framework.can_share:
+        if not self.on_host:
+            raise NotTried("it has no arrays on the host")
+        if self.framework.can_share:
             try:
                 back = to(to(x, name, copy=False), "numpy", copy=False)
             except ExchangeError as error:
@@ -115,7 +119,7 @@ class FrameworkSuite:
                     f"{error} If it cannot share, set can_share = False."
                 ) from error
             expect(back.ctypes.data == x.ctypes.data, "copy=False made a copy")
-        elif self.on_host:
+        else:
             copied = to(x, name)
             x[:] = -1
             self.expect_same(copied, self.sample(), "can_share is False, yet a write showed")
@@ -136,12 +140,13 @@ class FrameworkSuite:
         expect(not exposed, "read-only memory can be written to")
 
     def check_the_source_lives_as_long_as_its_view(self) -> None:
-        if self.on_host and self.framework.can_share:
-            x = self.sample()
-            alive, view = weakref.ref(x.base), to(x, self.framework.name, copy=False)
-            del x
-            gc.collect()
-            expect(alive() is not None, "the source was freed under its view")
-            del view
-            gc.collect()
-            expect(alive() is None, "the source outlived its view")
+        if not (self.on_host and self.framework.can_share):
+            raise NotTried("it does not share the host's memory")
+        x = self.sample()
+        alive, view = weakref.ref(x.base), to(x, self.framework.name, copy=False)
+        del x
+        gc.collect()
+        expect(alive() is not None, "the source was freed under its view")
+        del view
+        gc.collect()
+        expect(alive() is None, "the source outlived its view")

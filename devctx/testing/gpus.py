@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -16,21 +16,30 @@ from ..runtimes.cuda import driver, streams
 from ..runtimes.cuda.interface import overrides
 from ..runtimes.cuda.libraries import roster
 from ..runtimes.cuda.runtime import CUDA
-from .assertions import assert_no_new_contexts, expect
+from .assertions import NotTried, assert_no_new_contexts, expect
 
 _SIZE = 4096
 _PAUSE_US = 50_000
 
 
 class LibrarySuite:
-    """The GPUs are taken from the last to the first, so that each is fresh when its turn comes."""
+    """The GPUs are taken from the last to the first, so that each is fresh when its turn comes.
 
-    def __init__(self, library: Library, use: Callable[[], DeviceLike]) -> None:
+    Args:
+        library: The library's adapter.
+        use: Does some work with the library, and returns the GPU that it was done on.
+        gpus: Those to use, if not all.
+    """
+
+    def __init__(
+        self, library: Library, use: Callable[[], DeviceLike], gpus: Iterable[int] | None = None
+    ) -> None:
         self.library, self.use = library, use
-        self.gpus = [each.index or 0 for each in reversed(devices("cuda"))]
+        self.gpus = sorted({*(range(len(devices("cuda"))) if gpus is None else gpus)}, reverse=True)
         expect(self.gpus, "there is no GPU to check it on")
         roster.update(start=False)
-        self.defers = not (roster.unhooked or roster.broken)
+        #: For each first use during which some other GPU had no context, those that gained one.
+        self.strays: list[set[int]] = []
 
     def expect_use_on(self, gpu: int, when: str, guarded: bool = True) -> None:
         found = device(self.use())
@@ -40,20 +49,44 @@ class LibrarySuite:
             f"its first use {when} was on {found}, and not on cuda:{gpu}",
         )
 
+    def require_several_gpus(self) -> None:
+        if len(self.gpus) == 1:
+            raise NotTried("its work was right, but with one GPU there is no wrong one to land on")
+
     def check_its_hooks_fit(self) -> None:
         reason = roster.broken.get(self.library.name)
         expect(reason is None, f"its hooks cannot be installed: {reason}")
+        if self.library.name in roster.unhooked:
+            raise NotTried("it has no hooks")
 
     def check_an_empty_block_creates_no_context(self) -> None:
+        if without_hooks := [*roster.unhooked, *roster.broken]:
+            raise NotTried(f"blocks defer nothing, since {without_hooks[0]} has no hooks")
+        if all(map(cuda.has_context, self.gpus)):
+            raise NotTried("every GPU has a context already")
         with assert_no_new_contexts():
-            for gpu in self.gpus if self.defers else ():
+            for gpu in self.gpus:
                 with device_guard(gpu, lazy=True):
                     pass
 
     def check_its_first_use_is_on_the_blocks_gpu(self) -> None:
-        for gpu in self.gpus[:-1] or self.gpus:
-            with assert_no_new_contexts(*self.may_start(gpu)), device_guard(gpu, lazy=True):
+        for gpu in self.gpus[:-1] or self.gpus:  # GPU 0 is where a missed use would land anyway.
+            unused = set(self.gpus) - {gpu, *cuda.gpus_in_use()}
+            with device_guard(gpu, lazy=True):
                 self.expect_use_on(gpu, "in a block")
+            if unused:
+                self.strays.append(unused & set(cuda.gpus_in_use()))
+        self.require_several_gpus()
+
+    def check_its_first_use_gives_no_other_gpu_a_context(self) -> None:
+        if roster.broken:
+            raise NotTried(f"blocks defer nothing, since {next(iter(roster.broken))} has no hooks")
+        if getattr(self.library, "leaves_context", False):
+            raise NotTried("it is free to start on every GPU")
+        if not self.strays:
+            raise NotTried("no other GPU was without a context")
+        gained = sorted(set().union(*self.strays))
+        expect(not gained, f"GPUs {gained} got contexts, though no block had named them")
 
     def check_it_comes_back_from_a_block(self) -> None:
         last, first = self.gpus[0], self.gpus[-1]
@@ -63,20 +96,19 @@ class LibrarySuite:
             with device(last):
                 self.expect_use_on(last, "in an inner block")
             self.expect_use_on(first, "after an inner block")
+        self.require_several_gpus()
 
     def check_it_joins_a_shared_stream(self) -> None:
+        if not overrides(self.library, "use_stream"):
+            raise NotTried("it has no use_stream")
         where = Location("cuda", self.gpus[0])
-        if overrides(self.library, "use_stream"):
-            with device(where.index):
-                before = self.library.stream(where)
-                with stream() as shared:
-                    inside = self.library.stream(where)
-                after = self.library.stream(where)
-            expect(inside and inside.handle == shared.handle, f"its stream is {inside} in a block")
-            expect(before and after and before[:2] == after[:2], f"its stream is left as {after}")
-
-    def may_start(self, gpu: int) -> list[int]:
-        return self.gpus if roster.leaving_contexts or roster.broken else [gpu]
+        with device(where.index):
+            before = self.library.stream(where)
+            with stream() as shared:
+                inside = self.library.stream(where)
+            after = self.library.stream(where)
+        expect(inside and inside.handle == shared.handle, f"its stream is {inside} in a block")
+        expect(before and after and before[:2] == after[:2], f"its stream is left as {after}")
 
 
 class StreamOrderSuite:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from .._blocks.device import device, device_at, device_guard
 from .._errors import DeviceUnavailableError
 from ..plugin import CPU, Location, Runtime
 from ..plugin.runtime import selects
-from .assertions import expect
+from .assertions import NotTried, expect
 
 
 class RuntimeSuite:
@@ -34,16 +35,14 @@ class RuntimeSuite:
         for index in range(len(self.devices)):
             expect(self.runtime.has(index), f"has({index}) contradicts count()")
             self.runtime.describe(index)
-        expect(self.states(self.runtime) == self.before, "a question initialised a device")
+        self.expect_no_new_context("a question")
 
     def check_a_missing_device_is_refused(self) -> None:
+        if self.runtime.kind == CPU.kind:
+            raise NotTried("any index is a CPU")
         index = len(self.devices)
-        if self.runtime.kind != CPU.kind:
-            try:
-                with device_at(Location(self.runtime.kind, index)):
-                    raise AssertionError(f"index {index} was entered, and count() is {index}")
-            except DeviceUnavailableError:
-                pass
+        with suppress(DeviceUnavailableError), device_at(Location(self.runtime.kind, index)):
+            raise AssertionError(f"index {index} was entered, and count() is {index}")
 
     def check_blocks_nest_and_initialize_nothing(self) -> None:
         first = self.runtime.current()
@@ -54,13 +53,15 @@ class RuntimeSuite:
                         self.expect_current(inner.index)
                     self.expect_current(outer.index)
             self.expect_current(first)
-        expect(self.states(self.runtime) == self.before, "an empty block initialised a device")
+        self.expect_no_new_context("an empty block")
 
     def check_blocks_belong_to_their_thread(self) -> None:
         def elsewhere() -> int:
             with ThreadPoolExecutor(1) as pool:
                 return pool.submit(self.runtime.current).result()
 
+        if not self.selects:
+            raise NotTried("it has no current device")
         first = elsewhere()
         for each in self.devices:
             with each:
@@ -73,6 +74,13 @@ class RuntimeSuite:
             with device_guard(each, lazy=False):
                 expect(self.states(self.runtime) == expected, f"activating {each} did otherwise")
             self.runtime.synchronize(index)
+        if all(self.before):
+            raise NotTried("every device was initialised already")
+
+    def expect_no_new_context(self, cause: str) -> None:
+        if all(self.before):
+            raise NotTried("every device was initialised already")
+        expect(self.states(self.runtime) == self.before, f"{cause} initialised a device")
 
     def expect_current(self, index: int | None) -> None:
         found = self.runtime.current()

@@ -1,6 +1,7 @@
 """The trials of ``python -m devctx check``. Each runs as the only thing in a new process.
 
-They ask the CUDA driver for the truth themselves, and do not take devctx's word for it.
+Placement and exchange are tried by the conformance suites. Where an array is, and which GPUs have
+contexts, is asked of the CUDA driver here, so that devctx's word is not taken for it.
 """
 
 from __future__ import annotations
@@ -16,8 +17,9 @@ from typing import Any
 import devctx
 
 from ..runtimes.cuda import nvml
-from . import check_framework
-from .assertions import expect
+from . import _adapter_of, check_framework
+from .assertions import NotTried, expect
+from .gpus import LibrarySuite
 
 _VALUES = [1.0, 2.0, 3.0]
 #: For each framework, its module, and how to make an array on its default device.
@@ -28,16 +30,15 @@ _MAKERS = {
     "jax": ("jax", lambda jax: jax.device_put(_make("numpy"))),
     "paddle": ("paddle", lambda paddle: paddle.to_tensor(_VALUES)),
     "numba": ("numba.cuda", lambda cuda: cuda.to_device(_make("numpy"))),
+    "warp": ("warp", lambda warp: warp.array(_make("numpy"))),
+    "mlx": ("mlx.core", lambda mx: mx.array(_VALUES)),
 }
 
 
-class NotTried(Exception):
-    """This machine lacks what the trial needs."""
-
-
 def _import(name: str) -> Any:
+    module, _ = _MAKERS[name]
     try:
-        return importlib.import_module(_MAKERS[name][0])
+        return importlib.import_module(module)
     except Exception as error:
         raise NotTried(f"{name} cannot be imported: {error}") from None
 
@@ -131,19 +132,21 @@ def starts_nothing(name: str) -> None:
 
 def keeps_to_its_gpu(name: str) -> None:
     gpu = _last_gpu(name)
-    before = _contexts() if name == "jax" else []  # It has given every GPU one by now.
-    with devctx.device(gpu):
-        with devctx.device(0):
+
+    def use() -> int | str:
+        with devctx.device(0):  # The use is to come back from an inner block too.
             pass
         array = _make(name)
-    expect(_gpu_of(array) == gpu, f"an array made in a block of GPU {gpu} is on {_gpu_of(array)}")
-    expect(devctx.to(array, "numpy").tolist() == _VALUES, "its values changed on the way back")
-    if name != "paddle":  # It has no hooks, so each of its blocks makes a context.
-        _expect_contexts(sorted({*before, gpu}), f"after one array on GPU {gpu}")
-    if name in ("cupy", "numba"):
-        expect(_gpu_of(_make(name)) == 0, "an array made after the block is not on GPU 0")
-    if gpu == 0:
-        raise NotTried("its array was right, but with one GPU there is no wrong one to land on")
+        expect(devctx.to(array, "numpy").tolist() == _VALUES, "its values changed on the way back")
+        found = _gpu_of(array)
+        return "cpu" if found is None else found
+
+    suite = LibrarySuite(_adapter_of(name), use, [0, gpu])
+    suite.check_its_first_use_is_on_the_blocks_gpu()
+    if not getattr(suite.library, "leaves_context", False):  # Those start on every GPU.
+        _expect_contexts([gpu], f"after one array on GPU {gpu}")
+    if "cuda" in suite.library.follows:
+        suite.check_it_comes_back_from_a_block()
 
 
 def conforms(name: str) -> None:

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.gpu
 
 def test_numba_conforms_as_a_framework():
     passed = testing.check_framework("numba", lambda: numba.device_array(2))
-    assert {"check_a_consumer_waits_for_it", "check_it_comes_back_from_a_block"} <= set(passed)
+    assert "check_a_consumer_waits_for_it" in passed
+    assert ("check_it_comes_back_from_a_block" in passed) == (FAR > 0)
 
 
 @pytest.mark.parametrize("other", ["torch", "cupy"])

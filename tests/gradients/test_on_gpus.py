@@ -128,3 +128,18 @@ def test_the_scatter_examples_values(case):
             return
         scatter.assert_matches_torch(each, operation, arguments, keywords)
     assert torch.autograd.gradcheck(lambda *a: function(*a, **keywords), arguments, fast_mode=True)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_statistics_that_are_passed_as_arguments_are_not_lost_on_a_gpu(training):
+    def normalise(x, mean, variance):
+        with torch.backends.cudnn.flags(enabled=False):
+            return torch.nn.functional.batch_norm(x, mean, variance, training=training)
+
+    with devctx.device(FAR):
+        arrays = cupy.ones((4, 2), "f"), cupy.zeros(2, "f"), cupy.ones(2, "f")
+    if training:
+        with pytest.raises(devctx.DevctxError, match="wrote to one of its arguments"):
+            devctx.bridge(normalise, "torch")(*arrays)
+    else:
+        assert devctx.bridge(normalise, "torch")(*arrays).shape == (4, 2)

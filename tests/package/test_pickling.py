@@ -90,3 +90,16 @@ def test_a_scripts_own_functions_go_by_value():
 def test_loading_in_a_fresh_process(sent, check):
     data = (need("cloudpickle") if "x()" in check else pickle).dumps(sent)
     python("-c", f"import pickle; x = pickle.loads({data!r}); assert {check}")
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "import devctx, torch; devctx.device('cpu')",
+        "import devctx; devctx.set_device('cpu'); import torch",
+    ],
+)
+def test_torch_loads_a_checkpoint_with_a_device_in_it(start, tmp_path):
+    need("torch").save({"args": {"device": META}}, tmp_path / "checkpoint.pt")
+    loading = f"print(repr(torch.load({str(tmp_path / 'checkpoint.pt')!r})['args']['device']))"
+    assert python("-c", f"{start}; {loading}").stdout == "devctx.device('meta')\n"

@@ -1,5 +1,7 @@
 """The built-in CUDA runtime, torch and CuPy pass the suites of `devctx.testing`."""
 
+import contextlib
+import io
 import sys
 
 import pytest
@@ -7,7 +9,7 @@ import pytest
 import devctx
 from devctx import testing
 
-from ..support import driver
+from ..support import driver, installs, need
 
 pytestmark = pytest.mark.gpu
 
@@ -32,3 +34,36 @@ def test_assert_no_new_contexts():
         cupy.zeros(1)
     with assert_no_new_contexts(driver.FAR), devctx.device(driver.FAR):
         cupy.zeros(1)
+
+
+@pytest.mark.gpu(2)
+def test_a_check_that_cannot_be_made_says_so_and_does_not_pass():
+    import cupy
+
+    @devctx.register
+    class Plain(devctx.cuda.Library):
+        api_version, name, module = 1, "plain", "json"
+
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        first, second = [
+            testing.check_cuda_library("cupy", lambda: cupy.empty(1).device) for _ in range(2)
+        ]
+    deferral = "check_an_empty_block_creates_no_context"
+    strays = "check_its_first_use_gives_no_other_gpu_a_context"
+    assert first.skipped == {deferral: "blocks defer nothing, since plain has no hooks"}
+    assert deferral not in first and f"skipped {deferral}" in said.getvalue()
+    assert strays in first and strays not in second and strays in second.skipped
+
+
+@pytest.mark.gpu(3)
+@pytest.mark.isolated(env=installs.jax_on_gpus)
+def test_a_stray_context_is_found_though_jax_is_imported():
+    cupy, _ = need("cupy"), need("jax")
+
+    def use():
+        with cupy.cuda.Device(0):
+            cupy.empty(1)
+        return cupy.empty(1).device
+
+    with pytest.raises(AssertionError, match=r"GPUs \[0\] got contexts"):
+        testing.check_cuda_library("cupy", use)

@@ -1,17 +1,22 @@
 """``python -m devctx check``."""
 
 import json
+import os
 
 import pytest
 
 from devctx.testing import check
 
-from ..support import python
+from ..support import driver, python
 
 
 @pytest.mark.gpu(2)
-def test_every_promise_holds():
-    found = json.loads(python("-m", "devctx", "check", "--json").stdout)
+def test_every_promise_holds(tmp_path):
+    env = {}
+    if driver.SIMULATED:  # Warp's wheel cannot allocate there.
+        (tmp_path / "warp.py").write_text("raise ImportError")
+        env["PYTHONPATH"] = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    found = json.loads(python("-m", "devctx", "check", "--json", env=env).stdout)
     passed = [" ".join(x["frameworks"]) for x in found["checks"] if x["result"] == "passed"]
     assert found["ok"] and len(found["gpus"]) > 1
     assert (passed.count("torch"), passed.count("cupy"), passed.count("torch cupy")) == (4, 3, 1)
@@ -24,7 +29,7 @@ FAULTS = {
     ),
     "a block that does nothing": (
         "from devctx.runtimes.cuda.runtime import CUDA; CUDA.select = lambda index: None",
-        ("keeps_to_its_gpu", "is on 0"),
+        ("keeps_to_its_gpu", "was on cuda:0"),
     ),
     "a driver that starts early": (
         "from devctx.runtimes.cuda import driver; driver.start(0)",
@@ -41,8 +46,6 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.gpu(2)
 def test_a_broken_promise_is_found(fault, tmp_path):
-    import os
-
     code, (trial, message) = FAULTS[fault]
     (tmp_path / "sitecustomize.py").write_text(code)
     os.environ["PYTHONPATH"] = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])

@@ -28,6 +28,16 @@ def build() -> Build | None:
     return Build(facts["__version__"], {"cpu": None, "meta": None} | kinds)
 
 
+def allow_in_checkpoints(function: Any) -> None:
+    """If torch is imported, let ``torch.load`` call this function where a pickle names it.
+
+    From torch 2.6, it calls only those that are on its list, unless ``weights_only=False``.
+    """
+    serialization = sys.modules.get("torch.serialization")
+    if allow := getattr(serialization, "add_safe_globals", None):
+        allow([function])
+
+
 def keep_eager(function: Any, reason: str) -> None:
     """Set what torch's compiler looks for on a function that it must not trace."""
     function._torchdynamo_disable, function._torchdynamo_disable_msg = True, reason

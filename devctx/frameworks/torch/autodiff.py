@@ -46,10 +46,40 @@ class TorchAutodiff(Autodiff):
 
         return watching(draws, changes)
 
+    def marking_writes(self, inputs: Sequence[Any]) -> AbstractContextManager[object] | None:
+        """On the host, the values themselves are compared."""
+        vectors = [x for x in inputs if not x.is_cpu and x.ndim == 1]
+        return _MarkingStatistics(vectors) if vectors else None
+
     def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
         if torch.jit.is_tracing():  # It would record a constant.
             raise DevctxError("a bridge cannot be traced by torch.jit; use torch.export.")
         return eager.apply(eager.Job(call, (), []), 0, arrays)
+
+
+class _MarkingStatistics(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Gives a new version to those of some tensors that a normalisation updates.
+
+    In torch 2.8 to 2.16, the running statistics are written to without one:
+    https://github.com/pytorch/pytorch/issues/13402
+    """
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self.tensors = tensors
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func in _NORMALISATIONS and not torch.compiler.is_compiling():
+            # These two pass their options on by name.
+            if kwargs.get("training") or kwargs.get("use_input_stats"):
+                mean = args[1] if len(args) > 1 else kwargs.get("running_mean")
+                if any(mean is x for x in self.tensors):
+                    torch.autograd.graph.increment_version(mean)
+        return result
+
+
+_NORMALISATIONS = (torch.nn.functional.batch_norm, torch.nn.functional.instance_norm)
 
 
 class _Tape(Tape):
