@@ -10,7 +10,7 @@ import time
 from _thread import RLock, get_ident
 
 #: After this many seconds a fork goes ahead, since the loading thread may be waiting for it.
-_PATIENCE = 10
+_LONGEST_WAIT = 10
 _fork = os.fork if hasattr(os, "fork") else None
 
 
@@ -42,7 +42,7 @@ class _Loading:
 
     def before_fork(self) -> None:
         self.gate.acquire()
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _LONGEST_WAIT
         while self.depths.keys() - {get_ident()} and time.monotonic() < deadline:
             time.sleep(0.001)
 

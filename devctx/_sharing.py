@@ -12,7 +12,8 @@ from ._blocks.stack import local
 from ._catalog import availability
 from ._catalog.registry import registry
 from ._errors import DevctxError
-from .plugin import ANY, DeviceLike, Location, Stream, undoing
+from .plugin import ANY, DeviceLike, Location, Stream
+from .plugin._internal import undoing
 
 _gpu = registry.gpu
 #: The GPUs that are known to be fit for a shared stream, each with the plans of its blocks.

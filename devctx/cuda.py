@@ -14,15 +14,15 @@ create a context.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 
-from .plugin import Hook, Undo, undoing
-from .runtimes.cuda import driver, streams
+from .plugin import Hook
+from .plugin._internal import undoing
+from .runtimes.cuda import driver
 from .runtimes.cuda.interface import Allocator, Hip, Library, OwnGpu
-from .runtimes.cuda.libraries import roster
+from .runtimes.cuda.libraries import cuda_libraries
 from .runtimes.cuda.runtime import CUDA
-from .runtimes.cuda.streams import copy, download, fill, order, read, upload, wait
+from .runtimes.cuda.streams import copy, download, order, upload, wait
 from .runtimes.cuda.switch import local
 from .runtimes.cuda.wrappers import (
     asks_gpu,
@@ -44,64 +44,35 @@ __all__ = [
     "OwnGpu",
     "add_hooks",
     "asks_gpu",
-    "block_hook_holders",
-    "bound_gpu",
-    "called_back",
     "cannot_run",
     "copy",
     "current_gpu",
     "download",
-    "fill",
     "gpu_of_pointer",
     "gpus_in_use",
     "guard_hooks",
     "has_context",
     "in_block",
-    "is_lasting",
-    "is_watched",
     "knows_gpu",
     "may_set_gpu",
     "on_gpu",
     "order",
     "pending_gpu",
-    "read",
     "sets_gpu",
     "settle",
     "upload",
     "uses_gpu",
     "visits_gpu",
     "wait",
-    "when_settled",
 ]
 
 #: For a library that imports a part of itself late, this adds that part's hooks.
-add_hooks = roster.add_hooks
-#: While this set is empty, no block's GPU is pending or held in any thread.
-block_hook_holders = roster.block_hooks.holders
+add_hooks = cuda_libraries.add_hooks
 
 
 def current_gpu() -> int:
     """The GPU that this thread's next allocation goes to, whether or not it has a context."""
     return CUDA.current()
-
-
-def bound_gpu() -> int | None:
-    """The GPU whose context is really current in this thread, if any is."""
-    return driver.current()
-
-
-@contextmanager
-def called_back() -> Iterator[int]:
-    """A block for a library's callback. It gives the GPU that the library has made current.
-
-    That one is current again afterwards, whatever blocks are open, since the library relies on it.
-    """
-    index = driver.current()
-    try:
-        yield index or 0
-    finally:
-        if index is not None and driver.current() != index:
-            driver.bind(index)
 
 
 def on_gpu(index: int) -> AbstractContextManager[None]:
@@ -127,21 +98,6 @@ def gpu_of_pointer(address: int) -> int:
 def in_block() -> bool:
     """Whether this thread is in a GPU block."""
     return local.switch.block is not None
-
-
-def is_watched() -> bool:
-    """Whether this thread's GPU is pending or held, so that hooks have something to do."""
-    return local.switch.wanted is not None
-
-
-def when_settled(cleanup: Undo) -> None:
-    """Have what a hook left in this thread cleared away, once the switch is pending no more."""
-    local.switch.cleanups.add(cleanup)
-
-
-def is_lasting(handle: int) -> bool:
-    """Whether devctx made this stream. It then lives as long as the process."""
-    return handle in streams.lasting
 
 
 def cannot_run(library: str, toolkit: int | None) -> str | None:

@@ -27,7 +27,6 @@ _by_text: dict[str, Device] = {}
 #: By type and value, the names whose meaning cannot change.
 _fixed: dict[tuple[type, object], Location] = {}
 registry.subscribers.add(late_imports.on_import)
-registry.subscribers.add(lambda _: registry.allow_in_checkpoints(device))
 
 #: The flags of the code of a generator, a coroutine and an async generator.
 _RESUMABLE = 0x20 | 0x80 | 0x200
@@ -372,5 +371,6 @@ def devices(kind: str | None = None) -> list[Device]:
     return list(map(device_at, availability.locations([runtime.kind])))
 
 
+registry.subscribers.add(lambda _: registry.allow_in_checkpoints(device))
 # Pickles name these, so they must not follow this file around.
 device.__module__ = device_guard.__module__ = set_device.__module__ = "devctx"

@@ -15,7 +15,8 @@ from typing import Any
 
 from .._catalog.registry import registry
 from .._errors import DevctxError
-from ..plugin import Resume, Undo
+from ..plugin import Undo
+from ..plugin._internal import Resume
 from .plan import Plan
 
 #: Opens the frames of `set_device`, which end with the block around them.

@@ -25,7 +25,8 @@ from .._errors import (
     warn,
 )
 from .._loading import loading
-from ..plugin import Build, Framework, Library, Listing, Runtime
+from ..plugin import Framework, Library, Runtime
+from ..plugin._internal import Build, Listing
 from . import plugins
 from .entry_points import EntryPoints, half_imported, when_imported
 
@@ -62,10 +63,10 @@ class Registry:
         new = plugins.checked(plugin)
         with self._lock:
             for name in plugins.names_of(new):
-                held = self._holder(name, new)
-                if held is plugin or type(held) is plugin:
+                existing = self._holder(name, new)
+                if existing is plugin or type(existing) is plugin:
                     return
-                if held is not None:
+                if existing is not None:
                     raise DevctxError(f"{type(new).__name__} is a duplicate: {name!r} is taken")
             self._add_runtime(new) if isinstance(new, Runtime) else self._add_library(new)
             self.entry_points.states.setdefault(plugins.label(new), "ok")
@@ -76,18 +77,22 @@ class Registry:
     def _holder(self, name: str, new: Runtime | Library) -> object:
         """What stands in the way of a plug-in that wants this name, or None."""
         if isinstance(new, Runtime):
-            held = name if name in plugins.RESOLVED_ON_ENTRY else self.runtimes.get(name)
-            return None if isinstance(held, runtimes.Placeholder) else held
+            existing = name if name in plugins.RESOLVED_ON_ENTRY else self.runtimes.get(name)
+            return None if isinstance(existing, runtimes.Placeholder) else existing
         listing = self.listings.get(name)
         return None if not listing or listing.replaceable else self._plugged.get(name, listing)
 
     def _add_runtime(self, runtime: Runtime) -> None:
-        held = self.runtimes.get(runtime.kind)
-        if isinstance(held, runtimes.Placeholder):
-            runtime.aliases, runtime.bare, runtime.priority = held.aliases, held.bare, held.priority
+        existing = self.runtimes.get(runtime.kind)
+        if isinstance(existing, runtimes.Placeholder):
+            runtime.aliases, runtime.bare, runtime.priority = (
+                existing.aliases,
+                existing.bare,
+                existing.priority,
+            )
         self.runtimes.update(dict.fromkeys(plugins.names_of(runtime), runtime))
         for library in self.libraries.values():
-            _teach(library, runtime)
+            _add_kind_to(library, runtime)
 
     def _add_library(self, library: Library) -> None:
         listings = dict(self.listings)  # Other threads may be reading the old one.
@@ -123,10 +128,10 @@ class Registry:
         for framework in self.frameworks():
             for runtime in framework.runtimes():
                 with self._lock:
-                    held, kinds = self.runtimes.get(runtime.kind), framework.kinds
-                    if held is None or isinstance(held, runtimes.Placeholder):
+                    existing, kinds = self.runtimes.get(runtime.kind), framework.kinds
+                    if existing is None or isinstance(existing, runtimes.Placeholder):
                         self._add_runtime(runtime)
-                    _teach(framework, runtime)
+                    _add_kind_to(framework, runtime)
                 if framework.kinds is not kinds:
                     self.note_change()
         return list(dict.fromkeys(self.runtimes.values()))
@@ -189,11 +194,11 @@ class Registry:
             if name in self.libraries:
                 return self.libraries[name]
             for runtime in self.runtimes.values():
-                _teach(library, runtime)
+                _add_kind_to(library, runtime)
             for function in self._eager:
                 _keep_eager(library, function)
             self.libraries[name] = library
-        self.gpu.adopt(self.libraries.values())
+        self.gpu.set_imported(self.libraries.values())
         self.note_change()
         for subscriber in self.subscribers.copy():
             subscriber(library)
@@ -270,7 +275,7 @@ class Registry:
         return found
 
 
-def _teach(library: Library, runtime: Runtime) -> None:
+def _add_kind_to(library: Library, runtime: Runtime) -> None:
     """Give a framework the name that a plug-in's runtime has for it."""
     if isinstance(library, Framework) and library.name in runtime.names:
         if runtime.kind not in library.kinds:

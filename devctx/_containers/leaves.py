@@ -24,7 +24,7 @@ def is_array(x: object) -> bool:
 def is_scalar(cls: type) -> bool:
     if issubclass(cls, (str, bytes, int, float, complex)):
         return True
-    return any(framework.is_scalar(cls) for framework in registry.frameworks())
+    return any(framework._is_scalar(cls) for framework in registry.frameworks())
 
 
 def has_host_protocol(x: object) -> bool:

@@ -66,7 +66,7 @@ class Leftovers:
                     continue
                 seen[key] = each
                 if owner := registry.owner(cls):
-                    if self.counts(owner) and not owner.is_label(each):
+                    if self.counts(owner) and not owner._is_label(each):
                         return True
                 elif hasattr(cls, "__dlpack__"):
                     if self.counts(None) and not is_scalar(cls):

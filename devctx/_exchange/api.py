@@ -89,7 +89,9 @@ def to(
     except (KeyError, TypeError, AttributeError, InvalidDeviceError):
         converter = None
     if converter is None:
-        converter = _learn(framework, device, like, dtype, copy, non_blocking, readonly, detach)
+        converter = _parse_options(
+            framework, device, like, dtype, copy, non_blocking, readonly, detach
+        )
     shortcut = converter.shortcuts.get(type(x))
     if shortcut is not None and (result := shortcut(x)) is not None:
         return result
@@ -130,7 +132,7 @@ def _keys(skip: Any) -> frozenset[object]:
         raise TypeError(f"skip is a key or a collection of keys, not {shorten(skip)}") from None
 
 
-def _learn(
+def _parse_options(
     framework: Any, device: Any, like: Any, dtype: Any, copy: Any, *flags: bool
 ) -> Converter:
     """Check the arguments, and keep the result under the key that `to` will look for."""

@@ -14,7 +14,8 @@ from .._containers.leaves import ATOMS, is_array, is_scalar, offers_host_data, s
 from .._containers.leftovers import Leftovers
 from .._containers.walk import Walk
 from .._errors import ExchangeError
-from ..plugin import Branch, Framework, Indices, Unreadable, undoing
+from ..plugin import Branch, Framework, Indices
+from ..plugin._internal import Unreadable, undoing
 from . import cast
 from .converter import Converter, converter_for
 from .foreign_sources import FOREIGN, read, source_of
@@ -46,7 +47,7 @@ class ArrayWalk(Walk):
 
     def leaf(self, node: Any) -> Any:
         if source := registry.owner(type(node)):
-            return node if source.is_label(node) else self.array(node, source)
+            return node if source._is_label(node) else self.array(node, source)
         if type(node) in ATOMS or is_scalar(type(node)):
             return node
         if source := sparse_owner(node):
@@ -58,7 +59,7 @@ class ArrayWalk(Walk):
         if found is None:
             self.leftovers.check(node, self.path)
             return node
-        return node if found[1].is_label(found[0]) else self.foreign(node, *found)
+        return node if found[1]._is_label(found[0]) else self.foreign(node, *found)
 
     def foreign(self, node: Any, x: Any, source: Framework) -> Any:
         """The result for an object that has been read as the array ``x``."""
@@ -67,7 +68,7 @@ class ArrayWalk(Walk):
 
     def is_wanted(self, leaf: object) -> bool:
         if source := registry.owner(type(leaf)):
-            return not source.is_label(leaf)
+            return not source._is_label(leaf)
         if is_scalar(type(leaf)):
             return False
         return is_array(leaf) or offers_host_data(leaf) or sparse_owner(leaf) is not None
@@ -98,7 +99,7 @@ class Converting(ArrayWalk):
     def visit(self, node: Any) -> Any:
         cls = type(node)
         if source := registry.owners.get(cls):
-            return node if source.is_label(node) else self.array(node, source)
+            return node if source._is_label(node) else self.array(node, source)
         if cls not in ATOMS and cls not in PLAIN and (moved := self.by_itself(node)) is not None:
             return moved
         return super().visit(node)
@@ -114,7 +115,7 @@ class Converting(ArrayWalk):
     def array(self, x: Any, source: Framework) -> Any:
         if self.has_one_dtype and source is not FOREIGN:
             self._refuse_to_cast_an_index(x, source)
-        address = source.address(x)
+        address = source._address(x)
         if not address:
             return self.converter.array(x, source)
         alike = self.by_address.get(address, ())
@@ -218,7 +219,7 @@ class _Movers:
             return None
         assert self.where is not None
         for framework in self.frameworks:
-            if self.where.kind in framework.kinds and framework.moves_itself(node):
+            if self.where.kind in framework.kinds and framework._moves_itself(node):
                 return self._move(node, framework)
         return None
 

@@ -9,7 +9,8 @@ from typing import Any
 from .._catalog import availability
 from .._catalog.registry import registry
 from .._errors import shorten, suggest
-from ..plugin import CPU, DTYPES, dtype_name
+from ..plugin import CPU, dtype_name
+from ..plugin._internal import DTYPES
 from .foreign_sources import host_framework
 from .steps import Casts
 

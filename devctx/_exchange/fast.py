@@ -25,16 +25,16 @@ def stand_ins(step: Step) -> list[Shortcut]:
     if device.kind != registry.gpu.kind or {step.origin, step.where} - {CPU, device}:
         return []
     found = []
-    is_calm = registry.gpu.calm_test(device.index)
+    is_ready = registry.gpu.ready_check(device.index)
     if own and step.action in (Action.SHARE, Action.BORROW, Action.HAND_ON):
         found.append(own)  # It queues nothing, and needs no GPU to be current.
     elif own:
-        found.append(lambda x: own(x) if is_calm() else None)
+        found.append(lambda x: own(x) if is_ready() else None)
     action, current = transfer.ACTIONS[step.action], registry.gpu.current
 
     def in_passing(x: Any) -> Any:
         """The reference itself, when the GPU is current and no graph is being captured."""
-        return action(step, x) if current() == device.index and is_calm() else None
+        return action(step, x) if current() == device.index and is_ready() else None
 
     return [*found, in_passing]
 
@@ -59,7 +59,7 @@ def _by_the_frameworks(step: Step) -> Shortcut | None:
         if source is not host:
             copy = _then(_borrowing(source, host, step._replace(where=CPU)), copy)
     elif action is Action.DOWNLOAD and target is host_framework():
-        copy = source.downloader()
+        copy = source._downloader()
     else:
         return None
     if copy and options.non_blocking and origin == CPU != where:
@@ -86,7 +86,7 @@ def sharing(step: Step) -> Shortcut | None:
     def share(x: Any) -> Any:
         result = by_capsule(x)
         if result is not None:
-            source.note_shared(x)
+            source._note_shared(x)
         return result
 
     return share
@@ -120,7 +120,7 @@ def _by_capsule(source: Framework, target: Framework, step: Step) -> Shortcut | 
 
 def _unless_pinned(source: Framework) -> Shortcut:
     def check(x: Any) -> Any:
-        address = source.address(x)
+        address = source._address(x)
         return x if address and not registry.gpu.is_pinned(address) else None
 
     return check

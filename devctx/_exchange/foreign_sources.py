@@ -8,7 +8,8 @@ from .._catalog.registry import registry
 from .._catalog.spelling import spell
 from .._containers.leaves import is_array, offers_host_data
 from .._errors import ExchangeError
-from ..plugin import CPU, HOST, Buffer, Framework, HostFramework, Location, Stream
+from ..plugin import CPU, Buffer, Framework, Location, Stream
+from ..plugin._internal import HOST, HostFramework
 from ..plugin.buffer import plain_device_type
 
 _MANAGED = 13
@@ -32,7 +33,7 @@ def export_on_device(source: Framework, array: Any, target: Framework, where: Lo
         buffer = registry.gpu.lend(source, array, stream or Stream(where.index, 0))
     else:
         buffer = source.export(array, stream)
-    buffer.trusting = True
+    buffer.for_adapter = True
     return buffer
 
 
@@ -93,9 +94,9 @@ class Foreign(Framework):
         carrier, carried = self.carry(array)
         return carrier.copy(carried, where)
 
-    def normalize(self, array: Any) -> Any:
+    def _normalize(self, array: Any) -> Any:
         carrier, carried = self.carry(array)
-        return carrier.normalize(carried)
+        return carrier._normalize(carried)
 
     def download(self, array: Any) -> Buffer:
         try:

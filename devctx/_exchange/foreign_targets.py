@@ -13,7 +13,7 @@ from .foreign_sources import Foreign
 class Consumer(Foreign):
     """It can only wrap memory, so a framework does any moving, casting and copying first."""
 
-    makes_copies = False
+    _makes_copies = False
 
     def __init__(self, module: ModuleType) -> None:
         self.name, self.from_dlpack = module.__name__, module.from_dlpack

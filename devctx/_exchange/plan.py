@@ -8,7 +8,8 @@ from .._catalog import availability
 from .._catalog.registry import registry
 from .._catalog.spelling import spell
 from .._errors import ExchangeError, warn_once
-from ..plugin import ANY, CPU, DTYPES, Framework, Location
+from ..plugin import ANY, CPU, Framework, Location
+from ..plugin._internal import DTYPES
 from . import cast
 from .foreign_sources import FOREIGN, host_framework, xp_of
 from .foreign_targets import Consumer
@@ -156,12 +157,12 @@ def _way(start: End, goal: End, purpose: Action, options: Options) -> list[Step]
         return _way(start, moved, Action.COPY, options) + _way(moved, goal, Action.HAND_ON, options)
     # A target that moves the data itself has memory of its own, with no second copy.
     is_between_devices = not (on_host(origin) or on_host(where))
-    if availability.can_use(target, origin.kind) and (target.resizable or is_between_devices):
+    if availability.can_use(target, origin.kind) and (target._resizable or is_between_devices):
         there = End(target, origin)
         return [step(Action.BORROW, last=there), step(Action.COPY, first=there)]
     if on_host(origin):
         return [step(Action.UPLOAD)]
-    if on_host(where) and target.resizable:
+    if on_host(where) and target._resizable:
         return [step(Action.DOWNLOAD)]
     host = End(host_framework(), CPU)
     return [step(Action.DOWNLOAD, last=host), *_way(host, goal, Action.HAND_ON, options)]
@@ -189,12 +190,12 @@ def _in_place(step: Step) -> list[Step]:
     elif step.action is Action.HAND_ON:
         # NumPy's memory is seldom aligned as an immutable target needs it.
         is_unaligned = target.immutable and source is host_framework()
-        must_copy = is_protected or target.resizable or is_unaligned
+        must_copy = is_protected or target._resizable or is_unaligned
     else:
         must_copy = step.action is Action.COPY
     if not must_copy:
         return [step]
-    if not target.makes_copies:
+    if not target._makes_copies:
         return [step._replace(action=Action.COPY_FOR)]
     copy = Step(Action.COPY, target, step.where, target, step.where, options)
     return [step._replace(action=Action.BORROW), copy]

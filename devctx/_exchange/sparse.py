@@ -7,7 +7,8 @@ from typing import Any
 
 from .._catalog.registry import registry
 from .._errors import CopyNeeded, ExchangeError
-from ..plugin import Framework, Location, undoing
+from ..plugin import Framework, Location
+from ..plugin._internal import undoing
 from . import cast, plan
 from .steps import Options, refuse_copy
 

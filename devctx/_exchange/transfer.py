@@ -8,7 +8,8 @@ from typing import Any
 from .._catalog.registry import registry
 from .._catalog.spelling import spell
 from .._errors import CopyNeeded, DevctxError, ExchangeError
-from ..plugin import ANY, CPU, Buffer, Framework, Location, Stream, undoing
+from ..plugin import ANY, CPU, Buffer, Framework, Location, Stream
+from ..plugin._internal import undoing
 from . import cast
 from .foreign_sources import FOREIGN, export_on_device, host_framework, source_of
 from .steps import Action, Step, on_host, refuse_copy
@@ -77,19 +78,19 @@ def _share(step: Step, x: Any) -> Any:
     try:
         buffer = _export(step, step.source, x)
         reason = _why_not_share(step, x, buffer)
-        if reason and not target.makes_copies:
+        if reason and not target._makes_copies:
             raise CopyNeeded(reason)
         view = _wrap(step, buffer)
     except CopyNeeded as needed:
         refuse_copy(step.options, needed)
         view = _wrap(step, _private_copy(step, x))
         is_final = step.action is not Action.BORROW
-        return target.copy(view, step.where) if is_final and target.resizable else view
+        return target.copy(view, step.where) if is_final and target._resizable else view
     if reason:
         refuse_copy(step.options, reason)
         return target.copy(view, step.where)
     if step.action is Action.SHARE and buffer.size:
-        step.source.note_shared(x)
+        step.source._note_shared(x)
     return view
 
 
@@ -101,7 +102,7 @@ def _why_not_share(step: Step, x: Any, buffer: Buffer) -> str | None:
     if step.action is not Action.SHARE or options.readonly or not buffer.size:
         return None
     if target.immutable:
-        is_safe = options.copy is False or step.source.never_changes(x)
+        is_safe = options.copy is False or step.source._never_changes(x)
         return None if is_safe else f"{target.name} takes it never to change"
     if target.keeps_readonly or buffer.readonly is False:
         return None
@@ -114,14 +115,14 @@ def _export(step: Step, source: Framework, x: Any) -> Buffer:
     if not on_host(step.origin):
         return export_on_device(source, x, step.target, step.where)
     buffer = source.export(x, None)
-    buffer.trusting = True
+    buffer.for_adapter = True
     return buffer
 
 
 def _private_copy(step: Step, x: Any) -> Buffer:
     if on_host(step.origin):
         return _host_buffer(step.source, x).copy_on_host()
-    x = step.source.normalize(x)
+    x = step.source._normalize(x)
     return _export(step, source_of(x) or step.source, x)
 
 
@@ -130,8 +131,8 @@ def _host_buffer(source: Framework, x: Any) -> Buffer:
     try:
         buffer = source.export(x, None)
     except CopyNeeded:
-        buffer = source.export(source.normalize(x), None)
-    buffer.trusting = True
+        buffer = source.export(source._normalize(x), None)
+    buffer.for_adapter = True
     return buffer
 
 
@@ -139,7 +140,7 @@ def _wrap(step: Step, buffer: Buffer) -> Any:
     """The target's array over a buffer. What a plug-in or a bare module gives is checked."""
     target = step.target
     result = _imported(step, target.wrap, buffer)
-    if target.checks_imports or not (target.can_share and buffer.size):
+    if target._checks_imports or not (target.can_share and buffer.size):
         return result
     found = _describe(step, result)
     if found and found.pointer != buffer.pointer:
@@ -153,7 +154,7 @@ def _imported(step: Step, importer: Callable[[Buffer, Location], Any], buffer: B
     target = step.target
     if not (buffer.shape or target.has_0d):
         raise ExchangeError(f"{target.name} has no 0-d arrays. Reshape it to one element first.")
-    if target.checks_imports:
+    if target._checks_imports:
         return importer(buffer, step.where)
     try:
         result = importer(buffer, step.where)
@@ -211,7 +212,7 @@ def _start_upload(step: Step, x: Any) -> Any:
         return None
     if not (buffer.size and gpu.is_pinned(buffer.pointer)):
         return None
-    buffer.trusting, buffer.producer = True, x
+    buffer.for_adapter, buffer.producer = True, x
     result = target.start_upload(buffer, where)
     gpu.keep_until_done(buffer.owner, target.stream(where) or Stream(where.index, 0))
     return result
@@ -227,12 +228,12 @@ def _own(step: Step, buffer: Buffer) -> Any:
     if target.owns(type(owner)) and target.dtype_of(owner) == buffer.dtype:
         if tuple(owner.shape) == buffer.shape:  # type: ignore[attr-defined]
             return owner
-    buffer.trusting, buffer.readonly = True, False
+    buffer.for_adapter, buffer.readonly = True, False
     try:
         view = _wrap(step, buffer)
     except CopyNeeded:
         view = _wrap(step, buffer.copy_on_host())
-    return target.copy(view, step.where) if target.resizable else view
+    return target.copy(view, step.where) if target._resizable else view
 
 
 def is_native(step: Step) -> bool:
@@ -266,7 +267,7 @@ def _cast(step: Step, x: Any) -> Any:
         result = _own(step, host().export(values, None))
     else:
         result = _imported(step, framework.upload, host().export(values, None))
-    return framework.inherit(result, x)
+    return framework._inherit(result, x)
 
 
 #: Each needs the step's device to be current, and no graph's capture to be in the way.

@@ -62,7 +62,7 @@ class Callee:
         #: Under ``vmap``, whether each of the caller's arrays has a leading batch axis.
         self.batched: Sequence[bool] = ()
         trusted = bridge.readonly and not framework.keeps_readonly
-        self.protect = _unchanged if trusted else framework.protect
+        self.protect = _unchanged if trusted else framework._protect
         self.watches_writes = not (trusted or framework.keeps_readonly)
 
     def mapped(self, batched: Sequence[bool]) -> Callee:
@@ -79,7 +79,7 @@ class Callee:
         with (own and own.marking_writes(given)) or nullcontext():
             outputs = self._call_on_batch(given)
         for before, after in zip(inputs, given, strict=True):
-            if self.framework.was_written(after, before):
+            if self.framework._was_written(after, before):
                 raise self.error(
                     "it wrote to one of its arguments, and the caller would not see that. "
                     "Return the new values, or write to a copy"

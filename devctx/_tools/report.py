@@ -11,7 +11,8 @@ from .._blocks.stack import local
 from .._catalog import availability
 from .._catalog.registry import registry
 from .._catalog.spelling import spell
-from ..plugin import Build, Framework, Location, private
+from ..plugin import Framework, Location, private
+from ..plugin._internal import Build
 from . import tables
 
 #: A header and rows.

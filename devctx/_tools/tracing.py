@@ -17,7 +17,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from .._catalog.registry import registry
-from ..plugin import Hook, Hooks
+from ..plugin import Hook
+from ..plugin._internal import Hooks
 from .threads import in_every_thread
 
 #: How often a line runs before it counts as hot, and the seconds that make a step slow.

@@ -19,7 +19,7 @@ from ..plugin import DeviceLike, Location
 from .tracing import Tracer, package_of, tracing
 
 #: The seconds that a thread waits for others to say that a new context is theirs.
-_PATIENCE = 0.05
+_LONGEST_WAIT = 0.05
 _MACHINERY = ("devctx", "contextlib")
 
 
@@ -50,7 +50,7 @@ class Watch:
         self.contexts: dict[Device, traceback.StackSummary] = {}
         self._lines: dict[Device, traceback.FrameSummary] = {}
         self._report, self._unraised = report, list[DevctxError]()
-        self._unborn: tuple[Location, ...] = ()
+        self._without_context: tuple[Location, ...] = ()
         self._claims: dict[Location, tuple[float, list[_Claim]]] = {}
         self._lock, self._work, self._is_open = threading.RLock(), threading.local(), False
 
@@ -66,8 +66,8 @@ class Watch:
         registry.entry_points.load_all()
         self._is_open, self._bound_before = True, self._bound()
         places = [each for each in availability.locations() if each != self._bound_before]
-        self._unborn = tuple(each for each in places if not _is_alive(each))
-        if self._unborn:
+        self._without_context = tuple(each for each in places if not _is_alive(each))
+        if self._without_context:
             tracing.start(self._look, package)
         return self
 
@@ -75,9 +75,11 @@ class Watch:
         tracer = tracing.local.tracer
         tracing.stop(self._look)
         self._is_open, frame = False, sys._getframe(1)
-        for where in filter(_is_alive, self._unborn):  # No thread that is followed has seen these.
+        for where in filter(
+            _is_alive, self._without_context
+        ):  # No thread that is followed has seen these.
             self._record(where, self._claim(frame, frame.f_lineno, ()), found=False)
-        self._unborn = ()
+        self._without_context = ()
         if tracer and tracer.error in self._unraised:
             tracer.error = None
         errors, self._unraised = [each for each in self._unraised if not each.__traceback__], []
@@ -90,10 +92,10 @@ class Watch:
         return None if index is None else Location(registry.gpu.kind, index)
 
     def _look(self, tracer: Tracer, frame: FrameType, line: int) -> None:
-        if not self._unborn:
+        if not self._without_context:
             return
         now, bound = time.thread_time(), self._bound()
-        for where in self._unborn:
+        for where in self._without_context:
             # A context that is not a GPU's primary one shows only by being current.
             if where == bound or _is_alive(where):
                 likely, work = (
@@ -117,15 +119,19 @@ class Watch:
         """Any thread may be the first to notice, so in a doubtful case the others are heard."""
         is_plain = bool(claim.strength[0]) or threading.active_count() == 1
         with self._lock:
-            deadline, claims = self._claims.setdefault(where, (time.monotonic() + _PATIENCE, []))
+            deadline, claims = self._claims.setdefault(
+                where, (time.monotonic() + _LONGEST_WAIT, [])
+            )
             claims.append(claim)
-        while not is_plain and where in self._unborn and time.monotonic() < deadline:
+        while not is_plain and where in self._without_context and time.monotonic() < deadline:
             time.sleep(0.001)
         with self._lock:
             best = max(claims, key=lambda each: each.strength)
-            won = where in self._unborn and (is_plain or best is claim)
+            won = where in self._without_context and (is_plain or best is claim)
             if won:
-                self._unborn = tuple(each for each in self._unborn if each != where)
+                self._without_context = tuple(
+                    each for each in self._without_context if each != where
+                )
             return won
 
     def _record(self, where: Location, claim: _Claim, found: bool = True) -> DevctxError | None:

@@ -1,6 +1,6 @@
 """The built-in libraries: a folder or a file for each.
 
-They import only `devctx.plugin`, `devctx.cuda` and each other, as an outside plug-in could. An
+They import only `devctx.plugin`, `devctx.cuda`, the private parts of those two, and each other. An
 adapter is imported only after its library is. A folder's ``__init__`` has ``build()``, which must
 not import the library.
 """
@@ -13,7 +13,8 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-from ..plugin import Build, Library, Listing, installed_version
+from ..plugin import Library
+from ..plugin._internal import Build, Listing, installed_version
 from .torch import allow_in_checkpoints, keep_eager
 
 __all__ = ["allow_in_checkpoints", "built_in", "keep_eager"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .. import cuda
-from ..plugin import require_private_apis
+from ..plugin._internal import require_private_apis
 
 
 class Adapter(cuda.Library):

@@ -10,34 +10,25 @@ import numba.cuda
 import numpy
 from numba.cuda.cudadrv.devicearray import DeviceNDArrayBase
 
-from .. import cuda
-from ..plugin import (
-    Buffer,
-    Framework,
-    Hooks,
-    Location,
-    Stream,
-    confirm,
-    dtype_name,
-    private_api,
-    require_private_apis,
-)
+from .. import _cuda, cuda
+from ..plugin import Buffer, Framework, Location, Stream, dtype_name
+from ..plugin._internal import Hooks, confirm, private_api, require_private_apis
 
 
 class Adapter(Framework, cuda.Library):
     api_version = 1
     name, module = "numba", "numba.cuda"
     kinds = {"cuda": "cuda"}
-    checks_imports = True
+    _checks_imports = True
 
     def hooks(self) -> list[cuda.Hook]:
         require_private_apis()
         from numba.cuda import current_context, device_array  # `numba` may not have `cuda` yet.
         from numba.cuda.cudadrv import devices
 
-        lasting = Hooks()  # Its guards lose a context whether or not a switch is pending.
-        lasting.add([cuda.Hook(devices._Runtime, "_activate_context_for", _keeps_the_stack)])
-        lasting.hold(self)
+        permanent = Hooks()  # Its guards lose a context whether or not a switch is pending.
+        permanent.add([cuda.Hook(devices._Runtime, "_activate_context_for", _keeps_the_stack)])
+        permanent.hold(self)
         return [
             cuda.Hook(
                 devices._Runtime,
@@ -59,11 +50,11 @@ class Adapter(Framework, cuda.Library):
         # Mapped and managed arrays are NumPy's too.
         return issubclass(cls, DeviceNDArrayBase) and not issubclass(cls, numpy.ndarray)
 
-    def address(self, array: Any) -> int:
+    def _address(self, array: Any) -> int:
         return int(array.device_ctypes_pointer.value or 0)
 
     def locate(self, array: Any) -> Location:
-        address = self.address(array)
+        address = self._address(array)
         index = cuda.gpu_of_pointer(address) if address else array.gpu_data.context.device.id
         return _gpu_at(int(index))
 
@@ -81,7 +72,7 @@ class Adapter(Framework, cuda.Library):
         if not array.dtype.isnative:
             raise self.lack_of(array.dtype.str)
         gpu = self.locate(array).index if consumer is None else consumer.gpu
-        layout = self.address(array), array.shape, array.strides, dtype_name(array.dtype)
+        layout = self._address(array), array.shape, array.strides, dtype_name(array.dtype)
         return Buffer(*layout, owner=array, device=(2, gpu))
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
@@ -101,7 +92,9 @@ class Adapter(Framework, cuda.Library):
         with cuda.on_gpu(where.index):
             target = numba.cuda.device_array(array.shape, array.dtype)
         from_ = self.stream_of(array, self.locate(array))
-        cuda.copy(self.address(target), Stream(where.index, 0), source.pointer, from_, array.nbytes)
+        cuda.copy(
+            self._address(target), Stream(where.index, 0), source.pointer, from_, array.nbytes
+        )
         return target
 
     def upload(self, buffer: Buffer, where: Location) -> Any:
@@ -115,7 +108,7 @@ class Adapter(Framework, cuda.Library):
         if not buffer.c_ordered:
             return None
         target = numba.cuda.device_array(buffer.shape, self._dtype(buffer))
-        cuda.upload(self.address(target), buffer, Stream(where.index, 0))
+        cuda.upload(self._address(target), buffer, Stream(where.index, 0))
         return target
 
     def download(self, array: Any) -> Buffer:
@@ -125,7 +118,7 @@ class Adapter(Framework, cuda.Library):
             return cuda.download(source, stream)
         host = numpy.empty(array.shape, array.dtype)
         result = Buffer(host.ctypes.data, host.shape, host.strides, source.dtype, owner=host)
-        cuda.read(result.pointer, source.pointer, host.nbytes, stream)
+        _cuda.read(result.pointer, source.pointer, host.nbytes, stream)
         return result
 
     def _dtype(self, buffer: Buffer) -> Any:

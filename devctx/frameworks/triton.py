@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import cuda
-from ..plugin import confirm, require_private_apis
+from ..plugin._internal import confirm, require_private_apis
 
 
 class Adapter(cuda.Library):

@@ -10,18 +10,8 @@ from typing import Any
 import warp
 
 from .. import cuda
-from ..plugin import (
-    CPU,
-    Buffer,
-    Framework,
-    Location,
-    Step,
-    Stream,
-    Undo,
-    confirm,
-    entered,
-    private_api,
-)
+from ..plugin import CPU, Buffer, Framework, Location, Step, Stream, Undo, entered
+from ..plugin._internal import confirm, private_api
 
 
 class Adapter(Framework, cuda.Library):

@@ -1,4 +1,4 @@
-"""All that an adapter builds on. The built-in adapters use nothing else, but for `devctx.cuda`.
+"""What a plug-in builds on. One for a CUDA library also has `devctx.cuda`.
 
 `devctx.plugin.autodiff` and `devctx.plugin.sparse` are modules of their own, loaded on demand.
 """
@@ -9,30 +9,24 @@ from .._errors import (
     DeviceUnavailableError,
     ExchangeError,
     InvalidDeviceError,
-    shorten,
     warn,
 )
-from .buffer import DTYPES, HOST, PLAIN_DTYPES, Buffer, dtype_name
+from .buffer import Buffer, dtype_name
 from .capabilities import CAPSULE, Branch, Indices, RandomState, Shortcut
-from .framework import Framework, HostFramework, Unreadable
-from .hooks import Hook, Hooks
-from .library import API_VERSION, Build, Library, Listing, installed_version
+from .framework import Framework
+from .hooks import Hook
+from .library import API_VERSION, Library
 from .locations import ANY, CPU, DeviceLike, Location, Stream
-from .private import confirm, in_a_new_thread, private_api, require_private_apis
 from .runtime import Runtime
-from .undo import Resume, Step, Undo, entered, undoing
+from .undo import Step, Undo, entered
 
 __all__ = [
     "ANY",
     "API_VERSION",
     "CAPSULE",
     "CPU",
-    "DTYPES",
-    "HOST",
-    "PLAIN_DTYPES",
     "Branch",
     "Buffer",
-    "Build",
     "CopyNeeded",
     "DevctxError",
     "DeviceLike",
@@ -40,29 +34,17 @@ __all__ = [
     "ExchangeError",
     "Framework",
     "Hook",
-    "Hooks",
-    "HostFramework",
     "Indices",
     "InvalidDeviceError",
     "Library",
-    "Listing",
     "Location",
     "RandomState",
-    "Resume",
     "Runtime",
     "Shortcut",
     "Step",
     "Stream",
     "Undo",
-    "Unreadable",
-    "confirm",
     "dtype_name",
     "entered",
-    "in_a_new_thread",
-    "installed_version",
-    "private_api",
-    "require_private_apis",
-    "shorten",
-    "undoing",
     "warn",
 ]

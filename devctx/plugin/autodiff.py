@@ -18,7 +18,6 @@ from typing import Any, NamedTuple, Protocol
 
 from .._errors import DevctxError
 from .buffer import dtype_name
-from .framework import Framework
 from .locations import Location, Stream
 
 Function = Callable[..., list[Any]]
@@ -106,8 +105,8 @@ bridges: weakref.WeakValueDictionary[str, Bridge] = weakref.WeakValueDictionary(
 class Call(Protocol):
     """One call of a bridge. It works on flat lists of the caller's arrays."""
 
-    #: The callee's.
-    framework: Framework
+    #: The callee's `Framework`.
+    framework: Any
     #: Whether its gradients come from the callee's autodiff, and not from ``backward=``.
     needs_record: bool
     #: Whether the function can close over parameters that its framework trains.

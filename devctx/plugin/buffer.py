@@ -62,7 +62,7 @@ class Buffer:
 
     __slots__ = (
         *("device", "dtype", "itemsize", "owner", "pointer", "readonly", "shape", "strides"),
-        *("handle_offset", "make_ready", "producer", "trusting"),
+        *("handle_offset", "make_ready", "producer", "for_adapter"),
     )
 
     def __init__(
@@ -89,7 +89,7 @@ class Buffer:
         self.make_ready: Callable[[int | None], object] | None = None
         #: Set on what a framework's ``wrap`` gets. Its capsules are then not marked read-only,
         #: since devctx has seen to it that nothing is written, or copies the result.
-        self.trusting = False
+        self.for_adapter = False
         #: On a device whose memory is known by an opaque handle, how far ``pointer`` is past it.
         self.handle_offset = 0
         self.itemsize = DTYPES[dtype][1] // 8
@@ -200,13 +200,13 @@ class Buffer:
         """The same memory, read as another dtype of the same width."""
         options: dict[str, Any] = {"device": self.device, "readonly": self.readonly}
         same = Buffer(self.pointer, self.shape, self.strides, dtype, owner=self.owner, **options)
-        same.make_ready, same.trusting = self.make_ready, self.trusting
+        same.make_ready, same.for_adapter = self.make_ready, self.for_adapter
         same.handle_offset = self.handle_offset
         return same
 
     def capsule(self) -> Any:
         """A writable, unversioned capsule, for a consumer that devctx has already put in order."""
-        self.trusting = True
+        self.for_adapter = True
         return self._capsule(None, False)
 
     def raw(self, *, writable: bool = False) -> Any:
@@ -263,7 +263,7 @@ class Buffer:
                 raise ExchangeError("a Buffer can copy only within the host; use devctx.to.")
             options = {"max_version": max_version, "dl_device": dl_device, "copy": copy}
             return self.producer.__dlpack__(stream=stream, **options)
-        if self.device == HOST and stream not in (None, -1) and not self.trusting:
+        if self.device == HOST and stream not in (None, -1) and not self.for_adapter:
             raise ExchangeError(f"host memory has no stream, and {stream!r} was given.")
         if self.make_ready and stream != -1:
             self.make_ready(stream)
@@ -272,7 +272,7 @@ class Buffer:
     def _capsule(self, max_version: tuple[int, int] | None, copied: bool) -> Any:
         from . import dlpack
 
-        readonly = bool(self.readonly and not self.trusting)
+        readonly = bool(self.readonly and not self.for_adapter)
         if readonly and (max_version is None or max_version[0] < 1):
             raise ExchangeError("read-only memory needs DLPack 1, which can say so, or copy=True.")
         try:

@@ -131,11 +131,11 @@ class Containers:
         """One level of an object whose class is in the framework's registry of pytrees."""
         return None
 
-    def is_scalar(self, cls: type) -> bool:
+    def _is_scalar(self, cls: type) -> bool:
         """Whether a class is one of its scalars, which are labels even if they offer DLPack."""
         return False
 
-    def is_label(self, array: Any) -> bool:
+    def _is_label(self, array: Any) -> bool:
         """Whether one of its arrays holds text, dates or objects, and so stays in a container."""
         return False
 
@@ -146,7 +146,7 @@ class Containers:
     def sparse(self) -> SparseFormats | None:
         return None
 
-    def moves_itself(self, node: object) -> bool:
+    def _moves_itself(self, node: object) -> bool:
         """Whether the framework's users would move this object by its own ``to(device)``."""
         return False
 
@@ -205,6 +205,6 @@ class FastPaths:
         """
         return None
 
-    def downloader(self) -> Shortcut | None:
+    def _downloader(self) -> Shortcut | None:
         """What copies one of its arrays on a GPU into an ordinary NumPy array, as above."""
         return None

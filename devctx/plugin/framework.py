@@ -27,11 +27,11 @@ class Arrays(Library, ABC):
     #: Whether it has arrays without axes.
     has_0d = True
     #: Whether arrays that own their memory can be resized, unlike those from `wrap`.
-    resizable = False
+    _resizable = False
     #: Whether it should make a copy itself, from a view. If not, the source makes one for it.
-    makes_copies = True
+    _makes_copies = True
     #: Whether `wrap` is known to refuse all that it would get wrong, so that nobody need check.
-    checks_imports = False
+    _checks_imports = False
 
     @abstractmethod
     def owns(self, cls: type) -> bool:
@@ -56,7 +56,7 @@ class Arrays(Library, ABC):
     def copy(self, array: Any, where: Location) -> Any:
         """A dense copy of one of its arrays, on any device that it has."""
 
-    def kind_of(self, name: str) -> str:
+    def _kind_of(self, name: str) -> str:
         """The inverse of `kinds`."""
         return next((kind for kind, own in self.kinds.items() if own == name), name.lower())
 
@@ -86,20 +86,20 @@ class Transfers(Arrays):
     def dtype_of(self, array: Any) -> str:
         """NumPy's or ml_dtypes' name for the array's dtype."""
         name = dtype_name(getattr(array, "dtype", None))
-        return name if name in DTYPES or self.checks_imports else self.export(array, None).dtype
+        return name if name in DTYPES or self._checks_imports else self.export(array, None).dtype
 
-    def address(self, array: Any) -> int | None:
+    def _address(self, array: Any) -> int | None:
         """Where its first element is, if that is quick to say. Tied arrays are found by this."""
         return None
 
-    def never_changes(self, array: Any) -> bool:
+    def _never_changes(self, array: Any) -> bool:
         """Whether nobody can write to the array's memory, not even through another array."""
         return self.immutable
 
-    def note_shared(self, array: Any) -> None:
+    def _note_shared(self, array: Any) -> None:
         """Another framework has been given the array's memory, which must not be freed under it."""
 
-    def normalize(self, array: Any) -> Any:
+    def _normalize(self, array: Any) -> Any:
         """A copy of an array that was refused with `CopyNeeded`, in C order if it can be."""
         return self.copy(array, self.locate(array))
 
@@ -119,7 +119,7 @@ class Transfers(Arrays):
         """A copy with another dtype on the same device, or None to leave that to NumPy."""
         return None
 
-    def inherit(self, cast: Any, array: Any) -> Any:
+    def _inherit(self, cast: Any, array: Any) -> Any:
         """Give ``cast``, which NumPy has made, the subclass, graph and placing of ``array``."""
         if self.requires_grad(array):  # type: ignore[attr-defined]
             raise ExchangeError(f"{self.name} cannot keep the gradient through this cast.")
@@ -129,8 +129,8 @@ class Transfers(Arrays):
         """A copy of a device's array on the host."""
         return self.export(self.copy(array, CPU), None)
 
-    def was_written(self, protected: Any, array: Any) -> bool:
-        """Whether what `protect` gave has changed, as far as that shows without a wait."""
+    def _was_written(self, protected: Any, array: Any) -> bool:
+        """Whether what `_protect` gave has changed, as far as that shows without a wait."""
         if self.locate(array).kind != CPU.kind:
             return False
         try:
@@ -139,7 +139,7 @@ class Transfers(Arrays):
             return False
         return bool(both[0].raw().tobytes() != both[1].raw().tobytes())
 
-    def protect(self, array: Any) -> Any:
+    def _protect(self, array: Any) -> Any:
         """The same values, in an array through which ``array`` cannot be written to."""
         return array if self.immutable else self.copy(array, self.locate(array))
 

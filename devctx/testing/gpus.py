@@ -11,10 +11,11 @@ from .. import cuda
 from .._blocks.device import device, device_guard, devices
 from .._exchange.api import to
 from .._sharing import stream
-from ..plugin import Buffer, DeviceLike, Framework, Library, Location, Stream, undoing
+from ..plugin import Buffer, DeviceLike, Framework, Library, Location, Stream
+from ..plugin._internal import undoing
 from ..runtimes.cuda import driver, streams
 from ..runtimes.cuda.interface import overrides
-from ..runtimes.cuda.libraries import roster
+from ..runtimes.cuda.libraries import cuda_libraries
 from ..runtimes.cuda.runtime import CUDA
 from .assertions import NotTried, assert_no_new_contexts, expect
 
@@ -37,7 +38,7 @@ class LibrarySuite:
         self.library, self.use = library, use
         self.gpus = sorted({*(range(len(devices("cuda"))) if gpus is None else gpus)}, reverse=True)
         expect(self.gpus, "there is no GPU to check it on")
-        roster.update(start=False)
+        cuda_libraries.update(start=False)
         #: For each first use during which some other GPU had no context, those that gained one.
         self.strays: list[set[int]] = []
 
@@ -54,13 +55,13 @@ class LibrarySuite:
             raise NotTried("its work was right, but with one GPU there is no wrong one to land on")
 
     def check_its_hooks_fit(self) -> None:
-        reason = roster.broken.get(self.library.name)
+        reason = cuda_libraries.broken.get(self.library.name)
         expect(reason is None, f"its hooks cannot be installed: {reason}")
-        if self.library.name in roster.unhooked:
+        if self.library.name in cuda_libraries.unhooked:
             raise NotTried("it has no hooks")
 
     def check_an_empty_block_creates_no_context(self) -> None:
-        if without_hooks := [*roster.unhooked, *roster.broken]:
+        if without_hooks := [*cuda_libraries.unhooked, *cuda_libraries.broken]:
             raise NotTried(f"blocks defer nothing, since {without_hooks[0]} has no hooks")
         if all(map(cuda.has_context, self.gpus)):
             raise NotTried("every GPU has a context already")
@@ -79,8 +80,10 @@ class LibrarySuite:
         self.require_several_gpus()
 
     def check_its_first_use_gives_no_other_gpu_a_context(self) -> None:
-        if roster.broken:
-            raise NotTried(f"blocks defer nothing, since {next(iter(roster.broken))} has no hooks")
+        if cuda_libraries.broken:
+            raise NotTried(
+                f"blocks defer nothing, since {next(iter(cuda_libraries.broken))} has no hooks"
+            )
         if getattr(self.library, "leaves_context", False):
             raise NotTried("it is free to start on every GPU")
         if not self.strays:
@@ -90,7 +93,9 @@ class LibrarySuite:
 
     def check_it_comes_back_from_a_block(self) -> None:
         last, first = self.gpus[0], self.gpus[-1]
-        if self.library.name not in roster.unhooked:  # Without hooks, that is beyond devctx.
+        if (
+            self.library.name not in cuda_libraries.unhooked
+        ):  # Without hooks, that is beyond devctx.
             self.expect_use_on(cuda.current_gpu(), "after a block", guarded=False)
         with device(first):
             with device(last):

@@ -11,7 +11,7 @@ import pytest
 import devctx
 from devctx import device
 from devctx.plugin import patches
-from devctx.runtimes.cuda.libraries import roster
+from devctx.runtimes.cuda.libraries import cuda_libraries
 
 from ..support import driver, need
 from ..support.driver import gpu_of
@@ -132,7 +132,7 @@ def snapshot():
 def test_torch_has_only_its_guards_hooked_after_a_block_and_none_are_left_in_the_end():
     pristine = snapshot()
     use(1)
-    assert snapshot() != pristine and not roster.block_hooks.holders
+    assert snapshot() != pristine and not cuda_libraries.block_hooks.holders
     assert torch.cuda._lazy_init.__code__ is pristine[1]
     assert vars(torch.Stream) == pristine[0][4]
     with torch.cuda.device(2):

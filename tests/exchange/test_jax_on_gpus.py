@@ -102,7 +102,7 @@ def test_moves_between_gpus_and_from_a_mesh():
 def test_a_jax_that_misreads_transposes_gets_a_copy(source):
     from devctx.frameworks.jax import adapter
 
-    adapter._CAREFUL = False  # As it is before JAX 0.8.1.
+    adapter._READS_LAYOUTS = False  # As it is before JAX 0.8.1.
     with devctx.device(FAR):
         x = to(streams.upload("cupy", sample("float32")).T, source)
         y = to(x, "jax", readonly=True)

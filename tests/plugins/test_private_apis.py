@@ -12,7 +12,8 @@ import pytest
 
 import devctx
 from devctx import device, testing
-from devctx.plugin import Hook, Hooks, private
+from devctx.plugin import Hook, private
+from devctx.plugin._internal import Hooks
 
 from ..support import ROOT, installed, installs, need, paddle_or_none
 from ..support.breaking import GONE, GPU_APIS, OTHER_APIS, broken, fallbacks, gives

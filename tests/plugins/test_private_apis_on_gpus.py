@@ -17,13 +17,13 @@ torch, cupy = need("torch"), need("cupy")
 
 @pytest.mark.isolated
 def test_cupy_can_be_imported_and_hooked_without_a_gpu():
-    from devctx.runtimes.cuda.libraries import roster
+    from devctx.runtimes.cuda.libraries import cuda_libraries
 
     with device("cpu"):
         assert device(cupy.cuda.Device(3)) is device("cuda:3")
-    roster.update(start=False)
-    assert "cupy" in [each.name for each in roster.libraries]
-    assert (roster.broken, roster.unhooked) == ({}, [])
+    cuda_libraries.update(start=False)
+    assert "cupy" in [each.name for each in cuda_libraries.libraries]
+    assert (cuda_libraries.broken, cuda_libraries.unhooked) == ({}, [])
 
 
 def gpu_blocks_and_hand_overs_are_right():

@@ -12,18 +12,8 @@ import cupy
 import numpy
 
 from ... import cuda
-from ...plugin import (
-    CPU,
-    DTYPES,
-    PLAIN_DTYPES,
-    Buffer,
-    Framework,
-    Location,
-    Shortcut,
-    Stream,
-    dtype_name,
-    entered,
-)
+from ...plugin import CPU, Buffer, Framework, Location, Shortcut, Stream, dtype_name, entered
+from ...plugin._internal import DTYPES, PLAIN_DTYPES
 from ..numpy import dtypes
 from .gpu import ROCM, Gpu, current_stream
 
@@ -35,7 +25,7 @@ class Adapter(Gpu, Framework):
     api_version = 1
     name = module = "cupy"
     kinds = {"cuda": "cuda"}
-    checks_imports = True
+    _checks_imports = True
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, cupy.ndarray)
@@ -53,7 +43,7 @@ class Adapter(Gpu, Framework):
 
         return Cupyx()
 
-    def address(self, array: Any) -> int:
+    def _address(self, array: Any) -> int:
         return int(array.data.ptr)
 
     def native(self, where: Location) -> Any:
@@ -93,9 +83,9 @@ class Adapter(Gpu, Framework):
         return cupy.ndarray(buffer.shape, dtype, start, buffer.strides)
 
     def copy(self, array: Any, where: Location) -> Any:
-        return self.inherit(self._copy(array, where), array)
+        return self._inherit(self._copy(array, where), array)
 
-    def inherit(self, cast: Any, array: Any) -> Any:
+    def _inherit(self, cast: Any, array: Any) -> Any:
         if type(cast) is type(array):
             return cast
         result = cast.view(type=type(array))
@@ -107,13 +97,13 @@ class Adapter(Gpu, Framework):
         if ROCM or (origin == where.index and not array.flags.c_contiguous):
             with cuda.on_gpu(where.index):
                 return _retyped(_bits(array).copy(order="K"), array)
-        source = array if array.flags.c_contiguous else self.normalize(array)
+        source = array if array.flags.c_contiguous else self._normalize(array)
         target = _allocate(array.shape, array.dtype, where.index)
         to, from_ = current_stream(where.index), current_stream(origin)
         cuda.copy(target.data.ptr, to, source.data.ptr, from_, source.nbytes)
         return target
 
-    def normalize(self, array: Any) -> Any:
+    def _normalize(self, array: Any) -> Any:
         if array.flags.c_contiguous:
             return self.copy(array, self.locate(array))
         with cuda.on_gpu(array.data.device_id):
@@ -136,14 +126,14 @@ class Adapter(Gpu, Framework):
         return old in PLAIN_DTYPES and new in PLAIN_DTYPES
 
     def cast_array(self, array: Any, dtype: str) -> Any:
-        return self.inherit(array.astype(dtype), array)
+        return self._inherit(array.astype(dtype), array)
 
     def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
         if origin == CPU and form == "numpy":
             return functools.partial(_plain_upload, where.index)
         return None
 
-    def downloader(self) -> Shortcut:
+    def _downloader(self) -> Shortcut:
         return _plain_download
 
     def download(self, array: Any) -> Buffer:

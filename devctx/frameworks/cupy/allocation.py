@@ -13,8 +13,8 @@ from typing import Any
 import cupy
 from cupy.cuda import memory
 
-from ... import cuda
-from ...plugin import confirm
+from ... import _cuda, cuda
+from ...plugin._internal import confirm
 
 Function = Callable[..., Any]
 
@@ -57,8 +57,8 @@ def _disarm() -> None:
 
 def _arm_first(original: Function) -> Function:
     def hook(*args: Any, **kwargs: Any) -> Any:
-        if cuda.is_watched() and type(_get_local()) is not _Armed:
-            cuda.when_settled(_disarm)
+        if _cuda.is_watched() and type(_get_local()) is not _Armed:
+            _cuda.when_settled(_disarm)
             _set_local(_Armed())
         return original(*args, **kwargs)
 

@@ -10,8 +10,9 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime
 
-from ... import cuda
-from ...plugin import ANY, Location, Stream, Undo, entered, require_private_apis
+from ... import _cuda, cuda
+from ...plugin import ANY, Location, Stream, Undo, entered
+from ...plugin._internal import require_private_apis
 from . import memos
 
 ROCM = bool(runtime.is_hip)
@@ -64,8 +65,8 @@ class Gpu(cuda.Library):
         return cupy.cuda.get_current_stream(gpu).ptr  # type: ignore[no-any-return]
 
     def use_stream(self, stream: Stream) -> Undo:
-        if cuda.is_lasting(stream.handle):
-            return entered(_lasting(stream.gpu, stream.handle))
+        if _cuda.is_permanent(stream.handle):
+            return entered(_permanent(stream.gpu, stream.handle))
         return entered(stream.owner if self.parse_stream(stream.owner) else _external(*stream[:2]))
 
     def use_allocator(self, allocator: cuda.Allocator, *, everywhere: bool) -> Undo:
@@ -84,7 +85,7 @@ def _external(gpu: int, handle: int) -> Any:
     return own
 
 
-_lasting = functools.cache(_external)
+_permanent = functools.cache(_external)
 
 
 @functools.cache

@@ -25,7 +25,7 @@ from cupy import _core
 from cupy.cuda import device, memory, stream
 from cupy_backends.cuda.api import runtime
 
-from ... import cuda
+from ... import _cuda, cuda
 from ...cuda import Hook, asks_gpu, sets_gpu, uses_gpu, visits_gpu
 from . import allocation
 
@@ -180,9 +180,9 @@ def _handle_of_pending_gpu(original: Function) -> Function:
     visiting = visits_gpu(_own_id)(original)
 
     def hook(self: Any, *args: Any) -> Any:
-        if cuda.is_watched():
+        if _cuda.is_watched():
             kept = device._get_device()
-            kept.id = cuda.bound_gpu() or 0  # If it is new, it was given the pending GPU.
+            kept.id = _cuda.bound_gpu() or 0  # If it is new, it was given the pending GPU.
             if self is kept:
                 cuda.settle()
                 self = device._get_device()

@@ -13,7 +13,8 @@ from typing import Any
 import cupy
 
 from ... import cuda
-from ...plugin import Undo, confirm, private_api
+from ...plugin import Undo
+from ...plugin._internal import confirm, private_api
 
 
 @private_api(

@@ -7,7 +7,8 @@ from typing import Any
 
 from cupyx.scipy import sparse
 
-from ...plugin import Location, confirm, private_api
+from ...plugin import Location
+from ...plugin._internal import confirm, private_api
 from ...plugin.sparse import Parts
 from ..numpy.sparse import Scipy
 

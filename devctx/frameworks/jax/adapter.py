@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy
 
-from ... import cuda
+from ... import _cuda, cuda
 from ...plugin import (
     ANY,
     CAPSULE,
@@ -29,10 +29,9 @@ from ...plugin import (
     Shortcut,
     Step,
     Stream,
-    confirm,
     dtype_name,
-    private_api,
 )
+from ...plugin._internal import confirm, private_api
 from ..numpy import capsules, dtypes
 from . import build, default_device, gpu, start
 
@@ -42,7 +41,7 @@ if TYPE_CHECKING:
 WIDE = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 _ALIGNMENT = 64  # On the CPU, XLA copies anything less without a word.
 # Older releases take a transposed buffer for a C-ordered one, and cannot be told not to copy.
-_CAREFUL = jax.__version_info__ >= (0, 8, 1)
+_READS_LAYOUTS = jax.__version_info__ >= (0, 8, 1)
 _build = functools.cache(build)
 
 
@@ -50,8 +49,8 @@ class Adapter(Framework, cuda.Library):
     api_version = 1
     name = module = "jax"
     kinds = {"cpu": "cpu", "cuda": "gpu", "mps": "METAL", "xpu": "sycl"}
-    incidental = keeps_readonly = immutable = checks_imports = True
-    makes_copies = False  # Its copy would read the source later, or have the host wait.
+    incidental = keeps_readonly = immutable = _checks_imports = True
+    _makes_copies = False  # Its copy would read the source later, or have the host wait.
     # JAX pays no heed to the current GPU, and leaves the last one that it used current.
     follows, leaves_context = (), True
     has_started = staticmethod(default_device.started)
@@ -94,7 +93,7 @@ class Adapter(Framework, cuda.Library):
     def parse(self, device: object) -> Location | None:
         if not isinstance(device, jax.Device):
             return None
-        return Location(self.kind_of(device.platform), device.local_hardware_id or 0)
+        return Location(self._kind_of(device.platform), device.local_hardware_id or 0)
 
     def lacks(self, kind: str) -> str | None:
         built, platforms = _build(), jax.config.jax_platforms
@@ -124,7 +123,7 @@ class Adapter(Framework, cuda.Library):
         if value is None:
             return CPU if self.lacks("cuda") else Location("cuda", 0)
         if isinstance(value, str):
-            return getattr(value, "where", Location(self.kind_of(value), 0))
+            return getattr(value, "where", Location(self._kind_of(value), 0))
         return self.parse(value)
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
@@ -138,7 +137,7 @@ class Adapter(Framework, cuda.Library):
         if not buffer.size:
             return _put(numpy.empty(buffer.shape, dtype), device)
         buffer.require(dense=True, alignment=_ALIGNMENT if where.kind == "cpu" else 256)
-        if not (_CAREFUL or buffer.c_ordered):
+        if not (_READS_LAYOUTS or buffer.c_ordered):
             raise CopyNeeded(f"JAX {jax.__version__} would misread a transposed array")
         if where.kind == "cpu" and (bare := _bare_capsules()):
             return bare.to_array(buffer.capsule(), device, None)
@@ -181,7 +180,7 @@ class Adapter(Framework, cuda.Library):
         is_known = all(hasattr(jax.numpy, each) and each not in WIDE for each in (old, new))
         return is_known and where.kind != "cpu"
 
-    def inherit(self, cast: Any, array: Any) -> Any:
+    def _inherit(self, cast: Any, array: Any) -> Any:
         return _put(cast, array.sharding) if len(array.devices()) > 1 else cast
 
     def cast_array(self, array: Any, dtype: str) -> Any:
@@ -222,7 +221,12 @@ class Adapter(Framework, cuda.Library):
         return None
 
     def importer(self, form: str) -> Shortcut | None:
-        if form == CAPSULE and _CAREFUL and not self.lacks("cpu") and (bare := _bare_capsules()):
+        if (
+            form == CAPSULE
+            and _READS_LAYOUTS
+            and not self.lacks("cpu")
+            and (bare := _bare_capsules())
+        ):
             return functools.partial(self._from_plain_capsule, bare.to_array)
         return None
 
@@ -301,7 +305,7 @@ def _has_cuda_plugin() -> bool:
 
 def _devices(platform: str) -> Any:
     """If this starts JAX on the GPUs, the one that was current stays so."""
-    with cuda.called_back() if _has_cuda_plugin() else contextlib.nullcontext():
+    with _cuda.called_back() if _has_cuda_plugin() else contextlib.nullcontext():
         found = jax.local_devices(backend=platform)
     default_device.note_start()
     return found
@@ -366,7 +370,7 @@ def _bare_capsules() -> _BareCapsules:
     x = block[start : start + 6].reshape(2, 3)
     back = _to_numpy(bare.to_capsule, bare.to_array(x.__dlpack__(), cpu, None))
     confirm((back.ctypes.data, back.tolist()) == (x.ctypes.data, x.tolist()), "they do not share")
-    if _CAREFUL:
+    if _READS_LAYOUTS:
         shared = bare.to_array(x.T.__dlpack__(), cpu, None, False)
         back = _to_numpy(bare.to_capsule, shared)
         confirm(back.tolist() == x.T.tolist(), "they misread a transposed array")

@@ -15,18 +15,9 @@ import jax.experimental
 import numpy
 from jax.interpreters import mlir
 
-from ... import cuda
-from ...plugin import (
-    Buffer,
-    CopyNeeded,
-    DevctxError,
-    Framework,
-    Location,
-    Stream,
-    confirm,
-    in_a_new_thread,
-    private_api,
-)
+from ... import _cuda, cuda
+from ...plugin import Buffer, CopyNeeded, DevctxError, Framework, Location, Stream
+from ...plugin._internal import confirm, in_a_new_thread, private_api
 from ...plugin.autodiff import Call, Spec
 from .primitive import Job, Ticket, primitive, result_specs
 
@@ -102,7 +93,7 @@ def _with_copies(job: Job, shapes: Sequence[Any], on_gpu: bool) -> Callable[...,
 
     def function(*arrays: Any) -> list[Any]:
         if on_gpu:
-            with cuda.called_back() as gpu:
+            with _cuda.called_back() as gpu:
                 results = _on_host(job, through_host(Location("cuda", gpu)), arrays)
         else:
             results = _on_host(job, through_host(job.site.cpu), arrays)
@@ -121,7 +112,7 @@ def _on_gpu(
     job: Job, in_place: Callable[[Location], Call], context: Any, outs: Sequence[Any], *buffers: Any
 ) -> None:
     """Everything is queued on XLA's stream. The host waits only to read a ticket."""
-    with cuda.called_back() as gpu:
+    with _cuda.called_back() as gpu:
         where, stream = Location("cuda", gpu), Stream(gpu, context.stream)
         call = in_place(where)
         framework = call.framework
@@ -145,33 +136,33 @@ def _on_gpu(
 def _describe(lent: Any) -> Buffer:
     """XLA's buffer. Its consumers have been put in order, so it need not be asked again."""
     buffer = Buffer.from_dlpack(lent)
-    buffer.make_ready, buffer.trusting = None, True
+    buffer.make_ready, buffer.for_adapter = None, True
     return buffer
 
 
 def _read_ticket(buffer: Buffer, stream: Stream) -> Ticket:
     numbers = numpy.empty(2, "uint32")
-    cuda.read(numbers.ctypes.data, buffer.pointer, numbers.nbytes, stream)
+    _cuda.read(numbers.ctypes.data, buffer.pointer, numbers.nbytes, stream)
     return Ticket(*numbers.tolist())
 
 
 def _write_ticket(target: Buffer, ticket: Ticket, stream: Stream) -> None:
     for position, number in enumerate(ticket):
-        cuda.fill(target.pointer + 4 * position, number, 1, stream, width=4)
+        _cuda.fill(target.pointer + 4 * position, number, 1, stream, width=4)
 
 
 def _write(target: Buffer, stream: Stream, framework: Framework, array: Any, own: Stream) -> None:
     """Queue a copy of the array, or zeros for None, into one of XLA's results."""
     size = target.size * target.itemsize
     if array is None:
-        cuda.fill(target.pointer, 0, size, stream)
+        _cuda.fill(target.pointer, 0, size, stream)
         return
     try:
         source = framework.export(array, Stream(own.gpu, own.handle))
         if not source.c_ordered:
             raise CopyNeeded("it is not in C order")
     except CopyNeeded:
-        source = framework.export(framework.normalize(array), Stream(own.gpu, own.handle))
+        source = framework.export(framework._normalize(array), Stream(own.gpu, own.handle))
     if Spec.of(source) != Spec.of(target) or not source.c_ordered:
         raise DevctxError(f"a bridge gave {Spec.of(source)}, where XLA needs {Spec.of(target)}.")
     cuda.copy(target.pointer, stream, source.pointer, own, size)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ...plugin import CPU, Hook, Hooks, Location, Step, Undo, confirm, entered, private_api
+from ...plugin import CPU, Hook, Location, Step, Undo, entered
+from ...plugin._internal import Hooks, confirm, private_api
 
 
 class _Deferred(str):

@@ -16,7 +16,7 @@ import jax
 import numpy
 from jax.interpreters import ad, batching
 
-from ...plugin import confirm, in_a_new_thread, private_api
+from ...plugin._internal import confirm, in_a_new_thread, private_api
 from ...plugin.autodiff import Pass, Spec, differentiable, mask_for_one_call, pushing
 from .primitive import Job, primitive, staging
 from .records import Site

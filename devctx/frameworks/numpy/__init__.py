@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...plugin import Build, installed_version
+from ...plugin._internal import Build, installed_version
 
 
 def build() -> Build | None:

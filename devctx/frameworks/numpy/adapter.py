@@ -14,13 +14,13 @@ from ...plugin import (
     Buffer,
     CopyNeeded,
     ExchangeError,
-    HostFramework,
     Location,
     RandomState,
     Shortcut,
     Stream,
     dtype_name,
 )
+from ...plugin._internal import HostFramework
 from . import capsules, dtypes, values
 
 if TYPE_CHECKING:
@@ -31,15 +31,15 @@ class Adapter(HostFramework):
     api_version = 1
     name = module = "numpy"
     kinds = {"cpu": "cpu"}
-    keeps_readonly = resizable = checks_imports = True
+    keeps_readonly = _resizable = _checks_imports = True
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, numpy.ndarray)
 
-    def is_scalar(self, cls: type) -> bool:
+    def _is_scalar(self, cls: type) -> bool:
         return issubclass(cls, numpy.generic)  # These have `__dlpack__` from NumPy 2.6.
 
-    def is_label(self, array: Any) -> bool:
+    def _is_label(self, array: Any) -> bool:
         return _holds_labels(array.dtype)
 
     def is_sparse(self, x: object) -> bool:
@@ -52,10 +52,10 @@ class Adapter(HostFramework):
 
         return Scipy()
 
-    def address(self, array: Any) -> int:
+    def _address(self, array: Any) -> int:
         return int(array.ctypes.data)
 
-    def never_changes(self, array: Any) -> bool:
+    def _never_changes(self, array: Any) -> bool:
         """A read-only view says nothing of its base, so this goes by the memory's owner."""
         while isinstance(array, (numpy.ndarray, memoryview)):
             if isinstance(array, memoryview):
@@ -100,7 +100,7 @@ class Adapter(HostFramework):
     def copy(self, array: Any, where: Location) -> Any:
         return array.copy(order="K")
 
-    def normalize(self, array: Any) -> Any:
+    def _normalize(self, array: Any) -> Any:
         return array.astype(array.dtype.newbyteorder("="), order="C")
 
     def can_cast(self, old: str, new: str, where: Location) -> bool:
@@ -122,7 +122,7 @@ class Adapter(HostFramework):
     def adopt(self, result: Any) -> Any:
         return numpy.asarray(result) if isinstance(result, numpy.generic) else result
 
-    def protect(self, array: Any) -> Any:
+    def _protect(self, array: Any) -> Any:
         view = array.view()
         view.setflags(False)
         return view

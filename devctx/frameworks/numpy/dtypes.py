@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy
 
-from ...plugin import PLAIN_DTYPES, ExchangeError
+from ...plugin import ExchangeError
+from ...plugin._internal import PLAIN_DTYPES
 
 PLAIN = frozenset(map(numpy.dtype, PLAIN_DTYPES))
 COMPLEX = frozenset(dtype for dtype in PLAIN if dtype.kind == "c")

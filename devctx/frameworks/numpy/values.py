@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy
 
-from ...plugin import ExchangeError, Unreadable
+from ...plugin import ExchangeError
+from ...plugin._internal import Unreadable
 from . import dtypes
 
 #: As pandas, polars and Arrow write the type of a column of integers or booleans.

@@ -24,11 +24,10 @@ from ...plugin import (
     Shortcut,
     Step,
     Stream,
-    confirm,
     dtype_name,
-    private_api,
     warn,
 )
+from ...plugin._internal import confirm, private_api
 from ..numpy import capsules
 from . import host, place
 from .runtime import runtimes
@@ -45,7 +44,7 @@ class Adapter(Framework, cuda.Library):
     api_version = 1
     name = module = "paddle"
     kinds = {"cpu": "cpu", "cuda": "gpu", "xpu": "xpu", "ipu": "ipu"}
-    incidental = leaves_context = checks_imports = True
+    incidental = leaves_context = _checks_imports = True
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, paddle.Tensor)
@@ -60,7 +59,7 @@ class Adapter(Framework, cuda.Library):
 
     def parse(self, device: object) -> Location | None:
         found = place.read(device)
-        return found and Location(self.kind_of(found[0]), found[1])
+        return found and Location(self._kind_of(found[0]), found[1])
 
     def lacks(self, kind: str) -> str | None:
         if kind in ("cuda", "xpu", "ipu") and not getattr(paddle, f"is_compiled_with_{kind}")():
@@ -86,8 +85,8 @@ class Adapter(Framework, cuda.Library):
         state = paddle.get_rng_state()
         return RandomState(pickle.dumps(state), lambda: paddle.set_rng_state(state))
 
-    def was_written(self, protected: Any, array: Any) -> bool:
-        return bool(protected.inplace_version) or super().was_written(protected, array)
+    def _was_written(self, protected: Any, array: Any) -> bool:
+        return bool(protected.inplace_version) or super()._was_written(protected, array)
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         if array.is_dist() or not array.is_dense():
@@ -105,7 +104,7 @@ class Adapter(Framework, cuda.Library):
         buffer.readonly = False
         return buffer
 
-    def address(self, array: Any) -> int | None:
+    def _address(self, array: Any) -> int | None:
         return int(array.data_ptr()) if array.is_dense() else None
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
@@ -134,9 +133,9 @@ class Adapter(Framework, cuda.Library):
     def can_cast(self, old: str, new: str, where: Location) -> bool:
         return old in _CASTS and new in _CASTS
 
-    def inherit(self, cast: Any, array: Any) -> Any:
+    def _inherit(self, cast: Any, array: Any) -> Any:
         if array.stop_gradient or (result := self.cast_array(array, self.dtype_of(cast))) is None:
-            return super().inherit(cast, array)
+            return super()._inherit(cast, array)
         result.detach().copy_(cast, True)
         return result
 

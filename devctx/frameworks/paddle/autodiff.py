@@ -13,7 +13,8 @@ from typing import Any
 
 import paddle
 
-from ...plugin import DevctxError, Hook, Hooks
+from ...plugin import DevctxError, Hook
+from ...plugin._internal import Hooks
 from ...plugin.autodiff import (
     Autodiff,
     Call,

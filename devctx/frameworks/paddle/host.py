@@ -13,7 +13,8 @@ from typing import Any
 import numpy
 import paddle
 
-from ...plugin import Buffer, confirm, private_api
+from ...plugin import Buffer
+from ...plugin._internal import confirm, private_api
 from ..numpy import dtypes
 
 _PLACE = paddle.CPUPlace()

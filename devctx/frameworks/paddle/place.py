@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.base import core
 
-from ...plugin import DeviceUnavailableError, Step, Undo, undoing, warn
+from ...plugin import DeviceUnavailableError, Step, Undo, warn
+from ...plugin._internal import undoing
 
 _set = paddle.device.set_device
 _eager = paddle.in_dynamic_mode

@@ -8,7 +8,8 @@ from typing import Any
 
 import paddle
 
-from ...plugin import Runtime, confirm, private_api
+from ...plugin import Runtime
+from ...plugin._internal import confirm, private_api
 from . import place
 
 

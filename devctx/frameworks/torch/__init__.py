@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from ...plugin import Build
+from ...plugin._internal import Build
 
 
 def build() -> Build | None:

@@ -13,7 +13,6 @@ from ... import cuda
 from ...plugin import (
     ANY,
     CPU,
-    HOST,
     Buffer,
     CopyNeeded,
     ExchangeError,
@@ -25,6 +24,7 @@ from ...plugin import (
     Stream,
     dtype_name,
 )
+from ...plugin._internal import HOST
 from . import containers, default_device, dynamo, forward_mode, gpu, shortcuts, storages
 from .runtime import runtimes
 
@@ -37,14 +37,14 @@ class Adapter(gpu.Gpu, Framework):
     api_version = 1
     name = module = "torch"
     kinds = {kind: kind for kind in ("cpu", "cuda", "meta", "mps", "xpu")}
-    resizable = checks_imports = True
+    _resizable = _checks_imports = True
 
     flatten_node = staticmethod(containers.flatten_node)
     index_children = staticmethod(containers.index_children)
     module_arrays = staticmethod(containers.module_arrays)
-    moves_itself = staticmethod(containers.moves_itself)
-    note_shared = staticmethod(storages.fix_on_host)
-    downloader = staticmethod(shortcuts.downloader)
+    _moves_itself = staticmethod(containers.moves_itself)
+    _note_shared = staticmethod(storages.fix_on_host)
+    _downloader = staticmethod(shortcuts.downloader)
     exporter = staticmethod(shortcuts.exporter)
     importer = staticmethod(shortcuts.importer)
     copier = staticmethod(shortcuts.copier)
@@ -59,7 +59,7 @@ class Adapter(gpu.Gpu, Framework):
         if array.is_cpu:
             return CPU
         device = array.device
-        return Location(self.kind_of(device.type), device.index or 0)
+        return Location(self._kind_of(device.type), device.index or 0)
 
     def is_sparse(self, x: Any) -> bool:
         return isinstance(x, torch.Tensor) and x.layout in _SPARSE
@@ -69,7 +69,7 @@ class Adapter(gpu.Gpu, Framework):
 
         return TorchSparse(self.locate)
 
-    def address(self, array: Any) -> int | None:
+    def _address(self, array: Any) -> int | None:
         try:
             return int(array.data_ptr())
         except RuntimeError:  # It is sparse, or has no memory of its own.
@@ -82,7 +82,7 @@ class Adapter(gpu.Gpu, Framework):
     def parse(self, device: object) -> Location | None:
         if not isinstance(device, torch.device):
             return None
-        return Location(self.kind_of(device.type), ANY if device.index is None else device.index)
+        return Location(self._kind_of(device.type), ANY if device.index is None else device.index)
 
     def runtimes(self) -> Iterator[Runtime]:
         return runtimes()
@@ -146,7 +146,7 @@ class Adapter(gpu.Gpu, Framework):
             return gpu.copy(array, device)
         return array.to(device, copy=True)
 
-    def normalize(self, array: Any) -> Any:
+    def _normalize(self, array: Any) -> Any:
         return array.detach().clone(memory_format=torch.contiguous_format)
 
     def start_upload(self, buffer: Buffer, where: Location) -> Any:
@@ -157,7 +157,7 @@ class Adapter(gpu.Gpu, Framework):
     def can_cast(self, old: str, new: str, where: Location) -> bool:
         return hasattr(torch, old) and hasattr(torch, new)
 
-    def inherit(self, cast: Any, array: Any) -> Any:
+    def _inherit(self, cast: Any, array: Any) -> Any:
         if type(array) is torch.Tensor and not self.requires_grad(array):
             return cast
         result = array.to(cast.dtype)
@@ -170,11 +170,11 @@ class Adapter(gpu.Gpu, Framework):
         except (AttributeError, NotImplementedError):  # It lacks the dtype, or the kernel.
             return None
 
-    def was_written(self, protected: Any, array: Any) -> bool:
+    def _was_written(self, protected: Any, array: Any) -> bool:
         """Batch normalisation writes to its statistics without a change of version."""
         if not protected.is_inference() and protected._version:
             return True
-        return super().was_written(protected, array)
+        return super()._was_written(protected, array)
 
     def random_state(self, where: Location) -> RandomState:
         generators = [torch.default_generator]

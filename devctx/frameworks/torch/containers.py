@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ...plugin import CPU, Branch, Indices, confirm, private_api
+from ...plugin import CPU, Branch, Indices
+from ...plugin._internal import confirm, private_api
 
 #: As ``PackedSequence.to`` has it: the batch sizes stay on the host, and only the data is cast.
 _PACKED = Indices("torch", {1: CPU, 2: None, 3: None})

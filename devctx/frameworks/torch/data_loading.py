@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from ...plugin import Hook, Hooks
+from ...plugin import Hook
+from ...plugin._internal import Hooks
 
 Function = Callable[..., Any]
 

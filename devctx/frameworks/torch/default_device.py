@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ...plugin import Step, entered, private_api, undoing
+from ...plugin import Step, entered
+from ...plugin._internal import private_api, undoing
 from . import data_loading
 
 

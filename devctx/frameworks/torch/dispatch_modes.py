@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...plugin import confirm
+from ...plugin._internal import confirm
 from ...plugin.autodiff import Notice
 
 _COUNTING = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.add_.Tensor)

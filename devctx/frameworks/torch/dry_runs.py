@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as modules
 
-from ...plugin import in_a_new_thread, private_api
+from ...plugin._internal import in_a_new_thread, private_api
 from ...plugin.autodiff import Function, Notice, Spec
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import wrapt
 
-from ...plugin import confirm, private_api
+from ...plugin._internal import confirm, private_api
 
 
 def keep_eager(function: Any) -> None:

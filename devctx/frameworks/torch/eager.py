@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from ...plugin import DevctxError, confirm, in_a_new_thread, private_api
+from ...plugin import DevctxError
+from ...plugin._internal import confirm, in_a_new_thread, private_api
 from ...plugin.autodiff import (
     Call,
     Pass,

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.autograd import forward_ad
 
-from ...plugin import confirm, private_api
+from ...plugin._internal import confirm, private_api
 
 
 @private_api(

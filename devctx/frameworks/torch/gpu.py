@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from ... import cuda
-from ...plugin import Location, Stream, Undo, confirm, private_api, require_private_apis
+from ... import _cuda, cuda
+from ...plugin import Location, Stream, Undo
+from ...plugin._internal import confirm, private_api, require_private_apis
 from . import default_device
 
 ROCM = bool(torch.version.hip)
@@ -154,7 +155,7 @@ class _Streams:
                 return _describe(torch.cuda.current_stream(index))
         if (found := self._known.get((index, self.raw(index)))) is None:
             found = _describe(torch.cuda.current_stream(index))
-            if _lasts(found):
+            if _is_permanent(found):
                 self._known[index, found.handle] = found
         return found
 
@@ -166,14 +167,14 @@ class _Streams:
             return torch.cuda.default_stream(stream.gpu)
         if (known := self._known.get(stream[:2])) is None:
             known = _describe(torch.cuda.ExternalStream(stream.handle, stream.gpu))
-            if _lasts(known):
+            if _is_permanent(known):
                 self._known[stream[:2]] = known
         return known.owner
 
     def record(self, tensor: Any, index: int, handle: int) -> None:
         """Tell the allocator of the current stream: it may have the block down for another."""
         if (stream := self._known.get((index, handle))) is None:
-            if not _lasts(stream := self.current(index)):
+            if not _is_permanent(stream := self.current(index)):
                 return
         try:  # noqa: SIM105
             tensor.record_stream(stream.owner)
@@ -181,10 +182,10 @@ class _Streams:
             pass
 
 
-def _lasts(stream: Stream) -> bool:
+def _is_permanent(stream: Stream) -> bool:
     """A stream that is neither torch's own nor devctx's might be destroyed at any time."""
     external = stream.handle and stream.owner.stream_id == stream.handle
-    return not external or cuda.is_lasting(stream.handle)
+    return not external or _cuda.is_permanent(stream.handle)
 
 
 streams = _Streams()

@@ -21,8 +21,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext as _DeviceContext
 from torch.utils._device import _device_constructors as _constructors
 
-from ... import cuda
-from ...plugin import Resume, Step, Undo, confirm, undoing
+from ... import _cuda, cuda
+from ...plugin import Step, Undo
+from ...plugin._internal import Resume, confirm, undoing
 from . import data_loading, hooks
 
 # Whether set_default_device takes over from a mode that it finds. If not, it has to exit ours.
@@ -30,7 +31,7 @@ _SUPERSEDES = hasattr(_DeviceContext("cpu"), "prev_mode")
 
 _FACTORIES = _constructors()
 _SAMPLING = data_loading.SAMPLING
-_holders = cuda.block_hook_holders
+_holders = _cuda.block_hook_holders
 
 
 class _Mode(_DeviceContext):  # type: ignore[misc]
@@ -162,7 +163,7 @@ def step(device: Any) -> Step:
         if not _depth():
             return _restore
         # In a GPU block, a mode still has to see the calls that name that GPU.
-        return _replace(mode if cuda.in_block() and cuda.is_watched() else None)
+        return _replace(mode if cuda.in_block() and _cuda.is_watched() else None)
 
     def is_alone() -> bool:
         return _depth() == 1 and _mode_at(0) is mode

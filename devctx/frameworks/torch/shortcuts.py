@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import dlpack
 
-from ...plugin import CAPSULE, CPU, PLAIN_DTYPES, Location, Shortcut
+from ...plugin import CAPSULE, CPU, Location, Shortcut
+from ...plugin._internal import PLAIN_DTYPES
 from . import forward_mode, storages
 from .gpu import streams
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ...plugin import confirm, private_api
+from ...plugin._internal import confirm, private_api
 
 #: The flag is among the first fields of ``c10::StorageImpl``, which is longer than this.
 _HEAD = 72

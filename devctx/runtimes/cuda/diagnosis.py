@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from ...plugin import installed_version
+from ...plugin._internal import installed_version
 from . import driver, nvml
-from .libraries import roster
+from .libraries import cuda_libraries
 from .shared_objects import shared_objects
 from .switch import local
 
@@ -27,9 +27,9 @@ def why_missing(visible: int) -> str | None:
 
 
 def problems(visible: int) -> list[str]:
-    roster.update(start=False)
+    cuda_libraries.update(start=False)
     found = [f"Some GPUs are hidden: {hidden}."] if (hidden := _hidden(visible)) else []
-    for name in roster.unhooked:
+    for name in cuda_libraries.unhooked:
         found.append(
             f"{name} is imported, and devctx has no hooks for it, so a GPU block creates its "
             "context on entry."
@@ -39,12 +39,12 @@ def problems(visible: int) -> list[str]:
             f"{path} is loaded, and has CUDA code that devctx has no hooks for, so a GPU block "
             "creates its context on entry."
         )
-    for name, reason in roster.broken.items():
+    for name, reason in cuda_libraries.broken.items():
         found.append(
             f"{name} cannot be hooked ({reason}), so a GPU block creates a context on entry, "
             "and one on the earlier GPU on exit."
         )
-    for library in roster.with_method("problems"):
+    for library in cuda_libraries.with_method("problems"):
         found += library.problems()
     return found + _disagreements()
 
@@ -53,8 +53,12 @@ def _disagreements() -> list[str]:
     if local.switch.wanted is not None:
         return []
     real, found = driver.current() or 0, []
-    followers = [x.name for x in roster.libraries if x.follows and x.name not in roster.started]
-    for name, own in roster.started.items():
+    followers = [
+        x.name
+        for x in cuda_libraries.libraries
+        if x.follows and x.name not in cuda_libraries.started
+    ]
+    for name, own in cuda_libraries.started.items():
         if followers and own.get() != real:
             others = ", ".join(f"{each} says {real}" for each in followers)
             found.append(

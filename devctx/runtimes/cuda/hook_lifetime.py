@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from . import driver
-from .libraries import roster
+from .libraries import cuda_libraries
 
 
 class Reason(NamedTuple):
@@ -20,10 +20,10 @@ class Reason(NamedTuple):
     #: Whether the hooks that are `Hook.only_in_blocks` are needed too.
     all_hooks: bool
     #: Whether it also ends when a library that keeps a GPU of its own has started, and can be told.
-    until_told: bool = False
+    until_libraries_defer: bool = False
 
     def has_ended(self) -> bool:
-        if self.until_told and roster.own_gpus and not roster.outdated:
+        if self.until_libraries_defer and cuda_libraries.own_gpus and not cuda_libraries.outdated:
             return True
         return bool(driver.live) if self.gpu is None else self.gpu in driver.live
 
@@ -36,13 +36,13 @@ DRIFT = Reason(-1, all_hooks=True)
 
 
 def hold(why: Reason) -> None:
-    roster.hooks.hold(why)
+    cuda_libraries.hooks.hold(why)
     if why.all_hooks:
-        roster.block_hooks.hold(why)
+        cuda_libraries.block_hooks.hold(why)
 
 
 def ended() -> list[Reason]:
-    return [why for why in roster.hooks.holders.copy() if why.has_ended()]  # type: ignore[attr-defined,misc]
+    return [why for why in cuda_libraries.hooks.holders.copy() if why.has_ended()]  # type: ignore[attr-defined,misc]
 
 
 def release(
@@ -51,6 +51,6 @@ def release(
     """With ``but_guards``, the set that has the hooks on the libraries' own guards stays."""
     for why in reasons:
         if why not in still_in_use:
-            roster.block_hooks.release(why)
+            cuda_libraries.block_hooks.release(why)
             if not but_guards:
-                roster.hooks.release(why)
+                cuda_libraries.hooks.release(why)

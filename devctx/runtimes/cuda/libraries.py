@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable
 
 from ... import plugin
 from ..._loading import loading
-from ...plugin import Hook, Hooks
+from ...plugin import Hook
+from ...plugin._internal import Hooks
 from ...plugin.hooks import patches_for
 from ...plugin.private import describe
 from . import driver
 from .interface import Library, OwnGpu, overrides
 
 
-class Roster:
+class CudaLibraries:
     """Nothing is asked of a library until a GPU is first named, so a CPU program pays nothing."""
 
     def __init__(self) -> None:
@@ -42,7 +43,7 @@ class Roster:
         #: The threads that are in `_examine`.
         self._examining: set[int] = set()
 
-    def adopt(self, libraries: Iterable[plugin.Library]) -> None:
+    def set_imported(self, libraries: Iterable[plugin.Library]) -> None:
         self._imported, self.outdated = list(libraries), True
         if self._examined is not None:  # A switch may be waiting in some thread.
             self.update(start=False)
@@ -124,8 +125,8 @@ class Roster:
             found = known[method] = [each for each in libraries if overrides(each, method)]
         return found
 
-    def a_leaver_has_started(self) -> bool:
+    def may_have_left_a_context(self) -> bool:
         return any(each.has_started() for each in self.leaving_contexts)
 
 
-roster = Roster()
+cuda_libraries = CudaLibraries()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ...plugin import DevctxError, DeviceUnavailableError, Undo
 from .interface import Allocator
-from .libraries import roster
+from .libraries import cuda_libraries
 
 
 class _Local(threading.local):
@@ -38,13 +38,13 @@ class SharedPool:
         _undo_all(self._enabled)
 
     def _use(self, everywhere: bool) -> list[Undo]:
-        allocator, users = _offered(), roster.with_method("use_allocator")
+        allocator, users = _offered(), cuda_libraries.with_method("use_allocator")
         undos = [each.use_allocator(allocator, everywhere=everywhere) for each in users]
         return list(filter(None, undos))
 
 
 def _offered() -> Allocator:
-    for library in roster.with_method("allocator"):
+    for library in cuda_libraries.with_method("allocator"):
         if allocator := library.allocator():
             return allocator
     raise DeviceUnavailableError("the shared pool is unavailable: no library offers an allocator.")

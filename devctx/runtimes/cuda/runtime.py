@@ -10,9 +10,10 @@ from typing import Any
 
 from ... import plugin
 from ...plugin import ANY, Buffer, DeviceUnavailableError, Framework, Runtime, Stream, Undo
+from ...plugin._internal import shorten
 from . import array_interface, diagnosis, driver, loans, nvml, shared_stream, streams, switch
 from .interface import Hip, Library, overrides
-from .libraries import roster
+from .libraries import cuda_libraries
 from .pool import pool
 from .shared_objects import shared_objects
 
@@ -43,7 +44,7 @@ class Cuda(Runtime):
         """Take note of the modules that devctx knows, whether or not they are imported."""
         shared_objects.known_modules = modules
 
-    def adopt(self, libraries: Iterable[plugin.Library]) -> None:
+    def set_imported(self, libraries: Iterable[plugin.Library]) -> None:
         """Take note of all the libraries that are imported now."""
         libraries = list(libraries)
         self._libraries = [each for each in libraries if isinstance(each, Library)]
@@ -51,7 +52,7 @@ class Cuda(Runtime):
             Rocm.take_over(self, hip)
             libraries = []
         shared_objects.look_again()
-        roster.adopt(libraries)
+        cuda_libraries.set_imported(libraries)
         self._prepare_starts()
 
     def assign(self, index: int) -> None:
@@ -137,7 +138,7 @@ class Cuda(Runtime):
         found = [index for index, uuid in enumerate(uuids) if uuid.lower().startswith(wanted)]
         if len(found) != 1:
             raise plugin.InvalidDeviceError(
-                f"{plugin.shorten(serial)} is the UUID of {len(found) or 'none'} of the visible "
+                f"{shorten(serial)} is the UUID of {len(found) or 'none'} of the visible "
                 f"GPUs, which are: {', '.join(uuids) or 'none'}. See CUDA_VISIBLE_DEVICES."
             )
         return found[0]
@@ -156,8 +157,8 @@ class Cuda(Runtime):
         if not any(free.values()):
             return None
         order = sorted(free, key=lambda index: -free[index])
-        position, held = claim([uuids[index] for index in order])
-        return order[position], held
+        position, lock = claim([uuids[index] for index in order])
+        return order[position], lock
 
     # What is wrong
 
@@ -199,12 +200,12 @@ class Cuda(Runtime):
 
     def check_shareable(self, what: str) -> None:
         """Raise unless libraries can share a stream or a pool here."""
-        if not roster.with_method("use_stream"):
+        if not cuda_libraries.with_method("use_stream"):
             raise DeviceUnavailableError(
                 f"{what} is unavailable: no CUDA build of torch or CuPy has been imported."
             )
 
-    def calm_test(self, index: int) -> Callable[[], bool]:
+    def ready_check(self, index: int) -> Callable[[], bool]:
         """Return a check that is true when this GPU has a context and no graph is being captured.
 
         A library's own copy on that GPU then disturbs nothing.
@@ -212,7 +213,7 @@ class Cuda(Runtime):
         get_context, local = driver.api().cuCtxGetCurrent, switch.local
         context = object()  # It equals nothing that the driver gives, until the first full check.
 
-        def is_calm() -> bool:
+        def is_ready() -> bool:
             nonlocal context
             if get_context()[1] != context or local.switch.reason is not None:
                 here = driver.bound()
@@ -221,12 +222,12 @@ class Cuda(Runtime):
                 if here != index and shared_stream.capturing(here):
                     return False
                 context = driver.context(index)
-            for handle_on in roster.stream_handles:
+            for handle_on in cuda_libraries.stream_handles:
                 if (handle := handle_on(index)) and streams.is_captured(handle):
                     return False
             return True
 
-        return is_calm
+        return is_ready
 
     def return_loans(self) -> None:
         """Give back any lent memory that could not be given back when it was dropped."""
@@ -291,7 +292,7 @@ class Rocm(Cuda):
     def capturing(self, gpu: int) -> Mapping[str, Stream]:  # type: ignore[override]
         return {}
 
-    def calm_test(self, index: int) -> Callable[[], bool]:
+    def ready_check(self, index: int) -> Callable[[], bool]:
         return lambda: False
 
 

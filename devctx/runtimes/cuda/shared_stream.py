@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ...plugin import ANY, DevctxError, Location, Step, Stream, Undo, shorten, undoing
+from ...plugin import ANY, DevctxError, Location, Step, Stream, Undo
+from ...plugin._internal import shorten, undoing
 from . import driver, streams
 from .interface import Library
-from .libraries import roster
+from .libraries import cuda_libraries
 from .pool import pool
 from .switch import visit
 
@@ -18,7 +19,7 @@ def parse(source: Any) -> Stream:
     """A library's stream, or any object's ``__cuda_stream__``. A default stream's GPU is `ANY`."""
     if isinstance(source, Stream):
         return source
-    for library in roster.with_method("parse_stream"):
+    for library in cuda_libraries.with_method("parse_stream"):
         if found := library.parse_stream(source):
             return found
     if not hasattr(source, "__cuda_stream__"):
@@ -36,7 +37,7 @@ def capturing(gpu: int) -> dict[str, Stream]:
     if not driver.has_context(gpu):
         return {}
     found = {}
-    for library in roster.with_method("use_stream"):
+    for library in cuda_libraries.with_method("use_stream"):
         if streams.is_captured(library.stream_handle(gpu)):
             if stream := library.stream(Location("cuda", gpu)):
                 found[library.name] = stream
@@ -45,11 +46,13 @@ def capturing(gpu: int) -> dict[str, Stream]:
 
 def steps(shared: Stream) -> Callable[[], dict[str, Step]]:
     """The libraries that are imported now join together, and any later one by itself."""
-    first = roster.with_method("use_stream")
+    first = cuda_libraries.with_method("use_stream")
 
     def by_name() -> dict[str, Step]:
         groups = {
-            f"stream {x.name}": [x] for x in roster.with_method("use_stream") if x not in first
+            f"stream {x.name}": [x]
+            for x in cuda_libraries.with_method("use_stream")
+            if x not in first
         }
         return {
             name: partial(_join, xs, shared) for name, xs in ({"stream": first} | groups).items()
@@ -85,7 +88,9 @@ def _join(libraries: list[Library], shared: Stream) -> Undo:
             # A library that captures sets memory aside for its graph, and the others have to use
             # that. From their own pools, a new allocation would spoil the capture, and memory
             # that they had freed would be handed out again while the graph still writes to it.
-            if captured and any(x.name in captured for x in roster.with_method("allocator")):
+            if captured and any(
+                x.name in captured for x in cuda_libraries.with_method("allocator")
+            ):
                 pool.enter()
                 restore.append(pool.leave)
             for stream in earlier:

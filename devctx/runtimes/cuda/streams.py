@@ -18,7 +18,7 @@ _NON_BLOCKING, _DISABLE_TIMING, _RELAXED_CAPTURE = 1, 2, 2
 
 #: The handles of the streams that devctx has made. None is ever destroyed: autograd, allocators
 #: and graphs all go on using a stream long after its block.
-lasting: set[int] = set()
+permanent: set[int] = set()
 _idle: defaultdict[int, list[Stream]] = defaultdict(list)
 #: By GPU. An event can be recorded again as soon as a wait for it has been queued.
 _events: defaultdict[int, list[Any]] = defaultdict(list)
@@ -36,7 +36,7 @@ def take(gpu: int) -> tuple[Stream, Undo]:
     except IndexError:
         with driver.Pushed(driver.context(gpu)):
             stream = Stream(gpu, int(driver.call("cuStreamCreate", _NON_BLOCKING)))
-        lasting.add(stream.handle)
+        permanent.add(stream.handle)
     idle += unfit
     return stream, partial(idle.append, stream)
 
@@ -48,7 +48,7 @@ def from_protocol(gpu: int, handle: int | None) -> Stream:
 
 def _context(stream: Stream) -> Any:
     """The stream's own context, which need not be a primary one."""
-    if stream.handle > _PER_THREAD and stream.handle not in lasting:
+    if stream.handle > _PER_THREAD and stream.handle not in permanent:
         return driver.call("cuStreamGetCtx", stream.handle)
     return driver.context(stream.gpu)
 

@@ -41,7 +41,7 @@ from typing import Any
 from ...plugin import DevctxError, Hook, Undo, warn
 from . import driver, hook_lifetime
 from .hook_lifetime import COLD, DRIFT, Reason, reason
-from .libraries import roster
+from .libraries import cuda_libraries
 from .shared_objects import shared_objects
 
 ARRIVED, HELD, WAITING, PROMISED, RETURNING = "arrived", "held", "waiting", "promised", "returning"
@@ -59,36 +59,44 @@ class Switch:
         self.wanted: int | None = None
         #: While the switch is pending, why it may be, and whether the `OwnGpu`s know of it.
         self.reason: Reason | None = None
-        self.told = False
+        self.libraries_defer = False
         #: Whether this thread has been given a context.
         self.is_bound = False
         #: What is to be cleared away when the switch is pending no more.
         self.cleanups: set[Undo] = set()
         #: What makes the libraries forget whatever they have filed under the wrong GPU.
-        self.misfiled: list[Undo] = []
+        self.cache_cleanups: list[Undo] = []
         #: By class, the ways back from the libraries' own guards that were entered through hooks.
         self.guards: dict[type, list[Undo]] = {}
         _switches[id(self)] = self
 
     def current(self) -> int:
         """The GPU that this thread's next allocation goes to."""
-        if self.wanted is not None and (roster.leaving_contexts or not self.told):
+        if self.wanted is not None and (
+            cuda_libraries.leaving_contexts or not self.libraries_defer
+        ):
             return self.wanted
-        if roster.outdated and self.wanted is None:
-            roster.update(start=False)
-        return roster.own_gpus[0].get() if roster.own_gpus else driver.current() or 0
+        if cuda_libraries.outdated and self.wanted is None:
+            cuda_libraries.update(start=False)
+        return (
+            cuda_libraries.own_gpus[0].get() if cuda_libraries.own_gpus else driver.current() or 0
+        )
 
     def way_back(self) -> Undo:
         """What brings back the present state, after a switch that is about to be made."""
         if self.wanted is not None:
             return partial(self.go, self.current(), self.block)
         # A library that is on a GPU with a context has the driver there too.
-        if self.is_bound and roster.own_gpus and (index := roster.own_gpus[0].get()) in driver.live:
+        if (
+            self.is_bound
+            and cuda_libraries.own_gpus
+            and (index := cuda_libraries.own_gpus[0].get()) in driver.live
+        ):
             return partial(self.go, index, self.block)
         bound = driver.current()
-        if roster.outdated:
-            roster.update(start=bound is not None)
-        index = roster.own_gpus[0].get() if roster.own_gpus else bound or 0
+        if cuda_libraries.outdated:
+            cuda_libraries.update(start=bound is not None)
+        index = cuda_libraries.own_gpus[0].get() if cuda_libraries.own_gpus else bound or 0
         if bound is None or bound == index:
             return partial(self.go, index, self.block)
         return partial(self._disagree, bound, index, self.block)
@@ -99,20 +107,22 @@ class Switch:
         if driver.has_context(deferred):
             self.go(deferred, block)
         else:
-            self._tell(deferred)
+            self._defer_in_libraries(deferred)
 
     def go(self, index: int, block: str | None) -> None:
         """Switch to a GPU, by the table above."""
-        if self.misfiled:
-            self._forget_misfiled()
+        if self.cache_cleanups:
+            self._clean_caches()
         if not (driver.live or driver.started()):
             return self.go_before_the_start(index, block)
-        problem = self._stand_down() if self.wanted is not None else None
+        problem = self._end_deferral() if self.wanted is not None else None
         self.block = block
         if index in driver.live or driver.is_active(index):
             self._arrive(index)
         elif block is NO_BLOCK and index == 0 and not self.is_bound and driver.current() is None:
-            self._tell(0)  # With no context current, every runtime takes GPU 0 by itself.
+            self._defer_in_libraries(
+                0
+            )  # With no context current, every runtime takes GPU 0 by itself.
         elif not self._wait(index, is_cold=not driver.any_context()):
             self.activate(index)
         if problem:
@@ -130,9 +140,9 @@ class Switch:
     def activate(self, index: int) -> None:
         """Make a GPU current now, creating its context if need be."""
         driver.context(index)
-        if self.misfiled and self.wanted is None:
-            self._forget_misfiled()
-        self._stand_down()
+        if self.cache_cleanups and self.wanted is None:
+            self._clean_caches()
+        self._end_deferral()
         self.is_bound = False
         self._arrive(index)
 
@@ -143,7 +153,7 @@ class Switch:
                 self._take_back(found)
         elif self.state is not ARRIVED:
             overtaken = self._overtaken()
-            self.note_misreading()
+            self.note_caches()
             self.activate(self.current())
             if overtaken:
                 raise DevctxError(overtaken)
@@ -154,14 +164,19 @@ class Switch:
             self.settle()
         elif self.state is not ARRIVED:
             index = self.current()
-            can_be_told = not self.told and (roster.own_gpus or driver.current() is not None)
+            could_defer = not self.libraries_defer and (
+                cuda_libraries.own_gpus or driver.current() is not None
+            )
             state = self._state_for_waiting(is_cold=not driver.any_context())
             if state is not self.state or driver.has_context(index):
-                self.note_misreading()
-                misfiled, self.misfiled = self.misfiled, []  # The call that misread is yet to end.
+                self.note_caches()
+                cache_cleanups, self.cache_cleanups = (
+                    self.cache_cleanups,
+                    [],
+                )  # The call that misread is yet to end.
                 self.go(index, self.block)
-                self.misfiled = misfiled
-            elif can_be_told and (roster.own_gpus or roster.outdated):
+                self.cache_cleanups = cache_cleanups
+            elif could_defer and (cuda_libraries.own_gpus or cuda_libraries.outdated):
                 self.go(index, self.block)
 
     def refresh(self) -> None:
@@ -169,19 +184,19 @@ class Switch:
         if self.wanted is not None or self.block is not NO_BLOCK:
             self.go(self.current(), self.block)
 
-    def excuse(self) -> None:
+    def accept_context(self) -> None:
         """After a hooked call that may have visited a GPU of its own, which is no fault."""
         if self.state is WAITING and driver.current() is not None:
             self.state = PROMISED
             self.refresh()
 
-    def note_misreading(self) -> None:
+    def note_caches(self) -> None:
         """The call that is under way may have read the driver's GPU, and not the pending one."""
-        if not self.misfiled:
+        if not self.cache_cleanups:
             real = driver.current() or 0
             if real != self.wanted:
-                libraries = roster.with_method("note_caches")
-                self.misfiled = [each.note_caches(real) for each in libraries]
+                libraries = cuda_libraries.with_method("note_caches")
+                self.cache_cleanups = [each.note_caches(real) for each in libraries]
 
     def using(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call a function on the right GPU. It is free to leave a held one for a while."""
@@ -201,10 +216,10 @@ class Switch:
         if is_pending:
             driver.start(target)
         try:
-            self._stand_down()
+            self._end_deferral()
             if is_pending:  # A setter may return the earlier GPU, so its library has to know it.
-                roster.update(start=True)
-                self._tell(target)
+                cuda_libraries.update(start=True)
+                self._defer_in_libraries(target)
             result = function()
             target = self.current() if index is None else index
             return result
@@ -212,26 +227,30 @@ class Switch:
             self.go(target, block)
 
     def _arrive(self, index: int) -> None:
-        if roster.outdated:  # Calls that a library has queued are meant for the earlier GPU.
-            roster.update(start=True)
-        if not (self.is_bound and roster.own_gpus) or roster.unhooked:  # Else the library does it.
+        if (
+            cuda_libraries.outdated
+        ):  # Calls that a library has queued are meant for the earlier GPU.
+            cuda_libraries.update(start=True)
+        if (
+            not (self.is_bound and cuda_libraries.own_gpus) or cuda_libraries.unhooked
+        ):  # Else the library does it.
             driver.bind(index)
             self.is_bound = True
-        for own in roster.own_gpus:
+        for own in cuda_libraries.own_gpus:
             own.set(index)
-        if roster.leaving_contexts and self.block is not NO_BLOCK and driver.count() > 1:
+        if cuda_libraries.leaving_contexts and self.block is not NO_BLOCK and driver.count() > 1:
             hook_lifetime.hold(DRIFT)
             self.state, self.wanted = HELD, index
-        if _Tidied.contexts != len(driver.live):
+        if _LastRelease.contexts != len(driver.live):
             _release_hooks()
 
     def _state_for_waiting(self, is_cold: bool) -> str | None:
         """The state in which a switch to a GPU without a context may wait now, if there is one."""
-        if roster.broken:
+        if cuda_libraries.broken:
             return None
         if self.block is NO_BLOCK:
             return RETURNING
-        if roster.unhooked:
+        if cuda_libraries.unhooked:
             return None
         if self.block is LAZY_BLOCK:
             return WAITING if is_cold else PROMISED
@@ -240,42 +259,42 @@ class Switch:
     def _wait(self, index: int, is_cold: bool) -> bool:
         """Leave the switch pending, if it may be."""
         if is_cold:  # The hooks will see a library start.
-            roster.examine()
-        elif roster.outdated:
-            roster.update(start=driver.current() is not None)
-        told = bool(roster.own_gpus)
+            cuda_libraries.examine()
+        elif cuda_libraries.outdated:
+            cuda_libraries.update(start=driver.current() is not None)
+        libraries_defer = bool(cuda_libraries.own_gpus)
         # This comes before the test, so that another thread cannot take the hooks away in between.
         if self.block is BLOCK:
             self.reason = COLD
         elif self.block is LAZY_BLOCK:
             self.reason = reason(index, True)
         else:
-            self.reason = reason(index, not told, not told)
+            self.reason = reason(index, not libraries_defer, not libraries_defer)
         state = self._state_for_waiting(is_cold and not driver.live)
-        if state is None or index in driver.live or not self._tell(index):
+        if state is None or index in driver.live or not self._defer_in_libraries(index):
             self.reason = None
             return False
         if self.reason is COLD:
             _watch_loading()
         hook_lifetime.hold(self.reason)
-        self.state, self.wanted, self.told = state, index, told
-        if told and _Tidied.libraries is not roster.own_gpus:
+        self.state, self.wanted, self.libraries_defer = state, index, libraries_defer
+        if libraries_defer and _LastRelease.libraries is not cuda_libraries.own_gpus:
             _release_hooks()
         return True
 
-    def _tell(self, index: int) -> bool:
+    def _defer_in_libraries(self, index: int) -> bool:
         """Pass a GPU without a context on to the libraries. Returns whether all could take it."""
-        for own in roster.own_gpus:  # noqa: SIM110
+        for own in cuda_libraries.own_gpus:  # noqa: SIM110
             if not own.defer(index):
                 return False
         return True
 
-    def _stand_down(self) -> str | None:
+    def _end_deferral(self) -> str | None:
         """Leave the hooks nothing to do. Returns a message if something got past them."""
         problem = None
         if self.state is WAITING:
             problem = self._overtaken()
-        elif self.state is HELD and roster.unhooked:
+        elif self.state is HELD and cuda_libraries.unhooked:
             problem = self._drifted(driver.current())
         self._clear()
         return problem
@@ -283,16 +302,16 @@ class Switch:
     def _clear(self) -> None:
         while self.cleanups:
             self.cleanups.pop()()
-        self.state, self.wanted, self.reason, self.told = ARRIVED, None, None, False
+        self.state, self.wanted, self.reason, self.libraries_defer = ARRIVED, None, None, False
 
-    def _forget_misfiled(self) -> None:
-        while self.misfiled:
-            self.misfiled.pop()()
+    def _clean_caches(self) -> None:
+        while self.cache_cleanups:
+            self.cache_cleanups.pop()()
 
     def _overtaken(self) -> str | None:
         """A waiting thread has no context. If it has gained one, something unseen has used it."""
         found = driver.current() if self.state is WAITING else None
-        if found is None or found == self.wanted or roster.a_leaver_has_started():
+        if found is None or found == self.wanted or cuda_libraries.may_have_left_a_context():
             return None
         return (
             f"something that devctx has no hook for used cuda:{found}, while the switch to "
@@ -302,7 +321,9 @@ class Switch:
 
     def _take_back(self, found: int | None) -> None:
         assert self.wanted is not None
-        if found is not None and not roster.a_leaver_has_started():  # So it was the user's doing.
+        if (
+            found is not None and not cuda_libraries.may_have_left_a_context()
+        ):  # So it was the user's doing.
             self.wanted = found
             return
         driver.bind(self.wanted)
@@ -310,12 +331,12 @@ class Switch:
             warn(problem)
 
     def _drifted(self, found: int | None) -> str | None:
-        leavers = [each.name for each in roster.leaving_contexts if each.has_started()]
-        followers = [name for name in roster.unhooked if name not in leavers]
-        if found in (None, self.wanted) or not (leavers and followers):
+        movers = [each.name for each in cuda_libraries.leaving_contexts if each.has_started()]
+        followers = [name for name in cuda_libraries.unhooked if name not in movers]
+        if found in (None, self.wanted) or not (movers and followers):
             return None
         return (
-            f"{' or '.join(leavers)} left cuda:{found} current in a block of cuda:{self.wanted}, "
+            f"{' or '.join(movers)} left cuda:{found} current in a block of cuda:{self.wanted}, "
             f"and {' or '.join(followers)}, which devctx has no hooks for, may have followed. "
             "Open a block around its calls, after those of the other."
         )
@@ -333,7 +354,7 @@ class _Local(threading.local):
 local = _Local()
 
 
-class _Tidied:
+class _LastRelease:
     """What there was when the last needless hooks were removed."""
 
     contexts = 0
@@ -341,12 +362,12 @@ class _Tidied:
 
 
 def _release_hooks() -> None:
-    contexts, libraries, ended = len(driver.live), roster.own_gpus, hook_lifetime.ended()
+    contexts, libraries, ended = len(driver.live), cuda_libraries.own_gpus, hook_lifetime.ended()
     switches = [switch for each in _switches.valuerefs() if (switch := each())]
-    need_guards = any(each.misfiled or any(each.guards.copy().values()) for each in switches)
+    need_guards = any(each.cache_cleanups or any(each.guards.copy().values()) for each in switches)
     hook_lifetime.release(ended, [each.reason for each in switches], but_guards=need_guards)
     if not hook_lifetime.ended():
-        _Tidied.contexts, _Tidied.libraries = contexts, libraries
+        _LastRelease.contexts, _LastRelease.libraries = contexts, libraries
 
 
 @cache
@@ -365,13 +386,13 @@ def _watch_loading() -> None:
         return hook
 
     loaders = (ctypes.CDLL, "__init__"), (ExtensionFileLoader, "create_module")
-    roster.block_hooks.add([Hook(owner, name, then_look) for owner, name in loaders])
+    cuda_libraries.block_hooks.add([Hook(owner, name, then_look) for owner, name in loaders])
 
 
 def _in_child() -> None:
     """A child that cannot use CUDA may go on with host work, and no hook must get in its way."""
     if driver.Fork.too_late:
-        roster.forget_started()
+        cuda_libraries.forget_started()
         local.switch.is_bound = False
         local.switch.go(0, local.switch.block)
 
@@ -399,7 +420,7 @@ def select(index: int, block: str = BLOCK) -> Undo:
 def visit(index: int) -> Undo:
     """Make a GPU current for real, for a moment."""
     switch = local.switch
-    if switch.state is ARRIVED and not (roster.outdated or roster.leaving_contexts):
+    if switch.state is ARRIVED and not (cuda_libraries.outdated or cuda_libraries.leaving_contexts):
         if driver.bound() == index and switch.current() == index:
             return _nothing
     if switch.state is HELD and switch.wanted == index == driver.bound():

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ...plugin import Hook, undoing
+from ...plugin import Hook
+from ...plugin._internal import undoing
 from . import driver
 from .switch import ARRIVED, HELD, local, visit
 
@@ -30,7 +31,7 @@ def pending_gpu() -> int | None:
     switch.review()
     if switch.reason is None:
         return None
-    switch.note_misreading()
+    switch.note_caches()
     return switch.current()
 
 
@@ -68,7 +69,7 @@ def sets_gpu(gpu_of: Function) -> Wrap:
     def wrap(original: Function) -> Function:
         def hook(*args: Any, **kwargs: Any) -> Any:
             switch = local.switch
-            if switch.state is ARRIVED and not switch.misfiled:
+            if switch.state is ARRIVED and not switch.cache_cleanups:
                 return original(*args, **kwargs)
             index = _gpu(gpu_of, args, kwargs)
             if index is None:
@@ -143,7 +144,7 @@ def knows_gpu(*, starts: bool = False) -> Wrap:
             try:
                 return original(*args, **kwargs)
             finally:
-                switch.excuse()
+                switch.accept_context()
 
         return hook
 
@@ -164,7 +165,9 @@ def guard_hooks(cls: type, attribute: str) -> list[Hook]:
     def wrap_enter(original: Function) -> Function:
         def hook(guard: Any) -> Any:
             switch = local.switch
-            is_idle = switch.state is ARRIVED and not (switch.misfiled or switch.guards.get(cls))
+            is_idle = switch.state is ARRIVED and not (
+                switch.cache_cleanups or switch.guards.get(cls)
+            )
             if is_idle or not names_a_gpu(guard):
                 return original(guard)
             switch.review()
