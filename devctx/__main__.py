@@ -47,7 +47,8 @@ def main() -> None:
     elif command == "check":
         from .testing import check
 
-        as_json, found = parser.parse_args(words).json, check.run()
+        as_json = parser.parse_args(words).json
+        found = check.run()
         print(json.dumps(found, indent=2) if as_json else check.as_text(found))
         sys.exit(0 if found["ok"] else 1)
     else:
@@ -59,6 +60,7 @@ def main() -> None:
 
 
 def _watch(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    """Take the ``--only`` options, and run the rest under a watch that lasts until the exit."""
     from ._tools.watch import Watch
 
     only = []
@@ -80,16 +82,24 @@ def _watch(parser: argparse.ArgumentParser, words: list[str]) -> None:
 def _run(
     parser: argparse.ArgumentParser, words: list[str], needs: str, prepare: Callable[[str], object]
 ) -> None:
+    """Run a script or a module as Python would, once ``prepare`` has been told its package."""
     as_module = words[:1] == ["-m"]
-    if len(words) < 1 + as_module:
+    if as_module:
+        words = words[1:]
+    if not words:
         parser.error(f"{needs} a script or -m module")
-    program, *arguments = words[as_module:]
+    program, *arguments = words
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(program))
-    # Only the outermost package is looked for: finding one inside it would import it too soon.
-    package = program.partition(".")[0] if as_module else "__main__"
-    if not (find_spec(package or "?") if as_module else os.path.isfile(program)):
-        parser.exit(2, f"devctx: there is no {'module' if as_module else 'file'} {program!r}\n")
+    if as_module:
+        # Only the outermost package is looked for: finding one inside it would import it too soon.
+        package = program.partition(".")[0]
+        if not (package and find_spec(package)):
+            parser.exit(2, f"devctx: there is no module {program!r}\n")
+    else:
+        package = "__main__"
+        if not os.path.isfile(program):
+            parser.exit(2, f"devctx: there is no file {program!r}\n")
     try:
         prepare(package)
     except DevctxError as error:

@@ -48,6 +48,7 @@ class SharedStream:
 
 
 def _current_gpu(what: str) -> int:
+    """The current GPU, or an error that says why ``what`` cannot be shared on it."""
     where = availability.resolve(Location(_gpu.kind, ANY))
     availability.check(where)
     _gpu.check_shareable(what)
@@ -78,22 +79,28 @@ def stream(source: object = None) -> Iterator[SharedStream]:
         ...     torch.cuda.current_stream().cuda_stream == cupy.cuda.get_current_stream().ptr
         True
     """
-    source = source._stream if isinstance(source, SharedStream) else source
+    if isinstance(source, SharedStream):
+        source = source._stream
     if not _ready:
         registry.watch()
     given = None if source is None else _gpu.parse_stream(source)
-    if (current := _gpu.current()) not in _ready:
-        _ready[current := _current_gpu("a stream")] = {}
+    current = _gpu.current()
+    if current not in _ready:
+        current = _current_gpu("a stream")
+        _ready[current] = {}
     if given is None:
         shared, give_back = _gpu.take_stream(current)
+        plans = _ready.get(current, {})
     else:
-        shared, give_back = given._replace(gpu=current) if given.gpu == ANY else given, None
-    # A stream of the user's is not kept, and neither is its plan.
-    plans, outer = {} if given else _ready.get(current, {}), current_device()
-    opener = SharedStream(shared)
+        shared, give_back = given, None
+        plans = {}  # A stream of the user's is not kept, and neither is its plan.
+        if shared.gpu == ANY:
+            shared = shared._replace(gpu=current)
+    outer, opener = current_device(), SharedStream(shared)
     with undoing(give_back):
-        if (plan := plans.get(key := (shared.handle, outer))) is None:
-            plan = plans[key] = _plan(shared, outer)
+        plan = plans.get((shared.handle, outer))
+        if plan is None:
+            plan = plans[shared.handle, outer] = _plan(shared, outer)
         try:
             local.stack.push(opener, plan, tasks.running())
             yield opener
@@ -115,13 +122,15 @@ class SharedMemoryPool:
     """
 
     def _prepare(self) -> None:
+        """Check that the pool can be shared, and have the borrowers give their idle memory back."""
         lender, *borrowers = map(registry.framework, _gpu.pool.members)
         current = _current_gpu("the shared pool")
         if reason := lender.lacks(_gpu.kind):
             raise availability.unavailable("the shared pool", reason)
         # Their idle memory would be nobody's. But freeing it would spoil a capture.
-        for framework in () if _gpu.capturing(current) else borrowers:
-            framework.empty_cache()
+        if not _gpu.capturing(current):
+            for framework in borrowers:
+                framework.empty_cache()
 
     def __enter__(self) -> SharedMemoryPool:
         self._prepare()

@@ -30,6 +30,7 @@ class _Body:
         self.frames: list[Frame] = []
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Enter the blocks, call the function, and suspend them again."""
         suspended.pop(self, None)
         try:
             task = tasks.running()
@@ -44,6 +45,7 @@ class _Body:
             self.suspend()
 
     def suspend(self) -> None:
+        """Take the blocks off the thread's stack, if they are on it."""
         frames = local.stack.frames
         for depth in reversed(range(len(frames))):
             if frames[depth].opener is self:
@@ -85,6 +87,7 @@ class _Body:
 
 
 def decorate(function: Any, guard: _Guard) -> Any:
+    """What ``@guard`` makes of a function."""
     if isinstance(function, (staticmethod, classmethod)):
         return type(function)(decorate(function.__func__, guard))
     if not callable(function) or isinstance(function, type):

@@ -93,6 +93,7 @@ class Guard:
 
     @eager
     def _plan(self) -> Plan:
+        """The steps for entering now. They are kept, unless the name is resolved on each entry."""
         plan = self._last
         if plan is not None and plan.generation == registry.generation:
             if plan.is_in_use or plan.runtime.has(plan.request.where.index):
@@ -212,9 +213,13 @@ class Device(Guard, str):
 
 
 def _intern(request: Request) -> Guard:
+    """The one guard for a request. Without options, that is a `Device`."""
     if request not in _guards:
-        plain = request == Request(request.where)
-        guard = str.__new__(Device, spell(request.where)) if plain else object.__new__(Guard)
+        guard: Guard
+        if request == Request(request.where):
+            guard = str.__new__(Device, spell(request.where))
+        else:
+            guard = object.__new__(Guard)
         object.__setattr__(guard, "_request", request)
         object.__setattr__(guard, "_last", None)
         object.__setattr__(guard, "_natives", {})
@@ -224,6 +229,7 @@ def _intern(request: Request) -> Guard:
 
 
 def device_at(where: Location) -> Device:
+    """The `Device` for a location."""
     return _intern(Request(where))  # type: ignore[return-value]
 
 
@@ -303,12 +309,15 @@ def device_guard(
     """
     if spec is not None and device is not None:
         raise TypeError("device_guard() takes spec or device, which mean the same, and not both")
-    names: Any = [frameworks] if isinstance(frameworks, (str, ModuleType)) else frameworks
+    if device is not None:
+        spec = device
+    if lazy is not None:
+        lazy = bool(lazy)
     only = None
-    if names is not None:
+    if frameworks is not None:
+        names: Any = [frameworks] if isinstance(frameworks, (str, ModuleType)) else frameworks
         only = frozenset(registry.name_of(each, has_arrays=False) for each in names)
-    named = _named(spec if device is None else device)  # type: ignore[arg-type]
-    return _intern(Request(named._request.where, None if lazy is None else bool(lazy), only))
+    return _intern(Request(_named(spec)._request.where, lazy, only))  # type: ignore[arg-type]
 
 
 @eager
@@ -347,8 +356,10 @@ def current_device() -> Device:
         return device_at(CPU)
     plan = local.stack.frames[-1].plan
     named: Device = plan.device
-    index = plan.moved_to() if named.kind == plan.request.where.kind else None
-    return named if index is None else device_at(Location(named.kind, index))
+    # A stream's block inside a CPU block has a plan for a GPU, and yet leaves the device alone.
+    if named.kind == plan.request.where.kind and (index := plan.moved_to()) is not None:
+        return device_at(Location(named.kind, index))
+    return named
 
 
 def devices(kind: str | None = None) -> list[Device]:

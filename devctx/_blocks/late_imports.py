@@ -18,6 +18,7 @@ from .stack import Stack, local, stacks
 
 
 def on_import(library: Library) -> None:
+    """Bring a library into this thread's blocks now, and into other threads' at their next use."""
     behind = []
     for reference in stacks.valuerefs():
         stack = reference()

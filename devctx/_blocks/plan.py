@@ -50,6 +50,7 @@ class Plan:
             self._work_out(entering)
 
     def _work_out(self, entering: bool) -> None:
+        """Check the device, and list the steps for the libraries that are imported now."""
         request = self.request
         where, only = request.where, request.only
         while self.generation != registry.generation:  # A thread may import a library meanwhile.
@@ -78,17 +79,20 @@ class Plan:
         return index if index != named and runtime.has(index) else None
 
     def with_claim(self, claim: object) -> Plan:
+        """A copy that keeps a GPU claimed for as long as it lives."""
         plan = copy.copy(self)
         plan.claim = claim
         return plan
 
     def refreshed(self) -> Plan:
+        """This plan, or a new one if a library has been imported since it was made."""
         if self.generation == registry.generation:
             return self
         return Plan(self.request, self.device, entering=False).with_claim(self.claim)
 
 
 def _steps(request: Request, runtime: Runtime, libraries: list[Library]) -> dict[str, Step]:
+    """The runtime's steps come first, and then each framework's guard."""
     kind, index = request.where
     steps: dict[str, Step] = {}
     if request.lazy is False:

@@ -43,13 +43,10 @@ class Frame(list[Undo | None]):
     entry: object
 
     def suspended_copy(self) -> Frame:
+        """The same block, with nothing to undo."""
         copy = Frame()
-        copy.opener, copy.plan, copy.task, copy.entry = (
-            self.opener,
-            self.plan,
-            self.task,
-            self.entry,
-        )
+        copy.opener, copy.plan = self.opener, self.plan
+        copy.task, copy.entry = self.task, self.entry
         return copy
 
 
@@ -81,6 +78,8 @@ def finish(undos: list[Undo | None]) -> None:
 
 
 class Stack:
+    """One thread's blocks that are in force, the outermost first."""
+
     def __init__(self) -> None:
         self.frames: list[Frame] = []
         #: Whether another thread has imported a library that these blocks are yet to guard.
@@ -117,14 +116,20 @@ class Stack:
 
         It may be suspended, as is that of a generator which another task or body has stepped.
         """
-        if self.frames and (top := self.frames[-1]).opener is opener and top.entry == entry:
-            return top
+        if self.frames:
+            top = self.frames[-1]
+            if top.opener is opener and top.entry == entry:
+                return top
         live = [frame for frame in reversed(self.frames) if frame.opener is opener]
         paused = [frame for _, frame in _suspended_frames() if frame.opener is opener]
-        for frame in live if entry is None else live + paused:
+        candidates = live + paused
+        # A block without an entry is a plain function's, which cannot have been suspended.
+        for frame in live if entry is None else candidates:
             if frame.entry == entry:
                 return frame
-        return None if exactly else next(iter(live + paused), None)
+        if candidates and not exactly:
+            return candidates[0]
+        return None
 
     def end(self, frame: Frame) -> None:
         """End a block, wherever it is, and keep the others as they are."""
@@ -146,6 +151,7 @@ class Stack:
                 frames[:] = [other for other in frames if other is not frame]
 
     def leave(self, opener: object) -> None:
+        """End the opener's innermost block."""
         if (frame := self.find(opener)) is None:
             raise not_in_a_block(opener)
         self.end(frame)
@@ -210,7 +216,9 @@ class Stack:
         self.behind = False
         plans = [frame.plan.refreshed() for frame in self.frames]
         if any(plan.generation != registry.generation for plan in plans):
-            return self.catch_up()  # Refreshing them found yet another library.
+            self.catch_up()  # Refreshing them found yet another library.
+            return
+        # By each step that is new or gone, the outermost block that it concerns.
         first: dict[str, int] = {}
         for depth, (frame, plan) in enumerate(zip(self.frames, plans, strict=True)):
             for name in set(plan.names) ^ set(frame.plan.names):
@@ -219,10 +227,11 @@ class Stack:
             self._lift([name], depth)
         for frame, plan in zip(self.frames, plans, strict=True):
             undos = dict(zip(frame.plan.names, frame, strict=False))
-            frame.plan, frame[:] = plan, map(undos.get, plan.names)
+            frame.plan = plan
+            frame[:] = map(undos.get, plan.names)
         for name, depth in first.items():
             self._retake([name], depth)
-        return registry.gpu.catch_up()
+        registry.gpu.catch_up()
 
     def _lift(self, names: Collection[str], depth: int) -> None:
         """Undo only these steps, in the frames from ``depth`` up, to make room beneath them."""
@@ -233,6 +242,7 @@ class Stack:
                     frame[position] = None
 
     def _retake(self, names: Collection[str], depth: int) -> None:
+        """Take again the steps that `_lift` has undone."""
         for frame in self.frames[depth:]:
             for position in range(len(frame)):
                 if frame.plan.names[position] in names:
@@ -252,6 +262,7 @@ suspended: weakref.WeakKeyDictionary[object, list[Frame]] = weakref.WeakKeyDicti
 
 
 def _suspended_frames() -> Iterator[tuple[list[Frame], Frame]]:
+    """Each suspended block, innermost first, with the list that it is in."""
     for reference in suspended.keyrefs():
         holder = reference()
         frames = [] if holder is None else suspended.get(holder, [])

@@ -38,6 +38,7 @@ def running() -> Any:
 
 
 def _follow(loop: Any, task: Any, stack: Stack) -> None:
+    """See to it that this task's blocks are suspended whenever the task is."""
     if stack.frames and (other := stack.frames[-1].task) not in (None, task):
         if not (other.done() or _is_running(other)):
             raise DevctxError(
@@ -61,6 +62,7 @@ def _is_running(task: Any) -> bool:
 
 
 def _suspend(task: Any, stack: Stack) -> None:
+    """Take a task's blocks off the thread's stack, and keep them for its next step."""
     if stack.followed is task:
         stack.followed = None
     depth = next((n for n, frame in enumerate(stack.frames) if frame.task is task), None)
@@ -84,6 +86,7 @@ def _suspend_idle_tasks() -> None:
 
 
 def _call_soon(original: Any, callback: Any, *args: Any, context: Any = None) -> Any:
+    """Stands in for the loop's method. A step of a task is run by way of `_step`."""
     task = getattr(callback, "__self__", None)
     if not hasattr(type(task), "get_coro"):
         return original(callback, *args, context=context)
@@ -94,6 +97,7 @@ def _call_soon(original: Any, callback: Any, *args: Any, context: Any = None) ->
 
 
 def _is_new(task: Any) -> bool:
+    """Whether a task is yet to take its first step."""
     coroutine = task.get_coro()
     if not inspect.iscoroutine(coroutine):
         return False
@@ -101,6 +105,7 @@ def _is_new(task: Any) -> bool:
 
 
 def _step(task: Any, callback: Callable[..., object], *args: Any) -> None:
+    """Run one step of a task inside its blocks."""
     stack = local.stack
     if stack.frames:
         _suspend_idle_tasks()
@@ -117,6 +122,7 @@ def _step(task: Any, callback: Callable[..., object], *args: Any) -> None:
 
 
 def _resume(task: Any, frames: list[Frame], stack: Stack) -> None:
+    """Enter a task's blocks again. If that fails, the task is cancelled."""
     for frame in frames:
         frame.task = task
     try:
@@ -129,6 +135,7 @@ def _resume(task: Any, frames: list[Frame], stack: Stack) -> None:
 
 
 def _create_task(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the loop's method. The new task starts with this one's devices."""
     inherited = _inheritance(local.stack.frames)
     task = original(*args, **kwargs)
     if not task.done():
@@ -137,6 +144,7 @@ def _create_task(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _pass_on(inherited: list[Frame], task: Any) -> None:
+    """Put inherited blocks beneath a task's own, unless it has been given some already."""
     own = suspended.get(task, [])
     if inherited and not (own and own[0].opener is _INHERITED):
         suspended[task] = inherited + own

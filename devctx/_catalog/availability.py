@@ -72,6 +72,7 @@ def check(where: Location) -> Runtime:
 
 
 def can_use(framework: Framework, kind: str) -> bool:
+    """Whether this build of an imported framework can have arrays on a kind of device."""
     return kind in framework.kinds and not framework.lacks(kind)
 
 
@@ -102,6 +103,7 @@ def all_unable(kind: str, frameworks: list[Framework], named: bool = False) -> b
 
 
 def _anyone_can_use(kind: str) -> bool:
+    """Whether any framework that is imported, or built in and installed, can use a kind."""
     if any(can_use(each, kind) for each in registry.frameworks()):
         return True
     built_in = [name for name in registry.framework_names() if registry.listings[name].build]
@@ -109,6 +111,7 @@ def _anyone_can_use(kind: str) -> bool:
 
 
 def _auto() -> Location:
+    """DEVCTX_DEVICE if it is set, or else a device of the best kind that a framework can use."""
     if setting := os.environ.get("DEVCTX_DEVICE", "").strip():
         try:
             where = parse(setting)
@@ -116,7 +119,7 @@ def _auto() -> Location:
             raise InvalidDeviceError(f"DEVCTX_DEVICE is wrong: {error}") from None
         if where.kind != "auto":
             return where
-    for _ in range(2):
+    for _ in range(2):  # The second time is with all plug-ins loaded.
         for runtime in sorted(registry.all_runtimes(), key=lambda each: -each.priority):
             kind = runtime.kind
             present = runtime.priority > 0 and runtime_of(kind).count()
@@ -141,6 +144,7 @@ def claim_free() -> tuple[Location, object]:
 
 
 def _local() -> Location:
+    """The GPU of this process's rank, which is then noted as the process's own."""
     gpu = registry.gpu
     visible = runtime_of(gpu.kind).count() or 0
     try:

@@ -28,7 +28,8 @@ def checked(plugin: Any) -> Runtime | Library:
     if not missing:
         plugin = cls() if plugin is cls else plugin
         required = ["kind"] if isinstance(plugin, Runtime) else ["name", "module"]
-        required += ["kinds"] if isinstance(plugin, Framework) else []
+        if isinstance(plugin, Framework):
+            required.append("kinds")
         missing = [name for name in ("api_version", *required) if not getattr(plugin, name, None)]
     if missing:
         raise DevctxError(f"{cls.__name__} is incomplete: it lacks {', '.join(missing)}")

@@ -34,6 +34,8 @@ T = TypeVar("T")
 
 
 class Registry:
+    """A library has a *listing* from the start, and an adapter once it is imported."""
+
     def __init__(self) -> None:
         self.gpu, built_in = runtimes.built_in()
         #: By kind and by alias.
@@ -60,6 +62,7 @@ class Registry:
     # Adding
 
     def add(self, plugin: Any) -> None:
+        """Check a plug-in, and let it in."""
         new = plugins.checked(plugin)
         with self._lock:
             for name in plugins.names_of(new):
@@ -68,7 +71,10 @@ class Registry:
                     return
                 if existing is not None:
                     raise DevctxError(f"{type(new).__name__} is a duplicate: {name!r} is taken")
-            self._add_runtime(new) if isinstance(new, Runtime) else self._add_library(new)
+            if isinstance(new, Runtime):
+                self._add_runtime(new)
+            else:
+                self._add_library(new)
             self.entry_points.states.setdefault(plugins.label(new), "ok")
         self.note_change()
         if self._watched:
@@ -77,24 +83,28 @@ class Registry:
     def _holder(self, name: str, new: Runtime | Library) -> object:
         """What stands in the way of a plug-in that wants this name, or None."""
         if isinstance(new, Runtime):
-            existing = name if name in plugins.RESOLVED_ON_ENTRY else self.runtimes.get(name)
-            return None if isinstance(existing, runtimes.Placeholder) else existing
+            if name in plugins.RESOLVED_ON_ENTRY:
+                return name
+            runtime = self.runtimes.get(name)
+            return None if isinstance(runtime, runtimes.Placeholder) else runtime
         listing = self.listings.get(name)
-        return None if not listing or listing.replaceable else self._plugged.get(name, listing)
+        if listing is None or listing.replaceable:
+            return None
+        return self._plugged.get(name, listing)
 
     def _add_runtime(self, runtime: Runtime) -> None:
-        existing = self.runtimes.get(runtime.kind)
-        if isinstance(existing, runtimes.Placeholder):
-            runtime.aliases, runtime.bare, runtime.priority = (
-                existing.aliases,
-                existing.bare,
-                existing.priority,
-            )
+        """A runtime that takes a placeholder's kind also takes its spellings and its priority."""
+        placeholder = self.runtimes.get(runtime.kind)
+        if isinstance(placeholder, runtimes.Placeholder):
+            runtime.aliases = placeholder.aliases
+            runtime.bare = placeholder.bare
+            runtime.priority = placeholder.priority
         self.runtimes.update(dict.fromkeys(plugins.names_of(runtime), runtime))
         for library in self.libraries.values():
             _add_kind_to(library, runtime)
 
     def _add_library(self, library: Library) -> None:
+        """List a plugged-in library, in place of any replaceable listing of its name or module."""
         listings = dict(self.listings)  # Other threads may be reading the old one.
         for old in self.listings.values():
             if old.replaceable and (old.name == library.name or old.module == library.module):
@@ -112,6 +122,7 @@ class Registry:
         self.listings, self._plugged[library.name] = listings, library
 
     def note_change(self) -> None:
+        """Put all that has been worked out from the registry out of date."""
         for cache in self._caches:
             cache.clear()
         self.generation += 1
@@ -137,6 +148,7 @@ class Registry:
         return list(dict.fromkeys(self.runtimes.values()))
 
     def runtime(self, name: str) -> Runtime | None:
+        """The runtime with this kind or alias. If none is known, plug-ins are loaded first."""
         if name not in self.runtimes:
             self.all_runtimes()
         if name not in self.runtimes:
@@ -176,6 +188,7 @@ class Registry:
         return self.imported()
 
     def _load_or_warn(self, name: str) -> None:
+        """A library whose adapter fails is left alone from then on."""
         if name in self.listings and name not in self._broken:
             try:
                 self._load(name)
@@ -184,6 +197,7 @@ class Registry:
                 warn(f"devctx cannot drive this {name}, and leaves it alone: {error!r}")
 
     def _load(self, name: str) -> Library:
+        """Import a library, make its adapter, and tell the subscribers."""
         if name in self.libraries:
             return self.libraries[name]
         listing = self.listings[name]
@@ -238,7 +252,7 @@ class Registry:
             raise TypeError(f"a framework is given by its name or module, not by {shorten(spec)}")
         # array-api-compat has a namespace for each framework, and other packages vendor it.
         word = word.rpartition("array_api_compat.")[2]
-        for _ in range(2):
+        for _ in range(2):  # The second time is with all plug-ins loaded.
             for name in self.framework_names() if has_arrays else self.listings:
                 if word == name or f"{word}.".startswith(f"{self.listings[name].module}."):
                     return name

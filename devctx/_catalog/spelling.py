@@ -16,6 +16,7 @@ _PATHS = ("/job:localhost/replica:0/task:0/device:", "/physical_device:", "/devi
 
 
 def parse(spec: object) -> Location:
+    """The location that a string, a GPU's index or a framework's device object names."""
     if isinstance(spec, str):
         return _parse_text(spec)
     import numbers
@@ -35,7 +36,7 @@ def parse(spec: object) -> Location:
 
 
 def _parse_object(spec: object) -> Location | None:
-    for _ in range(2):
+    for _ in range(2):  # The second time is with all plug-ins loaded.
         for framework in registry.frameworks():
             if where := framework.parse(spec):
                 return where
@@ -44,6 +45,7 @@ def _parse_object(spec: object) -> Location | None:
 
 
 def _parse_text(spec: str) -> Location:
+    """Case, outer spaces and TensorFlow's prefixes do not count."""
     text = spec.strip().lower()
     text = next((text.removeprefix(path) for path in _PATHS if text.startswith(path)), text)
     name, colon, index = text.partition(":")
@@ -63,6 +65,7 @@ def _is_index(text: str) -> bool:
 
 
 def _advice(text: str) -> str:
+    """What to write in place of a text that names no device."""
     if re.fullmatch(r"(\w+:)?-[0-9]+", text):
         return " No GPU has a negative index; the CPU is 'cpu'."
     if re.search(r"\w *, *\w", text):
@@ -83,6 +86,7 @@ def _nearest(text: str, kinds: Iterable[str]) -> str:
 
 
 def spell(where: Location) -> str:
+    """The one way in which devctx writes a location."""
     if where.index == ANY or (where.index == 0 and registry.runtimes[where.kind].bare):
         return where.kind
     return f"{where.kind}:{where.index}"

@@ -21,8 +21,14 @@ Opener = Callable[[Any], Branch]
 #: The containers that have nothing but their children.
 PLAIN = (dict, list, tuple)
 
+
+def _open_dict(node: dict[Any, Any]) -> Branch:
+    keys = [*node]
+    return Branch([*node.values()], partial(_dict, keys), keys)
+
+
 _plain: dict[type, Opener] = {
-    dict: lambda node: Branch([*node.values()], partial(_dict, keys := [*node]), keys),
+    dict: _open_dict,
     list: lambda node: Branch([*node], list),
     tuple: lambda node: Branch([*node], tuple),
 }

@@ -35,6 +35,7 @@ class Leftovers:
         self.searched: dict[int, object] = {}
 
     def check(self, leaf: object, path: Callable[[], str]) -> None:
+        """Warn if an object that cannot be entered holds arrays."""
         if type(leaf) not in self.reported and self.finds_array([leaf]):
             self.report(leaf, path, "holds arrays, and devctx cannot enter it")
 
@@ -57,6 +58,7 @@ class Leftovers:
             )
 
     def finds_array(self, level: list[object], apart_from: Collection[int] = ()) -> bool:
+        """Search breadth first, through the references that the garbage collector knows of."""
         seen: dict[int, object] = {}
         while level and len(seen) < _REACH:
             holders = []

@@ -67,10 +67,12 @@ class Flattening(Walk):
 
 
 def slots(template: Any) -> Iterator[Slot]:
+    """A template's slots, from left to right."""
     if type(template) is Slot:
         yield template
-    for child in template.branch.children if type(template) is Tree else ():
-        yield from slots(child)
+    elif type(template) is Tree:
+        for child in template.branch.children:
+            yield from slots(child)
 
 
 def fill(template: Any, arrays: Sequence[Any], through: Callable[[Any], Any] | None = None) -> Any:

@@ -66,6 +66,7 @@ class Walk(ABC):
             raise
 
     def visit(self, node: Any) -> Any:
+        """The result for any object. A cycle or a great depth passes if it holds only labels."""
         branch = branch_of(node)
         if branch is None:
             return self.leaf(node)
@@ -82,6 +83,7 @@ class Walk(ABC):
         return node
 
     def container(self, node: Any, branch: Branch) -> Any:
+        """Visit each child, and combine their results."""
         if id(node) in self.open:
             raise Endless(f"the {type(node).__name__} is cyclic: it contains itself.")
         if len(self.open) == MAX_DEPTH:

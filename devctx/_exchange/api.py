@@ -70,6 +70,7 @@ def to(
         >>> x
         array([1., 0.])
     """
+    # Checking the arguments takes longer than a hand-over, so those that have passed are looked up.
     try:
         if device is like is dtype is copy is None and not (readonly or detach or non_blocking):
             converter = _known[framework]
@@ -81,7 +82,7 @@ def to(
                 owner,
                 None if like is None else owner.locate(like),  # type: ignore[union-attr]
                 None if dtype is None else cast.parse(dtype),
-                copy if copy is None or type(copy) is bool else "",
+                copy if copy is None or type(copy) is bool else "",  # 1 must not pass for True.
                 non_blocking,
                 readonly,
                 detach,
@@ -101,6 +102,7 @@ def to(
 
 
 def _anything(x: Any, converter: Converter, skip: object) -> Any:
+    """Convert whatever is not yet known to be an array: a container, a column or a new type."""
     if source := registry.owner(type(x)):
         return converter.array(x, source)
     if x is None:
@@ -124,6 +126,7 @@ def _anything(x: Any, converter: Converter, skip: object) -> Any:
 
 
 def _keys(skip: Any) -> frozenset[object]:
+    """``skip`` as a set. It may be one key, or several."""
     try:
         if isinstance(skip, (str, bytes)) or not isinstance(skip, Iterable):
             return frozenset(() if skip is None else [skip])
@@ -161,6 +164,7 @@ def _parse_options(
 
 
 def _target(spec: object) -> Framework:
+    """A framework by its name or module, or else any module that has ``from_dlpack``."""
     try:
         return registry.framework(spec)
     except UnknownFrameworkError as error:
@@ -178,6 +182,7 @@ def _target(spec: object) -> Framework:
 
 
 def _like(like: Any) -> tuple[Framework, Location]:
+    """The framework and the device of an array."""
     target = registry.owner(type(like))
     if target is None and hasattr(like, "__array_namespace__"):
         target = _target(like.__array_namespace__())

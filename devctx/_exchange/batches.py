@@ -113,6 +113,7 @@ class Converting(ArrayWalk):
         return self.movers.move(node)
 
     def array(self, x: Any, source: Framework) -> Any:
+        """Convert an array, or give it the result of an earlier one to which it is tied."""
         if self.has_one_dtype and source is not FOREIGN:
             self._refuse_to_cast_an_index(x, source)
         address = source._address(x)
@@ -156,6 +157,7 @@ class Converting(ArrayWalk):
         return converter_for(options).convert(child)
 
     def _refuse_to_cast_an_index(self, x: Any, source: Framework) -> None:
+        """One dtype for a whole container must not turn ``edge_index`` and its like into floats."""
         name, new = self.name(), self.converter.options.casts[0][1]
         if isinstance(name, str) and _INDEX.fullmatch(name) and cast.kind_of(new) != "integer":
             if cast.kind_of(source.dtype_of(x)) == "integer":
@@ -180,20 +182,20 @@ def convert_foreign(converter: Converter, node: Any, x: Any, source: Framework, 
 
 def _is_same_view(source: Framework, x: Any, other: Any) -> bool:
     """Whether two arrays at one address are tied, so that one result can serve for both."""
-    if (
-        type(x) is not type(other)
-        or getattr(x, "__dict__", None)
-        or getattr(other, "__dict__", None)
-    ):
-        return False  # A subclass may have more to it than its memory.
-    if source.requires_grad(x) or source.requires_grad(other) or x.shape != other.shape:
+    if type(x) is not type(other):
+        return False
+    for each in (x, other):
+        # An array with attributes, or with a graph, has more to it than its memory.
+        if getattr(each, "__dict__", None) or source.requires_grad(each):
+            return False
+    if x.shape != other.shape:
         return False
     try:
         first, second = source.export(x, None), source.export(other, None)
     except ExchangeError:
         return False
-    same = operator.attrgetter("strides", "dtype", "device", "readonly")
-    return bool(same(first) == same(second))
+    layout = operator.attrgetter("strides", "dtype", "device", "readonly")
+    return bool(layout(first) == layout(second))
 
 
 def _with_state(new: Any, old: Any) -> Any:
@@ -215,6 +217,7 @@ class _Movers:
         self.searches: dict[Framework, tuple[Leftovers, Leftovers]] = {}
 
     def move(self, node: Any) -> Any:
+        """The moved object, or None if no framework's users would move it by its own method."""
         if registry.owner(type(node)) or registered_opener(type(node)):
             return None
         assert self.where is not None
@@ -224,6 +227,7 @@ class _Movers:
         return None
 
     def _move(self, node: Any, framework: Framework) -> Any:
+        """Call the method on a shallow copy, if the object has this framework's arrays."""
         if framework not in self.searches:
             own = Leftovers(lambda owner: owner is framework)
             self.searches[framework] = own, Leftovers(lambda owner: owner is not framework)

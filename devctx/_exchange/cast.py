@@ -25,6 +25,7 @@ _PRECISION |= {"complex64": 24, "complex128": 53}
 
 
 def parse(dtype: Any) -> Casts:
+    """The ``dtype`` argument, as pairs of names."""
     try:
         if type(dtype) is str or not (type(dtype) is dict or isinstance(dtype, Mapping)):
             return ((None, _name(dtype)),)
@@ -38,12 +39,14 @@ def parse(dtype: Any) -> Casts:
 
 @lru_cache(256, typed=True)
 def _pairs(*olds_then_news: Any) -> Casts:
+    """A mapping's keys and values come flat, so that they can be the cache's key."""
     count = len(olds_then_news) // 2
     olds, news = map(_key, olds_then_news[:count]), map(_name, olds_then_news[count:])
     return tuple(zip(olds, news, strict=True))
 
 
 def _key(old: Any) -> str:
+    """A key of the mapping, which may also stand for a whole kind."""
     if isinstance(old, str) and old.strip().lower() in _KINDS:
         return old.strip().lower()
     if isinstance(old, type) and old.__name__ in _OF_NUMPY:
@@ -53,6 +56,7 @@ def _key(old: Any) -> str:
 
 @lru_cache(256, typed=True)
 def _name(dtype: Any, advice: str = "") -> str:
+    """NumPy's name for any framework's dtype, or for a Python type."""
     name = dtype
     if isinstance(dtype, type):
         name = _OF_PYTHON.get(dtype.__name__, dtype.__name__)
@@ -68,6 +72,7 @@ def _name(dtype: Any, advice: str = "") -> str:
 
 
 def kind_of(dtype: str) -> str | None:
+    """ "floating", "integer" or "complex", or None for any other dtype."""
     if dtype not in DTYPES or dtype == "bool":
         return None
     if "complex" in dtype:
@@ -103,6 +108,7 @@ def rounds_alike(old: str, new: str) -> bool:
 
 
 def _always_fits(old: str, new: str) -> bool:
+    """Whether no value of the old dtype is out of the new one's range."""
     if kind_of(old) == "complex":
         return kind_of(new) == "complex"
     if kind_of(old) == "floating":

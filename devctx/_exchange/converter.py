@@ -18,6 +18,7 @@ Plan = list[tuple[Step, list[Shortcut]]]
 
 
 def apply(steps: Plan, x: Any) -> Any:
+    """Take each step, by the first stand-in that does not decline, or else by the reference."""
     for step, stand_ins in steps:
         for stand_in in stand_ins:
             result = stand_in(x)
@@ -30,6 +31,8 @@ def apply(steps: Plan, x: Any) -> Any:
 
 
 class Converter:
+    """One set of options, with a plan for each type, device and dtype that it has met."""
+
     __slots__ = ("current", "is_idle", "options", "plans", "shortcuts")
 
     def __init__(self, options: Options) -> None:
@@ -57,6 +60,7 @@ class Converter:
         return self.array(*found)
 
     def array(self, x: Any, source: Framework) -> Any:
+        """Convert an array whose framework is known."""
         options = self.options
         if self.is_idle and options.target in (None, source):
             self._note(type(x), _itself)
@@ -80,6 +84,7 @@ class Converter:
         return apply(steps, x)
 
     def _plan(self, key: Any, steps: list[Step]) -> Plan:
+        """Find the stand-ins for a new plan, and keep it."""
         if len(self.plans) > _MOST_TYPES:
             self.plans.clear()
         made = self.plans[key] = [(step, fast.stand_ins(step)) for step in steps]
@@ -109,6 +114,7 @@ _converters: dict[Options, Converter] = registry.new_cache()
 
 
 def converter_for(options: Options) -> Converter:
+    """The one converter for these options."""
     if (found := _converters.get(options)) is None:
         found = _converters[options] = Converter(options)
     return found

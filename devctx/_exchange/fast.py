@@ -40,6 +40,7 @@ def stand_ins(step: Step) -> list[Shortcut]:
 
 
 def _by_the_frameworks(step: Step) -> Shortcut | None:
+    """What the two adapters offer for a step, if they offer anything."""
     action, source, origin, target, where, options, _ = step
     if action is Action.SHARE:
         return sharing(step)
@@ -102,6 +103,7 @@ def _borrowing(source: Framework, target: Framework, step: Step) -> Shortcut | N
 
 
 def _by_capsule(source: Framework, target: Framework, step: Step) -> Shortcut | None:
+    """On the host, the source's bare DLPack capsule, handed to the target."""
     if step.where != CPU or step.origin.kind != CPU.kind:
         return None
     export, wrap = source.exporter(CAPSULE), target.importer(CAPSULE)
@@ -119,6 +121,8 @@ def _by_capsule(source: Framework, target: Framework, step: Step) -> Shortcut | 
 
 
 def _unless_pinned(source: Framework) -> Shortcut:
+    """A stand-in that changes nothing, and declines memory whose copy need not be waited for."""
+
     def check(x: Any) -> Any:
         address = source._address(x)
         return x if address and not registry.gpu.is_pinned(address) else None
@@ -127,6 +131,7 @@ def _unless_pinned(source: Framework) -> Shortcut:
 
 
 def _then(first: Shortcut | None, second: Shortcut | None) -> Shortcut | None:
+    """One stand-in after another. It declines if either does."""
     if first is None or second is None:
         return None
 

@@ -16,6 +16,7 @@ _MANAGED = 13
 
 
 def host_framework() -> HostFramework:
+    """NumPy's adapter. NumPy is imported if need be."""
     return xp_of(CPU)  # type: ignore[return-value]
 
 
@@ -38,6 +39,8 @@ def export_on_device(source: Framework, array: Any, target: Framework, where: Lo
 
 
 class Foreign(Framework):
+    """Stands for the framework of any DLPack producer. It is a source, and never a target."""
+
     name = module = "a DLPack producer"
     kinds = {}
 

@@ -17,6 +17,8 @@ from .steps import Action, Options, Step, on_host, refuse_copy
 
 
 class End(NamedTuple):
+    """Where an array is at one end of a step."""
+
     framework: Framework
     where: Location
 
@@ -48,6 +50,11 @@ def steps_for(source: Framework, origin: Location, dtype: str, options: Options)
 
 
 def destination(source: Framework, origin: Location, options: Options) -> End:
+    """The framework and the device of the result.
+
+    Without a target, the framework stays if it can live on the device. Without a device, the data
+    stays where it is if the target can be there.
+    """
     target, where = options.target or source, options.where
     if target is FOREIGN:
         target = xp_of(where or origin)
@@ -90,6 +97,7 @@ def lands_on_current(framework: Framework) -> str | None:
 
 
 def _check_reach(framework: Framework, where: Location) -> None:
+    """Raise unless the framework can have arrays on the device."""
     if where.kind not in framework.kinds:
         other = registry.runtimes[where.kind].array_framework
         advice = f", such as {other!r}" if other else ""

@@ -27,6 +27,7 @@ def stays_whole(x: Any, source: Framework, options: Options) -> bool:
 def convert(
     x: Any, source: Framework, options: Options, converter_for: Callable[[Options], Any]
 ) -> Any:
+    """Split the matrix, convert its values and its indices, and join them in the target."""
     formats = source.sparse()
     assert formats is not None
     origin = formats.locate(x)

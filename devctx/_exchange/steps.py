@@ -14,6 +14,8 @@ Casts = tuple[tuple[str | None, str], ...]
 
 
 class Options(NamedTuple):
+    """The arguments of `to`, once they have been checked."""
+
     target: Framework | None = None
     where: Location | None = None
     copy: bool | None = None
@@ -26,6 +28,8 @@ class Options(NamedTuple):
 
 
 class Action(enum.Enum):
+    """What a step does."""
+
     #: Detach the array if that is allowed, and otherwise refuse one that would lose its gradient.
     LEAVE_GRAPH = enum.auto()
 
@@ -48,6 +52,8 @@ class Action(enum.Enum):
 
 
 class Step(NamedTuple):
+    """An action, with the framework and the device before it and after it."""
+
     action: Action
     source: Framework
     origin: Location
@@ -64,6 +70,7 @@ def on_host(where: Location) -> bool:
 
 
 def refuse_copy(options: Options, reason: object) -> None:
+    """A copy is about to be made for this reason. Raise if ``copy=False`` forbids it."""
     if options.copy is False:
         raise ExchangeError(
             f"the array cannot be shared, because {reason}. Pass copy=None to allow a copy."

@@ -43,7 +43,9 @@ def _refuse_to_spoil_a_capture(step: Step) -> None:
     """While a graph is being captured, only what stays on its GPU and in its streams is safe."""
     gpu, origin, where = registry.gpu, step.origin, step.where
     indices = {each.index for each in (origin, where) if each.kind == gpu.kind} - {ANY}
-    for index in indices and indices | {gpu.current()}:
+    if not indices:
+        return
+    for index in indices | {gpu.current()}:
         if not (captured := gpu.capturing(index)):
             continue
         if not origin == where == (gpu.kind, index):
@@ -59,6 +61,7 @@ def _refuse_to_spoil_a_capture(step: Step) -> None:
 
 
 def _leave_graph(step: Step, x: Any) -> Any:
+    """Detach an array that has a gradient, or raise if that was not allowed."""
     source = step.source
     if not source.requires_grad(x):
         return x
@@ -74,6 +77,7 @@ def _leave_graph(step: Step, x: Any) -> Any:
 
 
 def _share(step: Step, x: Any) -> Any:
+    """Give the target the array's memory, or a copy if layout or ownership rules that out."""
     x, target = _leave_graph(step, x), step.target
     try:
         buffer = _export(step, step.source, x)
@@ -112,6 +116,7 @@ def _why_not_share(step: Step, x: Any, buffer: Buffer) -> str | None:
 
 
 def _export(step: Step, source: Framework, x: Any) -> Buffer:
+    """The array's memory. On a device, it is in order with the target's stream."""
     if not on_host(step.origin):
         return export_on_device(source, x, step.target, step.where)
     buffer = source.export(x, None)
@@ -120,6 +125,7 @@ def _export(step: Step, source: Framework, x: Any) -> Buffer:
 
 
 def _private_copy(step: Step, x: Any) -> Buffer:
+    """A compact copy on the same device, which nobody else has."""
     if on_host(step.origin):
         return _host_buffer(step.source, x).copy_on_host()
     x = step.source._normalize(x)
@@ -151,6 +157,7 @@ def _wrap(step: Step, buffer: Buffer) -> Any:
 
 
 def _imported(step: Step, importer: Callable[[Buffer, Location], Any], buffer: Buffer) -> Any:
+    """Call the target's importer. Unless it is a built-in one, check what it gives."""
     target = step.target
     if not (buffer.shape or target.has_0d):
         raise ExchangeError(f"{target.name} has no 0-d arrays. Reshape it to one element first.")

@@ -72,6 +72,7 @@ def _walk(
         if own:
             return _walk(callee, args, kwargs, own)
     owners = dict.fromkeys([source for _, _, source in found if source is not FOREIGN])
+    # A framework with autodiff comes first as the caller, and then any but the callee.
     caller = max(owners, key=lambda x: (x.autodiff() is not None, x is not callee), default=None)
     if caller and caller is not callee and caller.autodiff():
         # No gradient can reach the caller's arrays in an argument that cannot be entered.
@@ -81,7 +82,11 @@ def _walk(
     arrays: list[Any] = []
     constants: list[Any] = []
     for slot, x, source in found:
-        (arrays if source is caller else constants).append(x)
-        slot.position = len(arrays) - 1 if source is caller else -len(constants)
+        if source is caller:
+            slot.position = len(arrays)
+            arrays.append(x)
+        else:  # Constants are numbered from the end of the inputs.
+            constants.append(x)
+            slot.position = -len(constants)
     keywords = dict(zip(kwargs, templates[len(args) :], strict=True))
     return caller, arrays, constants[::-1], templates[: len(args)], keywords

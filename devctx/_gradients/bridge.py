@@ -112,11 +112,14 @@ class Bridge:
 
     def start(self, caller: str, inputs: Any, results: Any = None) -> Call:
         """For a framework's adapter: begin a call from that framework."""
-        template = Flattening(lambda x, _: Slot(x.position) if type(x) is Slot else x).template
-        args, kwargs = (
-            list(map(template, inputs[0])),
-            {k: template(x) for k, x in inputs[1].items()},
-        )
+
+        def renew(leaf: Any, _: object) -> Any:
+            """A container goes into a template only if some leaf in it has been replaced."""
+            return Slot(leaf.position) if type(leaf) is Slot else leaf
+
+        template = Flattening(renew).template
+        args = [template(x) for x in inputs[0]]
+        kwargs = {key: template(x) for key, x in inputs[1].items()}
         callee = Callee(self, registry.framework(self.framework), args, kwargs)
         callee.results.template = template(results)
         call = Call(callee, registry.framework(caller))
@@ -141,6 +144,7 @@ def _staging() -> Framework | None:
 
 @_eager
 def _call_eagerly(bridge: Bridge, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Work out who is calling, and have that framework's autodiff make the call."""
     callee = registry.framework(bridge.framework)
     caller, arrays, constants, positional, keywords = arguments.take_apart(callee, args, kwargs)
     if caller is None:
@@ -150,7 +154,8 @@ def _call_eagerly(bridge: Bridge, args: tuple[Any, ...], kwargs: dict[str, Any])
         return bridge.fn(*args, **kwargs)
     if autodiff is None and (stager := _staging()):  # Its result would be a constant there.
         caller, autodiff = stager, stager.autodiff()
-        arrays = list(map(carrier(caller, caller, caller.narrowed(), None, True, False), arrays))
+        carry = carrier(caller, caller, caller.narrowed(), None, copy=True, readonly=False)
+        arrays = list(map(carry, arrays))
     call = Call(Callee(bridge, callee, positional, keywords), caller, constants)
     call.phase = reruns.phase()
     for x in constants:
@@ -158,4 +163,7 @@ def _call_eagerly(bridge: Bridge, args: tuple[Any, ...], kwargs: dict[str, Any])
             raise call.callee.error(
                 f"both {caller.name} and {source.name} arguments need gradients"
             )
-    return call.pack(autodiff.call(call, arrays) if autodiff else call.forward(arrays)[0])
+    if autodiff is None:
+        outputs, _ = call.forward(arrays)
+        return call.pack(outputs)
+    return call.pack(autodiff.call(call, arrays))

@@ -36,13 +36,16 @@ class _Crossing:
         caller, callee = call.caller, call.callee.framework
         self.origin, self.site = origin, site
         self.guard = device_guard(device_at(site), frameworks=[callee.name])
-        self.capturer = caller.name if origin.kind == registry.gpu.kind and origin == site else None
+        #: The framework whose graph capture the callee has to join, if there could be one.
+        self.capturer = None
+        if origin.kind == registry.gpu.kind and origin == site:
+            self.capturer = caller.name
         #: Outside all blocks, one on the CPU changes nothing for a callee with no default device.
         self.idle = site == CPU and type(callee).guard is Framework.guard
-        #: What the callee gets is read-only by a promise, so only devctx may hold it unprotected.
         there = site if call.is_relayed else None
-        self.lend = carrier(callee, callee, call.casts_there, there, None, True)
-        self.lend_copy = carrier(callee, callee, call.casts_there, there, True, True)
+        #: What these give is read-only by a promise, so only devctx may hold it unprotected.
+        self.lend = carrier(callee, callee, call.casts_there, there, copy=None, readonly=True)
+        self.lend_copy = carrier(callee, callee, call.casts_there, there, copy=True, readonly=True)
         if call.is_relayed:  # The function may keep an input, and a relay's memory is only lent.
             self.lend = self.lend_copy
         self.give_back = call.carrier_to(origin)
@@ -113,7 +116,7 @@ class Call:
         if out_like := callee.bridge.out_like:
             args, kwargs = callee.arguments([*arrays, *self.constants])
             return list(map(Spec.of, callee.unpack(out_like(*args, **kwargs), "out_like")))
-        lend = carrier(callee.framework, callee.framework, there, None, None, True)
+        lend = carrier(callee.framework, callee.framework, there, None, copy=None, readonly=True)
         specs = [Spec(shape, there.get(dtype, dtype)) for shape, dtype in map(Spec.of, arrays)]
         found = callee.outline(specs, list(map(lend, self.constants)))
         return [Spec(shape, self.casts_here.get(dtype, dtype)) for shape, dtype in found]
@@ -147,6 +150,7 @@ class Call:
         phase: Phase | None,
         records: bool,
     ) -> tuple[list[Any], Record | None]:
+        """`forward`, inside the callee's block."""
         callee = self.callee
         records = self.needs_record and (records or bool(wanted))
         lend = crossing.lend_copy if records and self._could_change() else crossing.lend
@@ -188,6 +192,11 @@ class Call:
         passes: Sequence[Pass],
         record: Record | None,
     ) -> list[Any]:
+        """`backward`, inside the callee's block.
+
+        The gradients come from ``backward=`` if there is one, else from the record if that has all
+        that is wanted, and else from a second run.
+        """
         callee, lend = self.callee, crossing.lend
         if callee.bridge.backward:
             found = callee.pull_by_hand([*map(lend, (*arrays, *self.constants))], count, passes)
@@ -221,9 +230,11 @@ class Call:
     def carrier_to(self, where: Location) -> Carrier:
         """An immutable callee's arrays are copied anyway, for whoever could write to them."""
         if self.is_relayed:  # The relay copies them.
-            return carrier(self.caller, self.end, self.casts_here, where, None, True)
+            return carrier(self.caller, self.end, self.casts_here, where, copy=None, readonly=True)
         must_copy = None if self.callee.framework.immutable else True
-        return carrier(self.caller, self.end, self.casts_here, where, must_copy, False)
+        return carrier(
+            self.caller, self.end, self.casts_here, where, copy=must_copy, readonly=False
+        )
 
     def _lend_constants(self, crossing: _Crossing, keep: bool) -> list[Any]:
         """Nothing watches other frameworks' arrays until the backward pass, so they are copied."""

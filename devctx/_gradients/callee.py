@@ -97,10 +97,13 @@ class Callee:
         return self.unpack(self.bridge.fn(*args, **kwargs), "it")
 
     def record(self, inputs: list[Any], wanted: Sequence[int]) -> tuple[list[Any], Record]:
+        """Run the function, and keep its graph for the wanted inputs."""
         outputs, pullback = self._vjp(self.run, inputs, wanted)
         return outputs, Record(pullback, wanted)
 
     def outline(self, specs: list[Spec], constants: list[Any]) -> list[Spec]:
+        """The outputs' shapes and dtypes, from a run without data."""
+
         def function(*arrays: Any) -> list[Any]:
             args, kwargs = self.arguments([*arrays, *constants])
             is_new = self.results.template is None
@@ -145,7 +148,8 @@ class Callee:
             picked = [places[position] for position in each.wanted]
             pullback = pullback.derive(_grads(inputs, count, each), picked)
             for _ in range(sum(each.given)):
-                places[count], count = len(places), count + 1
+                places[count] = len(places)
+                count += 1
         return pullback, places, _grads(inputs, count, last)
 
     def pull_by_hand(self, inputs: list[Any], count: int, passes: Sequence[Pass]) -> list[Any]:
@@ -158,13 +162,16 @@ class Callee:
                 f"forward mode or second-order gradients through {name}, which has no autodiff"
             )
         first, *others = passes
-        primals = wanted_of(others, start := count + sum(first.given))
+        start = count + sum(first.given)
+        primals = wanted_of(others, start)
         _, pullback = self._vjp(lambda xs: self._by_hand(xs, count, first), inputs, primals)
         return self.pull(Record(pullback, primals), inputs, start, others)
 
     def _vjp(
         self, function: Callable[[list[Any]], list[Any]], inputs: list[Any], wanted: Sequence[int]
     ) -> tuple[list[Any], Pullback]:
+        """Run a function of all the inputs under autodiff, with only the wanted ones as primals."""
+
         def of_primals(*primals: Any) -> list[Any]:
             merged = list(inputs)
             for position, primal in zip(wanted, primals, strict=True):
@@ -178,7 +185,9 @@ class Callee:
     def arguments(
         self, inputs: Sequence[Any], protect: Callable[[Any], Any] | None = None
     ) -> tuple[list[Any], dict[str, Any]]:
-        args, protect = [], protect or _unchanged
+        """The function's ``args`` and ``kwargs``, with the inputs in their places."""
+        protect = protect or _unchanged
+        args = []
         for each in self.args:
             if type(each) is Slot:
                 args.append(protect(inputs[each.position]))
@@ -196,6 +205,7 @@ class Callee:
         return self._unpack_tree(result, who)
 
     def _unpack_tree(self, result: Any, who: str) -> list[Any]:
+        """The first result sets the template. Any later one has to match it."""
         arrays: list[Any] = []
 
         def take(leaf: Any, _: object = None) -> Any:
@@ -223,6 +233,7 @@ class Callee:
         return arrays
 
     def _by_hand(self, inputs: list[Any], count: int, of: Pass) -> list[Any]:
+        """`_hand_written`, through the callee's ``vmap`` if this call is for a batch."""
         own = self.framework.autodiff() if self.batched else None
         if own is None:
             return self._hand_written(inputs, count, of)
@@ -230,6 +241,7 @@ class Callee:
         return own.vmap(lambda *xs: self._hand_written([*xs], count, of), inputs, batched)
 
     def _hand_written(self, inputs: list[Any], count: int, of: Pass) -> list[Any]:
+        """Call ``backward=``, and check each gradient against its input."""
         assert self.bridge.backward
         args, kwargs = self.arguments(inputs, self.protect)
         if self.results.template is _ONLY and of.given[0]:
@@ -255,16 +267,18 @@ class Callee:
                     "backward covers the positional inputs, and a keyword one needs a gradient"
                 )
                 raise self.error(problem)
-            (name, grad), x = found[position], inputs[position]
+            name, grad = found[position]
+            x = inputs[position]
             plain = type(grad) is type(x) and grad.shape == x.shape and grad.dtype == x.dtype
             if not plain and grad is not None:
-                grad = self._array(grad, what := f"backward's gradient for input {name}")
-                grad = self._cast_like(grad, x)
+                what = f"backward's gradient for input {name}"
+                grad = self._cast_like(self._array(grad, what), x)
                 self.compare(Spec.of(grad), what, Spec.of(x), "the input")
             checked.append(grad)
         return checked
 
     def _pairs(self, expected: Any, tree: Any, first: str, second: str) -> list[Any]:
+        """`template.pairs`, with an error that calls the two sides ``first`` and ``second``."""
         try:
             return list(template.pairs(expected, tree))
         except template.Mismatch as error:
@@ -279,6 +293,7 @@ class Callee:
         return leaf
 
     def _cast_like(self, grad: Any, x: Any) -> Any:
+        """A floating-point gradient in its input's dtype. Any other is left for the check."""
         old, new = dtype_name(grad.dtype), dtype_name(x.dtype)
         if old == new or not ("float" in old or ("complex" in old and "complex" in new)):
             return grad
@@ -296,6 +311,7 @@ class Callee:
 
 
 def _grads(inputs: Sequence[Any], start: int, of: Pass) -> Sequence[Any]:
+    """A pass's gradients, which begin at ``start``, with None for each that it is not given."""
     given = iter(inputs[start:])
     return [next(given) if present else None for present in of.given]
 
@@ -322,7 +338,12 @@ class _Unavailable:
 def _without_data(results: Any, arguments: object) -> Any:
     """The template of a run without data, with nothing left in it that the run has made."""
     passed: set[int] = set()
-    template.Flattening(lambda leaf, _: passed.add(id(leaf)) or leaf).template(arguments)  # type: ignore[func-returns-value]
+
+    def note(leaf: Any, _: object) -> Any:
+        passed.add(id(leaf))
+        return leaf
+
+    template.Flattening(note).template(arguments)
 
     def take(leaf: Any, _: object) -> Any:
         if type(leaf) is Slot:

@@ -20,6 +20,7 @@ def carrier(
     end: Framework,
     casts: Mapping[str, str],
     where: Location | None,
+    *,
     copy: bool | None,
     readonly: bool,
 ) -> Carrier:

@@ -35,6 +35,8 @@ _RECOMPUTING = frozenset({"backward", "unpack_hook", "recompute_fn", "unpack", "
 
 
 class Phase(enum.Enum):
+    """Which of a function's two runs a call is."""
+
     #: A checkpoint is making the call, and will make it again.
     FIRST = enum.auto()
     SECOND = enum.auto()
@@ -72,6 +74,8 @@ def _is_checkpoints(module: object) -> bool:
 
 
 class _FirstRun(NamedTuple):
+    """The checksums of a run's inputs and outputs."""
+
     inputs: int
     outputs: int
     #: The callee's random state before the run, if the run changed it.
@@ -111,6 +115,7 @@ def run(
     inputs: Sequence[Any],
     function: Run[T],
 ) -> tuple[list[Any], T]:
+    """Run a function that may run twice. The log pairs a checkpoint's runs by their inputs."""
     if when is Phase.FIRST:
         key, before = checksum(inputs), callee.random_state(site)
         outputs, rest = function()
@@ -123,6 +128,7 @@ def run(
 def _if_changed(
     before: RandomState | None, callee: Framework, site: Location
 ) -> RandomState | None:
+    """The earlier random state, if it is no longer the present one."""
     now = callee.random_state(site)
     return before if before and now and before.key != now.key else None
 

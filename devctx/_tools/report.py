@@ -30,25 +30,20 @@ class Report(dict[str, Any]):
     """
 
     def _tables(self) -> list[Table]:
+        """Those that have any rows."""
         devices = [
             [row["device"], row["name"] or "", _memory(row), _CONTEXT[row["context"]]]
             for row in self["devices"]
         ]
-        frameworks = [
-            [
-                row["name"],
-                row["version"] or ("" if row["imported"] else "not installed"),
-                ", ".join(row["built_for"]),
-                row["device"] or ("" if row["imported"] or not row["version"] else "not imported"),
-            ]
-            for row in self["frameworks"]
-        ]
         found: list[Table] = [
             (["device", "name", "memory in use", "context"], devices),
-            (["framework", "version", "built for", "current device"], frameworks),
+            (
+                ["framework", "version", "built for", "current device"],
+                [_framework_cells(row) for row in self["frameworks"]],
+            ),
             (["plug-in", "state"], [list(row.values()) for row in self["plugins"]]),
         ]
-        return [table for table in found if table[1]]
+        return [(header, rows) for header, rows in found if rows]
 
     def _title(self) -> str:
         return f"devctx {self['version']}, current device {self['current_device']}"
@@ -74,6 +69,16 @@ class Report(dict[str, Any]):
 
 
 _CONTEXT = {True: "yes", False: "no", None: ""}
+
+
+def _framework_cells(row: dict[str, Any]) -> list[str]:
+    version, device = row["version"] or "", row["device"] or ""
+    if not row["imported"]:
+        if version:
+            device = "not imported"
+        else:
+            version = "not installed"
+    return [row["name"], version, ", ".join(row["built_for"]), device]
 
 
 def _memory(row: dict[str, Any]) -> str:
@@ -114,16 +119,20 @@ def _device(where: Location) -> dict[str, Any]:
 
 
 def _framework(name: str) -> dict[str, Any]:
+    """A framework's row. What it was built for is known without importing it."""
     build, adapter = registry.build(name), registry.libraries.get(name)
     module = sys.modules.get(registry.listings[name].module)
-    version = getattr(module, "__version__", None) or (build and build.version)
+    version = getattr(module, "__version__", None)
+    if build:
+        version = version or build.version
+        built_for = _accelerators(build) or ["cpu"]
+    else:
+        built_for = list(getattr(adapter, "kinds", ()))
     where = adapter.current() if isinstance(adapter, Framework) else None
     return {
         "name": name,
         "version": version and str(version),
-        "built_for": _accelerators(build) or ["cpu"]
-        if build
-        else list(getattr(adapter, "kinds", ())),
+        "built_for": built_for,
         "imported": adapter is not None,
         "device": where and spell(where),
     }
@@ -150,8 +159,10 @@ def _unable() -> list[str]:
 
 def _disagreements() -> list[str]:
     """Which frameworks would put a new array somewhere other than on the block's device."""
+    if not local.stack.frames:
+        return []
     here, problems = locate(current_device()), []
-    for each in registry.frameworks() if local.stack.frames else ():
+    for each in registry.frameworks():
         where = each.current() if availability.can_use(each, here.kind) else None
         plain_cpu = where and where.kind == here.kind == "cpu" and not where.index
         if where and where != here and not plain_cpu:

@@ -41,6 +41,7 @@ def _once(frame: FrameType, *_: object) -> None:
 
 
 def _in_running_threads() -> None:
+    """Give every thread the profiler. Before Python 3.12, only the C interface can."""
     if sys.version_info >= (3, 12):
         threading.setprofile_all_threads(_once)
     elif threading.active_count() > 1:

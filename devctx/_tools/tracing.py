@@ -47,6 +47,7 @@ class Tracer:
         self.earlier_changed = False
 
     def install(self, frame: FrameType | None) -> None:
+        """Start to trace this thread, and the user's frames that are running already."""
         joined = []
         while frame:
             if not isinstance(getattr(frame.f_trace, "__self__", None), _Frame):
@@ -73,6 +74,7 @@ class Tracer:
             frame = frame.f_back
 
     def look(self, frame: FrameType, line: int) -> None:
+        """Have the observers look at what the last step has done."""
         self.waited = self.waited or frame.f_globals.get("__name__") in _WAITING
         for observer in tracing.observers:
             observer(self, frame, line)
@@ -80,6 +82,7 @@ class Tracer:
 
     @_eager
     def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        """The thread's trace function. Only the user's frames get one of their own."""
         if not tracing.observers:
             self.remove(frame)
             return self.earlier and self.earlier(frame, event, argument)
@@ -110,6 +113,7 @@ class _Frame:
 
     @_eager
     def on_event(self, frame: FrameType, event: str, argument: object) -> Any:
+        """The frame's trace function. It also passes each event on to the earlier one."""
         tracer = self.tracer
         if not tracing.observers:
             tracer.remove(frame)
@@ -159,6 +163,8 @@ class _Local(threading.local):
 
 
 class Tracing:
+    """The state that all threads share. It is on while there is any observer."""
+
     def __init__(self) -> None:
         #: Each is called with the tracer, and the frame and line that have just done something.
         self.observers: tuple[Callable[[Tracer, FrameType, int], None], ...] = ()
@@ -204,6 +210,7 @@ class Tracing:
             return self._runs.setdefault(frame.f_code, {} if self.is_users(frame) else None)
 
     def is_users(self, frame: FrameType) -> bool:
+        """Whether a frame's code is the user's own, and not an installed library's."""
         path, package = frame.f_code.co_filename, package_of(frame)
         if package in self.packages or package == "__main__":
             return True
@@ -212,6 +219,8 @@ class Tracing:
         return not (installed or package == "devctx" or package in known)
 
     def _setter(self, original: Callable[[Any], None]) -> Callable[[Any], None]:
+        """The hook on ``sys.settrace``, which puts a debugger's function behind this one."""
+
         def settrace(function: Any) -> None:
             if tracer := self.local.tracer:
                 tracer.earlier, tracer.earlier_changed = function, True

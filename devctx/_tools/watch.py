@@ -44,15 +44,20 @@ class Watch:
     """
 
     def __init__(self, only: Any = None, report: Callable[[str], object] | None = None) -> None:
-        several = isinstance(only, Iterable) and not isinstance(only, (str, bytes))
-        names = only if several else [only]
-        self._allowed = None if only is None else {device_at(locate(name)) for name in names}
         self.contexts: dict[Device, traceback.StackSummary] = {}
+        #: For each of those, the user's own line in its stack.
         self._lines: dict[Device, traceback.FrameSummary] = {}
-        self._report, self._unraised = report, list[DevctxError]()
+        self._allowed = _devices(only)
+        self._report = report
+        self._unraised: list[DevctxError] = []
+        #: The devices that are being watched.
         self._without_context: tuple[Location, ...] = ()
+        #: For a new context, when the hearing of threads ends, and the claims that they have made.
         self._claims: dict[Location, tuple[float, list[_Claim]]] = {}
-        self._lock, self._work, self._is_open = threading.RLock(), threading.local(), False
+        #: Each thread's processor time at its last look.
+        self._work = threading.local()
+        self._lock = threading.RLock()
+        self._is_open = False
 
     def __enter__(self) -> Watch:
         frame = sys._getframe(1)
@@ -61,11 +66,13 @@ class Watch:
         return self._start(package_of(frame))
 
     def _start(self, package: str) -> Watch:
+        """Begin to watch. That package's code counts as the user's, wherever it is installed."""
         if self._is_open:
             raise DevctxError("this watch is open already; call devctx.watch() for another.")
         registry.entry_points.load_all()
-        self._is_open, self._bound_before = True, self._bound()
-        places = [each for each in availability.locations() if each != self._bound_before]
+        self._is_open = True
+        bound = self._bound()
+        places = [each for each in availability.locations() if each != bound]
         self._without_context = tuple(each for each in places if not _is_alive(each))
         if self._without_context:
             tracing.start(self._look, package)
@@ -74,7 +81,8 @@ class Watch:
     def __exit__(self, kind: object, *_: object) -> None:
         tracer = tracing.local.tracer
         tracing.stop(self._look)
-        self._is_open, frame = False, sys._getframe(1)
+        self._is_open = False
+        frame = sys._getframe(1)
         for where in filter(
             _is_alive, self._without_context
         ):  # No thread that is followed has seen these.
@@ -82,32 +90,35 @@ class Watch:
         self._without_context = ()
         if tracer and tracer.error in self._unraised:
             tracer.error = None
-        errors, self._unraised = [each for each in self._unraised if not each.__traceback__], []
+        errors = [each for each in self._unraised if not each.__traceback__]
+        self._unraised = []
         if errors and kind is None:
             raise errors[0]
 
     @staticmethod
     def _bound() -> Location | None:
+        """The GPU whose context is current in this thread, if any."""
         index = registry.gpu.bound()
         return None if index is None else Location(registry.gpu.kind, index)
 
     def _look(self, tracer: Tracer, frame: FrameType, line: int) -> None:
+        """After a step of some thread: if a device has gained a context, claim it for this line."""
         if not self._without_context:
             return
         now, bound = time.thread_time(), self._bound()
         for where in self._without_context:
             # A context that is not a GPU's primary one shows only by being current.
-            if where == bound or _is_alive(where):
-                likely, work = (
-                    not (tracer.hot or tracer.waited),
-                    now - getattr(self._work, "time", now),
-                )
-                claim = self._claim(frame, line, (where == bound, likely, tracer.native_call, work))
-                if self._wins(where, claim) and (error := self._record(where, claim)):
-                    tracer.error = tracer.error or error
+            if where != bound and not _is_alive(where):
+                continue
+            is_likely = not (tracer.hot or tracer.waited)
+            work = now - getattr(self._work, "time", now)
+            claim = self._claim(frame, line, (where == bound, is_likely, tracer.native_call, work))
+            if self._wins(where, claim) and (error := self._record(where, claim)):
+                tracer.error = tracer.error or error
         self._work.time = time.thread_time()
 
     def _claim(self, frame: FrameType, line: int, strength: tuple[float, ...]) -> _Claim:
+        """A thread's claim, with its stack and the innermost line of the user's in that."""
         steps = [(frame, line), *list(traceback.walk_stack(frame))[1:]]
         users = next((n for n, (each, _) in enumerate(steps) if tracing.is_users(each)), 0)
         stack = traceback.StackSummary.extract(iter(steps))
@@ -135,6 +146,7 @@ class Watch:
             return won
 
     def _record(self, where: Location, claim: _Claim, found: bool = True) -> DevctxError | None:
+        """Note who created a context, and return the error if the device was not allowed one."""
         device = device_at(where)
         self.contexts[device] = claim.stack
         if found:
@@ -158,6 +170,14 @@ class Watch:
 
     def __repr__(self) -> str:
         return "\n".join(map(self._describe, self.contexts)) or "No context was created."
+
+
+def _devices(only: Any) -> set[Device] | None:
+    if only is None:
+        return None
+    if isinstance(only, (str, bytes)) or not isinstance(only, Iterable):
+        only = [only]
+    return {device_at(locate(name)) for name in only}
 
 
 def _is_alive(where: Location) -> bool:

@@ -31,6 +31,7 @@ _UNHOOKED = """
 
 
 def built_in() -> Iterator[Listing]:
+    """A listing for each. Making them imports nothing."""
     for name in ("cupy", "jax", "numpy", "paddle", "torch"):
         load = partial(_call, f".{name}.adapter", "Adapter")
         build = cache(partial(_call, f".{name}", "build"))

@@ -2,6 +2,7 @@
 
 Every hand-over that is not trivially safe passes through a `Buffer`, so that a layout is
 checked before a framework sees it: several abort the process on one that they do not expect.
+torch 2.12 does for a negative stride: https://github.com/pytorch/pytorch/issues/188023
 """
 
 from __future__ import annotations
@@ -95,7 +96,9 @@ class Buffer:
         self.itemsize = DTYPES[dtype][1] // 8
         if strides is None or 0 in shape:
             strides = self._compact_strides()
-        elif 1 in shape:  # A stride that is never stepped along may hold anything.
+        elif 1 in shape:
+            # A stride that is never stepped along may hold anything, and producers differ:
+            # https://github.com/pytorch/pytorch/issues/99803
             both = zip(shape, strides, self._compact_strides(), strict=True)
             strides = tuple([given if n > 1 else compact for n, given, compact in both])
         self.strides = strides
@@ -124,7 +127,8 @@ class Buffer:
             )
         strides = None
         if tensor.strides:
-            # Some producers divide a negative stride as unsigned. Wrapping restores the sign.
+            # CuPy 14 divides a negative stride as unsigned. Wrapping at 64 bits restores the sign:
+            # https://github.com/cupy/cupy/issues/10172
             strides = tuple(
                 (step * (tensor.bits // 8) + 2**63) % 2**64 - 2**63
                 for step in tensor.strides[: tensor.ndim]
@@ -270,6 +274,7 @@ class Buffer:
         return (self.copy_on_host() if copy else self)._capsule(max_version, bool(copy))
 
     def _capsule(self, max_version: tuple[int, int] | None, copied: bool) -> Any:
+        """Have NumPy make a capsule over these addresses, and put its dtype and device right."""
         from . import dlpack
 
         readonly = bool(self.readonly and not self.for_adapter)

@@ -115,8 +115,9 @@ class Branch(NamedTuple):
         """``keys`` and ``attributes``, from the entries of a key path of JAX's or torch's."""
         if steps and all(hasattr(step, "name") for step in steps):
             return [step.name for step in steps], True
-        keyed = steps and all(hasattr(step, "key") for step in steps)
-        return [step.key for step in steps] if keyed else None, False
+        if steps and all(hasattr(step, "key") for step in steps):
+            return [step.key for step in steps], False
+        return None, False
 
     def step(self, position: int) -> str:
         """A child's part of a path."""

@@ -36,6 +36,8 @@ class Tensor(ctypes.Structure):
 
 
 class _Versioned(ctypes.Structure):
+    """``DLManagedTensorVersioned``."""
+
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
@@ -62,4 +64,7 @@ def flag(capsule: object, *, readonly: bool, copied: bool) -> None:
     """Set the flags of a capsule, if its version has any."""
     if _is_valid(capsule, b"dltensor_versioned"):
         managed = _Versioned.from_address(_address(capsule, b"dltensor_versioned"))
-        managed.flags |= readonly * _READ_ONLY | copied * _COPIED
+        if readonly:
+            managed.flags |= _READ_ONLY
+        if copied:
+            managed.flags |= _COPIED

@@ -68,6 +68,7 @@ class Hooks:
         self.add_patches(patches_for(hooks))
 
     def add_patches(self, patches: Iterable[Patch]) -> None:
+        """As `add`, for hooks that `patches_for` has checked."""
         with loading, self._lock:
             self._all_installed = False
             for patch in patches:
@@ -90,6 +91,7 @@ class Hooks:
                 self._remove()
 
     def _install(self) -> None:
+        """Put every hook in place, or only those that somebody else may have displaced."""
         patches = self._unsure if self._all_installed else list(self._patches.values())
         self._any_installed = True
         for patch in patches:
@@ -100,6 +102,7 @@ class Hooks:
         self._all_installed = True
 
     def _remove(self) -> None:
+        """Put every original back, unless a holder has come meanwhile."""
         # Cleared before the holders are read, so that a thread that joins now takes the lock.
         all_installed, self._all_installed = self._all_installed, False
         if self.holders:
@@ -144,6 +147,7 @@ class _Reached(BaseException):
 
 
 def _try_out(owner: Any, name: str, call: Callable[[], object]) -> None:
+    """Raise unless the call goes through the attribute. The call is stopped there."""
     from .patches import Patch
 
     thread = threading.get_ident()

@@ -65,6 +65,8 @@ class Patch:
 
 
 class InPlace:
+    """Hooks a Python function by exchanging its code, so that every reference to it is served."""
+
     def __init__(self, attribute: object, function: Any, wrap: Wrap) -> None:
         self.attribute, self.function = attribute, function
         self.code, self.defaults = function.__code__, function.__kwdefaults__
@@ -76,6 +78,7 @@ class InPlace:
 
     @staticmethod
     def is_possible(function: Any) -> bool:
+        """The hook's code has no closure and is no generator, and Python requires them to match."""
         return not (function.__closure__ or function.__code__.co_flags & _RESUMABLE)
 
     @staticmethod
@@ -107,6 +110,8 @@ def _call_hook(*args: Any, _hook: Callable[..., Any], **kwargs: Any) -> Any:
 
 
 class Replacement:
+    """Hooks any other attribute by replacing it, in its owner and wherever it was imported."""
+
     def __init__(self, owner: Any, name: str, original: Any, wrap: Wrap) -> None:
         self.owner, self.name, self.original = owner, name, original
         #: The other modules that have the function, by their name and its name there.
@@ -138,6 +143,7 @@ class Replacement:
         self._exchange(self.stand_in, self.original)
 
     def _exchange(self, old: object, new: object) -> None:
+        """Put the new value wherever the old one still is."""
         if vars(self.owner).get(self.name, _INHERITED) is old:
             if isinstance(self.owner, type):
                 with type_slots.mutable(self.owner):

@@ -23,6 +23,8 @@ class Parts(NamedTuple):
 
 
 class SparseFormats(ABC):
+    """One framework's sparse matrices, as plain arrays and back."""
+
     @abstractmethod
     def locate(self, matrix: Any) -> Location: ...
 

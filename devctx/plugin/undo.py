@@ -23,9 +23,14 @@ class Resume(NamedTuple):
 
 def entered(guard: AbstractContextManager[object]) -> Undo:
     """Enter a context manager now, and return what leaves it, once."""
-    unleft = [guard]
     guard.__enter__()
-    return lambda: unleft and unleft.pop().__exit__(None, None, None)
+    to_leave = [guard]
+
+    def leave() -> None:
+        if to_leave:
+            to_leave.pop().__exit__(None, None, None)
+
+    return leave
 
 
 class undoing:

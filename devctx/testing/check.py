@@ -37,6 +37,7 @@ def _trials() -> Iterator[tuple[str, str, list[str]]]:
 
 
 def _try(function: str, frameworks: list[str], installed: list[str]) -> tuple[str, str]:
+    """Run one trial in a new process, and return its result and the reason for that."""
     if absent := [name for name in frameworks if name not in installed]:
         return "not tried", f"{absent[0]} is not installed"
     command = [sys.executable, "-m", "devctx.testing.trials", function, *frameworks]
@@ -56,6 +57,7 @@ def _try(function: str, frameworks: list[str], installed: list[str]) -> tuple[st
 
 
 def run() -> dict[str, Any]:
+    """Every trial's result, with the facts of the machine."""
     report = info()
     versions = {row["name"]: row["version"] for row in report["frameworks"] if row["version"]}
     gpus = [row for row in report["devices"] if row["device"].startswith(registry.gpu.kind)]
@@ -78,6 +80,7 @@ def run() -> dict[str, Any]:
 
 
 def as_text(found: dict[str, Any]) -> str:
+    """What `run` gave, as a table that can be pasted into a report."""
     rows = [["result", "frameworks", "promise"]]
     notes: dict[tuple[str, str], list[str]] = {}
     for each in found["checks"]:

@@ -18,6 +18,8 @@ from .assertions import NotTried, assert_no_new_contexts, expect
 
 
 class FrameworkSuite:
+    """Each check hands NumPy's arrays to the framework and back, or opens blocks on its devices."""
+
     def __init__(self, framework: Framework, make: Callable[[], Any] | None) -> None:
         import numpy
 

@@ -14,6 +14,8 @@ from .assertions import NotTried, expect
 
 
 class RuntimeSuite:
+    """The checks that initialise nothing come first."""
+
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.before = runtime, self.states(runtime)
         self.devices = [

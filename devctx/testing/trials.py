@@ -48,6 +48,7 @@ def _make(name: str) -> Any:
 
 
 def _ask(function: str, *before: object, after: tuple[object, ...] = ()) -> int | None:
+    """The integer that a function of the driver's writes, or None if it fails."""
     with suppress(OSError):
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         if not getattr(driver, function)(*before, ctypes.byref(answer := ctypes.c_int()), *after):
@@ -77,6 +78,7 @@ def _gpu_of(array: Any) -> int | None:
 
 
 def _last_gpu(*names: str, least: int = 1) -> int:
+    """The GPU to try these frameworks on. Raises `NotTried` if they cannot use one."""
     if len(gpus := devctx.devices("cuda")) < least:
         raise NotTried("there is no GPU" if not gpus else f"it needs {least} GPUs")
     for name in names:
@@ -189,6 +191,7 @@ def bridges(caller: str, callee: str) -> None:
 
 
 def main(trial: str, *names: str) -> None:
+    """Run a trial, and print its verdict for `check` to read."""
     warnings.filterwarnings("error", ".*no hook for", devctx.DevctxWarning)
     try:
         globals()[trial](*names)

@@ -93,6 +93,7 @@ class Adapter(Gpu, Framework):
         return result
 
     def _copy(self, array: Any, where: Location) -> Any:
+        """Contiguous memory is copied by the driver, so that no third GPU is touched."""
         origin = array.data.device_id
         if ROCM or (origin == where.index and not array.flags.c_contiguous):
             with cuda.on_gpu(where.index):
@@ -162,6 +163,8 @@ class Adapter(Gpu, Framework):
 
 
 class _Meter(cupy.cuda.MemoryHook):  # type: ignore[misc]
+    """Follows what CuPy's pool gives out and takes back on one GPU."""
+
     def __init__(self, index: int) -> None:
         self.name = f"devctx {id(self)}"  # CuPy takes one hook of each name.
         self.index = index

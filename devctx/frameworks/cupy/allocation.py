@@ -51,11 +51,14 @@ class _Armed:
 
 
 def _disarm() -> None:
+    """Put the thread's own allocator back."""
     if isinstance(armed := _get_local(), _Armed):
         _set_local(armed.earlier)
 
 
 def _arm_first(original: Function) -> Function:
+    """For ``ndarray.__new__``: have the allocation that follows carry out the switch."""
+
     def hook(*args: Any, **kwargs: Any) -> Any:
         if _cuda.is_watched() and type(_get_local()) is not _Armed:
             _cuda.when_settled(_disarm)

@@ -25,9 +25,9 @@ def current_stream(index: int) -> Stream:
 
 class Gpu(cuda.Library):
     def lacks(self, kind: str) -> str | None:
-        return (
-            None if ROCM else cuda.cannot_run("cupy", cupy.cuda.driver.get_build_version() // 1000)
-        )
+        if ROCM:
+            return None
+        return cuda.cannot_run("cupy", cupy.cuda.driver.get_build_version() // 1000)
 
     def hooks(self) -> Iterable[cuda.Hook]:
         require_private_apis()
@@ -47,11 +47,9 @@ class Gpu(cuda.Library):
         def synchronize(index: int) -> None:
             cupy.cuda.Device(index).synchronize()
 
-        return (
-            cuda.Hip(count, runtime.getDevice, runtime.setDevice, synchronize, bool)
-            if ROCM
-            else None
-        )
+        if not ROCM:
+            return None
+        return cuda.Hip(count, runtime.getDevice, runtime.setDevice, synchronize, lambda: False)
 
     def stream(self, where: Location) -> Stream:
         return current_stream(where.index)
@@ -67,7 +65,9 @@ class Gpu(cuda.Library):
     def use_stream(self, stream: Stream) -> Undo:
         if _cuda.is_permanent(stream.handle):
             return entered(_permanent(stream.gpu, stream.handle))
-        return entered(stream.owner if self.parse_stream(stream.owner) else _external(*stream[:2]))
+        if self.parse_stream(stream.owner):
+            return entered(stream.owner)
+        return entered(_external(stream.gpu, stream.handle))
 
     def use_allocator(self, allocator: cuda.Allocator, *, everywhere: bool) -> Undo:
         allocate = _adapt(allocator)
@@ -75,11 +75,16 @@ class Gpu(cuda.Library):
             return entered(cupy.cuda.using_allocator(allocate))
         earlier = cupy.cuda.get_allocator()
         cupy.cuda.set_allocator(allocate)
-        # If the user has set another since, that one stays.
-        return lambda: cupy.cuda.get_allocator() is allocate and cupy.cuda.set_allocator(earlier)
+
+        def undo() -> None:
+            if cupy.cuda.get_allocator() is allocate:  # If the user has set another, that stays.
+                cupy.cuda.set_allocator(earlier)
+
+        return undo
 
 
 def _external(gpu: int, handle: int) -> Any:
+    """CuPy's object for another library's stream."""
     own = cupy.cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
     own.device_id = gpu
     return own
@@ -90,6 +95,8 @@ _permanent = functools.cache(_external)
 
 @functools.cache
 def _adapt(allocator: cuda.Allocator) -> Callable[[int], Any]:
+    """Another library's pool as an allocator of CuPy's."""
+
     def malloc(size: int, gpu: int) -> int:
         for last_try in (False, True):
             try:

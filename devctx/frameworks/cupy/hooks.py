@@ -58,6 +58,7 @@ _NO_USE = """
 
 
 def hooks() -> Iterator[Hook]:
+    """The table comes first, since of two hooks on one name the first counts."""
     yield from _table()
     for package in _PACKAGES:
         for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
@@ -68,6 +69,7 @@ def hooks() -> Iterator[Hook]:
 
 
 def _uses(module: ModuleType) -> Iterator[Hook]:
+    """A `uses_gpu` hook for each public function and constructor of a compiled module."""
     compiled = not getattr(module, "__file__", ".py").endswith(".py")
     if not compiled or module.__name__.rpartition(".")[2] in _HOST_MODULES.split():
         return
@@ -84,6 +86,7 @@ def _uses(module: ModuleType) -> Iterator[Hook]:
 
 
 def _table() -> list[Hook]:
+    """The hooks that are written by hand."""
     own_memory = visits_gpu(lambda array, *_, **__: _gpu_of(array.data))
     pointer_calls = " ".join(x for x in vars(memory.MemoryPointer) if x.startswith(("copy", "mem")))
     stream_calls = " ".join(

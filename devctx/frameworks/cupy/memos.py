@@ -1,6 +1,6 @@
 """Taking back what ``cupy.memoize(for_each_device=True)`` has filed under the wrong GPU.
 
-It reads the current GPU in compiled code, past every hook, and stores the function's result under
+In CuPy 14 it reads the current GPU in compiled code, past every hook. It stores the result under
 that one, though the function's first use has carried out a pending switch meanwhile.
 """
 
@@ -34,10 +34,16 @@ def _memos() -> list[dict[Any, Any]]:
 
 
 def note(gpu: int) -> Undo:
+    """Return what drops the results that are filed under this GPU from now on."""
     memos = _memos()
     if memos is None:
         in_use = cuda.gpus_in_use()
-        return lambda: cuda.gpus_in_use() != in_use and cupy.clear_memo()
+
+        def forget_all() -> None:
+            if cuda.gpus_in_use() != in_use:
+                cupy.clear_memo()
+
+        return forget_all
     sizes = list(map(len, memos))
 
     def forget() -> None:

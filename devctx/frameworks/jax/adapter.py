@@ -39,8 +39,10 @@ if TYPE_CHECKING:
     from ...plugin.autodiff import Autodiff
 
 WIDE = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
-_ALIGNMENT = 64  # On the CPU, XLA copies anything less without a word.
-# Older releases take a transposed buffer for a C-ordered one, and cannot be told not to copy.
+# On the CPU, XLA copies memory that is less aligned: https://github.com/jax-ml/jax/issues/29810
+_ALIGNMENT = 64
+# Earlier releases take a transposed buffer for a C-ordered one. Nor can they be told not to copy,
+# which came with https://github.com/jax-ml/jax/pull/29963.
 _READS_LAYOUTS = jax.__version_info__ >= (0, 8, 1)
 _build = functools.cache(build)
 
@@ -145,6 +147,7 @@ class Adapter(Framework, cuda.Library):
             return jax.dlpack.from_dlpack(buffer, device=device)
 
     def _dtype(self, buffer: Buffer) -> Any:
+        """The buffer's dtype, or an error if JAX lacks it or would narrow it."""
         if buffer.dtype in WIDE and not jax.config.jax_enable_x64:
             raise ExchangeError(
                 f"JAX would narrow {buffer.dtype} to {WIDE[buffer.dtype]}. Turn on "
@@ -176,7 +179,10 @@ class Adapter(Framework, cuda.Library):
             return jax.device_put(buffer.raw().view(self._dtype(buffer)), self.native(where))
 
     def can_cast(self, old: str, new: str, where: Location) -> bool:
-        """On the CPU, XLA flushes subnormal numbers to zero. And x64 may be turned off."""
+        """x64 may be turned off. And on the CPU, XLA flushes subnormal numbers to zero.
+
+        See https://github.com/openxla/xla/pull/35740.
+        """
         is_known = all(hasattr(jax.numpy, each) and each not in WIDE for each in (old, new))
         return is_known and where.kind != "cpu"
 
@@ -190,6 +196,7 @@ class Adapter(Framework, cuda.Library):
     def flatten_node(self, node: object) -> Branch | None:
         if jax.tree_util.all_leaves([node]):
             return None
+        # JAX asks first of the node itself, and all that it asks of later counts as a leaf.
         below_the_top = itertools.count()
         pairs, shape = jax.tree_util.tree_flatten_with_path(node, lambda _: next(below_the_top) > 0)
         keys, attributes = Branch.keys_of([path[0] for path, _ in pairs])
@@ -283,14 +290,16 @@ class Adapter(Framework, cuda.Library):
         return read
 
     def synchronize(self, where: Location) -> None:
-        if default_device.started():
-            for array in jax.live_arrays(self.kinds[where.kind]):
-                if not array.is_deleted() and (
-                    where.kind == "cpu" or where in map(self.parse, array.devices())
-                ):
-                    array.block_until_ready()
+        if not default_device.started():
+            return
+        for array in jax.live_arrays(self.kinds[where.kind]):
+            if array.is_deleted():
+                continue
+            if where.kind == "cpu" or where in map(self.parse, array.devices()):
+                array.block_until_ready()
+        if where.kind == "cpu":
             # Work whose result has been dropped is not among those. A CPU runs its work in order.
-            for device in jax.local_devices(backend="cpu") if where.kind == "cpu" else ():
+            for device in jax.local_devices(backend="cpu"):
                 with jax.ensure_compile_time_eval():
                     _no_work(device)().block_until_ready()
 
@@ -326,6 +335,7 @@ def _refuse_keys(array: Any) -> None:
 
 
 def _put(host: Any, device: Any) -> Any:
+    """A copy of a NumPy array on a device, made now even while JAX is tracing."""
     with jax.ensure_compile_time_eval():
         return jax.device_put(host, device).block_until_ready()
 

@@ -72,6 +72,7 @@ class _Pullback:
 
 
 def _alike(traced_now: Any, earlier: Any) -> bool:
+    """Whether two runs gave the same output, but for rounding."""
     if earlier is None:
         return traced_now is None
     inexact = differentiable(earlier.dtype)

@@ -46,6 +46,7 @@ def _lower(context: Any, *values: Any, job: Job) -> Any:
 
 
 def _call_back(program: Any, job: Job, *given: Any) -> Sequence[Any]:
+    """The job as a JAX function, which is then lowered in the primitive's place."""
     shapes = [jax.ShapeDtypeStruct(*spec) for spec in result_specs(given, job)]
     job, arrays = job.with_zeros(given)
     function = _with_buffers(program, job)
@@ -89,6 +90,7 @@ def _on_host(job: Job, call: Call, buffers: Sequence[Any]) -> list[Any]:
 
 
 def _with_copies(job: Job, shapes: Sequence[Any], on_gpu: bool) -> Callable[..., list[Any]]:
+    """The function for JAX's ordinary callbacks, which give and take NumPy arrays."""
     through_host = cache(job.site.call.through_host)
 
     def function(*arrays: Any) -> list[Any]:
@@ -104,6 +106,7 @@ def _with_copies(job: Job, shapes: Sequence[Any], on_gpu: bool) -> Callable[...,
 
 
 def _on_cpu(job: Job, call: Call, _: object, outs: Sequence[Any], *buffers: Any) -> None:
+    """The function for ``buffer_callback`` on the host."""
     for out, result in zip(outs, _on_host(job, call, buffers), strict=True):
         numpy.asarray(out)[...] = 0 if result is None else result
 

@@ -110,6 +110,7 @@ def cpu() -> Location:
 
 
 def step(where: Location, platform: str, native: Callable[[Location], Any]) -> Step:
+    """The step of a block on this device. ``native`` gives JAX's object, and starts JAX."""
     # The name "gpu" means the first GPU that JAX may see, which need not be GPU 0.
     by_name = where.index == 0 and platform == "cpu"
     if (setting := _setting()) is None:

@@ -128,6 +128,7 @@ def result_specs(arrays: Sequence[Any], job: Job) -> list[Spec]:
 
 
 def _predict(arrays: Sequence[Any], site: Site) -> list[Spec]:
+    """The function's outputs. For a vectorised call, those of one example with a batch axis."""
     if site.example:
         example, mask = site.example
         size = arrays[mask.index(True)].shape[0]

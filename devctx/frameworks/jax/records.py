@@ -70,6 +70,7 @@ class Site:
         return number
 
     def take(self, number: int) -> Record | None:
+        """A record, if it is still there. It counts as used from now on."""
         with _lock:
             if number in self.records:
                 self.used[number] = None
@@ -78,6 +79,7 @@ class Site:
             return self.records.get(number)
 
     def _make_room(self) -> None:
+        """Drop the records that have been used, and then the oldest if there are too many."""
         self._drop_used(self.spare * self.batch)
         while len(self.recent) > 8:
             self.recent.popleft()._drop_used(0)

@@ -28,6 +28,7 @@ def conjugate(x: Any) -> Any:
 
 
 def _derivative(primals: Sequence[Any], tangents: Sequence[Any], *, job: Job) -> tuple[Any, Any]:
+    """The rule for ``jvp``: the job itself, and then one that carries the tangents forward."""
     if job.zeros:
         start = len(primals) - len(job.passes[-1].given)
         tangents = [*tangents[:start], *[None] * len(job.zeros), *tangents[start:]]
@@ -56,9 +57,8 @@ def _derivative(primals: Sequence[Any], tangents: Sequence[Any], *, job: Job) ->
         zeros = tuple(map(Spec.of, compress(results, given)))
         push = Job(job.site, passes, job.wanted, zeros=zeros)
         pushed = push(ticket, *primals[start:], *moving.values())
-        for position, tangent in zip(
-            compress(range(1 - start, len(found)), given), pushed, strict=True
-        ):
+        places = compress(range(len(outputs) - len(results), len(outputs)), given)
+        for position, tangent in zip(places, pushed, strict=True):
             found[position] = tangent
     return outputs, found
 
@@ -89,16 +89,17 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, job: Job) -> list[Any]:
 
 
 def _batched(arrays: Sequence[Any], axes: Sequence[Any], *, job: Job) -> tuple[Any, list[int]]:
+    """The rule for ``vmap``: one call if the bridge is vectorised, or one for each example."""
     mapped = {
         i: _xp(x).moveaxis(x, axis, 0)
         for i, (x, axis) in enumerate(zip(arrays, axes, strict=True))
         if axis is not None
     }
     size = len(next(iter(mapped.values())))
-    batched = [False] * (not job.passes) + [axis is not None for axis in axes]
-    mask = mask_for_one_call(
-        job.site.call, job.passes, job.wanted, batched + [False] * len(job.zeros)
-    )
+    batched = [axis is not None for axis in axes] + [False] * len(job.zeros)
+    if not job.passes:
+        batched.insert(0, False)  # It stands for the ticket, which only a backward pass takes.
+    mask = mask_for_one_call(job.site.call, job.passes, job.wanted, batched)
 
     def one(example: dict[int, Any]) -> list[Any]:
         return job(*[example.get(i, x) for i, x in enumerate(arrays)])
@@ -108,7 +109,8 @@ def _batched(arrays: Sequence[Any], axes: Sequence[Any], *, job: Job) -> tuple[A
             job, mask, size, [mapped.get(i, x) for i, x in enumerate(arrays)], axes
         )
     elif not size or staging():
-        job.site.batch *= 1 if job.passes else max(size, 1)
+        if not job.passes:
+            job.site.batch *= max(size, 1)
         outputs = jax.lax.map(one, mapped)
     else:  # With values at hand it is a plain loop, which needs no shapes.
         rows = [one({i: x[n] for i, x in mapped.items()}) for n in range(size)]
@@ -117,6 +119,7 @@ def _batched(arrays: Sequence[Any], axes: Sequence[Any], *, job: Job) -> tuple[A
 
 
 def _all_at_once(job: Job, mask: tuple[bool, ...], size: int, arrays: list[Any], axes: Any) -> Any:
+    """One job for the whole batch, whose examples then share a ticket and a record."""
     zeros = tuple(Spec((size, *shape), dtype) for shape, dtype in job.zeros)
     whole = replace(job, site=job.site.mapped(mask), zeros=zeros)
     if not job.passes:
@@ -236,6 +239,7 @@ def _partly_known(trace: Any, *tracers: Any, job: Job) -> Any:
 )
 @in_a_new_thread
 def keeps_loops_whole() -> bool:
+    """Register `_partly_known`, and see that a call then stays in its loop."""
     from jax.interpreters.partial_eval import custom_partial_eval_rules
 
     site, x = _site_for_a_trial()

@@ -26,6 +26,7 @@ def restrain(is_shared: bool, gpu: int | None) -> None:
 
 
 def problems() -> list[str]:
+    """A sentence for each GPU of which JAX holds most of the memory."""
     found = []
     for device in jax.local_devices():
         stats = (device.platform == "gpu" and device.memory_stats()) or {}

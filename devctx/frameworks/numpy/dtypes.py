@@ -24,6 +24,7 @@ def exists(name: str) -> bool:
 
 @functools.cache
 def named(name: str, framework: str) -> Any:
+    """NumPy's or ml_dtypes' dtype. ``framework`` is who lacks it, in the error."""
     if hasattr(numpy, name):
         return numpy.dtype(name)
     try:

@@ -17,6 +17,7 @@ _HAS_INTEGERS = re.compile(r"\bu?int\d+")
 
 
 def view_of(data: Any, copy: bool | None) -> Any:
+    """A buffer, a column or a table as an array, or an error if that would change a value."""
     if isinstance(data, bytes) and not hasattr(data, "dtype"):
         data = memoryview(data)  # NumPy would take it for one string.
     columns = _columns_of(data)
@@ -51,6 +52,7 @@ def _columns_of(data: Any) -> list[Any] | None:
 
 
 def _read(data: Any, copy: bool | None) -> Any:
+    """``numpy.asarray``, with errors that tell an unreadable object from a needed copy."""
     try:
         return numpy.asarray(data, copy=copy)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -145,6 +145,7 @@ class _Job:
 
 
 def _apply(job: _Job, arrays: Sequence[Any]) -> Sequence[Any]:
+    """Run a job, and then join its outputs to Paddle's graph if anything needs a gradient."""
     job.wanted = [i for i, x in enumerate(arrays) if not x.stop_gradient]
     with paddle.no_grad():
         outputs = job.run(arrays)
@@ -181,7 +182,7 @@ def _anchor(job: _Job) -> Any:
 
 
 def _refuse_a_used_node(job: weakref.ref[_Job], _: object) -> None:
-    """``backward()`` frees a PyLayer's context even with ``retain_graph``, and would then crash."""
+    """In Paddle 3.3, ``backward()`` frees a PyLayer's context even with ``retain_graph``."""
     if job() is None:
         raise DevctxError(
             "Paddle cannot run backward() through a bridge twice. Use paddle.grad with "
@@ -190,6 +191,8 @@ def _refuse_a_used_node(job: weakref.ref[_Job], _: object) -> None:
 
 
 class _Bridged(paddle.autograd.PyLayer):  # type: ignore[misc]
+    """The node. Its job has run already, so its forward pass only takes the outputs."""
+
     @staticmethod
     def forward(ctx: Any, job: _Job, tracked: list[Any]) -> tuple[Any, ...]:
         arrays, outputs = job.arrays, job.outputs

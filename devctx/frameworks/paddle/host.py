@@ -1,6 +1,6 @@
 """Paddle tensors over the host's memory, made without DLPack.
 
-Paddle holds a lock while it calls a DLPack deleter. If that frees another tensor which came by
+Paddle 3.3 holds a lock while it calls a DLPack deleter. If that frees another tensor which came by
 DLPack, as after two round trips, the process hangs. Its way of borrowing from NumPy has no lock.
 """
 
@@ -48,19 +48,18 @@ def _borrow(array: Any) -> Any:
 
 def from_plain(array: Any, writable: bool = False) -> Any:
     """The fast path, which declines with None. ``writable`` overrules the array's own flag."""
-    if type(array) is numpy.ndarray and array.dtype in _BORROWED and array.ndim and array.size:
-        flags = array.flags
-        aligned = array.dtype not in dtypes.COMPLEX or not array.ctypes.data % array.itemsize
-        if (
-            aligned
-            and (flags.c_contiguous if writable else flags.carray)
-            and paddle.in_dynamic_mode()
-        ):
-            return _borrow(array)
-    return None
+    if type(array) is not numpy.ndarray or array.dtype not in _BORROWED:
+        return None
+    if not (array.ndim and array.size and paddle.in_dynamic_mode()):
+        return None
+    if array.dtype in dtypes.COMPLEX and array.ctypes.data % array.itemsize:
+        return None
+    is_fit = array.flags.c_contiguous if writable else array.flags.carray
+    return _borrow(array) if is_fit else None
 
 
 def from_buffer(buffer: Buffer) -> Any:
+    """A tensor over host memory of any layout and dtype."""
     span, dtype = buffer.span, getattr(paddle, buffer.dtype)
     if not span:  # It holds on to no memory, and so is safe.
         empty = Buffer(0, buffer.shape, None, buffer.dtype, owner=None)

@@ -18,10 +18,15 @@ _eager = paddle.in_dynamic_mode
 
 
 def make(name: str, index: int) -> Any:
-    if name in ("cpu", "ipu"):
-        return paddle.CPUPlace() if name == "cpu" else paddle.IPUPlace()
-    if name in ("gpu", "xpu"):
-        return paddle.CUDAPlace(index) if name == "gpu" else paddle.XPUPlace(index)
+    """Paddle's place, from its name for the kind."""
+    if name == "cpu":
+        return paddle.CPUPlace()
+    if name == "ipu":
+        return paddle.IPUPlace()
+    if name == "gpu":
+        return paddle.CUDAPlace(index)
+    if name == "xpu":
+        return paddle.XPUPlace(index)
     return paddle.CustomPlace(name, index)
 
 
@@ -73,12 +78,15 @@ class _Claims:
         self.before: Any = None
 
     def enter(self, place: Any) -> Undo | None:
+        """Set the place, unless another thread's block holds a different one."""
         if not _eager():
-            return check_mode()  # type: ignore[func-returns-value]
+            check_mode()
+            return None
         claim = _Claim(threading.current_thread(), place, current())
         try:
             with self.lock:
-                self.before = self.before if self.open else current()
+                if not self.open:
+                    self.before = current()
                 if conflict := self.conflict(claim):
                     raise DeviceUnavailableError(conflict)
                 self.open.append(claim)
@@ -90,6 +98,7 @@ class _Claims:
             raise
 
     def leave(self, claim: _Claim) -> None:
+        """Put the earlier place back, unless another thread is still in a block."""
         with self.lock:
             self.open = [x for x in self.open if x is not claim and x.thread.is_alive()]
             mine = [each for each in self.open if each.thread is claim.thread]
@@ -100,6 +109,7 @@ class _Claims:
             warn(conflict)
 
     def conflict(self, claim: _Claim) -> str | None:
+        """The message for a claim that clashes with another thread's innermost one, if it does."""
         innermost = {each.thread: each.place for each in self.open if each.thread.is_alive()}
         for thread, place in innermost.items():
             if thread is not claim.thread and read(place) != read(claim.place):

@@ -10,6 +10,7 @@ from ...plugin._internal import Build
 
 
 def build() -> Build | None:
+    """Read torch's ``version.py``, which says what it was built for, without importing torch."""
     import platform
     import runpy
     from importlib.util import find_spec

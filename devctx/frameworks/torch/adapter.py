@@ -93,8 +93,9 @@ class Adapter(gpu.Gpu, Framework):
     def current(self) -> Location | None:
         where = self.parse(default_device.current())
         assert where is not None
-        index = cuda.current_gpu() if where.kind == "cuda" else 0
-        return where._replace(index=index) if where.index == ANY else where
+        if where.index != ANY:
+            return where
+        return where._replace(index=cuda.current_gpu() if where.kind == "cuda" else 0)
 
     def requires_grad(self, array: Any) -> bool:
         return bool(array.requires_grad or forward_mode.has_tangent(array))
@@ -104,6 +105,7 @@ class Adapter(gpu.Gpu, Framework):
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         tensor = _ordinary(array)
+        # As NumPy was once given wrong values: https://github.com/pytorch/pytorch/issues/59945
         if tensor.is_conj() or tensor.is_neg() or _is_zero(tensor):
             raise CopyNeeded("it is a lazy view, whose values are not the ones in memory")
         on_host = tensor.is_cpu
@@ -171,7 +173,10 @@ class Adapter(gpu.Gpu, Framework):
             return None
 
     def _was_written(self, protected: Any, array: Any) -> bool:
-        """Batch normalisation writes to its statistics without a change of version."""
+        """The values are compared too, since batch normalisation changes no version.
+
+        That is so in torch 2.8 to 2.16: https://github.com/pytorch/pytorch/issues/13402
+        """
         if not protected.is_inference() and protected._version:
             return True
         return super()._was_written(protected, array)

@@ -82,6 +82,7 @@ def _map(function: Any, tree: Any) -> Any:
 
 
 def trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """As `_trace`, but only ``torch.compile`` can fall back to an eager call."""
     traced = _trace(bridge, args, kwargs)
     if traced is None and not torch.compiler.is_dynamo_compiling():  # It would record a constant.
         raise DevctxError(
@@ -92,6 +93,11 @@ def trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Put the call in the graph, and return its result in a list, or None if it cannot go there.
+
+    The operator takes lists of tensors and numbers. All else, such as the bridge's key and the
+    structure of the arguments, is written into one string.
+    """
     if not _private_apis_work():  # A transform or a tangent could then go unseen.
         return None
     if forward_mode.may_be_on():  # Traced tensors may hide their tangents.
@@ -175,6 +181,7 @@ _parse = functools.lru_cache(1024)(ast.literal_eval)
 
 
 def _decode(call: str, ints: Sequence[int], floats: Sequence[float]) -> Call:
+    """Start the call that an operator's string describes."""
     key, inputs, results, *_ = _parse(call)
     _compiled.add(bridges[key])
 
@@ -186,6 +193,7 @@ def _decode(call: str, ints: Sequence[int], floats: Sequence[float]) -> Call:
 
 
 def _specs(call: str, sizes: Sequence[int]) -> list[Spec]:
+    """The outputs' shapes and dtypes. The string has their ranks, and ``sizes`` their sizes."""
     rest = iter(sizes)
     return [
         Spec(tuple(itertools.islice(rest, ndim)), dtype.removeprefix("torch."))
@@ -222,11 +230,10 @@ def _forward(
 def _is_recomputed() -> bool:
     """Whether a compiled backward pass is making the call, as it does for a checkpoint."""
     for frame, _ in traceback.walk_stack(None):
-        if frame.f_globals.get("__name__", "").startswith(
-            ("torch._functorch", "torch.utils.checkp")
-        ):
-            if frame.f_code.co_name in ("backward", "unpack_hook"):
-                return True
+        module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        is_torchs = module.startswith(("torch._functorch", "torch.utils.checkpoint"))
+        if is_torchs and function in ("backward", "unpack_hook"):
+            return True
     return False
 
 
@@ -247,6 +254,7 @@ def _backward(
     ticket: Tensor,
     given: list[bool],
 ) -> list[Tensor]:
+    """The wanted gradients, from the record that the ticket holds."""
     record = getattr(ticket.untyped_storage(), "devctx_record", None)
     passes = [Pass(wanted, given)]
     found = _decode(call, ints, floats).backward([*tensors, *grads], passes, record)
@@ -265,6 +273,7 @@ def _given(call: str) -> list[bool]:
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    """Keep the ticket and the inputs for `_gradients`."""
     tensors, ctx.ints, ctx.floats, ctx.sizes, ctx.call, _ = inputs
     ctx.wanted = [i for i, tensor in enumerate(tensors) if tensor.requires_grad]
     ctx.save_for_backward(output[-1], *tensors)
@@ -273,6 +282,7 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _gradients(ctx: Any, grads: list[Any]) -> Any:
+    """The forward operator's rule for autograd."""
     if torch.is_grad_enabled():
         raise unsupported("second-order gradients in compiled code")
     ticket, *tensors = ctx.saved_tensors

@@ -1,5 +1,9 @@
 """A ``DataLoader`` loads on the host, whatever block is open, as it does in a worker process.
 
+Under a default device, torch's samplers fail or allocate there, in torch 2.8 to 2.16:
+https://github.com/pytorch/pytorch/issues/98792
+https://github.com/pytorch/pytorch/issues/61457
+
 The wrappers stay once they are installed, and do nothing in a thread that is in no block.
 """
 

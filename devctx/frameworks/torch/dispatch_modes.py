@@ -15,6 +15,7 @@ _COUNTING = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.add_.Ten
 
 
 def _each(function: Any, value: Any) -> Any:
+    """Apply a function to each tensor in an operator's argument or result."""
     if isinstance(value, (list, tuple)):
         return [_each(function, x) for x in value]
     return function(value) if isinstance(value, torch.Tensor) else value
@@ -26,6 +27,8 @@ def _address(tensor: Any) -> int:
 
 
 class _Examining(TorchDispatchMode):  # type: ignore[misc]
+    """A mode that knows which memory the run has allocated itself."""
+
     def __init__(self) -> None:
         super().__init__()
         #: The addresses of the memory that was allocated in this run, and may be written to.
@@ -37,7 +40,8 @@ class _Examining(TorchDispatchMode):  # type: ignore[misc]
         given = {x.name: x.default_value for x in schema.arguments} | kwargs
         given |= {x.name: value for x, value in zip(schema.arguments, args, strict=False)}
         names = [x.name for x in schema.arguments if x.alias_info and x.alias_info.is_write]
-        if given.get("training") and "running_mean" in given:  # Its schema does not admit to it.
+        # Its schema does not admit to the write: https://github.com/pytorch/pytorch/issues/73050
+        if given.get("training") and "running_mean" in given:
             names.append("running_mean")
         _each(written.append, [given[name] for name in names])
         is_on = given.get("dropout_p", 1) and given.get("train", given.get("training")) is not False
@@ -100,7 +104,8 @@ class WithoutData(_Examining):
             if not tensors:
                 kwargs["device"] = changes["device"]
             result = func(*_each(_meta, args), **kwargs)
-        _each((outputs := list[Any]()).append, result)
+        outputs: list[Any] = []
+        _each(outputs.append, result)
         self.hollow |= {x.untyped_storage() for x in outputs if x.is_meta}
         return result
 

@@ -57,6 +57,7 @@ def _random_states() -> list[Any]:
 
 
 def outline(function: Function, specs: Sequence[Spec]) -> list[Spec]:
+    """The outputs' shapes and dtypes, from a run on meta tensors."""
     if (modes := _modes()) is None:
         raise NotImplementedError(f"{_modes.name} cannot be used: {_modes.failure}")
 

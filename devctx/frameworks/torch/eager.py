@@ -47,6 +47,7 @@ class Job:
         self.call, self.passes, self.records = call, passes, records
 
     def further(self, *passes: Pass) -> Job:
+        """The job that goes through these further passes, from the same records."""
         job = Job(self.call, (*self.passes, *passes), self.records)
         job.transformed = self.transformed
         return job
@@ -54,6 +55,7 @@ class Job:
     def run(
         self, ticket: int, arrays: Sequence[Any], records: bool = False
     ) -> tuple[int, list[Any]]:
+        """The ticket, and the outputs or the gradients."""
         if self.ahead:
             result, self.ahead = self.ahead, None
             return result
@@ -112,6 +114,7 @@ def _retains_graph() -> Any:
 
 
 def apply(job: Job, ticket: Any, arrays: Sequence[Any]) -> Sequence[Any]:
+    """Run a job as a node of torch's graph, or without one if nothing needs a gradient."""
     has_tangents = forward_mode.may_be_on()
     if has_tangents or may_be_in_transform() or type(ticket) is not int:
         floats = [i for i, x in enumerate(arrays) if differentiable(x.dtype)]
@@ -169,6 +172,10 @@ def _is_differentiated_by_a_transform(x: Any) -> bool:
 def _backward(
     ctx: Any, ticket: Any, wanted: Sequence[int], inputs: Sequence[Any], grads: Sequence[Any]
 ) -> list[Any]:
+    """A node's backward pass: a gradient or None for each input.
+
+    It is a node itself if torch is recording, so that it can be differentiated in turn.
+    """
     job, given = ctx.job, ctx.given
     if job.call.needs_record:
         given = [ok and grad is not None for ok, grad in zip(given, grads, strict=True)]
@@ -191,6 +198,8 @@ def _backward(
 
 
 class _Bridged(torch.autograd.Function):  # type: ignore[misc]
+    """The node for ordinary autograd."""
+
     @staticmethod
     def forward(ctx: Any, job: Job, ticket: int, anchor: Any, *arrays: Any) -> tuple[Any, ...]:
         ctx.ticket, outputs = job.run(ticket, arrays)
@@ -279,6 +288,7 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _all_at_once(job: Job, mask: Sequence[bool], size: int, axes: Any, tensors: Any) -> Any:
+    """One job for the whole batch, whose examples then share a ticket and a record."""
     whole = Job(job.call.mapped(mask), job.passes, job.records)
     whole.wanted, whole.transformed = job.wanted, job.transformed
     ticket, *arrays = [

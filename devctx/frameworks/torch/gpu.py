@@ -125,6 +125,7 @@ def _raw_streams() -> Any:
 
 
 def _allocate(size: int, stream: Stream) -> int:
+    """Memory from torch's pool. Raises `MemoryError` if the GPU is full."""
     try:
         return int(torch.cuda.caching_allocator_alloc(size, stream.gpu, stream.handle))
     except RuntimeError as error:
@@ -142,6 +143,8 @@ def _describe(stream: Any) -> Stream:
 
 
 class _Streams:
+    """torch's current streams, and its objects for other libraries' streams."""
+
     def __init__(self) -> None:
         #: Gives the handle of a GPU's current stream. It is None until asking is safe.
         self.raw: Callable[[int], int] | None = None

@@ -41,6 +41,7 @@ def hooks() -> Iterator[Hook]:
 
 
 def _hooks_for_blocks() -> Iterator[Hook]:
+    """The hooks that torch does not need after a block, once it holds the pending GPU itself."""
     c = torch._C
     yield Hook(torch.cuda, "_lazy_init", _starts_once, reached_by=torch.cuda.init)
     yield Hook(torch.cuda, "_lazy_call", _unless_for_all_gpus)
@@ -117,29 +118,50 @@ def _gpu_of_stream(stream: Any = None, device_index: Any = None, **_: object) ->
 def _uses_in_a_block(original: Function) -> Function:
     """After a block, torch is as its own guard leaves it, and needs no more than that does."""
     using, knowing = cuda.uses_gpu(original), _knows(original)
-    return lambda *args, **kwargs: (using if cuda.in_block() else knowing)(*args, **kwargs)
+
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        if cuda.in_block():
+            return using(*args, **kwargs)
+        return knowing(*args, **kwargs)
+
+    return hook
 
 
 def _starts_once(original: Function) -> Function:
     """For a function that does nothing more on a GPU once torch has started."""
     starting, knowing = _starts(original), _knows(original)
-    return lambda: (knowing if torch.cuda.is_initialized() else starting)()
+
+    def hook() -> Any:
+        if torch.cuda.is_initialized():
+            return knowing()
+        return starting()
+
+    return hook
 
 
 def _unless_for_all_gpus(original: Function) -> Function:
     """A call that torch queues would read the current GPU only when torch starts."""
     starting = _starts(original)
-    return lambda call, **how: (original if how.get("seed_all") else starting)(call, **how)
+
+    def hook(queued: Function, **options: Any) -> Any:
+        if options.get("seed_all"):
+            return original(queued, **options)
+        return starting(queued, **options)
+
+    return hook
 
 
 def _if_it_names(word: str) -> Callable[[Function], Function]:
+    """For a function that uses the GPU only if this word is in a string or device that it gets."""
+
     def wrap(original: Function) -> Function:
         using = _uses_in_a_block(original)
 
         def hook(*args: Any, **kwargs: Any) -> Any:
-            given = (*args, *kwargs.values())
-            named = any(word in str(x) for x in given if isinstance(x, (str, torch.device)))
-            return (using if named else original)(*args, **kwargs)
+            for each in (*args, *kwargs.values()):
+                if isinstance(each, (str, torch.device)) and word in str(each):
+                    return using(*args, **kwargs)
+            return original(*args, **kwargs)
 
         return hook
 
@@ -147,27 +169,49 @@ def _if_it_names(word: str) -> Callable[[Function], Function]:
 
 
 def _unless_on_host(original: Function) -> Function:
+    """For a stream's ``with``, which changes the current GPU unless the stream is the host's."""
     setting = cuda.may_set_gpu(original)
-    return lambda stream, *args: (setting if stream.device_index >= 0 else original)(stream, *args)
+
+    def hook(stream: Any, *args: Any) -> Any:
+        if stream.device_index < 0:
+            return original(stream, *args)
+        return setting(stream, *args)
+
+    return hook
 
 
 def _before_caching_ends(original: Function) -> Function:
     """Only the caching allocator looks at torch's deferred GPU."""
-    return lambda enable: (original if enable else cuda.uses_gpu(original))(enable)
+    using = cuda.uses_gpu(original)
+
+    def hook(enable: bool) -> Any:
+        if enable:
+            return original(enable)
+        return using(enable)
+
+    return hook
 
 
 def _legacy_constructor(_: Function) -> Function:
+    """For ``torch.cuda.FloatTensor`` and its kin, which share their metaclass with the host's."""
     using = _uses_in_a_block(type.__call__)
-    return lambda cls, *args, **kwargs: (using if cls.is_cuda else type.__call__)(
-        cls, *args, **kwargs
-    )
+
+    def hook(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if cls.is_cuda:
+            return using(cls, *args, **kwargs)
+        return type.__call__(cls, *args, **kwargs)
+
+    return hook
 
 
 def _like_a_factory(original: Function) -> Function:
+    """For a function with a ``device`` argument, which the function mode does not see."""
     return lambda *args, **kwargs: call(original, args, kwargs)
 
 
 def _before_new_stream(original: Function) -> Function:
+    """For ``torch.cuda.Stream``, which takes the current GPU unless it is given another."""
+
     def hook(cls: type, device: Any = None, *args: Any, **kwargs: Any) -> Any:
         is_named = device is not None and (not isinstance(device, int) or device >= 0)
         if not is_named and "stream_id" not in kwargs:  # It reads the GPU before torch starts.
@@ -182,8 +226,9 @@ def _unless_for_the_host(original: Function) -> Function:
     starting = _starts(original)
 
     def hook(cls: type, *args: Any, **kwargs: Any) -> Any:
-        on_host = "cpu" in map(str, (*args[:1], kwargs.get("device")))
-        return (original if on_host else starting)(cls, *args, **kwargs)
+        if "cpu" in map(str, (*args[:1], kwargs.get("device"))):
+            return original(cls, *args, **kwargs)
+        return starting(cls, *args, **kwargs)
 
     return hook
 
@@ -206,18 +251,24 @@ _knowing = _knows(lambda func, args, kwargs: func(*args, **kwargs))
 
 def _gpu_named(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
     """The GPU that a call is about to allocate on, -1 for the current one, or None."""
-    operator = isinstance(func, _OPERATORS)
+    is_operator = isinstance(func, _OPERATORS)
     if func is torch.Tensor.pin_memory or kwargs.get("pin_memory"):
         return -1
-    # An extension's operator could do anything, and torch is yet to be told of the GPU.
-    if operator and not torch.cuda.is_initialized() and not _HOST_OPERATOR.match(str(func)):
+    # An extension's operator could do anything, and torch does not yet know of the GPU.
+    if is_operator and not torch.cuda.is_initialized() and not _HOST_OPERATOR.match(str(func)):
         return -1
-    given = kwargs.get("device", args[1] if func in _MOVES and len(args) > 1 else None)
+    given = kwargs.get("device")
+    if "device" not in kwargs and func in _MOVES and len(args) > 1:
+        given = args[1]
     if type(given) is int:
         return given
-    for each in () if func is torch.device else (given, *args):
+    if func is torch.device:  # It names a GPU, and allocates nothing.
+        return None
+    for each in (given, *args):
         if isinstance(each, str) and _GPU_NAME.fullmatch(each):
             each = torch.device(each)
         if isinstance(each, torch.device) and each.type == "cuda":
             return -1 if each.index is None else int(each.index)
-    return -1 if func is torch.Tensor.cuda or (operator and "pin_memory" in str(func)) else None
+    if func is torch.Tensor.cuda or (is_operator and "pin_memory" in str(func)):
+        return -1
+    return None

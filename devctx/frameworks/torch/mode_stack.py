@@ -35,6 +35,8 @@ _holders = _cuda.block_hook_holders
 
 
 class _Mode(_DeviceContext):  # type: ignore[misc]
+    """Gives factories the block's device, and shows every call to `hooks` while that is needed."""
+
     def __init__(self, device: Any) -> None:
         self.default, self.on_gpu = device, device.type == "cuda"
 
@@ -79,6 +81,7 @@ def _all_modes() -> list[Any]:
 
 
 def _set_modes(modes: list[Any]) -> None:
+    """Replace the whole stack. The first of the modes goes at the bottom."""
     try:
         while _depth():
             _pop()
@@ -133,7 +136,8 @@ def _restore(
 def _replace(mode: Any) -> Undo:
     """Hide every device's mode, and put this one, if any, at the bottom."""
     modes, default = _all_modes(), getattr(_default, "device_context", None)
-    kept, taken_off, placeholders = [mode] if mode else [], [], []
+    kept = [mode] if mode else []
+    taken_off, placeholders = [], []
     for position, each in enumerate(modes):
         if not isinstance(each, _DeviceContext):
             kept.append(each)
@@ -156,6 +160,7 @@ _mode_for = functools.cache(_Mode)
 
 
 def step(device: Any) -> Step:
+    """A block's step. An outermost block pushes its mode, and a repeated one does nothing."""
     # Factories follow the current GPU, as CuPy does, also inside either one's own guard.
     mode = _mode_for(torch.device("cuda") if device.type == "cuda" else device)
 

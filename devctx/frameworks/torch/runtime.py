@@ -36,8 +36,10 @@ class _TorchRuntime(Runtime):
 
     def synchronize(self, index: int) -> None:
         wait = getattr(getattr(torch, self.name, None), "synchronize", None)
-        if wait:
-            wait() if self.name == "mps" else wait(index)
+        if wait and self.name == "mps":  # There is only one, and its function takes no index.
+            wait()
+        elif wait:
+            wait(index)
 
 
 class _Accelerator(_TorchRuntime):

@@ -24,15 +24,22 @@ _from_capsule = dlpack.from_dlpack
 
 
 def exporter(form: str) -> Shortcut | None:
-    route = {CAPSULE: lambda: _host_capsule, "numpy": _to_numpy, "cupy": _to_cupy}.get(form)
-    return route() if route and forward_mode.levels() else None
+    """These read torch's level of forward-mode AD directly, so they need that to be trusted."""
+    if form not in (CAPSULE, "numpy", "cupy") or not forward_mode.levels():
+        return None
+    if form == "cupy":
+        return _to_cupy()
+    return _host_capsule if form == CAPSULE else _to_numpy
 
 
 def importer(form: str) -> Shortcut | None:
     if form == CAPSULE:
         return _from_capsule  # type: ignore[no-any-return]
-    route = {"numpy": _from_numpy, "cupy": _from_cupy}.get(form)
-    return route() if route else None
+    if form == "numpy":
+        return _from_numpy()
+    if form == "cupy":
+        return _from_cupy()
+    return None
 
 
 def copier(form: str, origin: Location, where: Location) -> Shortcut | None:
@@ -65,6 +72,7 @@ def _alias(x: Any) -> Any:
 
 
 def _from_numpy() -> Shortcut:
+    """NumPy is imported here, since torch does not need it."""
     from numpy import ndarray
 
     from ..numpy.dtypes import COMPLEX, PLAIN
@@ -88,6 +96,7 @@ def _from_numpy() -> Shortcut:
 
 @cache
 def downloader() -> Shortcut:
+    """Copies into an array that NumPy owns, which can be resized as any other can."""
     from numpy import dtype, ndarray
 
     dtypes = {getattr(torch, name): dtype(name) for name in PLAIN_DTYPES}
@@ -114,17 +123,14 @@ def downloader() -> Shortcut:
     return shortcut
 
 
-def _to_numpy() -> Shortcut:
-    def shortcut(x: Any) -> Any:
-        if type(x) in _ORDINARY and not x.requires_grad and forward_ad._current_level < 0:
-            try:
-                if x.is_cpu and x.data_ptr():
-                    return x.numpy()
-            except (TypeError, RuntimeError):  # It refuses all else that it cannot share.
-                pass
-        return None
-
-    return shortcut
+def _to_numpy(x: Any) -> Any:
+    if type(x) in _ORDINARY and not x.requires_grad and forward_ad._current_level < 0:
+        try:
+            if x.is_cpu and x.data_ptr():
+                return x.numpy()
+        except (TypeError, RuntimeError):  # It refuses all else that it cannot share.
+            pass
+    return None
 
 
 # Between torch and CuPy on one stream, there is nothing to order and a bare capsule will do.
@@ -159,7 +165,9 @@ def _from_cupy() -> Shortcut:
         if type(x) is ndarray and x.dtype in PLAIN and streams.raw is not None:
             data = x.data
             index, pointer, size = data.device_id, data.ptr, x.itemsize
-            for step in x.strides:  # CuPy's capsule garbles these, even on an axis of length one.
+            # CuPy 14's capsule garbles these strides, even on an axis of length one:
+            # https://github.com/cupy/cupy/issues/10172
+            for step in x.strides:
                 if step < 0 or step % size:
                     return None
             aligned = pointer and not pointer % size

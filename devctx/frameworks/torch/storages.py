@@ -2,6 +2,7 @@
 
 It would give the storage new memory in place, so holding the storage is not enough. torch's own
 answer, in ``Tensor.numpy``, is to mark the storage as not resizable. ``resize_`` then raises.
+It may leave the tensor with the new shape: https://github.com/pytorch/pytorch/issues/170298
 """
 
 from __future__ import annotations
@@ -63,6 +64,8 @@ _lock = threading.RLock()
 
 
 class _Fixed:
+    """Keeps a storage's flag cleared. The last of these to be freed sets it again."""
+
     __slots__ = ("address", "storage")
 
     def __init__(self, storage: Any, address: int) -> None:

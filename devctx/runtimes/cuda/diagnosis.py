@@ -27,6 +27,7 @@ def why_missing(visible: int) -> str | None:
 
 
 def problems(visible: int) -> list[str]:
+    """What `devctx.info` has to say of a machine that has usable GPUs."""
     cuda_libraries.update(start=False)
     found = [f"Some GPUs are hidden: {hidden}."] if (hidden := _hidden(visible)) else []
     for name in cuda_libraries.unhooked:
@@ -50,6 +51,7 @@ def problems(visible: int) -> list[str]:
 
 
 def _disagreements() -> list[str]:
+    """Whether a library that keeps a GPU of its own has another than the driver has."""
     if local.switch.wanted is not None:
         return []
     real, found = driver.current() or 0, []

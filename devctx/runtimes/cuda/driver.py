@@ -79,6 +79,7 @@ def call(name: str, *args: object, gpu: int | None = None) -> Any:
 
 
 def refusal(name: str, status: Any) -> DeviceUnavailableError:
+    """The error for a driver function that has failed with this status."""
     return DeviceUnavailableError(f"the CUDA driver refused {name}: {status.name}")
 
 
@@ -93,11 +94,13 @@ def version() -> int | None:
 
 
 def start(gpu: int) -> None:
+    """Start the driver, or raise an error that names this GPU and the cause."""
     if api() is None or not count():
         call("cuInit", 0, gpu=gpu)
 
 
 def started() -> bool:
+    """Whether anything in the process has started the driver. Asking does not start it."""
     bindings = api()
     return bindings is not None and not Fork.too_late and not bindings.cuDeviceGetCount()[0]
 
@@ -120,6 +123,7 @@ def uuids() -> list[str]:
 
 
 def has_context(index: int) -> bool:
+    """Whether the GPU's primary context exists."""
     return index in live or is_active(index)
 
 
@@ -179,11 +183,13 @@ def bound() -> int | None:
 
 
 def gpu_of(address: int) -> int:
+    """The GPU that holds the memory at an address."""
     attribute = api() and api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     return int(call("cuPointerGetAttribute", attribute, address))
 
 
 def is_pinned(address: int) -> bool:
+    """Whether an address is in pinned host memory. Asking does not start the driver."""
     if not (live or started()):
         return False
     attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE

@@ -15,6 +15,8 @@ from .libraries import cuda_libraries
 
 
 class Reason(NamedTuple):
+    """Why the hooks are installed."""
+
     #: It ends when this GPU gets a context. With None, it ends when any does.
     gpu: int | None
     #: Whether the hooks that are `Hook.only_in_blocks` are needed too.
@@ -36,12 +38,14 @@ DRIFT = Reason(-1, all_hooks=True)
 
 
 def hold(why: Reason) -> None:
+    """Install the hooks that this reason needs, if they are not installed."""
     cuda_libraries.hooks.hold(why)
     if why.all_hooks:
         cuda_libraries.block_hooks.hold(why)
 
 
 def ended() -> list[Reason]:
+    """The reasons that hold the hooks, though they no longer apply."""
     return [why for why in cuda_libraries.hooks.holders.copy() if why.has_ended()]  # type: ignore[attr-defined,misc]
 
 

@@ -44,6 +44,7 @@ class CudaLibraries:
         self._examining: set[int] = set()
 
     def set_imported(self, libraries: Iterable[plugin.Library]) -> None:
+        """Take note of all the libraries that are imported now. They are examined when needed."""
         self._imported, self.outdated = list(libraries), True
         if self._examined is not None:  # A switch may be waiting in some thread.
             self.update(start=False)
@@ -96,36 +97,45 @@ class CudaLibraries:
         self.block_hooks.add_patches(in_blocks)
 
     def _examine(self, imported: list[plugin.Library]) -> None:
-        concerned = [x for x in imported if "cuda" in x.follows or isinstance(x, Library)]
-        libraries = [each for each in concerned if not each.lacks("cuda")]
+        """Sort the libraries by what they can do, and make the hooks of those that are new."""
+        libraries = []
+        for each in imported:
+            if ("cuda" in each.follows or isinstance(each, Library)) and not each.lacks("cuda"):
+                libraries.append(each)
         adapters = [each for each in libraries if isinstance(each, Library)]
         self.leaving_contexts = [each for each in adapters if each.leaves_context]
-        for each in adapters:
-            if each.name not in (*self._hooked, *self.broken):
-                try:
-                    if (hooks := each.hooks()) is not None:
-                        self.add_hooks(hooks)
-                        self._hooked.add(each.name)
-                except Exception as error:
-                    self.broken[each.name] = describe(error)
-        following = [each.name for each in libraries if "cuda" in each.follows]
-        self.unhooked = [name for name in following if name not in (*self._hooked, *self.broken)]
+        for adapter in adapters:
+            if adapter.name in self._hooked or adapter.name in self.broken:
+                continue
+            try:
+                if (hooks := adapter.hooks()) is not None:
+                    self.add_hooks(hooks)
+                    self._hooked.add(adapter.name)
+            except Exception as error:
+                self.broken[adapter.name] = describe(error)
+        tried = {*self._hooked, *self.broken}
+        self.unhooked = [x.name for x in libraries if "cuda" in x.follows and x.name not in tried]
         self.stream_handles = [x.stream_handle for x in adapters if overrides(x, "use_stream")]
-        self.libraries, self._by_method, self._examined = libraries, {}, imported
+        self.libraries = libraries
+        self._by_method = {}
+        self._examined = imported
 
     def forget_started(self) -> None:
+        """For a forked child, in which no library can use CUDA."""
         self.started, self.own_gpus, self.outdated = {}, (), True
 
     def with_method(self, method: str) -> list[Library]:
         """The libraries that have taken up an optional method."""
         if self._examined is not self._imported:
             self.update(start=False)
-        if (found := (known := self._by_method).get(method)) is None:
-            libraries = [x for x in self.libraries if isinstance(x, Library)]
-            found = known[method] = [each for each in libraries if overrides(each, method)]
-        return found
+        known = self._by_method  # Another thread may replace it meanwhile.
+        if method not in known:
+            adapters = [each for each in self.libraries if isinstance(each, Library)]
+            known[method] = [each for each in adapters if overrides(each, method)]
+        return known[method]
 
     def may_have_left_a_context(self) -> bool:
+        """Whether a library that changes the current GPU as it works, such as JAX, has started."""
         return any(each.has_started() for each in self.leaving_contexts)
 
 

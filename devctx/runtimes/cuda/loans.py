@@ -31,16 +31,20 @@ _dropped: deque[_Loan] = deque()
 #: The sources of uploads that the host did not wait for, each with what says that it is done.
 _uploads: deque[tuple[Callable[[], bool], object]] = deque()
 
-_bare, _at = lru_cache(64)(Stream), lru_cache(64)(partial(Location, "cuda"))
+# Making a named tuple takes longer than looking one up.
+_bare_stream = lru_cache(64)(Stream)
+_gpu_at = lru_cache(64)(partial(Location, "cuda"))
 
 
 def lend(source: Framework, array: Any, consumer: Stream) -> Buffer:
+    """Export an array for the consumer's stream. The loan ends when the buffer's owner is freed."""
     if _dropped:
         return_dropped()
     # With its stream's object, the default export would add a wait of its own.
-    buffer, producer = source.export(array, _bare(consumer.gpu, consumer.handle)), None
+    buffer = source.export(array, _bare_stream(consumer.gpu, consumer.handle))
+    producer = None
     if isinstance(source, Library):
-        producer = source.stream_of(array, _at(consumer.gpu)) or Stream(consumer.gpu, 0)
+        producer = source.stream_of(array, _gpu_at(consumer.gpu)) or Stream(consumer.gpu, 0)
         streams.order(producer, consumer)
     # The consumer's importer may name yet another stream.
     buffer.make_ready = lambda to: streams.order(consumer, streams.from_protocol(consumer.gpu, to))
@@ -51,6 +55,7 @@ def lend(source: Framework, array: Any, consumer: Stream) -> Buffer:
 
 
 def keep_until_done(memory: object, stream: Stream) -> None:
+    """Keep the source of an upload alive until the work that is queued on the stream has run."""
     release_uploaded()
     _uploads.append((streams.mark(stream), memory))
 
@@ -59,15 +64,15 @@ def release_uploaded() -> None:
     """Let go of sources, the oldest first, as far as their copies have run."""
     while _uploads and not driver.Fork.too_late:
         try:
-            upload = _uploads.popleft()
+            is_done, memory = _uploads.popleft()
         except IndexError:  # Another thread has seen to it.
             return
         done = False
         try:
-            done = upload[0]()
+            done = is_done()
         finally:
             if not done:
-                _uploads.appendleft(upload)
+                _uploads.appendleft((is_done, memory))
         if not done:
             return
 
@@ -78,7 +83,10 @@ def _drop(loan: _Loan) -> None:
 
 
 def return_dropped() -> None:
-    for _ in range(0 if driver.Fork.too_late else len(_dropped)):
+    """End the loans whose views are gone, but for those that would touch a capture."""
+    if driver.Fork.too_late:
+        return
+    for _ in range(len(_dropped)):
         try:
             loan = _dropped.popleft()
         except IndexError:  # Another thread has seen to it.

@@ -45,7 +45,9 @@ def gpus() -> list[Gpu] | None:
             partitioned = False
         try:
             name = nvml.nvmlDeviceGetName(handle)
-        except (nvml.NVMLError, UnicodeDecodeError):  # Some drivers for WSL 2 give no valid text.
+        except (nvml.NVMLError, UnicodeDecodeError):
+            # Driver 555 gives no valid text under WSL 2:
+            # https://github.com/gpuopenanalytics/pynvml/issues/53
             name = "NVIDIA GPU"
         return Gpu(number, nvml.nvmlDeviceGetUUID(handle), partitioned, name)
 
@@ -96,11 +98,11 @@ def uuids_in_cudas_order() -> list[str] | None:
 
 
 def _ask_of(uuid: str, question: Callable[[Any, Any], T]) -> T | None:
-    for gpu in gpus() or ():
-        if gpu.uuid == uuid:
-            number = gpu.number
-            return _ask(lambda nvml: question(nvml, nvml.nvmlDeviceGetHandleByIndex(number)))  # noqa: B023
-    return None
+    """As `_ask`, for a question that also takes the handle of the GPU with this UUID."""
+    numbers = [gpu.number for gpu in gpus() or () if gpu.uuid == uuid]
+    if not numbers:
+        return None
+    return _ask(lambda nvml: question(nvml, nvml.nvmlDeviceGetHandleByIndex(numbers[0])))
 
 
 def free_memory(uuid: str) -> int:
@@ -121,10 +123,13 @@ def refuses(uuid: str) -> bool:
 
 
 def describe(index: int) -> dict[str, object]:
+    """A visible GPU's name and memory, or nothing if NVML cannot tell."""
+    shown = visible() or []
+    if index >= len(shown):
+        return {}
+
     def question(nvml: Any) -> dict[str, object]:
-        handle = nvml.nvmlDeviceGetHandleByIndex(shown[index].number)
-        memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+        memory = nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByIndex(shown[index].number))
         return {"name": shown[index].name, "memory_used": memory.used, "memory_total": memory.total}
 
-    shown = visible() or []
-    return (index < len(shown) and _ask(question)) or {}
+    return _ask(question) or {}

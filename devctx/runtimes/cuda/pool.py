@@ -16,6 +16,8 @@ class _Local(threading.local):
 
 
 class SharedPool:
+    """The pool as a block for one thread, by `enter`, or for all threads, by `enable`."""
+
     members: Sequence[str] = ("torch", "cupy")
 
     def __init__(self) -> None:

@@ -93,6 +93,7 @@ class Cuda(Runtime):
     describe = staticmethod(nvml.describe)
 
     def count(self) -> int | None:
+        """It is None if only a framework can count them."""
         if driver.Fork.too_late or driver.Start.failure:
             return 0
         if not driver.api():
@@ -152,13 +153,15 @@ class Cuda(Runtime):
 
         if self.count() == 1:
             return 0, None
-        uuids = _uuids() if nvml.visible() else []
-        free = {i: nvml.free_memory(uuids[i]) for i in self.willing()} if uuids else {}
+        if not nvml.visible():
+            return None
+        uuids = _uuids()
+        free = {index: nvml.free_memory(uuids[index]) for index in self.willing()} if uuids else {}
         if not any(free.values()):
             return None
-        order = sorted(free, key=lambda index: -free[index])
-        position, lock = claim([uuids[index] for index in order])
-        return order[position], lock
+        freest_first = sorted(free, key=lambda index: -free[index])
+        position, lock = claim([uuids[index] for index in freest_first])
+        return freest_first[position], lock
 
     # What is wrong
 
@@ -169,12 +172,12 @@ class Cuda(Runtime):
 
     def cannot_run(self, library: str, toolkit: int | None) -> str | None:
         """Why a library that was built with this major version of the toolkit cannot run."""
-        newest = toolkit and driver.version()
-        if toolkit and newest and toolkit > newest:
-            return (
-                f"{library} is built for CUDA {toolkit}, and the driver runs CUDA {newest} at most"
-            )
-        return None
+        if not toolkit:
+            return None
+        newest = driver.version()
+        if not newest or toolkit <= newest:
+            return None
+        return f"{library} is built for CUDA {toolkit}, and the driver runs CUDA {newest} at most"
 
     def problems(self) -> list[str]:
         """Sentences for `devctx.info`."""
@@ -298,8 +301,9 @@ class Rocm(Cuda):
 
 def _uuids() -> list[str]:
     """Of the visible GPUs, by index. If NVML cannot tell their order, this starts the driver."""
-    found = None if driver.started() else nvml.uuids_in_cudas_order()
-    return (driver.uuids() if driver.api() else []) if found is None else found
+    if not driver.started() and (found := nvml.uuids_in_cudas_order()) is not None:
+        return found
+    return driver.uuids() if driver.api() else []
 
 
 #: NVIDIA's form, of which the start will do, or the bare one that torch prints.

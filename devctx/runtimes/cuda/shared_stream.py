@@ -49,14 +49,11 @@ def steps(shared: Stream) -> Callable[[], dict[str, Step]]:
     first = cuda_libraries.with_method("use_stream")
 
     def by_name() -> dict[str, Step]:
-        groups = {
-            f"stream {x.name}": [x]
-            for x in cuda_libraries.with_method("use_stream")
-            if x not in first
-        }
-        return {
-            name: partial(_join, xs, shared) for name, xs in ({"stream": first} | groups).items()
-        }
+        found: dict[str, Step] = {"stream": partial(_join, first, shared)}
+        for library in cuda_libraries.with_method("use_stream"):
+            if library not in first:
+                found[f"stream {library.name}"] = partial(_join, [library], shared)
+        return found
 
     return by_name
 

@@ -29,15 +29,17 @@ def take(gpu: int) -> tuple[Stream, Undo]:
 
     The last one given back comes first, because allocators reuse memory only within a stream.
     """
-    idle, unfit = _idle[gpu], []
+    idle, in_a_capture = _idle[gpu], []
     try:
-        while is_captured((stream := idle.pop()).handle):  # It stays in a capture until that ends.
-            unfit.append(stream)
+        stream = idle.pop()
+        while is_captured(stream.handle):  # It stays in the capture until that ends.
+            in_a_capture.append(stream)
+            stream = idle.pop()
     except IndexError:
         with driver.Pushed(driver.context(gpu)):
             stream = Stream(gpu, int(driver.call("cuStreamCreate", _NON_BLOCKING)))
         permanent.add(stream.handle)
-    idle += unfit
+    idle += in_a_capture
     return stream, partial(idle.append, stream)
 
 
@@ -104,7 +106,8 @@ def order(first: Stream, then: Stream) -> None:
 
 def _signal(first: Stream, then: Stream, primary: bool) -> None:
     """The context of ``first`` is current. Unless it is a primary one, it may yet be destroyed."""
-    spare, waiter, api = _events[first.gpu] if primary else [], _anywhere(then), driver.api()
+    api, waiter = driver.api(), _anywhere(then)
+    spare = _events[first.gpu] if primary else []
     try:
         event = spare.pop()
     except IndexError:
@@ -116,7 +119,10 @@ def _signal(first: Stream, then: Stream, primary: bool) -> None:
             driver.call("cuStreamWaitEvent", waiter, event, 0)
     elif status := api.cuStreamWaitEvent(waiter, event, 0)[0]:
         raise driver.refusal("cuStreamWaitEvent", status)
-    spare.append(event) if primary else driver.call("cuEventDestroy", event)
+    if primary:
+        spare.append(event)
+    else:
+        driver.call("cuEventDestroy", event)
 
 
 def wait(stream: Stream) -> None:
@@ -127,6 +133,7 @@ def wait(stream: Stream) -> None:
 
 @contextmanager
 def _relaxed() -> Iterator[None]:
+    """A block in which this thread's calls do not spoil another stream's capture."""
     relaxed = driver.api().CUstreamCaptureMode(_RELAXED_CAPTURE)
     earlier = driver.call("cuThreadExchangeStreamCaptureMode", relaxed)
     try:
@@ -144,7 +151,8 @@ def copy(target: int, to: Stream, source: int, from_: Stream, size: int) -> None
         if to.gpu == from_.gpu:  # A peer copy could not be captured.
             driver.call("cuMemcpyDtoDAsync", target, source, size, to.handle or _LEGACY)
         else:
-            _connect(to.gpu, from_.gpu), _connect(from_.gpu, to.gpu)
+            _connect(to.gpu, from_.gpu)
+            _connect(from_.gpu, to.gpu)
             ends = (target, driver.context(to.gpu), source, driver.context(from_.gpu))
             driver.call("cuMemcpyPeerAsync", *ends, size, to.handle or _LEGACY)
     order(to, from_)
@@ -195,7 +203,10 @@ def mark(stream: Stream) -> Callable[[], bool]:
 
     def done() -> bool:
         with driver.Pushed(driver.context(stream.gpu)), _relaxed():
-            return not (driver.api().cuEventQuery(event)[0] or driver.call("cuEventDestroy", event))
+            if driver.api().cuEventQuery(event)[0]:  # It is not ready.
+                return False
+            driver.call("cuEventDestroy", event)
+            return True
 
     return done
 

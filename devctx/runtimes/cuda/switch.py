@@ -1,7 +1,10 @@
 """Each thread's current GPU, and when a change of it may wait.
 
-Making a GPU current creates its context. So a switch to a GPU that has none can be left *pending*,
-for the libraries' hooks to carry out at its first use. A thread is in one of five states.
+From CUDA 12, making a GPU current creates its context. So a switch to a GPU that has none can be
+left *pending*, for the libraries' hooks to carry out at its first use. torch's own guard has put
+off the way back like this since https://github.com/pytorch/pytorch/pull/94864.
+
+A thread is in one of five states.
 
 =========  ======================================================================================
 ARRIVED    The right GPU is current in the driver. The hooks have nothing to do.
@@ -57,8 +60,9 @@ class Switch:
         self.block: str | None = NO_BLOCK
         #: The GPU that is pending or held. It is None in the state ARRIVED.
         self.wanted: int | None = None
-        #: While the switch is pending, why it may be, and whether the `OwnGpu`s know of it.
+        #: While the switch is pending, why it may be.
         self.reason: Reason | None = None
+        #: Whether the libraries that keep a GPU of their own hold the pending one by themselves.
         self.libraries_defer = False
         #: Whether this thread has been given a context.
         self.is_bound = False
@@ -72,15 +76,17 @@ class Switch:
 
     def current(self) -> int:
         """The GPU that this thread's next allocation goes to."""
-        if self.wanted is not None and (
-            cuda_libraries.leaving_contexts or not self.libraries_defer
-        ):
-            return self.wanted
-        if cuda_libraries.outdated and self.wanted is None:
+        own_gpus = cuda_libraries.own_gpus
+        if self.wanted is not None:
+            # torch's own guard may have changed a GPU that torch holds, but JAX must not count so.
+            if cuda_libraries.leaving_contexts or not self.libraries_defer:
+                return self.wanted
+        elif cuda_libraries.outdated:
             cuda_libraries.update(start=False)
-        return (
-            cuda_libraries.own_gpus[0].get() if cuda_libraries.own_gpus else driver.current() or 0
-        )
+            own_gpus = cuda_libraries.own_gpus
+        if own_gpus:
+            return own_gpus[0].get()
+        return driver.current() or 0
 
     def way_back(self) -> Undo:
         """What brings back the present state, after a switch that is about to be made."""
@@ -115,7 +121,9 @@ class Switch:
             self._clean_caches()
         if not (driver.live or driver.started()):
             return self.go_before_the_start(index, block)
-        problem = self._end_deferral() if self.wanted is not None else None
+        problem = None
+        if self.wanted is not None:
+            problem = self._end_deferral()
         self.block = block
         if index in driver.live or driver.is_active(index):
             self._arrive(index)
@@ -160,23 +168,22 @@ class Switch:
 
     def review(self) -> None:
         """Before a call that is no use: carry the switch out only if it may wait no longer."""
+        if self.state is ARRIVED:
+            return
         if self.state is HELD or self._overtaken():
             self.settle()
-        elif self.state is not ARRIVED:
-            index = self.current()
-            could_defer = not self.libraries_defer and (
-                cuda_libraries.own_gpus or driver.current() is not None
-            )
-            state = self._state_for_waiting(is_cold=not driver.any_context())
-            if state is not self.state or driver.has_context(index):
-                self.note_caches()
-                cache_cleanups, self.cache_cleanups = (
-                    self.cache_cleanups,
-                    [],
-                )  # The call that misread is yet to end.
-                self.go(index, self.block)
-                self.cache_cleanups = cache_cleanups
-            elif could_defer and (cuda_libraries.own_gpus or cuda_libraries.outdated):
+            return
+        index = self.current()
+        state = self._state_for_waiting(is_cold=not driver.any_context())
+        if state is not self.state or driver.has_context(index):
+            self.note_caches()
+            # `go` would clean the caches now, but the call that may fill them is yet to end.
+            cleanups, self.cache_cleanups = self.cache_cleanups, []
+            self.go(index, self.block)
+            self.cache_cleanups = cleanups
+        elif not self.libraries_defer:
+            can_start = cuda_libraries.outdated and driver.current() is not None
+            if cuda_libraries.own_gpus or can_start:  # A library can now hold the GPU itself.
                 self.go(index, self.block)
 
     def refresh(self) -> None:
@@ -212,7 +219,8 @@ class Switch:
     def as_setter(self, index: int | None, function: Callable[[], Any]) -> Any:
         """Call a library's own setter with no hook in its way, and follow it if it succeeds."""
         self.review()
-        target, block, is_pending = self.current(), self.block, self.reason is not None
+        target, block = self.current(), self.block
+        is_pending = self.reason is not None
         if is_pending:
             driver.start(target)
         try:
@@ -227,13 +235,11 @@ class Switch:
             self.go(target, block)
 
     def _arrive(self, index: int) -> None:
-        if (
-            cuda_libraries.outdated
-        ):  # Calls that a library has queued are meant for the earlier GPU.
+        """Make a GPU that has a context current, in the driver and in each library."""
+        if cuda_libraries.outdated:  # Calls that a library has queued are for the earlier GPU.
             cuda_libraries.update(start=True)
-        if (
-            not (self.is_bound and cuda_libraries.own_gpus) or cuda_libraries.unhooked
-        ):  # Else the library does it.
+        library_binds = self.is_bound and cuda_libraries.own_gpus
+        if not library_binds or cuda_libraries.unhooked:
             driver.bind(index)
             self.is_bound = True
         for own in cuda_libraries.own_gpus:
@@ -267,9 +273,10 @@ class Switch:
         if self.block is BLOCK:
             self.reason = COLD
         elif self.block is LAZY_BLOCK:
-            self.reason = reason(index, True)
+            self.reason = reason(index, all_hooks=True)
         else:
-            self.reason = reason(index, not libraries_defer, not libraries_defer)
+            needs_all = not libraries_defer
+            self.reason = reason(index, all_hooks=needs_all, until_libraries_defer=needs_all)
         state = self._state_for_waiting(is_cold and not driver.live)
         if state is None or index in driver.live or not self._defer_in_libraries(index):
             self.reason = None
@@ -300,9 +307,11 @@ class Switch:
         return problem
 
     def _clear(self) -> None:
+        """Go to the state ARRIVED, without touching the driver."""
         while self.cleanups:
             self.cleanups.pop()()
-        self.state, self.wanted, self.reason, self.libraries_defer = ARRIVED, None, None, False
+        self.state, self.wanted = ARRIVED, None
+        self.reason, self.libraries_defer = None, False
 
     def _clean_caches(self) -> None:
         while self.cache_cleanups:
@@ -320,10 +329,9 @@ class Switch:
         )
 
     def _take_back(self, found: int | None) -> None:
+        """Another GPU than the held one is current. Go back, unless the user has chosen it."""
         assert self.wanted is not None
-        if (
-            found is not None and not cuda_libraries.may_have_left_a_context()
-        ):  # So it was the user's doing.
+        if found is not None and not cuda_libraries.may_have_left_a_context():
             self.wanted = found
             return
         driver.bind(self.wanted)
@@ -331,6 +339,7 @@ class Switch:
             warn(problem)
 
     def _drifted(self, found: int | None) -> str | None:
+        """A warning, if a library without hooks may have followed another one off the held GPU."""
         movers = [each.name for each in cuda_libraries.leaving_contexts if each.has_started()]
         followers = [name for name in cuda_libraries.unhooked if name not in movers]
         if found in (None, self.wanted) or not (movers and followers):
@@ -362,7 +371,9 @@ class _LastRelease:
 
 
 def _release_hooks() -> None:
-    contexts, libraries, ended = len(driver.live), cuda_libraries.own_gpus, hook_lifetime.ended()
+    """Remove the hooks whose reasons have ended, unless some thread still relies on them."""
+    contexts, libraries = len(driver.live), cuda_libraries.own_gpus
+    ended = hook_lifetime.ended()
     switches = [switch for each in _switches.valuerefs() if (switch := each())]
     need_guards = any(each.cache_cleanups or any(each.guards.copy().values()) for each in switches)
     hook_lifetime.release(ended, [each.reason for each in switches], but_guards=need_guards)
@@ -404,13 +415,12 @@ if hasattr(os, "register_at_fork"):
 def select(index: int, block: str = BLOCK) -> Undo:
     """Enter a block on a GPU."""
     switch = local.switch
-    is_fresh = switch.state is ARRIVED and not (driver.live or driver.started())
-    undo = partial(switch.go, 0, switch.block) if is_fresh else switch.way_back()
+    if switch.state is ARRIVED and not (driver.live or driver.started()):
+        move, undo = switch.go_before_the_start, partial(switch.go, 0, switch.block)
+    else:
+        move, undo = switch.go, switch.way_back()  # type: ignore[assignment]
     try:
-        if is_fresh:
-            switch.go_before_the_start(index, block)
-        else:
-            switch.go(index, block)
+        move(index, block)
         return undo
     except BaseException:
         undo()
