@@ -164,6 +164,10 @@ class _Program:
         self.note_contexts("the call")
         for what, counts in _work().items():
             self.seen[what] = [gpu for gpu in GPUS if counts[gpu] > earlier[what][gpu]]
+        if "outcome" in self.seen and self.seen["GPUs that ran kernels"]:
+            # The simulator's kernels write nothing. A call that reads a size back gets whatever
+            # the pool's block held before, so which error it ends in varies from run to run.
+            self.seen["outcome"] = "raises, after it has run kernels"
         if "outcome" not in self.seen:
             self.seen["outcome"] = _describe(result)
             self.opaque = self.seen["outcome"] == f"a {type(result).__name__}"
