@@ -5,7 +5,7 @@ Importing devctx imports no framework, starts no driver, and loads each part on 
 
 from ._loading import loading as _loading_block
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 #: The public names, by the module that each is loaded from.
 _PARTS = {

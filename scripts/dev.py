@@ -4,6 +4,7 @@ demo [DEVICE]     run examples/mixed.py on the best device there is
 test [ARGS]       run the tests; ARGS go to pytest
 quick             run the part of the tests that takes two minutes
 lint              run ruff, mypy and import-linter
+site              build the manual as a site, in build/site
 bench [ARGS]      run the benchmarks
 oldest [ARGS]     run the CPU tests on the oldest supported Python and frameworks
 newest [ARGS]     run the CPU tests and the core GPU tests on the newest Python and frameworks
@@ -71,6 +72,10 @@ def lint():
     for command in ("ruff check .", "ruff format --check .", "mypy"):
         run(python, "-m", *command.split())
     run(python.with_name("lint-imports"), "--no-cache")
+
+
+def site():
+    run(environment(".venv-site", parts("docs")).python, "-m", "mkdocs", "build")
 
 
 def bench(*arguments):
@@ -144,7 +149,7 @@ def sweep(*arguments):
 
 
 if __name__ == "__main__":
-    tasks = demo, test, quick, lint, bench, oldest, newest, rehearse, resolve, sweep
+    tasks = demo, test, quick, lint, site, bench, oldest, newest, rehearse, resolve, sweep
     by_name = {task.__name__: task for task in tasks}
     if len(sys.argv) < 2 or sys.argv[1] not in by_name:
         sys.exit(__doc__)

@@ -25,6 +25,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: python scripts/dev.py lint
+      - run: python scripts/dev.py site
 
   test:
     if: github.event_name != 'schedule'

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, SupportsIndex
 class Location(NamedTuple):
     """A device as plug-ins see it. Making one creates no context.
 
-    Args:
+    Attributes:
         kind: The `Runtime.kind` of the device.
         index: Which one of that kind, or `ANY`.
 
@@ -29,7 +29,7 @@ ANY = -1
 class Stream(NamedTuple):
     """A stream as plug-ins see it. Making one creates no context.
 
-    Args:
+    Attributes:
         gpu: The index of the stream's GPU.
         handle: The driver's handle. The legacy default stream is 0.
         owner: The library's own object, which keeps the stream alive.

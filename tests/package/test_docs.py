@@ -12,7 +12,7 @@ import devctx
 from ..support import ROOT, driver, installed, installs, need, python
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-RECIPES = ROOT / "docs" / "recipes.md"
+RECIPES, PLUGINS = ROOT / "docs" / "recipes.md", ROOT / "docs" / "plugins.md"
 
 
 def python_in(page):
@@ -53,8 +53,9 @@ def save_a_tiny_model(folder):
 def test_recipe(code, tmp_path):
     (tmp_path / "script.py").write_text(code)
     command = ["script.py"]
-    if "DaskPlugin" in code:
-        need("distributed")
+    for module in ("distributed", "fastapi", "flax.linen", "optax", "sklearn", "transformers"):
+        if re.search(rf"^(from|import) (.*, )?{module}\b", code, re.M):
+            need(module)
     if launch := re.match(r"# torchrun (.*)", code):
         command = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", *launch[1].split()]
     if model := re.search(r'^name = "(.*)"', code, re.M):  # A folder by that name comes first.
@@ -63,6 +64,24 @@ def test_recipe(code, tmp_path):
         "-W", "error::RuntimeWarning", *command, cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"}
     )
     assert "workers." not in code or "cuda:" in done.stdout
+
+
+@pytest.mark.gpu
+def test_the_hugging_face_recipe_loads_onto_a_gpu_without_accelerate(tmp_path):
+    """It stops before the model runs, which needs kernels."""
+    code = python_in(RECIPES)[0].partition("with torch.no_grad()")[0]
+    save_a_tiny_model(tmp_path / re.search(r'^name = "(.*)"', code, re.M)[1])
+    code += "assert devctx.device_of([model, batch]) == 'cuda:0'"
+    hidden = "import sys; sys.modules['accelerate'] = None\n"
+    python("-c", hidden + code, cwd=tmp_path, env={"HF_HUB_OFFLINE": "1", "DEVCTX_DEVICE": "0"})
+
+
+def test_the_page_on_plug_ins_has_every_public_name_and_member():
+    shown = set(re.findall(r"\w+", " ".join(re.findall(r"`(.+?)`", PLUGINS.read_text()))))
+    names = {*devctx.cuda.__all__, *devctx.plugin.__all__}
+    for cls in (devctx.Framework, devctx.Runtime, devctx.cuda.Library):
+        names |= {name for name in dir(cls) if not name.startswith("_")}
+    assert not names - shown
 
 
 def outcome(source, target):
