@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .._errors import ExchangeError
+from .._errors import DevctxError, ExchangeError
 from ..plugin import Branch
 from ..plugin.autodiff import Slot
 from .kinds import branch_of
@@ -24,6 +24,21 @@ class Tree:
 
     def __init__(self, branch: Branch) -> None:
         self.branch = branch
+
+
+class Unavailable:
+    """Stands in a compiled call's result for an object that each run makes anew."""
+
+    def __init__(self, name: str) -> None:
+        self.__dict__["_name"] = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_") or attribute in ("shape", "dtype"):
+            raise AttributeError(attribute)
+        raise DevctxError(
+            f"a bridge's function returned a {self._name}, which compiled code cannot have. "
+            "Return the arrays in it, or describe it with devctx.register_container."
+        )
 
 
 class Flattening(Walk):
@@ -101,17 +116,26 @@ def pairs(template: Any, tree: Any, path: str = "") -> Iterator[tuple[str, Any, 
         yield path, template, tree
         return
     own = template.branch
-    values = [None] * len(own.children)
-    if tree is not None:
-        branch = branch_of(tree)
-        if not branch or len(branch.children) != len(values):
-            count = len(branch.children) if branch else "a single value"
-            raise Mismatch(path, "count", len(values), count)
-        values = branch.children
-        if own.keys != branch.keys:
-            keys, found = (list(x.keys or range(len(values))) for x in (own, branch))
-            if set(found) != set(keys):
-                raise Mismatch(path, "keys", keys, found)
-            values = list(map(dict(zip(found, values, strict=True)).__getitem__, keys))
+    values = [None] * len(own.children) if tree is None else _children_like(own, tree, path)
     for position, child in enumerate(own.children):
         yield from pairs(child, values[position], path + own.step(position))
+
+
+def _children_like(own: Branch, tree: Any, path: str) -> list[Any]:
+    """The tree's children, in the order of the template's."""
+    branch = branch_of(tree)
+    if branch is None:
+        raise Mismatch(path, "count", len(own.children), "a single value")
+    if own.keys == branch.keys and len(own.children) == len(branch.children):
+        return branch.children
+    keys = list(own.keys or range(len(own.children)))
+    found = dict(zip(branch.keys or range(len(branch.children)), branch.children, strict=True))
+    # A Hugging Face model has a cache in a dry run, and none under gradient checkpointing.
+    for key, child in zip(own.keys or (), own.children, strict=False):
+        if type(child) is Unavailable:
+            found.setdefault(key, child)
+    if len(found) != len(keys):
+        raise Mismatch(path, "count", len(keys), len(branch.children))
+    if found.keys() != set(keys):
+        raise Mismatch(path, "keys", keys, list(found))
+    return [found[key] for key in keys]

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from .._catalog.registry import registry
 from .._containers import template
 from .._containers.leaves import ATOMS
-from .._containers.template import Tree
+from .._containers.template import Tree, Unavailable
 from .._errors import DevctxError, shorten
 from ..plugin import Framework, autodiff, dtype_name
 from ..plugin.autodiff import Pass, Pullback, Record, Slot, Spec, Tape, unsupported, wanted_of
@@ -218,11 +218,10 @@ class Callee:
         if self.results.template is None:
             self.results.template = template.Flattening(take).template(result)
             return arrays
-        for path, slot, leaf in self._pairs(
-            self.results.template, result, "out_like", "the result"
-        ):
+        source = "out_like" if self.bridge.out_like else "its first run"
+        for path, slot, leaf in self._pairs(self.results.template, result, source, "the result"):
             if (slot is None) != (leaf is None):
-                raise self.error(f"out_like and fn disagree on whether the result{path} is None")
+                raise self.error(f"{source} and fn disagree on whether the result{path} is None")
             if type(slot) is Slot:
                 take(self._array(leaf, f"what {who} returned"))
             elif _is_array(leaf) or (type(slot) in ATOMS and slot != leaf):
@@ -320,21 +319,6 @@ def _is_array(x: Any) -> bool:
     return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, (type, str, bytes))
 
 
-class _Unavailable:
-    """Stands in a compiled call's result for an object that each run makes anew."""
-
-    def __init__(self, name: str) -> None:
-        self.__dict__["_name"] = name
-
-    def __getattr__(self, attribute: str) -> Any:
-        if attribute.startswith("_") or attribute in ("shape", "dtype"):
-            raise AttributeError(attribute)
-        raise DevctxError(
-            f"a bridge's function returned a {self._name}, which compiled code cannot have. "
-            "Return the arrays in it, or describe it with devctx.register_container."
-        )
-
-
 def _without_data(results: Any, arguments: object) -> Any:
     """The template of a run without data, with nothing left in it that the run has made."""
     passed: set[int] = set()
@@ -350,10 +334,10 @@ def _without_data(results: Any, arguments: object) -> Any:
             return Slot(leaf.position)
         is_constant = (
             type(leaf) in ATOMS
-            or isinstance(leaf, (enum.Enum, type, _Unavailable))
+            or isinstance(leaf, (enum.Enum, type, Unavailable))
             or id(leaf) in passed
         )
-        return leaf if is_constant else _Unavailable(type(leaf).__name__)
+        return leaf if is_constant else Unavailable(type(leaf).__name__)
 
     slots = list(template.slots(results))
     for _ in range(2):  # A template's containers hold the old children, until they are rebuilt.
