@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from .._catalog.registry import registry
-from ..plugin import CPU, Framework, Shortcut
+from ..plugin import Framework, Shortcut
 from . import fast, plan, transfer
 from .foreign_sources import FOREIGN, read, xp_of
-from .steps import Action, Options, Step
+from .steps import Options, Step
 
 #: Some programs make types without end.
 _MOST_TYPES = 1024
@@ -40,7 +40,7 @@ class Converter:
         #: Whether nothing is asked for, but perhaps a framework.
         self.is_idle = not (options.where or options.copy or options.casts or options.detach)
         self.plans: dict[tuple[object, ...], Plan] = {}
-        #: By an array's type, the stand-in of a plan that only shares. It needs no look-up.
+        #: By an array's type, a stand-in for its whole plan. It needs no look-up.
         self.shortcuts: dict[type, Shortcut] = {}
         #: If arrays go to the target's current device, what says which that is.
         self.current = None
@@ -88,11 +88,8 @@ class Converter:
         if len(self.plans) > _MOST_TYPES:
             self.plans.clear()
         made = self.plans[key] = [(step, fast.stand_ins(step)) for step in steps]
-        if [step.action for step in steps] == [Action.SHARE] and not self.options.casts:
-            # A stand-in takes any GPU's array for one that is to stay there.
-            if self.options.where is None or steps[0].origin == steps[0].where == CPU:
-                if shortcut := fast.sharing(steps[0]):
-                    self._note(key[0], shortcut)
+        if not self.options.casts and (shortcut := fast.whole_plan(steps)):
+            self._note(key[0], shortcut)
         return made
 
     def _note(self, cls: type, shortcut: Shortcut) -> None:

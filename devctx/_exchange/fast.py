@@ -43,7 +43,7 @@ def _by_the_frameworks(step: Step) -> Shortcut | None:
     """What the two adapters offer for a step, if they offer anything."""
     action, source, origin, target, where, options, _ = step
     if action is Action.SHARE:
-        return sharing(step)
+        return _sharing(step)
     if action in (Action.BORROW, Action.HAND_ON):
         return _borrowing(source, target, step)
     if action is Action.CAST:
@@ -68,7 +68,23 @@ def _by_the_frameworks(step: Step) -> Shortcut | None:
     return copy
 
 
-def sharing(step: Step) -> Shortcut | None:
+def whole_plan(steps: list[Step]) -> Shortcut | None:
+    """A stand-in for all the steps, if one can serve for every array of the type."""
+    actions = [step.action for step in steps]
+    if actions == [Action.LEAVE_GRAPH, Action.SHARE]:
+        return _then(_by_the_frameworks(steps[0]), whole_plan(steps[1:]))
+    if actions == [Action.SHARE]:
+        (step,) = steps
+        # The stand-in takes any GPU's array for one that is to stay there.
+        if step.options.where is None or step.origin == step.where == CPU:
+            return _sharing(step)
+    if actions == [Action.BORROW, Action.COPY] and [*steps[0].source.kinds] == [CPU.kind]:
+        if steps[0].origin == steps[1].where == CPU:  # Every array of the type is there.
+            return _then(*map(_by_the_frameworks, steps))
+    return None
+
+
+def _sharing(step: Step) -> Shortcut | None:
     """For a step that is SHARE. It looks for itself where the array is."""
     source, target, options = step.source, step.target, step.options
     if target.immutable and not (options.readonly or options.copy is False):

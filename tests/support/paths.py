@@ -39,7 +39,7 @@ def compare_paths(sources, arguments, facts):
         return found, fast_calls
 
     ours, fast_calls = outcomes()
-    with mock.patch.multiple(fast, stand_ins=lambda _: [], sharing=lambda _: None):
+    with mock.patch.multiple(fast, stand_ins=lambda _: [], whole_plan=lambda _: None):
         theirs, _ = outcomes()
     registry.note_change()
     calls = [(options, n) for options in arguments for n in range(len(sources))]
