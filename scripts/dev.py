@@ -93,7 +93,7 @@ def oldest(*arguments):
     own = environments.lines(environments.SETUP["options"]["install_requires"])
     pins["own"] = [re.sub(r">=([\d.]+)", r"==\1.*", each) for each in own]
     made = environment(".venv-oldest", pins | parts("test", "ecosystem"), python_of(10))
-    pytest(made.python, "tests/cpu", *arguments)
+    pytest(made.python, "tests/cpu", *arguments, DEVCTX_MAY_LACK="simulator")
 
 
 def newest(*arguments):

@@ -90,7 +90,9 @@ class Converting(ArrayWalk):
         self.has_one_dtype = bool(options.casts) and options.casts[0][0] is None
         if self.has_one_dtype:
             converter = converter_for(options._replace(exact=True))
-        self.converter, self.shortcuts = converter, converter.shortcuts
+        self.converter = converter
+        if not options.copy:  # Copies have to go by way of `array`, which keeps ties.
+            self.shortcuts = converter.shortcuts
         self.skip, self.copy = skip, options.copy
         #: By their address, the arrays that have been converted, each with its result.
         self.by_address: dict[int, tuple[tuple[Any, Any], ...]] = {}

@@ -180,7 +180,6 @@ def test_a_pinned_batch_that_is_dropped_at_once_arrives_whole(target):
 
 def test_the_first_example_in_the_readme():
     code, names = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0], {}
-    exec(code, names)
-    assert names["device"] == "cuda:0"
-    product = names["batch"]["x"] * names["weights"]
-    assert_computed(download("torch", product), numpy.arange(3.0))
+    exec(code.replace("cuda:1", f"cuda:{driver.FAR}"), names)
+    assert driver.gpu_of(names["y"]) == driver.FAR and driver.contexts() == [driver.FAR]
+    assert_computed(download("torch", names["y"]), numpy.arange(3.0))

@@ -43,7 +43,9 @@ def test_the_fast_and_the_reference_path_agree(source, target):
     cases = []
     for dtype in ("float32", "int16", "complex64", "bfloat16", "float64"):
         cases += [x for name, x, _ in layouts(source, dtype) if name != "zero"]
-    assert compare_paths(cases, [{"framework": target, **each} for each in ARGUMENTS], facts) > 20
+    fast_calls = compare_paths(cases, [{"framework": target, **each} for each in ARGUMENTS], facts)
+    # An earlier JAX cannot be told not to copy, so nothing stands in for the steps into it.
+    assert fast_calls > 20 or (target == "jax" and need("jax").__version_info__ < (0, 8, 1))
 
 
 @pytest.mark.parametrize(("source", "target"), PAIRS)

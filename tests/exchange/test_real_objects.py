@@ -76,8 +76,15 @@ def test_a_flax_state():
     assert_same(moved.params["params"]["kernel"], read(params["params"]["kernel"]))
 
 
-def test_a_flax_module_with_dropout_gives_no_warning():
+def nnx_with_pytrees():
     nnx = need("flax.nnx")
+    if jax.tree_util.all_leaves([nnx.Dropout(0.5)]):
+        pytest.skip("this flax's modules are not pytrees")
+    return nnx
+
+
+def test_a_flax_module_with_dropout_gives_no_warning():
+    nnx = nnx_with_pytrees()
     model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
     moved = to(model, device="cpu:1")
     assert devctx.device_of(moved) == "cpu:1" and devctx.device_of(model) == "cpu"
@@ -87,7 +94,7 @@ def test_a_flax_module_with_dropout_gives_no_warning():
 
 
 def test_a_flax_module_keeps_its_variables():
-    nnx = need("flax.nnx")
+    nnx = nnx_with_pytrees()
     (moved,) = to([nnx.Linear(2, 2, rngs=nnx.Rngs(0))], "torch")
     assert type(moved.kernel) is nnx.Param and torch.is_tensor(*jax.tree.leaves(moved.kernel))
     norm = nnx.BatchNorm(2, rngs=nnx.Rngs(0))

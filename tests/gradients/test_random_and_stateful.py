@@ -389,3 +389,20 @@ def test_the_work_is_linear_in_the_number_of_arrays(callee):
 
     lines_run(2)
     assert lines_run(400) < 10.5 * lines_run(40)
+
+
+def test_a_sharded_program_makes_one_call_and_shard_map_one_for_each_shard():
+    shapes = []
+    dropout = bridge(
+        lambda x: shapes.append(x.shape) or nn.functional.dropout(x), "torch", out_like=lambda x: x
+    )
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "rows")
+    rows = jax.sharding.PartitionSpec("rows")
+    x = jax.device_put(ONES, jax.sharding.NamedSharding(mesh, rows))
+    grad, y = jax.block_until_ready(jax.jit(with_gradient(dropout))(x))
+    assert shapes == [(4, 64)]
+    assert_array_equal(grad, y)
+    each = jax.shard_map(dropout, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    grad, y = jax.block_until_ready(jax.jit(with_gradient(each))(x))
+    assert shapes[1:] == [(2, 64)] * 2
+    assert_array_equal(grad, y)

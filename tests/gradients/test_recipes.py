@@ -3,6 +3,8 @@
 import copy
 import gc
 import re
+import sys
+import types
 
 import pytest
 from numpy.testing import assert_allclose
@@ -17,7 +19,7 @@ pytestmark = pytest.mark.isolated
 
 def run_recipe(title):
     text = (ROOT / "docs" / "recipes.md").read_text().partition(f"## {title}\n")[2]
-    names = {"__name__": "recipe"}
+    names = vars(sys.modules.setdefault("recipe", types.ModuleType("recipe")))
     exec(re.search(r"```python\n(.*?)```", text, re.S)[1], names)
     return names
 

@@ -158,9 +158,11 @@ def test_a_call_is_staged_though_no_argument_is_traced(data):
     assert (step(1.0) != step(1.0)).any()
 
 
-def test_each_step_of_a_differentiated_loop_draws_afresh():
+@pytest.mark.parametrize("wrap", [same, jax.checkpoint], ids=["plain", "checkpoint"])
+def test_each_step_of_a_differentiated_loop_draws_afresh(wrap):
     dropout = bridge(nn.Dropout(), "torch")
 
+    @wrap
     def loss(w, x):
         masks = jax.lax.scan(lambda c, _: (c, c * dropout(x)), w, length=20)[1]
         return masks.sum(), masks

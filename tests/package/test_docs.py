@@ -4,6 +4,8 @@ import doctest
 import importlib
 import inspect
 import re
+import sys
+import types
 
 import pytest
 
@@ -32,7 +34,8 @@ def examples():
 
 @pytest.mark.parametrize("code", list(examples()))
 def test_example(code):
-    exec(code, {"__name__": "example"})
+    module = sys.modules["example"] = types.ModuleType("example")  # A compiler may look it up.
+    exec(code, vars(module))
 
 
 def recipes():

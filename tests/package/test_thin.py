@@ -14,6 +14,7 @@ from ..support import installed, need, python
 def test_importing_and_naming_import_nothing_else():
     program = "import sys, devctx; devctx.device('cuda:1'); print(*sys.modules)"
     imported = set(python("-c", program).stdout.split())
+    imported -= set(python("-c", "import sys; print(*sys.modules)").stdout.split())  # By .pth files
     assert not imported & {"numpy", "torch", "cupy", "jax", "paddle", "wrapt", "pynvml", "cuda"}
 
 
@@ -64,7 +65,7 @@ def test_torch_without_numpy():
         x = torch.arange(6.0)[::2]
         producer = type("Producer", (), {"__dlpack__": lambda self, **k: x.__dlpack__(**k)})()
         with devctx.device("cpu"):
-            assert devctx.to(producer, "torch").data_ptr() == x.data_ptr()
+            assert devctx.to(producer, "torch", copy=False).data_ptr() == x.data_ptr()
             print(devctx.to(producer, "torch", copy=True).tolist())
     """
     assert python("-c", program).stdout == "[0.0, 2.0, 4.0]\n"

@@ -68,7 +68,7 @@ def pickles():
         "device": devctx.device("cuda:1"),
         "unresolved device": devctx.device("auto"),
         "guard": guard,
-        "lazy guard": devctx.device_guard("meta", frameworks=["torch"]),
+        "lazy guard": devctx.device_guard("meta", lazy=True, frameworks=["torch"]),
         "bridge": devctx.bridge(operator.neg, "numpy", **options),
         "decorated function": stored.decorated,
         "wrapped function": devctx.device("meta")(stored.plain),

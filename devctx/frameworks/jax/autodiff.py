@@ -41,8 +41,9 @@ class JaxAutodiff(Autodiff):
     def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
         if not (traced(arrays) or staging()):
             return call.forward(arrays)[0]
-        keeps_loops_whole()
-        repeated = not saves_forward_passes() and staging()  # It may end up in a checkpoint.
+        # Without these rules, JAX may repeat a call in a checkpoint, or hoist it from a loop.
+        has_rules = keeps_loops_whole() and saves_forward_passes()
+        repeated = not has_rules and staging()
         return Job(Site(call), repeated=repeated)(*arrays)[1:]
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, pairwise
 from typing import Any
 
 import jax
@@ -225,17 +225,30 @@ def prunes_tickets() -> bool:
     return True
 
 
+#: In JAX 0.6, the two places that hoist from a loop, each with the function that it calls for that.
+#: Later releases have one function for both.
+_HOISTING_CALLS = {
+    ("_scan_partial_eval", "trace_to_jaxpr_nounits"),
+    ("_scan_partial_eval_custom", "partial_eval_jaxpr_nounits"),
+}
+
+
+def _is_hoisting() -> bool:
+    stack = [frame.f_code.co_name for frame, _ in traceback.walk_stack(None)]
+    names = [name for name in reversed(stack) if name != "wrapper"]
+    return "_scan_known_hoisting" in names or not _HOISTING_CALLS.isdisjoint(pairwise(names))
+
+
 def _partly_known(trace: Any, *tracers: Any, job: Job) -> Any:
     """JAX takes a call whose inputs never change out of a loop that it differentiates."""
-    names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
-    if not job.passes and "_scan_known_hoisting" in names:
-        tracers = tuple(map(trace.instantiate_const, tracers))
+    if not job.passes and _is_hoisting():
+        tracers = tuple(map(trace.instantiate_const, tracers))  # They then count as changing.
     return trace.default_process_primitive(primitive, tracers, {"job": job})
 
 
 @private_api(
     "JAX's hoisting from loops",
-    fallback="in a loop that JAX differentiates, a call whose arguments never change is made once",
+    fallback="in compiled code, a bridge's function has to be pure, and runs more than once",
 )
 @in_a_new_thread
 def keeps_loops_whole() -> bool:
@@ -249,8 +262,9 @@ def keeps_loops_whole() -> bool:
 
     custom_partial_eval_rules[primitive] = _partly_known
     try:
-        program = jax.make_jaxpr(jax.grad(loop))(x, x).jaxpr
-        confirm(primitive not in [each.primitive for each in program.eqns], "it is done elsewhere")
+        for function in (loop, jax.checkpoint(loop)):
+            program = str(jax.make_jaxpr(jax.value_and_grad(function))(x, x))
+            confirm(program.index("scan[") < program.index(primitive.name), "it is done elsewhere")
     except Exception:
         del custom_partial_eval_rules[primitive]
         raise
