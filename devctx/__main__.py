@@ -66,7 +66,9 @@ def _watch(parser: argparse.ArgumentParser, words: list[str]) -> None:
     only = []
     while words and words[0].partition("=")[0] == "--only":
         _, equals, name = words.pop(0).partition("=")
-        only.append(name if equals or not words else words.pop(0))
+        if words and not equals:
+            name = words.pop(0)
+        only.append(name)
 
     def report(text: str) -> None:
         rank = f"rank {os.environ['RANK']}, " if "RANK" in os.environ else ""

@@ -67,7 +67,8 @@ class Plan:
             steps = _steps(request, runtime, libraries)
         #: A device that is in use stays there. One that is not may yet be hidden.
         self.is_in_use = runtime.is_initialized(where.index)
-        self.runtime, self.names, self.steps = runtime, tuple(steps), tuple(steps.values())
+        self.runtime = runtime
+        self.names, self.steps = tuple(steps), tuple(steps.values())
 
     def moved_to(self) -> int | None:
         """For the innermost block, the device that a library's own setter has chosen in it."""
@@ -106,4 +107,6 @@ def _steps(request: Request, runtime: Runtime, libraries: list[Library]) -> dict
         able = isinstance(each, Framework) and availability.can_use(each, kind)
         if able and (step := each.guard(request.where)):  # type: ignore[attr-defined]
             steps[each.name] = step
-    return steps | (request.further() if request.further else {})
+    if request.further:
+        steps |= request.further()
+    return steps

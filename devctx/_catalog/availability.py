@@ -106,8 +106,11 @@ def _anyone_can_use(kind: str) -> bool:
     """Whether any framework that is imported, or built in and installed, can use a kind."""
     if any(can_use(each, kind) for each in registry.frameworks()):
         return True
-    built_in = [name for name in registry.framework_names() if registry.listings[name].build]
-    return any(can_use_as_installed(name, kind) for name in built_in)
+    for name in registry.framework_names():
+        build = registry.build(name)
+        if build and build.counts_for_auto and can_use_as_installed(name, kind):
+            return True
+    return False
 
 
 def _auto() -> Location:

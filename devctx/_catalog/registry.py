@@ -153,7 +153,9 @@ class Registry:
             self.all_runtimes()
         if name not in self.runtimes:
             self.entry_points.load_all()
-        return self.runtimes.get(name, self.gpu if name in self.gpu.other_names else None)
+        if name not in self.runtimes and name in self.gpu.other_names:
+            return self.gpu
+        return self.runtimes.get(name)
 
     # Libraries
 

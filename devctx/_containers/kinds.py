@@ -178,8 +178,9 @@ def _mapping(node: Any, keys: list[Any], old: list[Any], new: list[Any]) -> Any:
         return type(node)(_dict(keys, new))
 
     # One that makes its values on demand, as from a file, has no store to put the new ones in.
-    has_store = node[keys[0]] is old[0]
-    for attempt in (by_copying, by_constructor) if has_store else ():
+    if node[keys[0]] is not old[0]:
+        return _dict(keys, new)
+    for attempt in (by_copying, by_constructor):
         with suppress(Exception):
             twin = attempt()
             if len(twin) == len(keys) and all(map(operator.is_, map(twin.__getitem__, keys), new)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -107,7 +107,7 @@ def _anything(x: Any, converter: Converter, skip: object) -> Any:
         return converter.array(x, source)
     if x is None:
         return None
-    walk = Converting(converter, () if skip is _NO_KEYS else _keys(skip))
+    walk = Converting(converter, _keys(skip))
     if (moved := walk.by_itself(x)) is not None:
         return moved
     if branch := branch_of(x):
@@ -125,11 +125,13 @@ def _anything(x: Any, converter: Converter, skip: object) -> Any:
     return convert_foreign(converter, x, *found, converter.array)
 
 
-def _keys(skip: Any) -> frozenset[object]:
+def _keys(skip: Any) -> Collection[object]:
     """``skip`` as a set. It may be one key, or several."""
+    if skip is _NO_KEYS or skip is None:
+        return _NO_KEYS
     try:
         if isinstance(skip, (str, bytes)) or not isinstance(skip, Iterable):
-            return frozenset(() if skip is None else [skip])
+            return frozenset([skip])
         return frozenset(skip)
     except TypeError:
         raise TypeError(f"skip is a key or a collection of keys, not {shorten(skip)}") from None

@@ -67,9 +67,11 @@ class Foreign(Framework):
             buffer = Buffer.from_dlpack(array, stream=-1)
             index = registry.gpu.gpu_of_pointer(buffer.pointer) if buffer.size else index
         device_type = plain_device_type(int(device_type))
+        if device_type == HOST[0] or index is None:
+            index = 0
         for runtime in registry.runtimes.values():
             if device_type in runtime.dlpack_types:
-                return Location(runtime.kind, 0 if device_type == HOST[0] else index or 0)
+                return Location(runtime.kind, index)
         raise ExchangeError(f"no runtime knows DLPack's device type {device_type}.")
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
@@ -119,7 +121,9 @@ FOREIGN = Foreign()
 
 def source_of(x: object) -> Framework | None:
     """The framework that can export ``x``, or None if it is not an array."""
-    return registry.owner(type(x)) or (FOREIGN if is_array(x) else None)
+    if owner := registry.owner(type(x)):
+        return owner
+    return FOREIGN if is_array(x) else None
 
 
 def read(x: Any, copy: bool | None = None) -> tuple[Any, Framework] | None:

@@ -73,9 +73,10 @@ def _numba_build() -> Build | None:
 
 
 def _warp_build() -> Build | None:
-    """Warp's wheel does not say which CUDA it needs, so it counts for a GPU only once imported."""
+    """Warp's wheel does not say which CUDA it needs, so it may not fit the driver."""
+    kinds = ["cpu"] if sys.platform == "darwin" else ["cpu", "cuda"]
     version = installed_version("warp-lang")
-    return Build(version, {"cpu": None}) if version else None
+    return Build(version, dict.fromkeys(kinds), counts_for_auto=False) if version else None
 
 
 def _mlx_build() -> Build | None:

@@ -14,9 +14,14 @@ class Adapter(cuda.Library):
         require_private_apis()
         from cuda.core._device import Device  # cuda.core itself may not have it yet.
 
-        # A device that is named leaves the current GPU alone, which a negative index says.
-        unless_named = cuda.sets_gpu(lambda cls, device_id=None: None if device_id is None else -1)
         return [
-            cuda.Hook(Device, "__new__", unless_named, reached_by=lambda: Device(0)),
+            cuda.Hook(
+                Device, "__new__", cuda.sets_gpu(_unless_named), reached_by=lambda: Device(0)
+            ),
             cuda.Hook(Device, "set_current", cuda.sets_gpu(lambda self, ctx=None: self.device_id)),
         ]
+
+
+def _unless_named(cls: type, device_id: object = None) -> int | None:
+    """Without an id, it uses the current GPU. With one it leaves that alone, which -1 says."""
+    return None if device_id is None else -1

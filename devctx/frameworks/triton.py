@@ -30,4 +30,10 @@ class Adapter(cuda.Library):
 def _uses_in_a_block(original: Callable[..., Any]) -> Callable[..., Any]:
     """Whoever else asks for the driver may want only its facts, which need no context on GPU 0."""
     using = cuda.uses_gpu(original)
-    return lambda self: (using if cuda.in_block() else original)(self)
+
+    def hook(config: Any) -> Any:
+        if cuda.in_block():
+            return using(config)
+        return original(config)
+
+    return hook

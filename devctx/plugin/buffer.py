@@ -211,7 +211,7 @@ class Buffer:
     def capsule(self) -> Any:
         """A writable, unversioned capsule, for a consumer that devctx has already put in order."""
         self.for_adapter = True
-        return self._capsule(None, False)
+        return self._capsule(None, copied=False)
 
     def raw(self, *, writable: bool = False) -> Any:
         """A NumPy array over these addresses that keeps the owner alive, with a stand-in dtype.
@@ -271,7 +271,9 @@ class Buffer:
             raise ExchangeError(f"host memory has no stream, and {stream!r} was given.")
         if self.make_ready and stream != -1:
             self.make_ready(stream)
-        return (self.copy_on_host() if copy else self)._capsule(max_version, bool(copy))
+        if copy:
+            return self.copy_on_host()._capsule(max_version, copied=True)
+        return self._capsule(max_version, copied=False)
 
     def _capsule(self, max_version: tuple[int, int] | None, copied: bool) -> Any:
         """Have NumPy make a capsule over these addresses, and put its dtype and device right."""
@@ -286,7 +288,9 @@ class Buffer:
         except ImportError:
             if self.producer is None:
                 raise
-            return self.producer.__dlpack__(**({"max_version": max_version} if max_version else {}))
+            if max_version is None:  # The producer may not know that argument.
+                return self.producer.__dlpack__()
+            return self.producer.__dlpack__(max_version=max_version)
         tensor, _ = dlpack.read(capsule)
         tensor.code, tensor.bits = DTYPES[self.dtype]
         tensor.device_type, tensor.device_id = self.device

@@ -76,7 +76,9 @@ class Transfers(Arrays):
         if consumer is None:
             return Buffer.from_dlpack(array)
         # DLPack calls the default stream 0 on AMD's GPUs, which are type 10, and 1 on NVIDIA's.
-        handle = consumer.handle or (0 if array.__dlpack_device__()[0] == 10 else 1)
+        handle = consumer.handle
+        if not handle and array.__dlpack_device__()[0] != 10:
+            handle = 1
         buffer = Buffer.from_dlpack(array, stream=handle)
         # The producer's stream is unknown, so only the host can wait before memory goes back.
         if hasattr(consumer.owner, "synchronize"):

@@ -37,6 +37,8 @@ class Build(NamedTuple):
     version: str
     #: Each kind of device that it can use, with the major version of the toolkit if that is known.
     kinds: Mapping[str, int | None]
+    #: Whether ``auto`` may choose one of those for it, before it has been imported.
+    counts_for_auto: bool = True
 
 
 class Listing(NamedTuple):

@@ -73,7 +73,8 @@ class InPlace:
         body = FunctionType(self.code, function.__globals__, None, function.__defaults__)
         body.__kwdefaults__ = self.defaults
         functools.update_wrapper(body, function)
-        self.body, self.hook, self.wrapped = body, wrap(body), vars(function).get("__wrapped__")
+        self.body, self.hook = body, wrap(body)
+        self.wrapped = vars(function).get("__wrapped__")
         self._note_wrapped(body, self.wrapped)
 
     @staticmethod

@@ -36,7 +36,9 @@ class LibrarySuite:
         self, library: Library, use: Callable[[], DeviceLike], gpus: Iterable[int] | None = None
     ) -> None:
         self.library, self.use = library, use
-        self.gpus = sorted({*(range(len(devices("cuda"))) if gpus is None else gpus)}, reverse=True)
+        if gpus is None:
+            gpus = range(len(devices("cuda")))
+        self.gpus = sorted(set(gpus), reverse=True)
         expect(self.gpus, "there is no GPU to check it on")
         cuda_libraries.update(start=False)
         #: For each first use during which some other GPU had no context, those that gained one.

@@ -111,6 +111,7 @@ def test_cupy_for_a_newer_cuda_than_the_drivers():
     os.environ["SIMCUDA_DRIVER_VERSION"] = "12080"
     reason = "cupy is built for CUDA 13, and the driver runs CUDA 12 at most"
     assert f"{reason}." in devctx.info()["problems"]
+    assert not [each for each in devctx.info()["problems"] if "warp" in each]
     assert devctx.set_device("auto") is devctx.device("cpu")
     import cupy  # noqa: F401
 

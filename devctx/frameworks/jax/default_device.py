@@ -59,7 +59,8 @@ def _setting() -> _Setting:
 
         return hook
 
-    earlier, seen_before, stand_in = get(), jax.config.jax_default_device, object()
+    earlier, seen_before = get(), jax.config.jax_default_device
+    stand_in = object()
     try:
         set_local(stand_in)
         confirm(jax.config.jax_default_device is stand_in, "setting it has no effect")

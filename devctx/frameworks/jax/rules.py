@@ -199,9 +199,11 @@ def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     job = equation.params["job"]
     if job.zeros and not any(used):
         job.site.was_passed_over = True
+    if not any(used):
+        return [False] * len(equation.invars), None
     if job.wanted and not job.passes and not used[0]:
         equation = equation.replace(params={"job": replace(job, wanted=())})
-    return [any(used)] * len(equation.invars), equation if any(used) else None
+    return [True] * len(equation.invars), equation
 
 
 @private_api(

@@ -170,7 +170,8 @@ def _apply(job: _Job, arrays: Sequence[Any]) -> Sequence[Any]:
 
 def _anchor(job: _Job) -> Any:
     """A leaf that stands for the function's own parameters, which only ``backward()`` reaches."""
-    anchor, pending, call = _Tape.leaf(paddle.zeros([], "float32")), job.pending, job.call
+    anchor = _Tape.leaf(paddle.zeros([], "float32"))
+    pending, call = job.pending, job.call  # The hook must not keep the job alive.
 
     def accumulate(_: object) -> None:
         while pending:

@@ -40,7 +40,9 @@ def read(place: Any) -> tuple[str, int] | None:
         return "xpu", place.xpu_device_id()
     if place.is_custom_place():
         return place.custom_device_type(), place.custom_device_id()
-    return ("ipu" if place.is_ipu_place() else "cpu"), 0  # Pinned places are host memory too.
+    if place.is_ipu_place():
+        return "ipu", 0
+    return "cpu", 0  # Pinned places are host memory too.
 
 
 def current() -> Any:

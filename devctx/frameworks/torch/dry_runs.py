@@ -86,9 +86,10 @@ def _restoring_modules() -> Iterator[None]:
             saved.append([(each, dict(each)) for each in tables])
 
     def after(*_: object) -> None:
-        for current, earlier in saved.pop() if threading.get_ident() == thread and saved else ():
-            current.clear()
-            current.update(earlier)
+        if threading.get_ident() == thread and saved:
+            for current, earlier in saved.pop():
+                current.clear()
+                current.update(earlier)
 
     with (
         modules.register_module_forward_pre_hook(before),

@@ -214,7 +214,8 @@ class _Bridged(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         saved = ctx.saved_tensors  # This raises if the graph has been freed.
         found = _backward(ctx, ctx.ticket, ctx.job.wanted, saved, grads)
-        return None, None, torch.zeros((), device=_HOST) if ctx.has_anchor else None, *found
+        for_anchor = torch.zeros((), device=_HOST) if ctx.has_anchor else None
+        return None, None, for_anchor, *found
 
 
 class _Transformed(torch.autograd.Function):  # type: ignore[misc]
@@ -297,7 +298,9 @@ def _all_at_once(job: Job, mask: Sequence[bool], size: int, axes: Any, tensors: 
     for position in range(len(mask), len(arrays)):  # Every gradient is for a batch.
         if axes[1 + position] is None:
             arrays[position] = arrays[position].expand(size, *arrays[position].shape)
-    ticket, *outputs = _Transformed.apply(whole, ticket[0] if job.passes else ticket, *arrays)
+    if job.passes:  # The examples all have the forward pass's one ticket.
+        ticket = ticket[0]
+    ticket, *outputs = _Transformed.apply(whole, ticket, *arrays)
     return ticket.expand(size), *outputs
 
 

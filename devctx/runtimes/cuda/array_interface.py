@@ -41,8 +41,10 @@ def read(x: Any) -> Buffer:
 
 def _any_gpu() -> int:
     """An empty array does not say where it is, so it is put where that costs no context."""
-    current, others = local.switch.current(), range(driver.count() if driver.started() else 0)
-    return next(filter(driver.has_context, [current, *others]), current)
+    current = local.switch.current()
+    if not driver.started():
+        return current
+    return next(filter(driver.has_context, [current, *range(driver.count())]), current)
 
 
 def _dtype(typestr: str) -> str:

@@ -252,7 +252,8 @@ class Rocm(Cuda):
     def take_over(cls, runtime: Any, hip: Hip) -> None:
         """The runtime has been handed out by the time a library's import shows that it is ROCm."""
         if type(runtime) is not cls:
-            runtime.hip, runtime._selected, runtime.__class__ = hip, set(), cls
+            runtime.hip, runtime._selected = hip, set()
+            runtime.__class__ = cls
 
     def select(self, index: int) -> Undo:  # type: ignore[override]
         undo = partial(self.hip.set, self.hip.get())
