@@ -1,6 +1,7 @@
 """What real kernels compute across each hand-over, also while the other side's stream is busy."""
 
 import contextlib
+import importlib
 import itertools
 
 import numpy
@@ -32,7 +33,7 @@ def compute(name, x):
         return 2 * x + 1
     out = numba.device_array(x.shape, x.dtype)
     try:
-        need("numba.cuda.np.arrayobj")
+        importlib.import_module("numba.cuda.np.arrayobj")
     except AttributeError as error:  # numba-cuda 0.30 uses a name that NumPy 2.5 has removed.
         pytest.skip(f"this Numba cannot compile a kernel with this NumPy: {error}")
     numba_kernel[x.shape](out, x)
