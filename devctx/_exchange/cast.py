@@ -72,7 +72,7 @@ def _name(dtype: Any, advice: str = "") -> str:
 
 
 def kind_of(dtype: str) -> str | None:
-    """ "floating", "integer" or "complex", or None for any other dtype."""
+    """One of "floating", "integer" and "complex", or None for any other dtype."""
     if dtype not in DTYPES or dtype == "bool":
         return None
     if "complex" in dtype:

@@ -7,7 +7,8 @@ mode runs that. Reverse mode transposes it, which gives an ordinary backward pas
 from __future__ import annotations
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import compress, pairwise
 from typing import Any
@@ -153,6 +154,17 @@ def _site_for_a_trial() -> tuple[Site, Any]:
     return site, x
 
 
+@contextmanager
+def _on_trial(rules: Any, rule: Any) -> Iterator[None]:
+    """Register a rule in one of JAX's tables, and take it out again if the block raises."""
+    rules[primitive] = rule
+    try:
+        yield
+    except Exception:
+        del rules[primitive]
+        raise
+
+
 def _in_checkpoint(
     is_saveable: Any, unknown: Sequence[bool], at_hand: Sequence[bool], equation: Any
 ) -> tuple[Any, Any, list[bool], list[bool], list[Any]]:
@@ -182,14 +194,10 @@ def saves_forward_passes() -> bool:
 
     site, x = _site_for_a_trial()
     loss = jax.checkpoint(lambda w, x: (w * Job(site)(x)[1]) ** 2)
-    rules[primitive] = _in_checkpoint
-    try:
+    with _on_trial(rules, _in_checkpoint):
         program = str(jax.make_jaxpr(jax.value_and_grad(loss))(x, x))
         runs = program.count(primitive.name), program.count("checkpointed=True")
         confirm(runs == (1, 1), "a checkpoint does not use the bridge's rule")
-    except Exception:
-        del rules[primitive]
-        raise
     return True
 
 
@@ -197,9 +205,9 @@ def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """If nothing takes the ticket, there will be no backward pass to keep a record for."""
     equation = rest[-1]  # From JAX 0.12, the live inputs come before it.
     job = equation.params["job"]
-    if job.zeros and not any(used):
-        job.site.was_passed_over = True
     if not any(used):
+        if job.zeros:
+            job.site.was_passed_over = True
         return [False] * len(equation.invars), None
     if job.wanted and not job.passes and not used[0]:
         equation = equation.replace(params={"job": replace(job, wanted=())})
@@ -217,13 +225,9 @@ def prunes_tickets() -> bool:
 
     site, x = _site_for_a_trial()
     program = jax.make_jaxpr(lambda x: Job(site, wanted=(0,))(x)[1])(x).jaxpr
-    dce_rules[primitive] = _pruned
-    try:
+    with _on_trial(dce_rules, _pruned):
         (equation,) = dce_jaxpr(program, [True])[0].eqns
         confirm(not equation.params["job"].wanted, "it does not use the bridge's rule")
-    except Exception:
-        del dce_rules[primitive]
-        raise
     return True
 
 
@@ -262,12 +266,8 @@ def keeps_loops_whole() -> bool:
     def loop(w: Any, x: Any) -> Any:
         return jax.lax.scan(lambda c, _: (c * Job(site)(x)[1], None), w, length=2)[0]
 
-    custom_partial_eval_rules[primitive] = _partly_known
-    try:
+    with _on_trial(custom_partial_eval_rules, _partly_known):
         for function in (loop, jax.checkpoint(loop)):
             program = str(jax.make_jaxpr(jax.value_and_grad(function))(x, x))
             confirm(program.index("scan[") < program.index(primitive.name), "it is done elsewhere")
-    except Exception:
-        del custom_partial_eval_rules[primitive]
-        raise
     return True

@@ -128,9 +128,8 @@ class Switch:
         if index in driver.live or driver.is_active(index):
             self._arrive(index)
         elif block is NO_BLOCK and index == 0 and not self.is_bound and driver.current() is None:
-            self._defer_in_libraries(
-                0
-            )  # With no context current, every runtime takes GPU 0 by itself.
+            # With no context current, every runtime takes GPU 0 by itself.
+            self._defer_in_libraries(0)
         elif not self._wait(index, is_cold=not driver.any_context()):
             self.activate(index)
         if problem:
