@@ -75,8 +75,8 @@ def benchmark(
     Example:
         >>> import numpy
         >>> timing = devctx.benchmark(lambda: numpy.ones(1000), device="cpu", repeat=20)
-        >>> len(timing.times), timing.median < 0.1, timing.peak_memory
-        (20, True, None)
+        >>> len(timing.times), timing.device, timing.peak_memory
+        (20, 'cpu', None)
     """
     has_keys = isinstance(fn, Mapping)
     functions = dict(fn) if has_keys else {getattr(fn, "__name__", type(fn).__name__): fn}

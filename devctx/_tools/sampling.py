@@ -21,6 +21,8 @@ from .timings import Timing
 
 #: How many seconds a sample should last, when a quick function is called many times for each.
 _SAMPLE = 0.002
+#: A reading of at least this many seconds is too long to be a stall of the thread.
+_SLOW = 0.25
 
 
 class Sampler:
@@ -37,10 +39,8 @@ class Sampler:
         self.calls_per_sample = 1
         self.times: list[float] = []
         self.first = self._observe()
-        #: The seconds that the last call of the warm-up took, if there was one.
-        self.warm: float | None = None
-        for _ in range(warmup):  # What only the first call allocates is not counted then.
-            self.warm = self._observe()
+        # Each call replaces the last one's peak memory, so a first call's set-up is not counted.
+        self.warm_times = [self._observe() for _ in range(warmup)]
 
     def calibrate(self) -> float:
         """Choose how many calls make a sample, and return how long a sample then takes."""
@@ -48,10 +48,10 @@ class Sampler:
             start = perf_counter()
             self._measure()
             return perf_counter() - start
-        seconds = self.warm or self._measure()
+        seconds = self._best_reading(self.warm_times)
         while seconds * self.calls_per_sample < _SAMPLE / 2:
             self.calls_per_sample = min(100 * self.calls_per_sample, int(_SAMPLE / seconds))
-            seconds = self._measure()
+            seconds = self._best_reading([])
         return seconds * self.calls_per_sample
 
     def sample(self) -> None:
@@ -59,6 +59,17 @@ class Sampler:
 
     def timing(self) -> Timing:
         return Timing(self.device, self.first, self.times, self.peak_memory)
+
+    def _best_reading(self, earlier: list[float]) -> float:
+        """Return the seconds for one call, as the least of three readings.
+
+        A busy machine stalls a thread for longer than a sample lasts, so that one reading can make
+        a quick function look slow. A function that is plainly slow is not called again.
+        """
+        readings = list(earlier) or [self._measure()]
+        while len(readings) < 3 and min(readings) * self.calls_per_sample < _SLOW:
+            readings.append(self._measure())
+        return min(readings)
 
     def _prepare(self) -> None:
         if self.setup:

@@ -1,7 +1,9 @@
 """`benchmark` on the host. Only lower bounds on time are tested, which no slow machine can miss."""
 
+import itertools
 import json
 import time
+import types
 
 import pytest
 
@@ -11,6 +13,14 @@ from devctx import benchmark
 from ..support import need
 
 torch, jax = need("torch"), need("jax")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The timer's clock, which moves only when the test moves it."""
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr("devctx._tools.sampling.perf_counter", lambda: clock.now)
+    return clock
 
 
 def test_the_calls_and_the_result():
@@ -33,10 +43,26 @@ def test_the_calls_and_the_result():
     assert " on meta (IQR " in str(timing)
 
 
-def test_a_quick_function_is_called_many_times_for_each_sample():
-    calls = []
-    timing = benchmark(lambda: calls.append(None), warmup=0)
-    assert len(timing.times) >= 5 and len(calls) > 20 * len(timing.times)
+@pytest.mark.parametrize("warmup", [0, 1, 3])
+@pytest.mark.parametrize("stalled", [(), (0,), (1,), (2,), (3,), (1, 2), (50,), (1, 150)])
+def test_a_quick_function_is_called_many_times_for_each_sample(clock, warmup, stalled):
+    """The machine may stall the thread in any of the calls by which their number is chosen."""
+    calls = itertools.count()
+
+    def quick():
+        clock.now += 0.004 if next(calls) in stalled else 1e-5
+
+    timing = benchmark(quick, warmup=warmup)
+    assert timing.median == pytest.approx(1e-5) and len(timing.times) == 200
+    assert 99 <= next(calls) / len(timing.times) <= 210
+
+
+@pytest.mark.parametrize(("warmup", "expected"), [(0, 1 + 1 + 5), (1, 1 + 1 + 5), (3, 1 + 3 + 5)])
+def test_a_slow_function_is_called_no_more_than_it_must_be(clock, warmup, expected):
+    def slow():
+        clock.now += 1
+
+    assert benchmark(slow, warmup=warmup).times == [1] * 5 and clock.now == expected
 
 
 def test_a_dict_is_timed_in_rounds_and_shown_as_a_table():
@@ -140,17 +166,16 @@ def test_a_result_names_the_device_that_it_ran_on():
 
 
 @pytest.mark.parametrize("repeat", [None, 3])
-def test_setup_runs_in_the_block_before_each_call_and_is_not_timed(repeat, monkeypatch):
-    clock, events = [0.0], []
+def test_setup_runs_in_the_block_before_each_call_and_is_not_timed(repeat, clock):
+    events = []
 
     def takes(seconds, name):
         def function():
-            clock[0] += seconds
+            clock.now += seconds
             events.append((name, devctx.current_device()))
 
         return function
 
-    monkeypatch.setattr("devctx._tools.sampling.perf_counter", lambda: clock[0])
     timing = benchmark(takes(1, "call"), device="meta", repeat=repeat, setup=takes(64, "setup"))
     assert events == [("setup", "meta"), ("call", "meta")] * (len(events) // 2)
     assert {timing.first, *timing.times} == {1}
