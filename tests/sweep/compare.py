@@ -76,9 +76,11 @@ def _launch_a_kernel():
 
 def _remove_the_hooks():
     """Each run is then a program before its first block, where a name still means the original."""
-    from devctx.runtimes.cuda import hook_lifetime
+    from devctx.runtimes.cuda.hook_lifetime import COLD
+    from devctx.runtimes.cuda.libraries import cuda_libraries
 
-    hook_lifetime.release([hook_lifetime.COLD], (), but_guards=False)
+    cuda_libraries.block_hooks.release(COLD)
+    cuda_libraries.hooks.release(COLD)
 
 
 def _sweep_batch(batch):

@@ -132,9 +132,14 @@ def step(where: Location, platform: str, native: Callable[[Location], Any]) -> S
     deferred = _Deferred(platform)
     deferred.where, deferred.resolve = where, cache(partial(native, where))
 
+    resolved = None
+
     def enter_deferred() -> Undo:
-        if started():
-            return enter(deferred.resolve())
+        nonlocal resolved
+        if resolved is None and started():
+            resolved = deferred.resolve()
+        if resolved is not None:
+            return enter(resolved)
         hooks.hold("for good")  # Another thread may have a stand-in when JAX starts.
         return enter(deferred)
 

@@ -120,6 +120,13 @@ class CudaLibraries:
         self._by_method = {}
         self._examined = imported
 
+    def defer(self, index: int) -> bool:
+        """Pass a GPU without a context on to the libraries. Returns whether all could take it."""
+        for own in self.own_gpus:  # noqa: SIM110
+            if not own.defer(index):
+                return False
+        return True
+
     def forget_started(self) -> None:
         """For a forked child, in which no library can use CUDA."""
         self.started, self.own_gpus, self.outdated = {}, (), True

@@ -11,7 +11,8 @@ from typing import Any
 from ... import plugin
 from ...plugin import ANY, Buffer, DeviceUnavailableError, Framework, Runtime, Stream, Undo
 from ...plugin._internal import shorten
-from . import array_interface, diagnosis, driver, loans, nvml, shared_stream, streams, switch
+from . import array_interface, diagnosis, driver, loans, moves, nvml, shared_stream, streams, switch
+from .hook_lifetime import LAZY_BLOCK
 from .interface import Hip, Library, overrides
 from .libraries import cuda_libraries
 from .pool import pool
@@ -68,11 +69,11 @@ class Cuda(Runtime):
 
     # The current GPU
 
-    select = staticmethod(switch.select)
+    select = staticmethod(moves.select)
     #: As `select`, for a block with ``lazy=True``.
-    select_lazily = staticmethod(partial(switch.select, block=switch.LAZY_BLOCK))
+    select_lazily = staticmethod(partial(moves.select, block=LAZY_BLOCK))
     #: Makes a GPU current for real, for the length of one of devctx's own calls.
-    visit = staticmethod(switch.visit)
+    visit = staticmethod(moves.visit)
     #: Gives the GPU of the context that is really current in this thread, if it has one.
     bound = staticmethod(driver.current)
 

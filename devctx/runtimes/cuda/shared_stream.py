@@ -11,8 +11,8 @@ from ...plugin._internal import shorten, undoing
 from . import driver, streams
 from .interface import Library
 from .libraries import cuda_libraries
+from .moves import visit
 from .pool import pool
-from .switch import visit
 
 
 def parse(source: Any) -> Stream:

@@ -12,7 +12,9 @@ from typing import Any
 from ...plugin import Hook
 from ...plugin._internal import undoing
 from . import driver
-from .switch import ARRIVED, HELD, local, visit
+from .libraries import cuda_libraries
+from .moves import visit
+from .switch import ARRIVED, HELD, PROMISED, WAITING, Switch, local
 
 Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]
@@ -31,7 +33,7 @@ def pending_gpu() -> int | None:
     switch.review()
     if switch.reason is None:
         return None
-    switch.note_caches()
+    switch.note_caches(switch.wanted)
     return switch.current()
 
 
@@ -42,9 +44,21 @@ def uses_gpu(original: Function) -> Function:
         switch = local.switch
         if switch.state is ARRIVED:
             return original(*args, **kwargs)
-        return switch.using(original, args, kwargs)
+        return _use(switch, original, args, kwargs)
 
     return hook
+
+
+def _use(switch: Switch, function: Function, args: Any, kwargs: Any) -> Any:
+    """Call a function on the right GPU. It is free to leave a held one for a while."""
+    switch.settle()
+    if (held := switch.wanted) is None:
+        return function(*args, **kwargs)
+    try:
+        switch.state, switch.wanted = ARRIVED, None
+        return function(*args, **kwargs)
+    finally:
+        switch.state, switch.wanted = HELD, held
 
 
 def asks_gpu(answer: Callable[[int], object]) -> Wrap:
@@ -75,7 +89,7 @@ def sets_gpu(gpu_of: Function) -> Wrap:
             if index is None:
                 switch.settle()
             elif index >= 0:
-                return switch.as_setter(index, lambda: original(*args, **kwargs))
+                return _set(switch, index, lambda: original(*args, **kwargs))
             return original(*args, **kwargs)
 
         return hook
@@ -89,9 +103,33 @@ def may_set_gpu(original: Function) -> Function:
     def hook(*args: Any, **kwargs: Any) -> Any:
         if local.switch.state is ARRIVED:
             return original(*args, **kwargs)
-        return local.switch.as_setter(None, lambda: original(*args, **kwargs))
+        return _set(local.switch, None, lambda: original(*args, **kwargs))
 
     return hook
+
+
+def _set(switch: Switch, index: int | None, setter: Callable[[], Any]) -> Any:
+    """Call a library's own setter with no hook in its way, and follow it if it succeeds.
+
+    ``index`` is the GPU that it sets, or None if its library is to be asked afterwards.
+    """
+    switch.review()
+    target, block = switch.current(), switch.block
+    is_pending = switch.reason is not None
+    if is_pending:
+        driver.start(target)
+    try:
+        switch.clear()
+        if is_pending:  # A setter may return the earlier GPU, so its library has to know it.
+            cuda_libraries.update(start=True)
+            cuda_libraries.defer(target)
+        result = setter()
+        if index is None:
+            index = switch.current()
+        target = index
+        return result
+    finally:
+        switch.go(target, block)
 
 
 def visits_gpu(gpu_of: Function) -> Wrap:
@@ -107,7 +145,7 @@ def visits_gpu(gpu_of: Function) -> Wrap:
                 return original(*args, **kwargs)
             index = _gpu(gpu_of, args, kwargs)
             if index is None or (index == switch.wanted and switch.state is HELD):
-                return switch.using(original, args, kwargs)
+                return _use(switch, original, args, kwargs)
             with undoing(visit(index) if index >= 0 else None):
                 return original(*args, **kwargs)
 
@@ -144,7 +182,10 @@ def knows_gpu(*, starts: bool = False) -> Wrap:
             try:
                 return original(*args, **kwargs)
             finally:
-                switch.accept_context()
+                # The call may have visited a GPU of its own, which is no sign of unseen work.
+                if switch.state is WAITING and driver.current() is not None:
+                    switch.state = PROMISED
+                    switch.refresh()
 
         return hook
 
