@@ -92,7 +92,10 @@ class Call:
         return self._relayed(host_framework(), self.site or landing_place(self.framework, where))
 
     def in_place(self, where: Location) -> Call:
-        return self._relayed(self.framework, where)
+        call = self._relayed(self.framework, where)
+        call.callee = copy.copy(self.callee)
+        call.callee.may_wait = False
+        return call
 
     def _relayed(self, relay: Framework, site: Location) -> Call:
         call = copy.copy(self)

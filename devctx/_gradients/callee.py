@@ -13,7 +13,7 @@ from .._containers import template
 from .._containers.leaves import ATOMS
 from .._containers.template import Tree, Unavailable
 from .._errors import DevctxError, shorten
-from ..plugin import Framework, autodiff, dtype_name
+from ..plugin import CPU, Framework, autodiff, dtype_name
 from ..plugin.autodiff import Pass, Pullback, Record, Slot, Spec, Tape, unsupported, wanted_of
 from .reruns import Log
 
@@ -47,6 +47,7 @@ class Callee:
         "bridge",
         "framework",
         "kwargs",
+        "may_wait",
         "protect",
         "results",
         "watches_writes",
@@ -64,6 +65,8 @@ class Callee:
         trusted = bridge.readonly and not framework.keeps_readonly
         self.protect = _unchanged if trusted else framework._protect
         self.watches_writes = not (trusted or framework.keeps_readonly)
+        #: Whether the host may wait for a GPU, to see if the function has written to an input.
+        self.may_wait = True
 
     def mapped(self, batched: Sequence[bool]) -> Callee:
         callee = copy.copy(self)
@@ -79,12 +82,26 @@ class Callee:
         with (own and own.marking_writes(given)) or nullcontext():
             outputs = self._call_on_batch(given)
         for before, after in zip(inputs, given, strict=True):
-            if self.framework._was_written(after, before):
+            if self._was_written(after, before):
                 raise self.error(
                     "it wrote to one of its arguments, and the caller would not see that. "
                     "Return the new values, or write to a copy"
                 )
         return outputs
+
+    def _was_written(self, protected: Any, original: Any) -> bool:
+        """Values are compared on the host, and elsewhere only if writes leave no mark."""
+        framework = self.framework
+        is_marked = framework._is_marked_as_written(protected)
+        if is_marked:
+            return True
+        where = framework.locate(original)
+        if where.kind != CPU.kind:
+            if is_marked is False or not self.may_wait:
+                return False
+            if where.kind == registry.gpu.kind and registry.gpu.capturing(where.index):
+                return False  # Nothing has run yet, and a wait would spoil the capture.
+        return framework._differ(protected, original)
 
     def _call_on_batch(self, inputs: list[Any]) -> list[Any]:
         """A callee without a ``vmap`` of its own gets the batch axis."""

@@ -131,15 +131,21 @@ class Transfers(Arrays):
         """A copy of a device's array on the host."""
         return self.export(self.copy(array, CPU), None)
 
-    def _was_written(self, protected: Any, array: Any) -> bool:
-        """Whether what `_protect` gave has changed, as far as that shows without a wait."""
-        if self.locate(array).kind != CPU.kind:
-            return False
+    def _is_marked_as_written(self, array: Any) -> bool | None:
+        """Whether an operation has written to a new array, or None if writes leave no mark."""
+        return None
+
+    def _differ(self, first: Any, second: Any) -> bool:
+        """Compare the bits of two arrays of one shape, dtype and device. The host may wait."""
+        first, second = self.detach(first), self.detach(second)  # type: ignore[attr-defined]
         try:
-            both = [self.export(self.detach(x), None) for x in (protected, array)]  # type: ignore[attr-defined]
-        except ExchangeError:
+            if self.locate(first).kind == CPU.kind:
+                buffers = self.export(first, None), self.export(second, None)
+            else:
+                buffers = self.download(first), self.download(second)
+        except ExchangeError:  # It has no memory to look at.
             return False
-        return bool(both[0].raw().tobytes() != both[1].raw().tobytes())
+        return bool(buffers[0].raw().tobytes() != buffers[1].raw().tobytes())
 
     def _protect(self, array: Any) -> Any:
         """The same values, in an array through which ``array`` cannot be written to."""

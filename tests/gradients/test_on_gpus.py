@@ -1,5 +1,8 @@
 """A CuPy function inside torch's autograd."""
 
+import math
+
+import numpy
 import pytest
 
 import devctx
@@ -58,13 +61,13 @@ def test_device_sharing_and_contexts(readonly, how):
 
 
 @pytest.mark.parametrize("readonly", [False, True])
-def test_stream_order_without_a_host_wait(readonly):
+def test_stream_order_with_a_host_wait_only_to_look_for_writes(readonly):
     identity = Identity(readonly=readonly)
     with devctx.device(FAR), streams.side("torch"), streams.side("cupy"):
         x = floats(7).requires_grad_()
         waits = driver.host_waits()
         y = identity.bridged(x)
-        assert driver.host_waits() == waits
+        assert (driver.host_waits() == waits) == readonly
         assert (streams.finish(y) == 7).all()
         grad = floats(8)
         waits = driver.host_waits()
@@ -80,9 +83,49 @@ def test_cupy_cannot_corrupt_an_input_or_alias_it():
 
     with devctx.device(FAR):
         x = floats(7)
-        assert (streams.finish(devctx.bridge(vandal, "cupy")(x)) == 1).all()
+        with pytest.raises(devctx.DevctxError, match="wrote to one of its arguments"):
+            devctx.bridge(vandal, "cupy")(x)
         assert (streams.finish(x) == 7).all()
         assert pointer(devctx.bridge(lambda x: x, "cupy", readonly=True)(x)) != pointer(x)
+
+
+@pytest.mark.parametrize("callee", ["cupy", "numba"])
+@pytest.mark.parametrize("how", ["eager", "compiled", "from the host"])
+def test_a_write_that_leaves_no_mark_is_found_in_the_values(callee, how):
+    need("numba.cuda" if callee == "numba" else callee)
+
+    def function(x, statistics, writes):
+        if writes:
+            cupy.asarray(statistics)[1:2].set(numpy.full(1, 5, "f"))
+        return x
+
+    bridged = devctx.bridge(function, callee, out_like=lambda x, *_: x)
+    if how == "compiled":
+        bridged = torch.compile(bridged, backend="aot_eager", fullgraph=True)
+    devctx.set_device(FAR)
+    device = "cpu" if how == "from the host" else "cuda"
+    x, statistics = (torch.tensor([math.nan, 1], device=device) for _ in range(2))
+    assert bridged(x, statistics, False).tolist()[1] == 1
+    with pytest.raises(devctx.DevctxError, match="wrote to one of its arguments"):
+        bridged(x, statistics, True)
+    assert statistics.tolist()[1] == 1
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("dtype", ["bool", "float16", "float32", "complex128"])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_large_or_strided_argument_is_compared_on_the_gpu(dtype, step):
+    def overwrite_the_last(x):
+        x[-1] = 1j if dtype == "complex128" else 0
+        return x
+
+    host = numpy.full(1 << 18, math.nan).astype(dtype)
+    with devctx.device(FAR):
+        x = torch.from_numpy(host).cuda()[::step]
+        assert devctx.bridge(lambda x: x, "cupy")(x).shape == x.shape
+        if not driver.SIMULATED:
+            with pytest.raises(devctx.DevctxError, match="wrote to one of its arguments"):
+                devctx.bridge(overwrite_the_last, "cupy")(x)
 
 
 @pytest.mark.which_gpu

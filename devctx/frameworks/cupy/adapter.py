@@ -110,6 +110,19 @@ class Adapter(Gpu, Framework):
         with cuda.on_gpu(array.data.device_id):
             return _retyped(_bits(array).copy(order="C"), array)
 
+    def _differ(self, first: Any, second: Any) -> bool:
+        """A small array takes less time to download than a kernel takes to compile."""
+        if first.nbytes <= _SMALL and first.flags.c_contiguous and second.flags.c_contiguous:
+            return super()._differ(first, second)
+        pairs = [(first, second)]
+        if first.dtype.kind == "c":  # There is no integer as wide as a complex128.
+            pairs = [(first.real, second.real), (first.imag, second.imag)]
+        with cuda.on_gpu(first.data.device_id):
+            flag = cupy.zeros(1, bool)
+            for pair in pairs:
+                _flag_differences(*[_view(x, f"u{x.itemsize}") for x in pair], flag)
+            return bool(flag.get()[0])
+
     def upload(self, buffer: Buffer, where: Location) -> Any:
         target = _allocate(buffer.shape, dtypes.named(buffer.dtype, self.name), where.index)
         source, stream = buffer.compact_on_host(), current_stream(where.index).owner
@@ -181,6 +194,11 @@ class _Meter(cupy.cuda.MemoryHook):  # type: ignore[misc]
 
 
 _gpu_at = functools.cache(functools.partial(Location, "cuda"))
+#: In bytes.
+_SMALL = 1 << 16
+_flag_differences = cupy.ElementwiseKernel(
+    "T a, T b", "raw bool flag", "if (a != b) flag[0] = true", "devctx_flag_differences"
+)
 
 
 def _plain_upload(index: int, array: Any) -> Any:

@@ -85,8 +85,8 @@ class Adapter(Framework, cuda.Library):
         state = paddle.get_rng_state()
         return RandomState(pickle.dumps(state), lambda: paddle.set_rng_state(state))
 
-    def _was_written(self, protected: Any, array: Any) -> bool:
-        return bool(protected.inplace_version) or super()._was_written(protected, array)
+    def _is_marked_as_written(self, array: Any) -> bool:
+        return bool(array.inplace_version)
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         if array.is_dist() or not array.is_dense():

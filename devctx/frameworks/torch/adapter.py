@@ -172,14 +172,12 @@ class Adapter(gpu.Gpu, Framework):
         except (AttributeError, NotImplementedError):  # It lacks the dtype, or the kernel.
             return None
 
-    def _was_written(self, protected: Any, array: Any) -> bool:
-        """The values are compared too, since batch normalisation changes no version.
+    def _is_marked_as_written(self, array: Any) -> bool:
+        """In torch 2.8 to 2.16, batch normalisation changes its statistics and no version.
 
-        That is so in torch 2.8 to 2.16: https://github.com/pytorch/pytorch/issues/13402
+        See https://github.com/pytorch/pytorch/issues/13402. `marking_writes` makes up for that.
         """
-        if not protected.is_inference() and protected._version:
-            return True
-        return super()._was_written(protected, array)
+        return not array.is_inference() and array._version > 0
 
     def random_state(self, where: Location) -> RandomState:
         generators = [torch.default_generator]
