@@ -62,8 +62,7 @@ def test_at_every_line_of_entering_and_leaving(state, body):
         assert state == "all live" or 0 not in driver.contexts(), interrupted
         return True
 
-    # A fork is slow, so only the plain block has every line tried in one.
-    for line in itertools.count(1, 7 if state == "cold" and body is not block else 1):
+    for line in itertools.count(1):
         if not (in_a_fork(attempt, line) if state == "cold" else attempt(line)):
             break
     assert line > 30

@@ -61,7 +61,8 @@ class CudaLibraries:
             if each.name not in self.started:
                 if own := each.own_gpu(start=start and driver.started()):
                     self.started[each.name] = own
-                    self.own_gpus = tuple(self.started.values())
+        if len(self.own_gpus) != len(self.started):  # It also mends an interrupted update.
+            self.own_gpus = tuple(self.started.values())
         self.outdated = len(self.started) < len(keepers)
         if self._examined is not self._imported:  # Another thread has imported one meanwhile.
             self.outdated = True
