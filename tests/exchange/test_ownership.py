@@ -6,6 +6,7 @@ import itertools
 import mmap
 import random
 import weakref
+from multiprocessing.reduction import ForkingPickler
 
 import numpy
 import pytest
@@ -88,6 +89,8 @@ UPSETS = {
         lambda t: torch.add(torch.ones(10 * t.numel()), 1, out=t.resize_(0)),
         lambda t: torch.utils.swap_tensors(t, torch.nn.Parameter(torch.zeros(1), False)),
         halve,
+        lambda t: t.share_memory_(),
+        lambda t: ForkingPickler.dumps(t),
     ],
     "numpy": [lambda x: x.resize(10 * x.size)],
     "jax": [lambda x: x.delete(), lambda x: jax.jit(lambda x: x * 0, donate_argnums=0)(x)],
@@ -97,6 +100,27 @@ UPSETS = {
         lambda p: p.resize_([10 * p.size]),
     ],
 }
+
+
+@pytest.mark.parametrize("strategy", sorted(torch.multiprocessing.get_all_sharing_strategies()))
+@pytest.mark.isolated
+def test_the_memory_from_before_share_memory_lives_as_long_as_its_views(strategy):
+    torch.multiprocessing.set_sharing_strategy(strategy)
+    block = numpy.arange(4.0)
+    t, old = torch.from_numpy(block), weakref.ref(block)
+    del block
+    views = [to(t, "numpy"), to(t[1:], "numpy")]
+    if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        t.share_memory_()[0] = 7
+        assert t.is_shared() and t.tolist() == [7, 1, 2, 3] and views[0][0] == 0
+        assert to(t, "numpy").ctypes.data == t.share_memory_().data_ptr()
+    else:
+        with pytest.raises(devctx.ExchangeError, match="shared memory"):
+            t.share_memory_()
+    del views[0]
+    assert old() is not None and views[0].tolist() == [1, 2, 3]
+    del views
+    assert t.share_memory_().is_shared() and old() is None
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -113,7 +137,7 @@ def test_a_view_outlives_whatever_frees_or_replaces_its_sources_memory(source, t
             x = torch.nn.Parameter(x, requires_grad=False)
         view = to(x, target, readonly=True)
         assert address(view) == address(x) or (source, target) == ("numpy", "jax")
-        with contextlib.suppress(RuntimeError, ValueError):  # It may refuse.
+        with contextlib.suppress(RuntimeError, ValueError, devctx.ExchangeError):  # It may refuse.
             upset(x)
         del x
         others = [to(numpy.full_like(values, 7), source, copy=True) for _ in range(4)]

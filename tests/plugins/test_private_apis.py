@@ -7,6 +7,7 @@ import os
 import pkgutil
 import re
 import types
+from unittest import mock
 
 import pytest
 
@@ -221,7 +222,10 @@ def cases():
 
 def test_each_is_used_in_the_installed_releases():
     load_adapters()
-    for name in private.apis.keys() - GPU_APIS.keys():
+    may_lack = set()
+    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):  # Only the newer releases have it.
+        may_lack.add("torch's exchange of two storages' memory")
+    for name in private.apis.keys() - GPU_APIS.keys() - may_lack:
         private.apis[name]()
     assert fallbacks() == []
 
@@ -253,6 +257,19 @@ def test_warp_follows_blocks_without_its_private_attribute():
         private.apis["Warp's default device"]()
     assert testing.check_framework("warp", lambda: warp.zeros(2))
     assert fallbacks()[0].startswith("Warp's default device")
+
+
+def test_share_memory_raises_where_a_view_cannot_be_left_the_old_memory():
+    x = torch.ones(1 << 18)
+    view = devctx.to(x, "numpy")
+    with mock.patch.object(torch.UntypedStorage, "_swap_data_ptr_", create=True):
+        for _ in range(2):
+            with pytest.raises(devctx.ExchangeError, match="Share a clone"):
+                x.share_memory_()
+    assert view.ctypes.data == x.data_ptr() and view.all()
+    assert fallbacks()[0].startswith("torch's exchange of two storages' memory")
+    del view
+    assert x.share_memory_().is_shared()
 
 
 def test_a_trial_runs_once_and_an_interrupt_is_no_verdict():

@@ -47,6 +47,7 @@ OTHER_APIS = {
     "CuPy's list of memoised results",
     "cupyx's unchecked constructors",
     "Numba's constructor of device arrays",
+    "torch's exchange of two storages' memory",
     "torch's flag for a resizable storage",
     "Warp's default device",
 }

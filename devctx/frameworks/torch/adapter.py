@@ -25,7 +25,16 @@ from ...plugin import (
     dtype_name,
 )
 from ...plugin._internal import HOST
-from . import containers, default_device, dynamo, forward_mode, gpu, shortcuts, storages
+from . import (
+    containers,
+    default_device,
+    dynamo,
+    forward_mode,
+    gpu,
+    shared_memory,
+    shortcuts,
+    storages,
+)
 from .runtime import runtimes
 
 if TYPE_CHECKING:
@@ -109,7 +118,10 @@ class Adapter(gpu.Gpu, Framework):
         if tensor.is_conj() or tensor.is_neg() or _is_zero(tensor):
             raise CopyNeeded("it is a lazy view, whose values are not the ones in memory")
         on_host = tensor.is_cpu
-        if not on_host:
+        if on_host:
+            shared_memory.install_hooks()
+            shared_memory.note_view(tensor)
+        else:
             storages.fix_while_alive(tensor)
             if not tensor.is_cuda or gpu.ROCM:
                 buffer = super().export(tensor, consumer)

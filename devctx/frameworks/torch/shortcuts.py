@@ -13,7 +13,7 @@ from torch.utils import dlpack
 
 from ...plugin import CAPSULE, CPU, Location, Shortcut
 from ...plugin._internal import PLAIN_DTYPES
-from . import forward_mode, storages
+from . import forward_mode, shared_memory, storages
 from .gpu import streams
 
 _PLAIN = frozenset(getattr(torch, name) for name in (*PLAIN_DTYPES, "bfloat16"))
@@ -29,7 +29,10 @@ def exporter(form: str) -> Shortcut | None:
         return None
     if form == "cupy":
         return _to_cupy()
-    return _host_capsule if form == CAPSULE else _to_numpy
+    shared_memory.install_hooks()
+    if form == CAPSULE:
+        return _host_capsule
+    return _to_numpy
 
 
 def importer(form: str) -> Shortcut | None:
@@ -53,8 +56,10 @@ def copier(form: str, origin: Location, where: Location) -> Shortcut | None:
 
 
 def _host_capsule(x: Any) -> Any:
-    alias = _alias(x) if x.is_cpu else None
-    return None if alias is None else _to_capsule(alias)
+    if not x.is_cpu or (alias := _alias(x)) is None:
+        return None
+    shared_memory.note_view(alias)
+    return _to_capsule(alias)
 
 
 def _alias(x: Any) -> Any:
@@ -127,7 +132,9 @@ def _to_numpy(x: Any) -> Any:
     if type(x) in _ORDINARY and not x.requires_grad and forward_ad._current_level < 0:
         try:
             if x.is_cpu and x.data_ptr():
-                return x.numpy()
+                view = x.numpy()
+                shared_memory.note_view(view.base)
+                return view
         except (TypeError, RuntimeError):  # It refuses all else that it cannot share.
             pass
     return None
