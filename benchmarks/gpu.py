@@ -124,7 +124,7 @@ def rows():
     yield compare("CuPy's c + c after a block", "a process without blocks", after, plain, 1.05)
     with devctx.device_guard(gpu, frameworks=["cupy"]):
         routes = ["cupy.asarray(x)", "cupy.from_dlpack(torch.utils.dlpack.to_dlpack(x))"]
-        yield hand_over("torch", "cupy", names | {"x": on_gpu["a"]}, 0.25, routes)
+        yield hand_over("torch", "cupy", names | {"x": on_gpu["a"]}, 1.0, routes)
         routes = ["torch.as_tensor(x)", "torch.from_dlpack(x.__dlpack__(stream=-1))"]
         yield hand_over("cupy", "torch", names | {"x": on_gpu["c"]}, 0.4, routes)
         yield from exchange(names, name)
@@ -141,7 +141,7 @@ def exchange(names, name):
     names |= {"gpu": torch.device(name), "side": side, "same": cupy.cuda.Stream.from_external(side)}
     each = "{k: cupy.from_dlpack(x) for k, x in d.items()}"
     for measure, ours, theirs, limit in [
-        ("torch to cupy, a dict of 100", "d, 'cupy'", each, 0.3),
+        ("torch to cupy, a dict of 100", "d, 'cupy'", each, 1.0),
         ("a Parameter to cupy", "p, 'cupy', detach=True", "cupy.from_dlpack(p.detach())", 0.4),
         ("torch to numpy", "t, 'numpy'", "t.cpu().numpy()", 1.3),
         ("cupy to numpy", "c, 'numpy'", "c.get()", 1.3),

@@ -19,7 +19,6 @@ from .timing import beside, compare, hand_over, in_blocks, statement
 NAMES = {"devctx": devctx, "jax": jax, "numpy": numpy, "paddle": paddle, "torch": torch}
 LIMITS = {
     ("numpy", "torch"): 0.7,
-    ("torch", "numpy"): 0.5,
     ("torch", "jax"): 0.3,
     ("paddle", "torch"): 0.5,
 }

@@ -54,9 +54,10 @@ class Adapter(Framework, cuda.Library):
         return int(array.device_ctypes_pointer.value or 0)
 
     def locate(self, array: Any) -> Location:
-        address = self._address(array)
-        index = cuda.gpu_of_pointer(address) if address else array.gpu_data.context.device.id
-        return _gpu_at(int(index))
+        """The memory's context is only the one that was current, if another library made it."""
+        if address := self._address(array):
+            return _gpu_at(cuda.gpu_of_pointer(address))
+        return _gpu_at(int(array.gpu_data.context.device.id))
 
     def native(self, where: Location) -> Any:
         return numba.cuda.gpus[where.index]

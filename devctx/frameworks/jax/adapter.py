@@ -141,8 +141,11 @@ class Adapter(Framework, cuda.Library):
         buffer.require(dense=True, alignment=_ALIGNMENT if where.kind == "cpu" else 256)
         if not (_READS_LAYOUTS or buffer.c_ordered):
             raise CopyNeeded(f"JAX {jax.__version__} would misread a transposed array")
-        if where.kind == "cpu" and (bare := _bare_capsules()):
-            return bare.to_array(buffer.capsule(), device, None)
+        if where.kind in ("cpu", "cuda") and not self.lacks("cpu") and (bare := _bare_capsules()):
+            if where.kind == "cpu":
+                return bare.to_array(buffer.capsule(), device, None)
+            ready = device.get_stream_for_external_ready_events()
+            return bare.to_array(buffer.__dlpack__(stream=ready), device, ready)
         with jax.ensure_compile_time_eval():
             return jax.dlpack.from_dlpack(buffer, device=device)
 

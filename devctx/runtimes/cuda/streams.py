@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -14,7 +13,7 @@ from . import driver
 #: The handles of the default streams, which are on any GPU. The driver is never given 0, which
 #: means the second of them under CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM=1.
 _LEGACY, _PER_THREAD = 1, 2
-_NON_BLOCKING, _DISABLE_TIMING, _RELAXED_CAPTURE = 1, 2, 2
+_NON_BLOCKING, _DISABLE_TIMING = 1, 2
 
 #: The handles of the streams that devctx has made. None is ever destroyed: autograd, allocators
 #: and graphs all go on using a stream long after its block.
@@ -127,19 +126,28 @@ def _signal(first: Stream, then: Stream, primary: bool) -> None:
 
 def wait(stream: Stream) -> None:
     """Have the host wait for a stream, without harm to the capture of some other."""
-    with driver.Pushed(_context(stream)), _relaxed():
-        driver.call("cuStreamSynchronize", _anywhere(stream))
+    with driver.Pushed(_context(stream)):
+        _synchronize(stream)
 
 
-@contextmanager
-def _relaxed() -> Iterator[None]:
-    """A block in which this thread's calls do not spoil another stream's capture."""
-    relaxed = driver.api().CUstreamCaptureMode(_RELAXED_CAPTURE)
-    earlier = driver.call("cuThreadExchangeStreamCaptureMode", relaxed)
+def _synchronize(stream: Stream) -> None:
+    """Wait for a stream whose context is current."""
+    if status := _call_relaxed(driver.api().cuStreamSynchronize, _anywhere(stream)):
+        raise driver.refusal("cuStreamSynchronize", status)
+
+
+def _call_relaxed(function: Callable[[Any], Any], handle: object) -> Any:
+    """Return a driver call's status. It is made in the mode that spoils no stream's capture."""
+    earlier = driver.call("cuThreadExchangeStreamCaptureMode", _relaxed_mode())
     try:
-        yield
+        return function(handle)[0]
     finally:
-        driver.call("cuThreadExchangeStreamCaptureMode", earlier)
+        driver.api().cuThreadExchangeStreamCaptureMode(earlier)
+
+
+@cache
+def _relaxed_mode() -> Any:
+    return driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def copy(target: int, to: Stream, source: int, from_: Stream, size: int) -> None:
@@ -181,7 +189,7 @@ def read(target: int, source: int, size: int, stream: Stream) -> None:
         return
     with driver.Pushed(_context(stream)):
         driver.call("cuMemcpyDtoHAsync", target, source, size, stream.handle or _LEGACY)
-    wait(stream)
+        _synchronize(stream)
 
 
 def download(buffer: Buffer, stream: Stream) -> Buffer:
@@ -202,8 +210,8 @@ def mark(stream: Stream) -> Callable[[], bool]:
         driver.call("cuEventRecord", event, _anywhere(stream))
 
     def done() -> bool:
-        with driver.Pushed(driver.context(stream.gpu)), _relaxed():
-            if driver.api().cuEventQuery(event)[0]:  # It is not ready.
+        with driver.Pushed(driver.context(stream.gpu)):
+            if _call_relaxed(driver.api().cuEventQuery, event):  # It is not ready.
                 return False
             driver.call("cuEventDestroy", event)
             return True
