@@ -71,7 +71,9 @@ def _watch(parser: argparse.ArgumentParser, words: list[str]) -> None:
         only.append(name)
 
     def report(text: str) -> None:
-        rank = f"rank {os.environ['RANK']}, " if "RANK" in os.environ else ""
+        rank = ""
+        if "RANK" in os.environ:
+            rank = f"rank {os.environ['RANK']}, "
         sys.stderr.write(f"devctx ({rank}process {os.getpid()}): {text}\n")
 
     def start(package: str) -> None:
@@ -92,7 +94,10 @@ def _run(
         parser.error(f"{needs} a script or -m module")
     program, *arguments = words
     if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(program))
+        if as_module:
+            sys.path[0] = os.getcwd()
+        else:
+            sys.path[0] = os.path.dirname(os.path.realpath(program))
     if as_module:
         # Only the outermost package is looked for: finding one inside it would import it too soon.
         package = program.partition(".")[0]

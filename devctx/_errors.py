@@ -128,4 +128,6 @@ def suggest(word: str, choices: Iterable[str], suffix: str = "") -> str:
     import difflib
 
     nearest = difflib.get_close_matches(word[:40], list(choices), n=1, cutoff=0.5)
-    return f" Did you mean {nearest[0] + suffix!r}?" if nearest else ""
+    if not nearest:
+        return ""
+    return f" Did you mean {nearest[0] + suffix!r}?"

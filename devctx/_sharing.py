@@ -59,7 +59,10 @@ def _plan(shared: Stream, outer: Device) -> Plan:
     """If new arrays were going to a GPU, they now go to the stream's."""
     where = Location(_gpu.kind, shared.gpu)
     request = Request(where, only=frozenset(), further=_gpu.stream_steps(shared))
-    return Plan(request, device_at(where) if outer.kind == where.kind else outer, entering=True)
+    device = outer
+    if outer.kind == where.kind:
+        device = device_at(where)
+    return Plan(request, device, entering=True)
 
 
 @contextmanager
@@ -83,7 +86,9 @@ def stream(source: object = None) -> Iterator[SharedStream]:
         source = source._stream
     if not _ready:
         registry.watch()
-    given = None if source is None else _gpu.parse_stream(source)
+    given = None
+    if source is not None:
+        given = _gpu.parse_stream(source)
     current = _gpu.current()
     if current not in _ready:
         current = _current_gpu("a stream")

@@ -130,7 +130,9 @@ class _Portable(functools.partial[Any]):
         return getattr(self.func, name)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        if instance is None:
+            return self
+        return types.MethodType(self, instance)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not _has_its_name(self):

@@ -38,7 +38,9 @@ def _entry(frame: FrameType) -> object:
     while frame.f_globals is _CONTEXTLIB and frame.f_back:  # It is an ExitStack's.
         frame = frame.f_back
     code = frame.f_code
-    return (id(frame), id(code)) if code.co_flags & _RESUMABLE else None
+    if code.co_flags & _RESUMABLE:
+        return id(frame), id(code)
+    return None
 
 
 class Guard:
@@ -123,7 +125,9 @@ class Guard:
 
     def __repr__(self) -> str:
         where, lazy, only, _ = self._request
-        names = None if only is None else sorted(only)
+        names = None
+        if only is not None:
+            names = sorted(only)
         return f"devctx.device_guard({spell(where)!r}, lazy={lazy}, frameworks={names})"
 
 
@@ -375,7 +379,9 @@ def devices(kind: str | None = None) -> list[Device]:
     if kind is None:
         registry.entry_points.load_all()
         return list(map(device_at, availability.locations()))
-    runtime = registry.runtime(kind.strip().lower()) if isinstance(kind, str) else None
+    runtime = None
+    if isinstance(kind, str):
+        runtime = registry.runtime(kind.strip().lower())
     if runtime is None:
         kinds = ", ".join(registry.runtimes)
         raise InvalidDeviceError(f"{shorten(kind)} is not a kind of device. There are: {kinds}.")

@@ -55,7 +55,10 @@ class Plan:
         where, only = request.where, request.only
         while self.generation != registry.generation:  # A thread may import a library meanwhile.
             registry.watch()
-            runtime = availability.check(where) if entering else registry.runtimes[where.kind]
+            if entering:
+                runtime = availability.check(where)
+            else:
+                runtime = registry.runtimes[where.kind]
             self.generation = registry.generation
             libraries = [each for each in registry.imported() if only is None or each.name in only]
             frameworks = [each for each in libraries if isinstance(each, Framework)]

@@ -123,8 +123,10 @@ class Stack:
         live = [frame for frame in reversed(self.frames) if frame.opener is opener]
         paused = [frame for _, frame in _suspended_frames() if frame.opener is opener]
         candidates = live + paused
-        # A block without an entry is a plain function's, which cannot have been suspended.
-        for frame in live if entry is None else candidates:
+        searched = candidates
+        if entry is None:  # It is a plain function's block, which cannot have been suspended.
+            searched = live
+        for frame in searched:
             if frame.entry == entry:
                 return frame
         if candidates and not exactly:
@@ -265,7 +267,9 @@ def _suspended_frames() -> Iterator[tuple[list[Frame], Frame]]:
     """Each suspended block, innermost first, with the list that it is in."""
     for reference in suspended.keyrefs():
         holder = reference()
-        frames = [] if holder is None else suspended.get(holder, [])
+        if holder is None:
+            continue
+        frames = suspended.get(holder, [])
         for frame in frames[::-1]:
             yield frames, frame
 

@@ -131,7 +131,9 @@ def _auto() -> Location:
                     return Location(kind, runtime.default_index)
                 if willing := registry.gpu.willing():
                     current = resolve(Location(kind, ANY))
-                    return current if current.index in willing else Location(kind, willing[0])
+                    if current.index in willing:
+                        return current
+                    return Location(kind, willing[0])
         registry.entry_points.load_all()
     return CPU
 

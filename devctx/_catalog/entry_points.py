@@ -64,7 +64,9 @@ class EntryPoints:
     def faults(self) -> str:
         """A sentence on the plug-ins that were left out, for errors that they might explain."""
         left_out = [f"{label}: {state}" for label, state in self.states.items() if state != "ok"]
-        return f" Plug-ins left out: {'; '.join(left_out)}." if left_out else ""
+        if not left_out:
+            return ""
+        return f" Plug-ins left out: {'; '.join(left_out)}."
 
 
 def _installed() -> list[EntryPoint]:

@@ -31,4 +31,6 @@ def local_gpu(visible: int) -> int:
     # torchrun's processes share one task's GPUs, so for them a rank beyond those is a mistake.
     is_scheduled = given != ["LOCAL_RANK"] and "TORCHELASTIC_RUN_ID" not in os.environ
     is_bound = "CUDA_VISIBLE_DEVICES" in os.environ or (visible == 1 and "SLURM_LOCALID" in given)
-    return int(text) % visible if visible and is_scheduled and is_bound else int(text)
+    if visible and is_scheduled and is_bound:
+        return int(text) % visible
+    return int(text)

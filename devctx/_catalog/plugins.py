@@ -12,7 +12,10 @@ RESOLVED_ON_ENTRY = ("auto", "local", "free")
 
 def checked(plugin: Any) -> Runtime | Library:
     """An instance of a complete plug-in of this interface version, given it or its class."""
-    cls = plugin if isinstance(plugin, type) else type(plugin)
+    if isinstance(plugin, type):
+        cls = plugin
+    else:
+        cls = type(plugin)
     if not issubclass(cls, (Runtime, Library)):
         raise DevctxError(
             "a plug-in derives from devctx.Runtime, devctx.Framework or devctx.cuda.Library, "
@@ -26,7 +29,8 @@ def checked(plugin: Any) -> Runtime | Library:
         )
     missing = sorted(getattr(cls, "__abstractmethods__", ()))
     if not missing:
-        plugin = cls() if plugin is cls else plugin
+        if plugin is cls:
+            plugin = cls()
         required = ["kind"] if isinstance(plugin, Runtime) else ["name", "module"]
         if isinstance(plugin, Framework):
             required.append("kinds")
@@ -41,7 +45,9 @@ def checked(plugin: Any) -> Runtime | Library:
 
 
 def names_of(plugin: Runtime | Library) -> tuple[str, ...]:
-    return (plugin.kind, *plugin.aliases) if isinstance(plugin, Runtime) else (plugin.name,)
+    if not isinstance(plugin, Runtime):
+        return (plugin.name,)
+    return (plugin.kind, *plugin.aliases)
 
 
 def label(plugin: Runtime | Library) -> str:

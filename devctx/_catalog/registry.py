@@ -239,7 +239,9 @@ class Registry:
     def build(self, name: str) -> Build | None:
         """What a built-in framework is installed as, or None if it is not. Does not import it."""
         find = self.listings[name].build
-        return find() if find else None
+        if not find:
+            return None
+        return find()
 
     def framework_names(self) -> list[str]:
         return [name for name, listing in self.listings.items() if listing.has_arrays]

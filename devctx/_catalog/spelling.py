@@ -28,7 +28,10 @@ def parse(spec: object) -> Location:
             f"{shorten(int(spec))} is not the index of a GPU, such as 0. The CPU is 'cpu'."
         )
     if where := _parse_object(spec):
-        return _parse_text(where.kind if where.index == ANY else f"{where.kind}:{where.index}")
+        # As text, the kind is checked, and gets its default index.
+        if where.index == ANY:
+            return _parse_text(where.kind)
+        return _parse_text(f"{where.kind}:{where.index}")
     advice = "Give a string such as 'cuda:0', a GPU's index, or a framework's device object."
     if hasattr(spec, "__dlpack__"):
         advice = "For an array's device, use devctx.device_of(array)."

@@ -89,7 +89,9 @@ def branch_of(node: Any) -> Branch | None:
     if opener := registered_opener(cls):
         return opener(node)
     if isinstance(node, PLAIN):
-        return None if sparse_owner(node) else _subclass(node)
+        if sparse_owner(node):
+            return None
+        return _subclass(node)
     if hasattr(cls, "__dlpack__") or isinstance(node, type):
         return None
     for framework in registry.frameworks():
@@ -104,7 +106,9 @@ def branch_of(node: Any) -> Branch | None:
         return Branch(children, partial(_mapping, node, keys, children), keys)
     if isinstance(node, deque):
         return Branch([*deque.__iter__(node)], partial(_assigned, node, range(len(node))))
-    return _dataclass(node) if hasattr(cls, "__dataclass_fields__") else None
+    if not hasattr(cls, "__dataclass_fields__"):
+        return None
+    return _dataclass(node)
 
 
 def _dict(keys: Iterable[Any], children: list[Any]) -> dict[Any, Any]:

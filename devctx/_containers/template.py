@@ -58,7 +58,9 @@ class Flattening(Walk):
         self.repeats = 0
 
     def template(self, node: Any) -> Any:
-        return node if id(node) in self.done else self.visit(node)
+        if id(node) in self.done:
+            return node
+        return self.visit(node)
 
     def leaf(self, node: Any) -> Any:
         return self.take(node, self)
@@ -94,7 +96,9 @@ def fill(template: Any, arrays: Sequence[Any], through: Callable[[Any], Any] | N
     """The template with its slots' arrays, each passed ``through`` a function if there is one."""
     if type(template) is Slot:
         x = arrays[template.position]
-        return through(x) if through and x is not None else x
+        if through and x is not None:
+            return through(x)
+        return x
     if type(template) is Tree:
         branch = template.branch
         return branch.rebuild([fill(child, arrays, through) for child in branch.children])
@@ -116,7 +120,10 @@ def pairs(template: Any, tree: Any, path: str = "") -> Iterator[tuple[str, Any, 
         yield path, template, tree
         return
     own = template.branch
-    values = [None] * len(own.children) if tree is None else _children_like(own, tree, path)
+    if tree is None:
+        values = [None] * len(own.children)
+    else:
+        values = _children_like(own, tree, path)
     for position, child in enumerate(own.children):
         yield from pairs(child, values[position], path + own.step(position))
 

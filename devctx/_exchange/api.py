@@ -75,7 +75,9 @@ def to(
         if device is like is dtype is copy is None and not (readonly or detach or non_blocking):
             converter = _known[framework]
         else:
-            owner = None if like is None else _owners[type(like)]
+            owner = None
+            if like is not None:
+                owner = _owners[type(like)]
             converter = _known_in_full[
                 framework,
                 None if device is None else locate(device),
@@ -143,10 +145,16 @@ def _parse_options(
     """Check the arguments, and keep the result under the key that `to` will look for."""
     if not (copy is None or isinstance(copy, bool)):
         raise TypeError(f"copy is True, False or None, not {shorten(copy)}")
-    wanted = None if dtype is None else cast.parse(dtype)
+    wanted = None
+    if dtype is not None:
+        wanted = cast.parse(dtype)
     if like is None:
-        where = None if device is None else locate(device)
-        target = None if framework is None else _target(framework)
+        where = None
+        if device is not None:
+            where = locate(device)
+        target = None
+        if framework is not None:
+            target = _target(framework)
         key = (framework, where, None, None, wanted, copy, *flags)
     elif framework is not None or device is not None:
         raise TypeError("like= gives both framework and device, so neither can be given with it")
@@ -170,7 +178,9 @@ def _target(spec: object) -> Framework:
     try:
         return registry.framework(spec)
     except UnknownFrameworkError as error:
-        module = sys.modules.get(spec) if isinstance(spec, str) else spec
+        module = spec
+        if isinstance(spec, str):
+            module = sys.modules.get(spec)
         if callable(getattr(module, "from_dlpack", None)):
             return consumer_of(module)
         if isinstance(spec, str) and (

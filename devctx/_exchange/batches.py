@@ -15,11 +15,11 @@ from .._containers.leftovers import Leftovers
 from .._containers.walk import Walk
 from .._errors import ExchangeError
 from ..plugin import Branch, Framework, Indices
-from ..plugin._internal import Unreadable, undoing
+from ..plugin._internal import Unreadable
 from . import cast
 from .converter import Converter, converter_for
 from .foreign_sources import FOREIGN, read, source_of
-from .steps import Options
+from .steps import Options, on_gpu_of
 
 #: The keys and fields that say that they hold an index, such as a graph's ``edge_index``.
 _INDEX = re.compile(r"(.*_)?(index|indices|indptr)")
@@ -47,7 +47,9 @@ class ArrayWalk(Walk):
 
     def leaf(self, node: Any) -> Any:
         if source := registry.owner(type(node)):
-            return node if source._is_label(node) else self.array(node, source)
+            if source._is_label(node):
+                return node
+            return self.array(node, source)
         if type(node) in ATOMS or is_scalar(type(node)):
             return node
         if source := sparse_owner(node):
@@ -59,7 +61,9 @@ class ArrayWalk(Walk):
         if found is None:
             self.leftovers.check(node, self.path)
             return node
-        return node if found[1]._is_label(found[0]) else self.foreign(node, *found)
+        if found[1]._is_label(found[0]):
+            return node
+        return self.foreign(node, *found)
 
     def foreign(self, node: Any, x: Any, source: Framework) -> Any:
         """The result for an object that has been read as the array ``x``."""
@@ -101,7 +105,9 @@ class Converting(ArrayWalk):
     def visit(self, node: Any) -> Any:
         cls = type(node)
         if source := registry.owners.get(cls):
-            return node if source._is_label(node) else self.array(node, source)
+            if source._is_label(node):
+                return node
+            return self.array(node, source)
         if cls not in ATOMS and cls not in PLAIN and (moved := self.by_itself(node)) is not None:
             return moved
         return super().visit(node)
@@ -214,7 +220,10 @@ class _Movers:
         self.where, self.has_skips = options.where, has_skips
         #: Such a method takes a device and nothing else.
         is_a_move = not (options.casts or options.detach) and options.copy is None
-        frameworks = [options.target] if options.target else registry.frameworks()
+        if options.target:
+            frameworks = [options.target]
+        else:
+            frameworks = registry.frameworks()
         self.frameworks = frameworks if is_a_move else []
         self.searches: dict[Framework, tuple[Leftovers, Leftovers]] = {}
 
@@ -241,8 +250,9 @@ class _Movers:
             return None
         assert self.where is not None
         device = framework.native(self.where)
-        on_gpu = self.where.kind == registry.gpu.kind
-        with undoing(registry.gpu.visit(self.where.index) if on_gpu else None):
+        with on_gpu_of(self.where):
             twin = shallow_copy(node)
             moved = twin.to(device)
-        return _with_state(twin if moved is None else moved, node)
+        if moved is None:  # Its method works in place.
+            moved = twin
+        return _with_state(moved, node)

@@ -76,7 +76,9 @@ class Converter:
             first = Options(xp, None, copy, options.readonly, options.detach)
             x, source = converter_for(first).array(x, source), xp
         origin = source.locate(x)
-        dtype = source.dtype_of(x) if options.casts else ""
+        dtype = ""
+        if options.casts:
+            dtype = source.dtype_of(x)
         key = type(x), origin, dtype, self.current and self.current()
         steps = self.plans.get(key)
         if steps is None:

@@ -26,15 +26,24 @@ def stand_ins(step: Step) -> list[Shortcut]:
         return []
     found = []
     is_ready = registry.gpu.ready_check(device.index)
+
+    def when_ready(x: Any) -> Any:
+        """The framework's own copy, when that neither creates a context nor spoils a capture."""
+        if own and is_ready():
+            return own(x)
+        return None
+
     if own and step.action in (Action.SHARE, Action.BORROW, Action.HAND_ON):
         found.append(own)  # It queues nothing, and needs no GPU to be current.
     elif own:
-        found.append(lambda x: own(x) if is_ready() else None)
+        found.append(when_ready)
     action, current = transfer.ACTIONS[step.action], registry.gpu.current
 
     def in_passing(x: Any) -> Any:
         """The reference itself, when the GPU is current and no graph is being captured."""
-        return action(step, x) if current() == device.index and is_ready() else None
+        if current() == device.index and is_ready():
+            return action(step, x)
+        return None
 
     return [*found, in_passing]
 
@@ -48,10 +57,14 @@ def _by_the_frameworks(step: Step) -> Shortcut | None:
         return _borrowing(source, target, step)
     if action is Action.CAST:
         is_plain = where == CPU and transfer.is_native(step)
-        return partial(source.cast_array, dtype=step.dtypes[1]) if is_plain else None
+        if not is_plain:
+            return None
+        return partial(source.cast_array, dtype=step.dtypes[1])
     if action is Action.LEAVE_GRAPH:
         is_dropped = options.detach and target is not source  # Only the next step sees the result.
-        return source.detach if is_dropped else partial(transfer.ACTIONS[action], step)
+        if is_dropped:
+            return source.detach
+        return partial(transfer.ACTIONS[action], step)
     if action is Action.COPY:
         copy = source.copier(source.name, origin, where)
     elif action is Action.UPLOAD or (action is Action.COPY_FOR and origin == where == CPU):
@@ -129,7 +142,9 @@ def _by_capsule(source: Framework, target: Framework, step: Step) -> Shortcut | 
     def by_capsule(x: Any) -> Any:
         capsule = export(x)
         try:
-            return None if capsule is None else wrap(capsule)
+            if capsule is None:
+                return None
+            return wrap(capsule)
         except (RuntimeError, BufferError, ValueError):  # The reference will say what is wrong.
             return None
 
@@ -153,6 +168,8 @@ def _then(first: Shortcut | None, second: Shortcut | None) -> Shortcut | None:
 
     def both(x: Any) -> Any:
         between = first(x)
-        return None if between is None else second(between)
+        if between is None:
+            return None
+        return second(between)
 
     return both

@@ -51,7 +51,9 @@ class Foreign(Framework):
         return getattr(array, "requires_grad", False) is True
 
     def detach(self, array: Any) -> Any:
-        return array.detach() if hasattr(array, "detach") else array
+        if not hasattr(array, "detach"):
+            return array
+        return array.detach()
 
     def locate(self, array: Any) -> Location:
         if hasattr(array, "__dlpack_device__"):
@@ -65,7 +67,8 @@ class Foreign(Framework):
             device_type, index = Buffer.from_dlpack(array).device
         if device_type == _MANAGED:  # DLPack gives all managed memory the index 0.
             buffer = Buffer.from_dlpack(array, stream=-1)
-            index = registry.gpu.gpu_of_pointer(buffer.pointer) if buffer.size else index
+            if buffer.size:
+                index = registry.gpu.gpu_of_pointer(buffer.pointer)
         device_type = plain_device_type(int(device_type))
         if device_type == HOST[0] or index is None:
             index = 0

@@ -91,7 +91,9 @@ class _Survey(ArrayWalk):
         return x
 
     def index(self, child: Any, indices: Indices, position: int) -> Any:
-        return child if indices.places[position] else self.visit(child)
+        if indices.places[position]:
+            return child
+        return self.visit(child)
 
     def _note(self, device: Device) -> None:
         if device not in self.found:

@@ -39,8 +39,10 @@ def steps_for(source: Framework, origin: Location, dtype: str, options: Options)
         steps += _way(start, caster, Action.BORROW, options)
         steps.append(Step(Action.CAST, *caster, *caster, options, (dtype, new)))
         steps += _way(caster, goal, Action.HAND_ON, options)
+    elif options.copy:
+        steps += _way(start, goal, Action.COPY, options)
     else:
-        steps += _way(start, goal, Action.COPY if options.copy else Action.SHARE, options)
+        steps += _way(start, goal, Action.SHARE, options)
     # A step to another framework refuses an array with a gradient by itself.
     is_checked = bool(steps) and steps[0].target is not source
     has_graphs = type(source).requires_grad is not Framework.requires_grad
@@ -62,11 +64,11 @@ def destination(source: Framework, origin: Location, options: Options) -> End:
         if registry.runtimes[where.kind].array_framework:
             target = xp_of(where)
     if isinstance(target, Consumer):
-        return End(target, where or _one_device(origin))
+        return End(target, where or one_device(origin))
     if where is None and target is source:
         return End(target, origin)
     if where is None:
-        return End(target, landing_place(target, _one_device(origin)))
+        return End(target, landing_place(target, one_device(origin)))
     if where != origin or target is not source:
         _check_reach(target, where)
     return End(target, where)
@@ -100,7 +102,9 @@ def _check_reach(framework: Framework, where: Location) -> None:
     """Raise unless the framework can have arrays on the device."""
     if where.kind not in framework.kinds:
         other = registry.runtimes[where.kind].array_framework
-        advice = f", such as {other!r}" if other else ""
+        advice = ""
+        if other:
+            advice = f", such as {other!r}"
         raise ExchangeError(
             f"{framework.name} arrays cannot live on {spell(where)}. "
             f"Name a framework that can{advice}."
@@ -109,9 +113,11 @@ def _check_reach(framework: Framework, where: Location) -> None:
         raise availability.unavailable(spell(where), reason)
 
 
-def _one_device(where: Location) -> Location:
+def one_device(where: Location) -> Location:
     """An array that is spread over several devices is gathered on the first."""
-    return where._replace(index=0) if where.index == ANY else where
+    if where.index != ANY:
+        return where
+    return where._replace(index=0)
 
 
 def _caster(start: End, goal: End, old: str, new: str) -> End:
@@ -122,7 +128,7 @@ def _caster(start: End, goal: End, old: str, new: str) -> End:
     stays = goal.framework is start.framework
     if start.where.kind == "meta" or (stays and where.index == ANY):
         return start
-    where = _one_device(where)
+    where = one_device(where)
     if cast.rounds_alike(old, new):
         for framework in (goal.framework, start.framework, _imported_xp(where)):
             if framework and availability.can_use(framework, where.kind):
@@ -149,19 +155,23 @@ def _way(start: End, goal: End, purpose: Action, options: Options) -> list[Step]
 
     if source is target:
         if _is_one_place(source, origin, where):
-            return [step(Action.COPY, last=start)] if purpose is Action.COPY else []
+            if purpose is not Action.COPY:
+                return []
+            return [step(Action.COPY, last=start)]
         refuse_copy(options, f"it has to move from {spell(origin)} to {spell(where)}")
         return [step(Action.COPY)]
     if origin.index == ANY:
         refuse_copy(options, "it is spread over several devices")
-        gathered = End(source, _one_device(origin))
+        gathered = End(source, one_device(origin))
         return [step(Action.COPY, last=gathered), *_way(gathered, goal, purpose, options)]
     if origin == where or (on_host(origin) and on_host(where)):
         return _in_place(step(purpose))
     refuse_copy(options, f"it has to move from {spell(origin)} to {spell(where)}")
     if isinstance(target, Consumer):  # It can only wrap memory, so a framework moves it.
-        can_move = availability.can_use(source, where.kind)
-        moved = End(source if can_move else xp_of(where), where)
+        mover = source
+        if not availability.can_use(source, where.kind):
+            mover = xp_of(where)
+        moved = End(mover, where)
         return _way(start, moved, Action.COPY, options) + _way(moved, goal, Action.HAND_ON, options)
     # A target that moves the data itself has memory of its own, with no second copy.
     is_between_devices = not (on_host(origin) or on_host(where))

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .._catalog.registry import registry
 from .._errors import CopyNeeded, ExchangeError
-from ..plugin import Framework, Location
-from ..plugin._internal import undoing
+from ..plugin import Framework
 from . import cast, plan
-from .steps import Options, refuse_copy
+from .steps import Options, on_gpu_of, refuse_copy
 
 
 def stays_whole(x: Any, source: Framework, options: Options) -> bool:
@@ -44,7 +42,7 @@ def convert(
     if options.detach:
         x = source.detach(x)
     try:
-        with _current(origin):
+        with on_gpu_of(origin):
             parts = formats.split(x, may_copy=options.copy is not False)
     except CopyNeeded as reason:
         refuse_copy(options, reason)
@@ -55,10 +53,5 @@ def convert(
     casts = ((None, targets.index_dtype(parts, widest)),)
     index = converter_for(options._replace(casts=casts, exact=False)).array
     indices = index(parts.indices[0], source), index(parts.indices[1], source)
-    with _current(where):
+    with on_gpu_of(where):
         return targets.join(parts._replace(values=values, indices=indices))
-
-
-def _current(where: Location) -> undoing:
-    on_gpu = where.kind == registry.gpu.kind
-    return undoing(registry.gpu.visit(where.index) if on_gpu else None)

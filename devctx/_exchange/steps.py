@@ -6,8 +6,10 @@ import enum
 from typing import NamedTuple
 
 from .._catalog import availability
+from .._catalog.registry import registry
 from .._errors import ExchangeError
 from ..plugin import Framework, Location
+from ..plugin._internal import undoing
 
 #: Pairs of an old dtype, or a kind of dtype, and a new one. None stands for any old one.
 Casts = tuple[tuple[str | None, str], ...]
@@ -67,6 +69,13 @@ class Step(NamedTuple):
 def on_host(where: Location) -> bool:
     """Whether the host can address the device's memory."""
     return availability.runtime_of(where.kind, counted=False).host_memory
+
+
+def on_gpu_of(where: Location) -> undoing:
+    """Return a block in which the device is current if it is a GPU, and that else does nothing."""
+    if where.kind != registry.gpu.kind:
+        return undoing(None)
+    return undoing(registry.gpu.visit(where.index))
 
 
 def refuse_copy(options: Options, reason: object) -> None:

@@ -89,7 +89,9 @@ def _share(step: Step, x: Any) -> Any:
         refuse_copy(step.options, needed)
         view = _wrap(step, _private_copy(step, x))
         is_final = step.action is not Action.BORROW
-        return target.copy(view, step.where) if is_final and target._resizable else view
+        if is_final and target._resizable:
+            return target.copy(view, step.where)
+        return view
     if reason:
         refuse_copy(step.options, reason)
         return target.copy(view, step.where)
@@ -107,7 +109,9 @@ def _why_not_share(step: Step, x: Any, buffer: Buffer) -> str | None:
         return None
     if target.immutable:
         is_safe = options.copy is False or step.source._never_changes(x)
-        return None if is_safe else f"{target.name} takes it never to change"
+        if is_safe:
+            return None
+        return f"{target.name} takes it never to change"
     if target.keeps_readonly or buffer.readonly is False:
         return None
     if buffer.readonly is None and options.copy is False:
@@ -183,7 +187,9 @@ def _imported(step: Step, importer: Callable[[Buffer, Location], Any], buffer: B
 
 def _describe(step: Step, result: Any) -> Buffer | None:
     """A target's new array, for its own stream, or None if it cannot be looked into."""
-    stream = None if on_host(step.where) else step.target.stream(step.where)
+    stream = None
+    if not on_host(step.where):
+        stream = step.target.stream(step.where)
     try:
         return step.target.export(result, stream and Stream(stream.gpu, stream.handle))
     except ExchangeError:
@@ -195,7 +201,9 @@ def _describe(step: Step, result: Any) -> Buffer | None:
 
 def _copy(step: Step, x: Any) -> Any:
     result = _start_upload(step, x)
-    return step.source.copy(x, step.where) if result is None else result
+    if result is not None:
+        return result
+    return step.source.copy(x, step.where)
 
 
 def _upload(step: Step, x: Any) -> Any:
@@ -240,7 +248,9 @@ def _own(step: Step, buffer: Buffer) -> Any:
         view = _wrap(step, buffer)
     except CopyNeeded:
         view = _wrap(step, buffer.copy_on_host())
-    return target.copy(view, step.where) if target._resizable else view
+    if not target._resizable:
+        return view
+    return target.copy(view, step.where)
 
 
 def is_native(step: Step) -> bool:

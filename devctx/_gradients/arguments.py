@@ -25,7 +25,7 @@ def take_apart(callee: Framework, args: tuple[Any, ...], kwargs: dict[str, Any])
     """Most calls have only one framework's arrays and plain values, and need no walk."""
     caller, templates = None, []
     arrays: list[Any] = []
-    for x in (*args, *kwargs.values()) if kwargs else args:
+    for x in (*args, *kwargs.values()):
         if type(x) in ATOMS:
             templates.append(x)
         elif (owner := _owners.get(type(x))) and caller in (None, owner):

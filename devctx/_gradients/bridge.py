@@ -66,7 +66,9 @@ def bridge(
 
 def _note_compiler(library: Library) -> None:
     """A compiler cannot trace an import, so its support is loaded before the first call."""
-    autodiff = library.autodiff() if isinstance(library, Framework) else None
+    autodiff = None
+    if isinstance(library, Framework):
+        autodiff = library.autodiff()
     if autodiff and autodiff.compiles and autodiff not in _compilers:
         _compilers.append(autodiff)
 
@@ -115,7 +117,9 @@ class Bridge:
 
         def renew(leaf: Any, _: object) -> Any:
             """A container goes into a template only if some leaf in it has been replaced."""
-            return Slot(leaf.position) if type(leaf) is Slot else leaf
+            if type(leaf) is not Slot:
+                return leaf
+            return Slot(leaf.position)
 
         template = Flattening(renew).template
         args = [template(x) for x in inputs[0]]

@@ -17,9 +17,9 @@ from .._blocks.stack import local
 from .._catalog.registry import registry
 from .._containers import template
 from .._exchange.foreign_sources import host_framework, source_of
-from .._exchange.plan import landing_place
+from .._exchange.plan import landing_place, one_device
 from .._sharing import stream
-from ..plugin import ANY, CPU, Framework, Location, Stream
+from ..plugin import CPU, Framework, Location, Stream
 from ..plugin.autodiff import Pass, Record, Spec, count_inputs, wanted_of
 from . import reruns
 from .callee import Callee
@@ -55,8 +55,11 @@ class _Crossing:
         if self.idle and not local.stack.frames:
             return function(*args)
         captured = self.capturer and registry.gpu.capturing(self.origin.index).get(self.capturer)
-        with self.guard, stream(captured) if captured else nullcontext():
-            return function(*args)
+        with self.guard:
+            if not captured:
+                return function(*args)
+            with stream(captured):
+                return function(*args)
 
 
 _crossings: dict[tuple[Any, ...], _Crossing] = registry.new_cache()
@@ -83,7 +86,9 @@ class Call:
         self.caller = self.end = caller
         self.casts_here = caller.narrowed()
         self.casts_there = _casts_for(callee.framework, self.casts_here)
-        autodiff = None if callee.bridge.backward else callee.framework.autodiff()
+        autodiff = None
+        if not callee.bridge.backward:
+            autodiff = callee.framework.autodiff()
         self.needs_record = autodiff is not None
         self.may_have_parameters = autodiff is not None and autodiff.has_parameters
         self.vectorizes = callee.bridge.vectorize
@@ -104,7 +109,9 @@ class Call:
         return call
 
     def on_stream(self, shared: Stream) -> AbstractContextManager[object]:
-        return stream(shared) if registry.gpu.shares_streams(self.framework) else nullcontext()
+        if registry.gpu.shares_streams(self.framework):
+            return stream(shared)
+        return nullcontext()
 
     def mapped(self, batched: Sequence[bool]) -> Call:
         call = copy.copy(self)
@@ -162,7 +169,9 @@ class Call:
             inputs += self._lend_constants(crossing, keep=records or bool(wanted))
 
         def run() -> tuple[list[Any], Record | None]:
-            return callee.record(inputs, wanted) if records else (callee.run(inputs), None)
+            if records:
+                return callee.record(inputs, wanted)
+            return callee.run(inputs), None
 
         if phase is None:
             outputs, record = run()
@@ -249,14 +258,13 @@ class Call:
         return list(map(crossing.lend, self.constants))
 
     def _locate(self, array: Any) -> Location:
-        where = self.caller.locate(array)
-        return where._replace(index=0) if where.index == ANY else where
+        return one_device(self.caller.locate(array))
 
     def _cross(self, arrays: Sequence[Any]) -> _Crossing:
         """The way across from the arguments' device."""
         origin, callee = CPU, self.callee.framework
         for x in arrays:
-            if self.caller.locate(x) != CPU and (origin := self._locate(x)) != CPU:
+            if (origin := self._locate(x)) != CPU:
                 break
         site = self.site = self.site or landing_place(callee, origin)
         key = self.caller, self.end, callee, origin, site, not self.casts_here, *self.casts_there
@@ -271,4 +279,6 @@ def _casts_for(callee: Framework, narrowed_by_caller: Mapping[str, str]) -> Mapp
     """A caller without 64-bit integers means those, which torch and Paddle need as indices."""
     if casts := callee.narrowed():
         return casts
-    return {"int32": "int64"} if narrowed_by_caller and callee.autodiff() else {}
+    if narrowed_by_caller and callee.autodiff():
+        return {"int32": "int64"}
+    return {}

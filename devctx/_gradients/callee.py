@@ -250,7 +250,9 @@ class Callee:
 
     def _by_hand(self, inputs: list[Any], count: int, of: Pass) -> list[Any]:
         """`_hand_written`, through the callee's ``vmap`` if this call is for a batch."""
-        own = self.framework.autodiff() if self.batched else None
+        own = None
+        if self.batched:
+            own = self.framework.autodiff()
         if own is None:
             return self._hand_written(inputs, count, of)
         batched = [*self.batched, *[True] * sum(of.given)]
@@ -328,8 +330,7 @@ class Callee:
 
 def _grads(inputs: Sequence[Any], start: int, of: Pass) -> Sequence[Any]:
     """A pass's gradients, which begin at ``start``, with None for each that it is not given."""
-    given = iter(inputs[start:])
-    return [next(given) if present else None for present in of.given]
+    return autodiff.with_gaps(inputs[start:], of.given)
 
 
 def _is_array(x: Any) -> bool:
@@ -354,7 +355,9 @@ def _without_data(results: Any, arguments: object) -> Any:
             or isinstance(leaf, (enum.Enum, type, Unavailable))
             or id(leaf) in passed
         )
-        return leaf if is_constant else Unavailable(type(leaf).__name__)
+        if is_constant:
+            return leaf
+        return Unavailable(type(leaf).__name__)
 
     slots = list(template.slots(results))
     for _ in range(2):  # A template's containers hold the old children, until they are rebuilt.

@@ -42,6 +42,8 @@ def carrier(
             except ExchangeError as error:
                 error.args = (f"{error} To keep {dtype}, {end.why_narrowed()}.",)
                 raise
-        return None if x is None else plain(x)
+        if x is None:
+            return None
+        return plain(x)
 
     return _carriers.setdefault(key, carry)

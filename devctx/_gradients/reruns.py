@@ -121,7 +121,10 @@ def run(
         outputs, rest = function()
         log.add(_FirstRun(key, checksum(outputs), _if_changed(before, callee, site)))
         return outputs, rest
-    firsts = log.take(checksum(inputs)) if when is Phase.SECOND else []
+    if when is Phase.SECOND:
+        firsts = log.take(checksum(inputs))
+    else:
+        firsts = []
     return again(firsts, callee, site, function)
 
 
@@ -165,7 +168,9 @@ def again(
     states = {each.state.key: each.state for each in firsts if each.state}
     if states and len({each.outputs for each in firsts}) > 1:
         raise unrepeatable("has drawn different random numbers for the same inputs")
-    now = callee.random_state(site) if states else None
+    now = None
+    if states:
+        now = callee.random_state(site)
     try:
         if states:
             states.popitem()[1].restore()
@@ -192,7 +197,9 @@ def _if_pure(callee: Framework, function: Run[T]) -> tuple[list[Any], T]:
 
 def _watching(callee: Framework, draws: Notice, changes: Notice) -> AbstractContextManager[object]:
     autodiff = callee.autodiff()
-    return autodiff.watching(draws, changes) if autodiff else nullcontext()
+    if autodiff:
+        return autodiff.watching(draws, changes)
+    return nullcontext()
 
 
 def _refuse(what: str) -> None:

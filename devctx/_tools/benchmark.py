@@ -79,7 +79,10 @@ def benchmark(
         (20, 'cpu', None)
     """
     has_keys = isinstance(fn, Mapping)
-    functions = dict(fn) if has_keys else {getattr(fn, "__name__", type(fn).__name__): fn}
+    if has_keys:
+        functions = dict(fn)
+    else:
+        functions = {getattr(fn, "__name__", type(fn).__name__): fn}
     _check(functions, warmup, repeat, setup)
 
     if isinstance(device, (Sequence, Set)) and not isinstance(device, (str, bytes)):
@@ -95,7 +98,9 @@ def benchmark(
     with nullcontext() if device is None else blocks.device(device):
         samplers = [Sampler(each, nullcontext(), setup, warmup) for each in functions.values()]
         timings = _sample(samplers, repeat)
-    return Comparison(zip(functions, timings, strict=True)) if has_keys else timings[0]
+    if has_keys:
+        return Comparison(zip(functions, timings, strict=True))
+    return timings[0]
 
 
 def _check(functions: dict[Any, Any], warmup: Any, repeat: Any, setup: Any) -> None:

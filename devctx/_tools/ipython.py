@@ -52,7 +52,9 @@ def _run(shell: Any, cell: str) -> Any:
     source = shell.transform_cell(cell)
     name = shell.compile.cache(source)
     body = shell.transform_ast(ast.parse(source, name)).body
-    last = body.pop().value if body and isinstance(body[-1], ast.Expr) else None
+    last = None
+    if body and isinstance(body[-1], ast.Expr):
+        last = body.pop().value
     spaces = shell.user_global_ns, shell.user_ns
     exec(shell.compile(ast.Module(body, []), name, "exec"), *spaces)
     result = last and eval(shell.compile(ast.Expression(last), name, "eval"), *spaces)

@@ -128,7 +128,9 @@ def _framework(name: str) -> dict[str, Any]:
         built_for = _accelerators(build) or ["cpu"]
     else:
         built_for = list(getattr(adapter, "kinds", ()))
-    where = adapter.current() if isinstance(adapter, Framework) else None
+    where = None
+    if isinstance(adapter, Framework):
+        where = adapter.current()
     return {
         "name": name,
         "version": version and str(version),
@@ -163,7 +165,9 @@ def _disagreements() -> list[str]:
         return []
     here, problems = locate(current_device()), []
     for each in registry.frameworks():
-        where = each.current() if availability.can_use(each, here.kind) else None
+        where = None
+        if availability.can_use(each, here.kind):
+            where = each.current()
         plain_cpu = where and where.kind == here.kind == "cpu" and not where.index
         if where and where != here and not plain_cpu:
             problems.append(

@@ -110,7 +110,10 @@ class Sampler:
         device = _where_it_ran(arrays, used_gpus) or block_device
         self.device = str(device)
         on_gpu = bool(used_gpus) or device.kind == registry.gpu.kind
-        self.peak_memory = _total([taken for _, taken in readings], arrays) if on_gpu else None
+        if on_gpu:
+            self.peak_memory = _total([taken for _, taken in readings], arrays)
+        else:
+            self.peak_memory = None
         return seconds
 
 
@@ -165,7 +168,9 @@ def _where_it_ran(arrays: list[tuple[Framework, Any]], used_gpus: list[Location]
             places.append(framework.locate(array))
     elsewhere = [where for where in places if where.kind != CPU.kind]
     signs = [*elsewhere, *used_gpus, *places]
-    return device_at(signs[0]) if signs else None
+    if not signs:
+        return None
+    return device_at(signs[0])
 
 
 def _on_gpus() -> list[Framework]:

@@ -82,7 +82,10 @@ class Comparison(dict[K, Timing]):
         found = {}
         for key, timing in self.items():
             is_pair = key in self._blocks and isinstance(key, tuple)
-            name = " on ".join(self._blocks[key]) if is_pair else str(key)
+            if is_pair:
+                name = " on ".join(self._blocks[key])
+            else:
+                name = str(key)
             found[name] = timing.to_dict()
         return found
 

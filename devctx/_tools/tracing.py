@@ -231,7 +231,14 @@ class Tracing:
         return settrace
 
     def _getter(self, original: Callable[[], Any]) -> Callable[[], Any]:
-        return lambda: self.local.tracer.earlier if self.local.tracer else original()
+        """The hook on ``sys.gettrace``, which shows a debugger its own function."""
+
+        def gettrace() -> Any:
+            if tracer := self.local.tracer:
+                return tracer.earlier
+            return original()
+
+        return gettrace
 
 
 def package_of(frame: FrameType) -> str:

@@ -99,7 +99,9 @@ class Watch:
     def _bound() -> Location | None:
         """The GPU whose context is current in this thread, if any."""
         index = registry.gpu.bound()
-        return None if index is None else Location(registry.gpu.kind, index)
+        if index is None:
+            return None
+        return Location(registry.gpu.kind, index)
 
     def _look(self, tracer: Tracer, frame: FrameType, line: int) -> None:
         """After a step of some thread: if a device has gained a context, claim it for this line."""
@@ -164,7 +166,9 @@ class Watch:
     def _describe(self, device: Device) -> str:
         if (line := self._lines.get(device)) is None:
             return f"{device} got a context, from code that runs outside Python's threads"
-        source = f"\n    {line.line}" if line.line else ""
+        source = ""
+        if line.line:
+            source = f"\n    {line.line}"
         path = line.filename.removeprefix(os.getcwd() + os.sep)
         return f"{device} got a context at {path}:{line.lineno}, in {line.name}{source}"
 

@@ -69,20 +69,26 @@ def _call(module: str, function: str) -> Any:
 
 def _numba_build() -> Build | None:
     version, bindings = installed_version("numba-cuda"), installed_version("cuda-bindings")
-    return Build(version, {"cuda": int(bindings.split(".")[0])}) if version and bindings else None
+    if version and bindings:
+        return Build(version, {"cuda": int(bindings.split(".")[0])})
+    return None
 
 
 def _warp_build() -> Build | None:
     """Warp's wheel does not say which CUDA it needs, so it may not fit the driver."""
     kinds = ["cpu"] if sys.platform == "darwin" else ["cpu", "cuda"]
     version = installed_version("warp-lang")
-    return Build(version, dict.fromkeys(kinds), counts_for_auto=False) if version else None
+    if not version:
+        return None
+    return Build(version, dict.fromkeys(kinds), counts_for_auto=False)
 
 
 def _mlx_build() -> Build | None:
     kinds = ["cpu", "mps"] if sys.platform == "darwin" else ["cpu"]
     version = installed_version("mlx")
-    return Build(version, dict.fromkeys(kinds)) if version else None
+    if not version:
+        return None
+    return Build(version, dict.fromkeys(kinds))
 
 
 def _unhooked(module: str) -> Library:

@@ -36,7 +36,9 @@ class Adapter(Framework):
     def parse(self, device: object) -> Location | None:
         if not isinstance(device, mx.Device):
             return None
-        return CPU if device == mx.cpu else Location("mps", 0)
+        if device == mx.cpu:
+            return CPU
+        return Location("mps", 0)
 
     def guard(self, where: Location) -> Step:
         device = self.native(where)
@@ -57,7 +59,10 @@ class Adapter(Framework):
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         """The buffer protocol evaluates the array. It has no bfloat16."""
         dtype = dtype_name(array.dtype)
-        alias = array.view(mx.uint16) if dtype == "bfloat16" else mx.array(array)
+        if dtype == "bfloat16":
+            alias = array.view(mx.uint16)
+        else:
+            alias = mx.array(array)
         buffer = NumPy().export(numpy.asarray(alias), None).retyped(dtype)
         buffer.readonly = True
         return buffer

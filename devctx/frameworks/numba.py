@@ -72,7 +72,10 @@ class Adapter(Framework, cuda.Library):
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         if not array.dtype.isnative:
             raise self.lack_of(array.dtype.str)
-        gpu = self.locate(array).index if consumer is None else consumer.gpu
+        if consumer is None:
+            gpu = self.locate(array).index
+        else:
+            gpu = consumer.gpu
         layout = self._address(array), array.shape, array.strides, dtype_name(array.dtype)
         return Buffer(*layout, owner=array, device=(2, gpu))
 
@@ -171,4 +174,6 @@ def _keeps_the_stack(original: Callable[[Any, int], Any]) -> Callable[[Any, int]
 
 
 def _named_gpu(runtime: object, devnum: Any) -> int | None:
-    return None if devnum is None else int(devnum)
+    if devnum is None:
+        return None
+    return int(devnum)

@@ -40,7 +40,9 @@ class Adapter(Framework, cuda.Library):
     def parse(self, device: Any) -> Location | None:
         if not isinstance(device, warp.Device):
             return None
-        return Location("cuda", device.ordinal) if device.is_cuda else CPU
+        if not device.is_cuda:
+            return CPU
+        return Location("cuda", device.ordinal)
 
     def guard(self, where: Location) -> Step:
         if _context() is None:
@@ -48,7 +50,9 @@ class Adapter(Framework, cuda.Library):
         return partial(_default.enter, _name(where))
 
     def current(self) -> Location | None:
-        return self.parse(warp.get_device()) if self.has_started() else None
+        if not self.has_started():
+            return None
+        return self.parse(warp.get_device())
 
     def stream(self, where: Location) -> Stream | None:
         if where.kind != "cuda":
@@ -60,9 +64,9 @@ class Adapter(Framework, cuda.Library):
         return bool(array.requires_grad)
 
     def detach(self, array: Any) -> Any:
-        return (
-            warp.from_dlpack(warp.to_dlpack(array), array.dtype) if array.requires_grad else array
-        )
+        if not array.requires_grad:
+            return array
+        return warp.from_dlpack(warp.to_dlpack(array), array.dtype)
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         buffer = Buffer.from_dlpack(array, stream=None if array.device.is_cpu else -1)
@@ -87,7 +91,9 @@ class Adapter(Framework, cuda.Library):
 
 
 def _name(where: Location) -> str:
-    return f"cuda:{where.index}" if where.kind == "cuda" else "cpu"
+    if where.kind != "cuda":
+        return "cpu"
+    return f"cuda:{where.index}"
 
 
 class _DefaultDevice(threading.local):

@@ -9,9 +9,10 @@ Complex gradients follow torch's convention; an adapter whose framework differs 
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Protocol
@@ -272,6 +273,30 @@ def spread(found: Sequence[Any], wanted: Sequence[int], count: int) -> list[Any]
     for position, each in zip(wanted, found, strict=True):
         entries[position] = each
     return entries
+
+
+def with_gaps(values: Iterable[Any], present: Iterable[object]) -> list[Any]:
+    """Undo `itertools.compress`: put the values where ``present`` is true, and None elsewhere."""
+    rest = iter(values)
+    return [next(rest) if is_present else None for is_present in present]
+
+
+def or_zeros(
+    grads: Sequence[Any], arrays: Sequence[Any], of: Pass, zeros_like: Callable[[Any], Any]
+) -> list[Any]:
+    """Return a pass's gradients with zeros in place of None, for a node that must give arrays."""
+    filled = []
+    for grad, position in zip(grads, of.wanted, strict=True):
+        if grad is None:
+            grad = zeros_like(arrays[position])
+        filled.append(grad)
+    return filled
+
+
+def batch_axes(count: int, batched: Sequence[bool]) -> tuple[int | None, ...]:
+    """Return ``in_axes`` for a ``vmap`` over so many arrays. Those beyond ``batched`` have none."""
+    axes = with_gaps(itertools.repeat(0), batched)
+    return *axes, *[None] * (count - len(batched))
 
 
 class Tape(ABC):

@@ -243,7 +243,9 @@ class Buffer:
 
     def compact_on_host(self) -> Buffer:
         """Itself if it is in C order and aligned for its dtype, and otherwise a copy."""
-        return self if self.c_ordered and not self.pointer % self.itemsize else self.copy_on_host()
+        if self.c_ordered and not self.pointer % self.itemsize:
+            return self
+        return self.copy_on_host()
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.device

@@ -121,8 +121,13 @@ class Branch(NamedTuple):
 
     def step(self, position: int) -> str:
         """A child's part of a path."""
-        key = self.keys[position] if self.keys else position
-        return f".{key}" if self.attributes else f"[{shorten(key)}]"
+        if self.keys:
+            key = self.keys[position]
+        else:
+            key = position
+        if self.attributes:
+            return f".{key}"
+        return f"[{shorten(key)}]"
 
 
 class Containers:

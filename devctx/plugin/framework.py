@@ -88,7 +88,9 @@ class Transfers(Arrays):
     def dtype_of(self, array: Any) -> str:
         """NumPy's or ml_dtypes' name for the array's dtype."""
         name = dtype_name(getattr(array, "dtype", None))
-        return name if name in DTYPES or self._checks_imports else self.export(array, None).dtype
+        if name in DTYPES or self._checks_imports:
+            return name
+        return self.export(array, None).dtype
 
     def _address(self, array: Any) -> int | None:
         """Where its first element is, if that is quick to say. Tied arrays are found by this."""
@@ -149,7 +151,9 @@ class Transfers(Arrays):
 
     def _protect(self, array: Any) -> Any:
         """The same values, in an array through which ``array`` cannot be written to."""
-        return array if self.immutable else self.copy(array, self.locate(array))
+        if self.immutable:
+            return array
+        return self.copy(array, self.locate(array))
 
 
 class Framework(Transfers, DefaultDevice, Gradients, Containers, Upkeep, FastPaths):

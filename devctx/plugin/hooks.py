@@ -92,7 +92,10 @@ class Hooks:
 
     def _install(self) -> None:
         """Put every hook in place, or only those that somebody else may have displaced."""
-        patches = self._unsure if self._all_installed else list(self._patches.values())
+        if self._all_installed:
+            patches = self._unsure
+        else:
+            patches = list(self._patches.values())
         self._any_installed = True
         for patch in patches:
             patch.prepare()

@@ -88,7 +88,9 @@ def in_a_new_thread(trial: Callable[[], T]) -> Callable[[], T]:
 
 def describe(error: Exception) -> str:
     first_line = str(error).partition("\n")[0]
-    return first_line if type(error) is RuntimeError else f"{type(error).__name__}: {first_line}"
+    if type(error) is RuntimeError:
+        return first_line
+    return f"{type(error).__name__}: {first_line}"
 
 
 def fallbacks() -> list[str]:

@@ -130,7 +130,9 @@ class StreamOrderSuite:
     @contextmanager
     def array_and_other_stream(self) -> Iterator[tuple[Any, Stream]]:
         """Zeros in the framework, which is on a stream of its own if it can be."""
-        own = stream() if overrides(self.framework, "use_stream") else nullcontext()
+        own: Any = nullcontext()
+        if overrides(self.framework, "use_stream"):
+            own = stream()
         with device(self.where.index), own:
             array = to(self.zeros, self.framework.name, device=self.where.index)
             driver.synchronize(self.where.index)

@@ -199,7 +199,9 @@ def main(trial: str, *names: str) -> None:
     except NotTried as reason:
         verdict = "not tried", str(reason)
     except Exception as error:
-        kind = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
+        kind = ""
+        if not isinstance(error, AssertionError):
+            kind = f"{type(error).__name__}: "
         verdict = "FAILED", f"{kind}{error}"
     print("\n" + json.dumps(["devctx", *verdict]))
 

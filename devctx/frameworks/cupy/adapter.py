@@ -50,7 +50,9 @@ class Adapter(Gpu, Framework):
         return cupy.cuda.Device(where.index)
 
     def parse(self, device: object) -> Location | None:
-        return Location("cuda", device.id) if isinstance(device, cupy.cuda.Device) else None
+        if not isinstance(device, cupy.cuda.Device):
+            return None
+        return Location("cuda", device.id)
 
     def current(self) -> Location:
         return Location("cuda", cuda.current_gpu())
@@ -98,7 +100,10 @@ class Adapter(Gpu, Framework):
         if ROCM or (origin == where.index and not array.flags.c_contiguous):
             with cuda.on_gpu(where.index):
                 return _retyped(_bits(array).copy(order="K"), array)
-        source = array if array.flags.c_contiguous else self._normalize(array)
+        if array.flags.c_contiguous:
+            source = array
+        else:
+            source = self._normalize(array)
         target = _allocate(array.shape, array.dtype, where.index)
         to, from_ = current_stream(where.index), current_stream(origin)
         cuda.copy(target.data.ptr, to, source.data.ptr, from_, source.nbytes)
@@ -217,17 +222,23 @@ def _plain_upload(index: int, array: Any) -> Any:
 
 def _plain_download(array: Any) -> Any:
     plain = type(array) is cupy.ndarray and array.dtype in dtypes.PLAIN and array.size
-    return array.get(None, "A") if plain else None
+    if not plain:
+        return None
+    return array.get(None, "A")
 
 
 def _bits(array: Any) -> Any:
     """CuPy can hold ml_dtypes' types but has few kernels for them, so they are copied as bits."""
     exotic = array.dtype.name in DTYPES and array.dtype.isbuiltin != 1
-    return _view(array, f"u{array.itemsize}") if exotic else array
+    if not exotic:
+        return array
+    return _view(array, f"u{array.itemsize}")
 
 
 def _retyped(bits: Any, like: Any) -> Any:
-    return bits if bits.dtype == like.dtype else _view(bits, like.dtype)
+    if bits.dtype == like.dtype:
+        return bits
+    return _view(bits, like.dtype)
 
 
 def _view(array: Any, dtype: Any) -> Any:

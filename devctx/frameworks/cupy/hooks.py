@@ -150,12 +150,16 @@ def _own_id(gpu: Any, *_: object) -> int:
 
 def _gpu_of(pointer: Any) -> int:
     """An empty array has no memory, and needs no GPU."""
-    return int(pointer.device_id) if pointer.ptr else -1
+    if not pointer.ptr:
+        return -1
+    return int(pointer.device_id)
 
 
 def _gpu_of_stream(stream: Any, *_: object, **__: object) -> int | None:
     """A default stream has -1, and is the current GPU's."""
-    return None if stream is None or stream.device_id < 0 else int(stream.device_id)
+    if stream is None or stream.device_id < 0:
+        return None
+    return int(stream.device_id)
 
 
 def _gpu_of_producer(producer: Any, **_: object) -> int | None:
@@ -165,15 +169,18 @@ def _gpu_of_producer(producer: Any, **_: object) -> int | None:
 
 def _device_of_pending_gpu(original: Function) -> Function:
     def hook(self: Any, device: Any = None) -> None:
-        original(self, cuda.pending_gpu() if device is None else device)
+        if device is None:
+            device = cuda.pending_gpu()
+        original(self, device)
 
     return hook
 
 
 def _stream_of_pending_gpu(original: Function) -> Function:
     def hook(device_id: int = -1) -> Any:
-        index = cuda.pending_gpu() if device_id == -1 else device_id
-        return original(-1 if index is None else index)
+        if device_id == -1 and (pending := cuda.pending_gpu()) is not None:
+            device_id = pending
+        return original(device_id)
 
     return hook
 

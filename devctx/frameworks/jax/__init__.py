@@ -16,7 +16,10 @@ def build() -> Build | None:
     if version is None:
         return None
     spec = find_spec("jax_plugins")
-    paths = list(spec.submodule_search_locations or ()) if spec else []
+    if spec:
+        paths = list(spec.submodule_search_locations or ())
+    else:
+        paths = []
     found = [module.name for module in pkgutil.iter_modules(paths)]
     kinds = {kind for prefix, kind in _PLUGINS.items() for name in found if name.startswith(prefix)}
     cuda = [int(name[8:]) for name in found if name.startswith("xla_cuda") and name[8:].isdigit()]

@@ -78,7 +78,9 @@ class Adapter(Framework, cuda.Library):
         first, *others = sharding.device_set
         where = self.parse(first)
         assert where is not None
-        return where._replace(index=ANY) if others else where
+        if not others:
+            return where
+        return where._replace(index=ANY)
 
     def native(self, where: Location) -> Any:
         if reason := self.lacks(where.kind):
@@ -107,7 +109,9 @@ class Adapter(Framework, cuda.Library):
             return f"jax {built.version} is a CPU-only build, with no plug-in for {kind}"
         if platforms == "cpu":
             return "jax is kept to the CPU by JAX_PLATFORMS"
-        return cuda.cannot_run(self.name, built.kinds[kind]) if kind == "cuda" else None
+        if kind != "cuda":
+            return None
+        return cuda.cannot_run(self.name, built.kinds[kind])
 
     def prepare_start(self, others: list[cuda.Library], gpu: int | None) -> None:
         if not default_device.is_known_to_have_started() and _has_cuda_plugin():
@@ -115,7 +119,9 @@ class Adapter(Framework, cuda.Library):
             start.restrain(is_shared, gpu)
 
     def problems(self) -> list[str]:
-        return start.problems() if default_device.is_known_to_have_started() else []
+        if not default_device.is_known_to_have_started():
+            return []
+        return start.problems()
 
     def guard(self, where: Location) -> Step:
         return default_device.step(where, self.kinds[where.kind], self.native)
@@ -123,7 +129,9 @@ class Adapter(Framework, cuda.Library):
     def current(self) -> Location | None:
         value = jax.config.jax_default_device
         if value is None:
-            return CPU if self.lacks("cuda") else Location("cuda", 0)
+            if self.lacks("cuda"):
+                return CPU
+            return Location("cuda", 0)
         if isinstance(value, str):
             return getattr(value, "where", Location(self._kind_of(value), 0))
         return self.parse(value)
@@ -164,7 +172,10 @@ class Adapter(Framework, cuda.Library):
         if where.index != ANY and len(array.devices()) > 1:
             return _put(numpy.asarray(array), self.native(where))
         with jax.ensure_compile_time_eval():
-            moved = array if where.index == ANY else jax.device_put(array, self.native(where))
+            if where.index == ANY:
+                moved = array
+            else:
+                moved = jax.device_put(array, self.native(where))
             # Between CPU devices nothing moves.
             origin = self.locate(array)
             if origin == where or origin.kind == where.kind == "cpu":
@@ -190,7 +201,9 @@ class Adapter(Framework, cuda.Library):
         return is_known and where.kind != "cpu"
 
     def _inherit(self, cast: Any, array: Any) -> Any:
-        return _put(cast, array.sharding) if len(array.devices()) > 1 else cast
+        if len(array.devices()) > 1:
+            return _put(cast, array.sharding)
+        return cast
 
     def cast_array(self, array: Any, dtype: str) -> Any:
         with jax.ensure_compile_time_eval():
@@ -241,7 +254,9 @@ class Adapter(Framework, cuda.Library):
         return None
 
     def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
-        wrap = self.importer(CAPSULE) if (form, origin, where) == ("numpy", CPU, CPU) else None
+        wrap = None
+        if (form, origin, where) == ("numpy", CPU, CPU):
+            wrap = self.importer(CAPSULE)
         if wrap is None:
             return None
 
@@ -266,7 +281,9 @@ class Adapter(Framework, cuda.Library):
         return JaxAutodiff()
 
     def narrowed(self) -> Mapping[str, str]:
-        return {} if jax.config.jax_enable_x64 else {"int64": "int32", "uint64": "uint32"}
+        if jax.config.jax_enable_x64:
+            return {}
+        return {"int64": "int32", "uint64": "uint32"}
 
     def why_narrowed(self) -> str:
         return "use jax_enable_x64"
@@ -275,7 +292,9 @@ class Adapter(Framework, cuda.Library):
         """XLA's peak cannot be reset, so it tells only if a call raises it."""
 
         def statistics() -> dict[str, int]:
-            for device in jax.local_devices() if default_device.started() else ():
+            if not default_device.started():
+                return {}
+            for device in jax.local_devices():
                 if self.parse(device) == where:
                     return device.memory_stats() or {}
             return {}
@@ -317,7 +336,9 @@ def _has_cuda_plugin() -> bool:
 
 def _devices(platform: str) -> Any:
     """If this starts JAX on the GPUs, the one that was current stays so."""
-    with _cuda.called_back() if _has_cuda_plugin() else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if _has_cuda_plugin():
+            stack.enter_context(_cuda.called_back())
         found = jax.local_devices(backend=platform)
     default_device.note_start()
     return found
@@ -356,7 +377,9 @@ def _is_one_cpu(sharding: Any) -> bool:
 
 def _plain_capsule(to_capsule: Callable[..., Any], array: Any) -> Any:
     """A capsule of the array itself would have ``array.delete()`` abort the process."""
-    return to_capsule(array.addressable_data(0), None) if _is_plain(array) else None
+    if not _is_plain(array):
+        return None
+    return to_capsule(array.addressable_data(0), None)
 
 
 def _to_numpy(to_capsule: Callable[..., Any], array: Any) -> Any:

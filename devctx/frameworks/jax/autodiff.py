@@ -14,8 +14,10 @@ from ...plugin.autodiff import (
     Function,
     Pullback,
     Spec,
+    batch_axes,
     differentiable,
     unrepeatable,
+    with_gaps,
 )
 from . import callbacks  # noqa: F401  It tells JAX how to compile the primitive.
 from .primitive import Job, staging, traced
@@ -31,8 +33,7 @@ class JaxAutodiff(Autodiff):
         return pullback.outputs, pullback
 
     def vmap(self, function: Function, arrays: Sequence[Any], batched: Sequence[bool]) -> list[Any]:
-        axes = [0 if each else None for each in batched] + [None] * (len(arrays) - len(batched))
-        return list(jax.vmap(function, tuple(axes))(*arrays))
+        return list(jax.vmap(function, batch_axes(len(arrays), batched))(*arrays))
 
     def outline(self, function: Function, specs: Sequence[Spec]) -> list[Spec]:
         abstract = [jax.ShapeDtypeStruct(*spec) for spec in specs]
@@ -64,8 +65,7 @@ class _Pullback:
             outputs, pull = _vjp(self.function, arrays[:count])
             if self.is_first and not all(map(_alike, outputs, self.outputs)):
                 raise unrepeatable("draws random numbers or has state")
-            rest = iter(arrays[count:])
-            found = pull([None if g is None else next(rest) for g in grads])
+            found = pull(with_gaps(arrays[count:], [grad is not None for grad in grads]))
             return [found[position] for position in picked]
 
         given = [grad for grad in grads if grad is not None]
@@ -76,8 +76,9 @@ def _alike(traced_now: Any, earlier: Any) -> bool:
     """Whether two runs gave the same output, but for rounding."""
     if earlier is None:
         return traced_now is None
-    inexact = differentiable(earlier.dtype)
-    tolerance = float(jax.numpy.finfo(earlier.dtype).eps) * 16 if inexact else 0
+    tolerance = 0.0
+    if differentiable(earlier.dtype):
+        tolerance = float(jax.numpy.finfo(earlier.dtype).eps) * 16
     size = jax.numpy.abs(jax.numpy.nan_to_num(earlier * 1)).max(initial=0)
     now = jax.lax.stop_gradient(traced_now)
     return bool(jax.numpy.allclose(now, earlier, 0, tolerance * size, equal_nan=True))
@@ -113,5 +114,6 @@ def _cotangent(y: Any, grad: Any) -> Any:
         return None
     if grad is not None:
         return conjugate(grad)
-    inexact = differentiable(y.dtype)
-    return jax.numpy.zeros_like(y) if inexact else numpy.zeros(y.shape, jax.dtypes.float0)
+    if differentiable(y.dtype):
+        return jax.numpy.zeros_like(y)
+    return numpy.zeros(y.shape, jax.dtypes.float0)

@@ -124,7 +124,10 @@ def _on_gpu(
             own = framework.stream(where) or Stream(gpu, 0)
             cuda.order(stream, own)  # It is another only if the framework cannot share streams.
             if job.passes:
-                ticket = _read_ticket(inputs[0], stream) if call.needs_record else Ticket()
+                if call.needs_record:
+                    ticket = _read_ticket(inputs[0], stream)
+                else:
+                    ticket = Ticket()
                 arrays = [framework.wrap(each, where) for each in inputs[1:]]
                 results = job.backward(call, ticket, arrays, compiled=True)
             else:

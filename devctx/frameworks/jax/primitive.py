@@ -17,7 +17,7 @@ import numpy
 from jax.interpreters import mlir
 
 from ...plugin import DevctxError
-from ...plugin.autodiff import Call, Pass, Spec, count_inputs, unrepeatable, wanted_of
+from ...plugin.autodiff import Call, Pass, Spec, count_inputs, or_zeros, unrepeatable, wanted_of
 from .records import Site
 
 _TICKET = Spec((2,), "uint32")
@@ -76,14 +76,19 @@ class Job:
             number = self.site.keep(record, compiled, partial(call.checksum, outputs))
             return Ticket(number), outputs
         number = self.site.keep(record, compiled)
-        return Ticket(number, call.checksum(outputs) if compiled else 0), outputs
+        if not compiled:  # The record lives as long as the site, so no second run can be needed.
+            return Ticket(number), outputs
+        return Ticket(number, call.checksum(outputs)), outputs
 
     def backward(
         self, call: Call, ticket: Ticket, arrays: Sequence[Any], *, compiled: bool
     ) -> list[Any]:
         """A gradient, or None for zeros, for each array that the last pass wants."""
         site = self.site
-        record = site.take(ticket.number) if compiled else site.records.get(ticket.number)
+        if compiled:
+            record = site.take(ticket.number)
+        else:
+            record = site.records.get(ticket.number)
         if record is None and call.needs_record:
             checksum = ticket.checksum or site.checksums.get(ticket.number)
             if checksum is None:
@@ -112,8 +117,7 @@ def _run_eagerly(*arrays: Any, job: Job) -> list[Any]:
     job, (numbers, *rest) = job.with_zeros(arrays)
     xs = [*map(jax.numpy.asarray, rest)]
     grads = job.backward(call, Ticket(*numpy.asarray(numbers).tolist()), xs, compiled=False)
-    both = zip(grads, job.passes[-1].wanted, strict=True)
-    return [jax.numpy.zeros_like(xs[i]) if grad is None else grad for grad, i in both]
+    return or_zeros(grads, xs, job.passes[-1], jax.numpy.zeros_like)
 
 
 def result_specs(arrays: Sequence[Any], job: Job) -> list[Spec]:

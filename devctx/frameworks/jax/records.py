@@ -84,7 +84,10 @@ class Site:
         while len(self.recent) > 8:
             self.recent.popleft()._drop_used(0)
         is_metric = self.was_passed_over and not self.is_needed
-        while len(self.records) >= (1 if is_metric else MAX_RECORDS * self.batch):
+        limit = MAX_RECORDS * self.batch
+        if is_metric:  # No backward pass will come for its records.
+            limit = 1
+        while len(self.records) >= limit:
             oldest = next(iter(self.records))
             del self.records[oldest]
             if (checksum := self.put_off.pop(oldest, None)) and not is_metric:

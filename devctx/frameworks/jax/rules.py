@@ -25,7 +25,9 @@ from .records import Site
 
 def conjugate(x: Any) -> Any:
     """JAX's complex gradients are the conjugates of torch's."""
-    return x.conj() if x is not None and x.dtype.kind == "c" else x
+    if x is not None and x.dtype.kind == "c":
+        return x.conj()
+    return x
 
 
 def _derivative(primals: Sequence[Any], tangents: Sequence[Any], *, job: Job) -> tuple[Any, Any]:

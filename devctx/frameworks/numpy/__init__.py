@@ -7,4 +7,6 @@ from ...plugin._internal import Build, installed_version
 
 def build() -> Build | None:
     version = installed_version("numpy")
-    return Build(version, {"cpu": None}) if version else None
+    if not version:
+        return None
+    return Build(version, {"cpu": None})

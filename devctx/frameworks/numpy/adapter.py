@@ -120,7 +120,9 @@ class Adapter(HostFramework):
         return RandomState(pickle.dumps(state), lambda: numpy.random.set_state(state))
 
     def adopt(self, result: Any) -> Any:
-        return numpy.asarray(result) if isinstance(result, numpy.generic) else result
+        if not isinstance(result, numpy.generic):
+            return result
+        return numpy.asarray(result)
 
     def _protect(self, array: Any) -> Any:
         view = array.view()
@@ -134,7 +136,9 @@ class Adapter(HostFramework):
         return capsules.to_numpy if form == CAPSULE else None
 
     def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
-        return (lambda array: array.copy("K")) if form == self.name else None
+        if form != self.name:
+            return None
+        return lambda array: array.copy("K")
 
 
 def _holds_labels(dtype: Any) -> bool:

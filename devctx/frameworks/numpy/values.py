@@ -122,7 +122,10 @@ def cast_checked(array: Any, dtype: str, exact: bool) -> Any:
         array = array.real
     may_overflow = array.dtype.kind in "iu" and ("float8" in dtype or dtype == "float16")
     if array.size and ("int" in dtype or may_overflow):
-        plain = array if array.dtype.isbuiltin != 2 else array.astype("float32")
+        if array.dtype.isbuiltin != 2:
+            plain = array
+        else:
+            plain = array.astype("float32")
         for value in (plain.min().item(), plain.max().item()):
             if not _fits(value, dtype):
                 raise ExchangeError(

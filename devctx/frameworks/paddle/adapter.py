@@ -50,7 +50,9 @@ class Adapter(Framework, cuda.Library):
         return issubclass(cls, paddle.Tensor)
 
     def locate(self, array: Any) -> Location:
-        return CPU if _HOST_ONLY else self.parse(array.place) or CPU
+        if _HOST_ONLY:
+            return CPU
+        return self.parse(array.place) or CPU
 
     def native(self, where: Location) -> Any:
         if reason := self.lacks(where.kind):  # Paddle would end the process.
@@ -70,7 +72,9 @@ class Adapter(Framework, cuda.Library):
         return runtimes()
 
     def guard(self, where: Location) -> Step:
-        return place.check_mode if _HOST_ONLY else place.step(self.native(where))
+        if _HOST_ONLY:
+            return place.check_mode
+        return place.step(self.native(where))
 
     def current(self) -> Location | None:
         return self.parse(place.current())
@@ -105,7 +109,9 @@ class Adapter(Framework, cuda.Library):
         return buffer
 
     def _address(self, array: Any) -> int | None:
-        return int(array.data_ptr()) if array.is_dense() else None
+        if not array.is_dense():
+            return None
+        return int(array.data_ptr())
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         _check_eager()
@@ -127,7 +133,9 @@ class Adapter(Framework, cuda.Library):
                 return array.clone()
             if origin.kind == "cuda":  # When memory is short there, Tensor.to clears its source.
                 dense = array.contiguous()
-                return dense.cpu() if where.kind == "cpu" else dense.cuda(where.index)
+                if where.kind == "cpu":
+                    return dense.cpu()
+                return dense.cuda(where.index)
             return array.contiguous().to(self.native(where), blocking=True)
 
     def can_cast(self, old: str, new: str, where: Location) -> bool:
@@ -177,8 +185,11 @@ class Adapter(Framework, cuda.Library):
         if self.lacks("cuda") or not (used := cuda.gpus_in_use()):
             return
         named = os.environ.get("FLAGS_selected_gpus")  # noqa: SIM112
-        selected = map(int, named.split(",")) if named else range(paddle.device.cuda.device_count())
-        if set(selected) <= set(used):
+        if named:
+            selected = set(map(int, named.split(",")))
+        else:
+            selected = set(range(paddle.device.cuda.device_count()))
+        if selected <= set(used):
             with cuda.on_gpu(used[0]):
                 paddle.device.cuda.empty_cache()
         elif any(map(paddle.device.cuda.memory_reserved, used)):
@@ -202,7 +213,9 @@ def _is_plain(x: Any) -> bool:
 
 def _plain_copy(x: Any) -> Any:
     has_kernel = dtype_name(x.dtype) in (*_CASTS, "int32", "int64")
-    return x.clone() if has_kernel and paddle.in_dynamic_mode() and _is_plain(x) else None
+    if has_kernel and paddle.in_dynamic_mode() and _is_plain(x):
+        return x.clone()
+    return None
 
 
 def _from_plain_capsule(capsule: Any) -> Any:
@@ -216,11 +229,15 @@ def _exporters() -> dict[str, Shortcut]:
     unversioned, versioned = dense._to_dlpack, dense._to_dlpack_versioned
 
     def to_capsule(array: Any) -> Any:
-        return unversioned(array.get_tensor()) if _is_plain(array) else None
+        if not _is_plain(array):
+            return None
+        return unversioned(array.get_tensor())
 
     def to_numpy(array: Any) -> Any:
         try:  # With an unversioned capsule, NumPy would make the result read-only.
-            return capsules.to_numpy(versioned(array.get_tensor())) if _is_plain(array) else None
+            if not _is_plain(array):
+                return None
+            return capsules.to_numpy(versioned(array.get_tensor()))
         except (BufferError, RuntimeError):  # It has one of ml_dtypes' types.
             return None
 

@@ -25,6 +25,7 @@ from ...plugin.autodiff import (
     Record,
     Tape,
     differentiable,
+    or_zeros,
 )
 
 
@@ -115,10 +116,13 @@ class _Tape(Tape):
 
     def grad(self, ys: list[Any], xs: Sequence[Any], grads: list[Any], record: bool) -> list[Any]:
         with paddle.set_grad_enabled(record):
-            grads = _with_own_nodes(grads) if record else grads
+            if record:
+                grads = _with_own_nodes(grads)
             options = {"retain_graph": True, "create_graph": record, "allow_unused": True}
             found = paddle.grad(ys, list(xs), grads, **options)
-            return _with_own_nodes(found) if record else list(found)
+            if record:
+                return _with_own_nodes(found)
+            return list(found)
 
 
 class _Job:
@@ -140,8 +144,7 @@ class _Job:
             outputs, self.record = self.call.forward(arrays, self.wanted, records=records)
             return outputs
         found = self.call.backward(arrays, self.passes, self.record)
-        both = zip(found, self.passes[-1].wanted, strict=True)
-        return [paddle.zeros_like(arrays[i]) if grad is None else grad for grad, i in both]
+        return or_zeros(found, arrays, self.passes[-1], paddle.zeros_like)
 
 
 def _apply(job: _Job, arrays: Sequence[Any]) -> Sequence[Any]:
@@ -161,7 +164,10 @@ def _apply(job: _Job, arrays: Sequence[Any]) -> Sequence[Any]:
         tracked.insert(0, paddle.add_n(sums))
     job.arrays, job.outputs = arrays, outputs
     outputs = _Bridged.apply(job, tracked)
-    outputs = list(outputs) if isinstance(outputs, (tuple, list)) else [outputs]
+    if isinstance(outputs, (tuple, list)):
+        outputs = list(outputs)
+    else:
+        outputs = [outputs]
     for y in outputs:
         if not y.stop_gradient:
             y.register_hook(partial(_refuse_a_used_node, weakref.ref(job)))
@@ -216,11 +222,13 @@ class _Bridged(paddle.autograd.PyLayer):  # type: ignore[misc]
         job = _Job(earlier.call, passes, earlier.record)
         arrays = [*saved, *compress(grads, given)]
         found: list[Any] = []
-        if earlier.wanted:
-            found += _apply(job, arrays) if paddle.is_grad_enabled() else job.run(arrays)
+        if earlier.wanted and paddle.is_grad_enabled():  # It is to be differentiated in turn.
+            found += _apply(job, arrays)
+        elif earlier.wanted:
+            found += job.run(arrays)
         if earlier.has_anchor:
             earlier.pending[:] = [(arrays, passes, earlier.record)]
             found.append(paddle.zeros([], "float32"))
-        if len(found) > 1:
+        if len(found) > 1:  # This is for the sum that `_apply` has put first.
             found.insert(0, paddle.zeros([], "float32"))
         return (found,)

@@ -55,7 +55,9 @@ def from_plain(array: Any, writable: bool = False) -> Any:
     if array.dtype in dtypes.COMPLEX and array.ctypes.data % array.itemsize:
         return None
     is_fit = array.flags.c_contiguous if writable else array.flags.carray
-    return _borrow(array) if is_fit else None
+    if not is_fit:
+        return None
+    return _borrow(array)
 
 
 def from_buffer(buffer: Buffer) -> Any:
@@ -66,8 +68,13 @@ def from_buffer(buffer: Buffer) -> Any:
         return paddle.from_dlpack(empty.capsule())
     # Paddle can neither borrow nor stride every dtype, but it can do both for one of each width.
     size = buffer.itemsize
-    carrier = buffer.dtype if size == 16 else f"int{8 * size}"
+    if size == 16:
+        carrier = buffer.dtype
+    else:
+        carrier = f"int{8 * size}"
     flat = Buffer(span.start, (len(span) // size,), None, carrier, owner=buffer.owner)
     tensor = _borrow(flat.raw(writable=True).view(carrier))
     tensor = tensor.as_strided(buffer.shape, [step // size for step in buffer.strides])
-    return tensor if buffer.dtype == carrier else tensor.view(dtype)
+    if buffer.dtype == carrier:
+        return tensor
+    return tensor.view(dtype)

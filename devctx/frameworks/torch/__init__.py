@@ -24,7 +24,9 @@ def build() -> Build | None:
         "xpu": facts.get("xpu"),
         "mps": (sys.platform, platform.machine()) == ("darwin", "arm64"),
     }
-    cuda = int(facts["cuda"].split(".")[0]) if facts.get("cuda") else None
+    cuda = None
+    if facts.get("cuda"):
+        cuda = int(facts["cuda"].split(".")[0])
     kinds = {kind: cuda if kind == "cuda" else None for kind in built if built[kind]}
     return Build(facts["__version__"], {"cpu": None, "meta": None} | kinds)
 

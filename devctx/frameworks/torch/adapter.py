@@ -86,7 +86,9 @@ class Adapter(gpu.Gpu, Framework):
 
     def native(self, where: Location) -> Any:
         name = self.kinds[where.kind]
-        return torch.device(name) if name in ("cpu", "meta") else torch.device(name, where.index)
+        if name in ("cpu", "meta"):
+            return torch.device(name)
+        return torch.device(name, where.index)
 
     def parse(self, device: object) -> Location | None:
         if not isinstance(device, torch.device):
@@ -104,13 +106,17 @@ class Adapter(gpu.Gpu, Framework):
         assert where is not None
         if where.index != ANY:
             return where
-        return where._replace(index=cuda.current_gpu() if where.kind == "cuda" else 0)
+        if where.kind == "cuda":
+            return Location("cuda", cuda.current_gpu())
+        return Location(where.kind, 0)
 
     def requires_grad(self, array: Any) -> bool:
         return bool(array.requires_grad or forward_mode.has_tangent(array))
 
     def detach(self, array: Any) -> Any:
-        return array.detach() if array.requires_grad or forward_mode.may_be_on() else array
+        if array.requires_grad or forward_mode.may_be_on():
+            return array.detach()
+        return array
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         tensor = _ordinary(array)
@@ -165,7 +171,10 @@ class Adapter(gpu.Gpu, Framework):
 
     def start_upload(self, buffer: Buffer, where: Location) -> Any:
         own = isinstance(buffer.producer, torch.Tensor)  # Its gradient is then kept.
-        source = buffer.producer if own else self.wrap(buffer.compact_on_host(), CPU)
+        if own:
+            source = buffer.producer
+        else:
+            source = self.wrap(buffer.compact_on_host(), CPU)
         return source.to(self.native(where), non_blocking=True)
 
     def can_cast(self, old: str, new: str, where: Location) -> bool:
@@ -257,4 +266,6 @@ def _ordinary(tensor: Any) -> Any:
             problem = "this tensor has no memory of its own, as inside a torch.func transform"
     if problem:
         raise ExchangeError(f"{problem}.")
-    return (tensor if plain else tensor.as_subclass(torch.Tensor)).detach()
+    if not plain:
+        tensor = tensor.as_subclass(torch.Tensor)
+    return tensor.detach()

@@ -9,7 +9,17 @@ from typing import Any
 import torch
 
 from ...plugin import DevctxError
-from ...plugin.autodiff import Autodiff, Call, Function, Notice, Pullback, Spec, Tape
+from ...plugin.autodiff import (
+    Autodiff,
+    Call,
+    Function,
+    Notice,
+    Pullback,
+    Spec,
+    Tape,
+    batch_axes,
+    with_gaps,
+)
 from . import compiled, eager
 
 
@@ -25,16 +35,16 @@ class TorchAutodiff(Autodiff):
         return outputs, _Tape(outputs, leaves)
 
     def vmap(self, function: Function, arrays: Sequence[Any], batched: Sequence[bool]) -> list[Any]:
-        axes = [0 if each else None for each in batched] + [None] * (len(arrays) - len(batched))
-        absent: list[bool] = []
+        present: list[bool] = []
 
         def without_nones(*xs: Any) -> list[Any]:
+            """torch.vmap takes only tensors as results, and a backward pass may give None."""
             found = function(*xs)
-            absent.extend(y is None for y in found)
+            present.extend(y is not None for y in found)
             return [y for y in found if y is not None]
 
-        found = iter(torch.vmap(without_nones, tuple(axes), randomness="different")(*arrays))
-        return [None if is_none else next(found) for is_none in absent]
+        axes = batch_axes(len(arrays), batched)
+        return with_gaps(torch.vmap(without_nones, axes, randomness="different")(*arrays), present)
 
     def outline(self, function: Function, specs: Sequence[Spec]) -> list[Spec]:
         from .dry_runs import outline
@@ -49,7 +59,9 @@ class TorchAutodiff(Autodiff):
     def marking_writes(self, inputs: Sequence[Any]) -> AbstractContextManager[object] | None:
         """On the host, the values themselves are compared."""
         vectors = [x for x in inputs if not x.is_cpu and x.ndim == 1]
-        return _MarkingStatistics(vectors) if vectors else None
+        if not vectors:
+            return None
+        return _MarkingStatistics(vectors)
 
     def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
         if torch.jit.is_tracing():  # It would record a constant.
@@ -73,7 +85,10 @@ class _MarkingStatistics(torch.overrides.TorchFunctionMode):  # type: ignore[mis
         if func in _NORMALISATIONS and not torch.compiler.is_compiling():
             # These two pass their options on by name.
             if kwargs.get("training") or kwargs.get("use_input_stats"):
-                mean = args[1] if len(args) > 1 else kwargs.get("running_mean")
+                if len(args) > 1:
+                    mean = args[1]
+                else:
+                    mean = kwargs.get("running_mean")
                 if any(mean is x for x in self.tensors):
                     torch.autograd.graph.increment_version(mean)
         return result
@@ -86,7 +101,9 @@ class _Tape(Tape):
     @staticmethod
     def leaf(array: Any) -> Any:
         with torch.inference_mode(False):
-            return (array.clone() if array.is_inference() else array.detach()).requires_grad_()
+            if array.is_inference():  # Such a tensor can never be part of a graph.
+                return array.clone().requires_grad_()
+            return array.detach().requires_grad_()
 
     @staticmethod
     def tracked(array: Any) -> bool:

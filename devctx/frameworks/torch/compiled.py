@@ -63,7 +63,9 @@ def _literal(tree: Any, tensors: list[Any], ints: list[int], floats: list[float]
     if type(tree) is dict:
         return "{" + ", ".join([f"{key!r}: {x}" for key, x in zip(tree, parts, strict=True)]) + "}"
     text = "".join([f"{part}, " for part in parts])
-    return f"[{text}]" if type(tree) is list else f"({text})"
+    if type(tree) is list:
+        return f"[{text}]"
+    return f"({text})"
 
 
 def _member(member: enum.Enum) -> str:
@@ -154,7 +156,9 @@ def _freeze(tree: Any) -> Any:
         return tree
     if type(tree) not in (dict, list, tuple):
         raise DevctxError("a compiled bridge returns plain containers")
-    items = tree.items() if type(tree) is dict else enumerate(tree)
+    items: Any = enumerate(tree)
+    if type(tree) is dict:
+        items = tree.items()
     return type(tree).__name__, tuple((key, _freeze(child)) for key, child in items)
 
 
@@ -187,7 +191,13 @@ def _decode(call: str, ints: Sequence[int], floats: Sequence[float]) -> Call:
 
     def fill(template: Any) -> Any:
         values = {_TENSOR: map(Slot, itertools.count()), _INT: iter(ints), _FLOAT: iter(floats)}
-        return _map(lambda x: next(values[x]) if x in values else _members.get(x, x), template)
+
+        def leaf(x: Any) -> Any:
+            if x in values:
+                return next(values[x])
+            return _members.get(x, x)
+
+        return _map(leaf, template)
 
     return bridges[key].start("torch", fill(inputs), fill(results))
 

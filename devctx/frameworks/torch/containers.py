@@ -28,7 +28,9 @@ def _pytrees() -> Any:
 
 def flatten_node(node: object) -> Branch | None:
     entry = (_pytrees() or {}).get(type(node))
-    return None if entry is None else _branch(node, entry)
+    if entry is None:
+        return None
+    return _branch(node, entry)
 
 
 def _branch(node: object, entry: Any) -> Branch:

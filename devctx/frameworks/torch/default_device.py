@@ -35,7 +35,9 @@ def step(device: Any) -> Step:
 
 def current() -> Any:
     stack = private_stack()
-    return stack.current() if stack else torch.get_default_device()
+    if stack:
+        return stack.current()
+    return torch.get_default_device()
 
 
 @functools.cache
@@ -46,5 +48,11 @@ def _keep_loaders_on_host() -> None:
 def _host_block() -> AbstractContextManager[None]:
     """A block that sets the thread's device aside, if it has one."""
     stack = private_stack()
-    is_needed = stack.has_a_block() if stack else current().type != "cpu"
-    return undoing(step(torch.device("cpu"))() if is_needed else None)
+    if stack:
+        is_needed = stack.has_a_block()
+    else:
+        is_needed = current().type != "cpu"
+    if not is_needed:
+        return undoing(None)
+    enter = step(torch.device("cpu"))
+    return undoing(enter())

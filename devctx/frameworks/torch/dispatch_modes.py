@@ -18,12 +18,16 @@ def _each(function: Any, value: Any) -> Any:
     """Apply a function to each tensor in an operator's argument or result."""
     if isinstance(value, (list, tuple)):
         return [_each(function, x) for x in value]
-    return function(value) if isinstance(value, torch.Tensor) else value
+    if not isinstance(value, torch.Tensor):
+        return value
+    return function(value)
 
 
 def _address(tensor: Any) -> int:
     strided = tensor.layout == torch.strided
-    return int(tensor.untyped_storage().data_ptr()) if strided else id(tensor)
+    if strided:
+        return int(tensor.untyped_storage().data_ptr())
+    return id(tensor)
 
 
 class _Examining(TorchDispatchMode):  # type: ignore[misc]

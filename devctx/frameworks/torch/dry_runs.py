@@ -29,8 +29,9 @@ def _modes() -> Any:
 
 
 def watching(draws: Notice, changes: Notice) -> AbstractContextManager[object]:
-    modes = _modes()
-    return modes.Watching(draws, changes) if modes else _comparing_state(draws, changes)
+    if modes := _modes():
+        return modes.Watching(draws, changes)  # type: ignore[no-any-return]
+    return _comparing_state(draws, changes)
 
 
 @contextmanager

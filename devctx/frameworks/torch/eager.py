@@ -19,8 +19,10 @@ from ...plugin.autodiff import (
     Record,
     differentiable,
     mask_for_one_call,
+    or_zeros,
     pushing,
     spread,
+    with_gaps,
 )
 from . import dynamo, forward_mode, keep_eager
 
@@ -64,8 +66,7 @@ class Job:
             self.records.append(record)
             return len(self.records) - 1, outputs
         found = self.call.backward(arrays, self.passes, self.records[ticket])
-        both = zip(found, self.passes[-1].wanted, strict=True)
-        return ticket, [torch.zeros_like(arrays[i]) if grad is None else grad for grad, i in both]
+        return ticket, or_zeros(found, arrays, self.passes[-1], torch.zeros_like)
 
 
 @private_api(
@@ -194,7 +195,9 @@ def _backward(
             job.records = []  # The anchor is yet to need the job.
         else:
             ctx.job = None
-    return [*found] if len(found) == len(inputs) else spread(found, wanted, len(inputs))
+    if len(found) == len(inputs):
+        return [*found]
+    return spread(found, wanted, len(inputs))
 
 
 class _Bridged(torch.autograd.Function):  # type: ignore[misc]
@@ -214,7 +217,9 @@ class _Bridged(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         saved = ctx.saved_tensors  # This raises if the graph has been freed.
         found = _backward(ctx, ctx.ticket, ctx.job.wanted, saved, grads)
-        for_anchor = torch.zeros((), device=_HOST) if ctx.has_anchor else None
+        for_anchor = None
+        if ctx.has_anchor:
+            for_anchor = torch.zeros((), device=_HOST)
         return None, None, for_anchor, *found
 
 
@@ -267,8 +272,8 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
             torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.likes
         ]
         job = ctx.job.further(*pushing(len(arrays), wanted, ctx.given))
-        found = iter(apply(job, ticket, [*arrays, *zeros, *(tangents[i] for i in wanted)]))
-        return None, *[next(found) if is_given else None for is_given in ctx.given]
+        found = apply(job, ticket, [*arrays, *zeros, *(tangents[i] for i in wanted)])
+        return None, *with_gaps(found, ctx.given)
 
     @staticmethod
     def vmap(info: Any, axes: Any, job: Job, *tensors: Any) -> Any:

@@ -21,9 +21,10 @@ class Gpu(cuda.Library):
     def lacks(self, kind: str) -> str | None:
         if kind == "cuda" and torch.backends.cuda.is_built():
             return cuda.cannot_run("torch", int((torch.version.cuda or "0").split(".")[0]))
-        if kind == "cuda" or (kind in ("mps", "xpu") and not getattr(torch, kind).device_count()):
-            sort = "a CPU-only build" if kind == "cuda" else f"a build without {kind}"
-            return f"torch {torch.__version__} is {sort}"
+        if kind == "cuda":
+            return f"torch {torch.__version__} is a CPU-only build"
+        if kind in ("mps", "xpu") and not getattr(torch, kind).device_count():
+            return f"torch {torch.__version__} is a build without {kind}"
         return None
 
     def hooks(self) -> Iterable[cuda.Hook]:
@@ -49,10 +50,14 @@ class Gpu(cuda.Library):
     def hip(self) -> cuda.Hip | None:
         own = torch.cuda
         functions = own.device_count, own.current_device, own.set_device, own.synchronize
-        return cuda.Hip(*functions, own.is_initialized) if ROCM else None
+        if not ROCM:
+            return None
+        return cuda.Hip(*functions, own.is_initialized)
 
     def stream(self, where: Location) -> Stream | None:
-        return streams.current(where.index) if where.kind == "cuda" else None
+        if where.kind != "cuda":
+            return None
+        return streams.current(where.index)
 
     def parse_stream(self, stream: object) -> Stream | None:
         if not isinstance(stream, torch.Stream) or stream.device.type != "cuda":
@@ -61,7 +66,9 @@ class Gpu(cuda.Library):
         return _describe(torch.cuda.Stream(**parts))
 
     def stream_handle(self, gpu: int) -> int:
-        return streams.raw(gpu) if streams.raw else streams.current(gpu).handle
+        if streams.raw:
+            return streams.raw(gpu)
+        return streams.current(gpu).handle
 
     def use_stream(self, stream: Stream) -> Undo:
         undo = functools.partial(torch.cuda.set_stream, streams.current(stream.gpu).owner)
@@ -200,7 +207,10 @@ def copy(tensor: Any, device: Any) -> Any:
     ordinary = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
     if between and ordinary and not ROCM:
         return _PeerCopy.apply(tensor, device)
-    with cuda.on_gpu(device.index if device.type == "cuda" else tensor.get_device()):
+    gpu = tensor.get_device()
+    if device.type == "cuda":
+        gpu = device.index
+    with cuda.on_gpu(gpu):
         return tensor.to(device, copy=True)
 
 

@@ -268,7 +268,9 @@ def _gpu_named(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int 
         if isinstance(each, str) and _GPU_NAME.fullmatch(each):
             each = torch.device(each)
         if isinstance(each, torch.device) and each.type == "cuda":
-            return -1 if each.index is None else int(each.index)
+            if each.index is None:
+                return -1
+            return int(each.index)
     if func is torch.Tensor.cuda or (is_operator and "pin_memory" in str(func)):
         return -1
     return None

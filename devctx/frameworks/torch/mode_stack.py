@@ -63,7 +63,9 @@ class _Mode(_DeviceContext):  # type: ignore[misc]
             return func(*args, **kwargs)
         if not kwargs:
             if func not in _FACTORIES:
-                return hooks.call(func, args, {}) if _holders else func(*args)
+                if _holders:
+                    return hooks.call(func, args, {})
+                return func(*args)
             if not _holders and func not in _SAMPLING:
                 return func(*args, device=self.default)
             kwargs = {}
@@ -72,7 +74,9 @@ class _Mode(_DeviceContext):  # type: ignore[misc]
                 kwargs["device"] = kwargs["generator"].device
             elif not (kwargs.get("pin_memory") or data_loading.is_sampling(func, kwargs)):
                 kwargs["device"] = self.default
-        return hooks.call(func, args, kwargs) if _holders else func(*args, **kwargs)
+        if _holders:
+            return hooks.call(func, args, kwargs)
+        return func(*args, **kwargs)
 
 
 def _all_modes() -> list[Any]:
@@ -130,7 +134,9 @@ def _restore(
         modes.insert(position, mode)
     _set_modes(modes)
     _set_default(default)
-    return Resume(lambda: _set_modes(_all_modes() + still_open)) if still_open else None
+    if not still_open:
+        return None
+    return Resume(lambda: _set_modes(_all_modes() + still_open))
 
 
 def _replace(mode: Any) -> Undo:
@@ -162,13 +168,17 @@ _mode_for = functools.cache(_Mode)
 def step(device: Any) -> Step:
     """A block's step. An outermost block pushes its mode, and a repeated one does nothing."""
     # Factories follow the current GPU, as CuPy does, also inside either one's own guard.
-    mode = _mode_for(torch.device("cuda") if device.type == "cuda" else device)
+    if device.type == "cuda":
+        device = torch.device("cuda")
+    mode = _mode_for(device)
 
     def enter_cpu() -> Undo:
         if not _depth():
             return _restore
         # In a GPU block, a mode still has to see the calls that name that GPU.
-        return _replace(mode if cuda.in_block() and _cuda.is_watched() else None)
+        if cuda.in_block() and _cuda.is_watched():
+            return _replace(mode)
+        return _replace(None)
 
     def is_alone() -> bool:
         return _depth() == 1 and _mode_at(0) is mode
@@ -180,13 +190,17 @@ def step(device: Any) -> Step:
         return None
 
     def leave_nested() -> Resume | None:
-        return None if is_alone() else _restore([(0, mode)])
+        if is_alone():
+            return None
+        return _restore([(0, mode)])
 
     def enter() -> Undo:
         if not _SUPERSEDES:
             return _replace(mode)
         if _depth():
-            return leave_nested if is_alone() else _replace(mode)
+            if is_alone():
+                return leave_nested
+            return _replace(mode)
         try:
             _push(mode)
             return leave_outermost
@@ -204,7 +218,9 @@ def has_a_block() -> bool:
 def current() -> Any:
     """The default device. For one without an index, ``get_default_device`` would allocate."""
     devices = [mode.device for mode in _all_modes() if isinstance(mode, _DeviceContext)]
-    return devices[-1] if devices else torch.device("cpu")
+    if devices:
+        return devices[-1]
+    return torch.device("cpu")
 
 
 def try_out() -> None:

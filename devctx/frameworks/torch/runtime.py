@@ -53,14 +53,18 @@ class _Accelerator(_TorchRuntime):
         return undo
 
     def current(self) -> int:
-        return 0 if self.count() == 1 else int(torch.accelerator.current_device_index())
+        if self.count() == 1:
+            return 0
+        return int(torch.accelerator.current_device_index())
 
 
 @functools.cache
 def _runtime(name: str) -> Runtime:
     """A backend that is only a name, as PrivateUse1 may be, has no current device."""
     has_one = hasattr(getattr(torch, name, None), "current_device")
-    return _Accelerator(name) if has_one else _TorchRuntime(name)
+    if has_one:
+        return _Accelerator(name)
+    return _TorchRuntime(name)
 
 
 def runtimes() -> Iterator[Runtime]:

@@ -70,7 +70,9 @@ def _alias(x: Any) -> Any:
         if (dtype := x.dtype) in _PLAIN and not (x.requires_grad or x.is_neg()):
             pointer = x.data_ptr()  # This raises if it is sparse or has no storage.
             if pointer and not pointer % dtype.itemsize and not x.is_nested:
-                return None if dtype in _COMPLEX and x.is_conj() else x.detach()
+                if dtype in _COMPLEX and x.is_conj():
+                    return None
+                return x.detach()
     except RuntimeError:
         pass
     return None

@@ -30,7 +30,10 @@ def read(x: Any) -> Buffer:
         raise ExchangeError(f"{what} has a faulty __cuda_array_interface__: {error!r}") from None
     if facts.get("mask") is not None:
         raise ExchangeError(f"{what} would lose its mask. Fill its missing values first.")
-    gpu = _any_gpu() if 0 in shape and not pointer else driver.gpu_of(pointer)
+    if 0 in shape and not pointer:
+        gpu = _any_gpu()
+    else:
+        gpu = driver.gpu_of(pointer)
     options = {"owner": x, "device": (2, gpu), "readonly": bool(readonly)}
     buffer = Buffer(pointer or 0, shape, strides and tuple(strides), dtype, **options)
     if (handle := facts.get("stream")) is not None:
@@ -53,4 +56,6 @@ def _dtype(typestr: str) -> str:
     if typestr[1:] == "b1":
         return "bool"
     swapped = order == {"little": ">", "big": "<"}[sys.byteorder] and size != "1"
-    return f"{_KINDS[kind]}{8 * int(size)}" if kind in _KINDS and not swapped else typestr
+    if kind in _KINDS and not swapped:
+        return f"{_KINDS[kind]}{8 * int(size)}"
+    return typestr

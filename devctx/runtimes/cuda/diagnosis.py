@@ -23,13 +23,18 @@ def why_missing(visible: int) -> str | None:
         return "the NVIDIA driver's CUDA library cannot be loaded, though its NVML can"
     if hidden := _hidden(visible):
         return driver.Start.failure or hidden
-    return None if visible else driver.Start.failure or "the NVIDIA driver found no GPU"
+    if visible:
+        return None
+    return driver.Start.failure or "the NVIDIA driver found no GPU"
 
 
 def problems(visible: int) -> list[str]:
     """What `devctx.info` has to say of a machine that has usable GPUs."""
     cuda_libraries.update(start=False)
-    found = [f"Some GPUs are hidden: {hidden}."] if (hidden := _hidden(visible)) else []
+    if hidden := _hidden(visible):
+        found = [f"Some GPUs are hidden: {hidden}."]
+    else:
+        found = []
     for name in cuda_libraries.unhooked:
         found.append(
             f"{name} is imported, and devctx has no hooks for it, so a GPU block creates its "

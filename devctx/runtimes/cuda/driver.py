@@ -109,7 +109,10 @@ def count() -> int:
     """It starts the driver."""
     if Start.count is None:
         if status := api().cuInit(0)[0]:
-            Start.failure = None if int(status) == _NO_DEVICE else _explain("cuInit", status)
+            if int(status) == _NO_DEVICE:
+                Start.failure = None
+            else:
+                Start.failure = _explain("cuInit", status)
             return 0
         Start.count = int(call("cuDeviceGetCount"))
     return Start.count
@@ -147,7 +150,9 @@ def current() -> int | None:
     if api() is None or Fork.too_late:
         return None
     status, device = api().cuCtxGetDevice()
-    return None if status else int(device)
+    if status:
+        return None
+    return int(device)
 
 
 def context(index: int) -> Any:
@@ -179,7 +184,9 @@ def users_context() -> Any:
 
 def bound() -> int | None:
     """The GPU whose primary context is known to be current in this thread, if any."""
-    return _gpus.get(int(api().cuCtxGetCurrent()[1])) if _gpus else None
+    if not _gpus:
+        return None
+    return _gpus.get(int(api().cuCtxGetCurrent()[1]))
 
 
 def gpu_of(address: int) -> int:

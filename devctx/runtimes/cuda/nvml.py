@@ -64,7 +64,10 @@ def _visible(setting: str | None) -> list[Gpu] | None:
     installed = gpus()
     if installed is None or "MIG-" in (setting or ""):
         return None
-    chosen = installed if setting is None else _choose(installed, setting)
+    if setting is None:
+        chosen = installed
+    else:
+        chosen = _choose(installed, setting)
     return None if any(gpu.partitioned for gpu in chosen) else chosen
 
 
@@ -94,7 +97,9 @@ def uuids_in_cudas_order() -> list[str] | None:
     shown = visible()
     alike = len({gpu.name for gpu in gpus() or ()}) <= 1
     in_order = alike or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    return [gpu.uuid for gpu in shown] if shown is not None and in_order else None
+    if shown is not None and in_order:
+        return [gpu.uuid for gpu in shown]
+    return None
 
 
 def _ask_of(uuid: str, question: Callable[[Any, Any], T]) -> T | None:

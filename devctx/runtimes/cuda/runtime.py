@@ -116,13 +116,17 @@ class Cuda(Runtime):
 
     def in_use(self) -> list[int]:
         """The GPUs that have a context."""
-        count = driver.count() if driver.started() else 0
-        return list(filter(driver.has_context, range(count)))
+        if not driver.started():
+            return []
+        return list(filter(driver.has_context, range(driver.count())))
 
     def willing(self) -> list[int]:
         """The GPUs that are not known to refuse a context. It does not start the driver."""
-        uuids = _uuids() if driver.started() else nvml.uuids_in_cudas_order()
-        refusing = {index for index, uuid in enumerate(uuids or ()) if nvml.refuses(uuid)}
+        if driver.started():
+            uuids = _uuids()
+        else:
+            uuids = nvml.uuids_in_cudas_order() or []
+        refusing = {index for index, uuid in enumerate(uuids) if nvml.refuses(uuid)}
         refusing |= driver.refused
         return [i for i in range(self.count() or 0) if i not in refusing or self.is_initialized(i)]
 
@@ -157,7 +161,9 @@ class Cuda(Runtime):
         if not nvml.visible():
             return None
         uuids = _uuids()
-        free = {index: nvml.free_memory(uuids[index]) for index in self.willing()} if uuids else {}
+        if not uuids:
+            return None
+        free = {index: nvml.free_memory(uuids[index]) for index in self.willing()}
         if not any(free.values()):
             return None
         freest_first = sorted(free, key=lambda index: -free[index])
@@ -284,7 +290,9 @@ class Rocm(Cuda):
         return f"ROCm found {self.count() or 'no'} GPUs"
 
     def problems(self) -> list[str]:
-        return [] if self.count() else [f"No GPU is usable: {self.why_missing(0)}."]
+        if self.count():
+            return []
+        return [f"No GPU is usable: {self.why_missing(0)}."]
 
     def check_shareable(self, what: str) -> None:
         raise DeviceUnavailableError(
@@ -305,7 +313,9 @@ def _uuids() -> list[str]:
     """Of the visible GPUs, by index. If NVML cannot tell their order, this starts the driver."""
     if not driver.started() and (found := nvml.uuids_in_cudas_order()) is not None:
         return found
-    return driver.uuids() if driver.api() else []
+    if not driver.api():
+        return []
+    return driver.uuids()
 
 
 #: NVIDIA's form, of which the start will do, or the bare one that torch prints.

@@ -115,8 +115,10 @@ def _folders(modules: Iterable[str]) -> tuple[str, ...]:
             namespace = object.__getattribute__(module, "__dict__")
             if (path := str(namespace.get("__file__"))).endswith(".so"):
                 found.append(path)
-            for folder in namespace.get("__path__", ()) if name in names else ():
-                found += [f"{folder}{os.sep}", f"{folder}.libs{os.sep}"]
+            if name in names:
+                for folder in namespace.get("__path__", ()):
+                    # auditwheel puts the libraries that a wheel bundles beside its package.
+                    found += [f"{folder}{os.sep}", f"{folder}.libs{os.sep}"]
     return tuple(found)
 
 

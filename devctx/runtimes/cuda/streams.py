@@ -106,7 +106,10 @@ def order(first: Stream, then: Stream) -> None:
 def _signal(first: Stream, then: Stream, primary: bool) -> None:
     """The context of ``first`` is current. Unless it is a primary one, it may yet be destroyed."""
     api, waiter = driver.api(), _anywhere(then)
-    spare = _events[first.gpu] if primary else []
+    if primary:
+        spare = _events[first.gpu]
+    else:
+        spare = []
     try:
         event = spare.pop()
     except IndexError:
@@ -199,7 +202,9 @@ def download(buffer: Buffer, stream: Stream) -> Buffer:
     span = buffer.span
     block = numpy.empty(len(span), "u1")
     read(block.ctypes.data, span.start, len(span), stream)
-    start = block.ctypes.data + (buffer.pointer - span.start if span else 0)
+    start = block.ctypes.data
+    if span:  # With a negative stride, the first element is not the lowest.
+        start += buffer.pointer - span.start
     return Buffer(start, buffer.shape, buffer.strides, buffer.dtype, owner=block).copy_on_host()
 
 

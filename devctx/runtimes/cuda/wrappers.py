@@ -67,7 +67,9 @@ def asks_gpu(answer: Callable[[int], object]) -> Wrap:
     def wrap(original: Function) -> Function:
         def hook(*args: Any, **kwargs: Any) -> Any:
             index = pending_gpu()
-            return original(*args, **kwargs) if index is None else answer(index)
+            if index is None:
+                return original(*args, **kwargs)
+            return answer(index)
 
         return hook
 
@@ -146,7 +148,9 @@ def visits_gpu(gpu_of: Function) -> Wrap:
             index = _gpu(gpu_of, args, kwargs)
             if index is None or (index == switch.wanted and switch.state is HELD):
                 return _use(switch, original, args, kwargs)
-            with undoing(visit(index) if index >= 0 else None):
+            if index < 0:
+                return original(*args, **kwargs)
+            with undoing(visit(index)):
                 return original(*args, **kwargs)
 
         return hook
