@@ -109,6 +109,7 @@ def warn(message: str) -> None:
 
 
 def warn_once(message: str) -> None:
+    """Warn of each message once. One that a filter has turned into an error is raised each time."""
     if message not in _said:
         warn(message)
         _said.add(message)

@@ -41,6 +41,10 @@ class _Loading:
                 os.fork = _fork
 
     def before_fork(self) -> None:
+        """Keep other threads from starting to load, and wait for those that are loading.
+
+        The gate stays held until the fork has been made, and is then released in both processes.
+        """
         self.gate.acquire()
         deadline = time.monotonic() + _LONGEST_WAIT
         while self.depths.keys() - {get_ident()} and time.monotonic() < deadline:
@@ -48,6 +52,7 @@ class _Loading:
 
 
 def _fork_when_loaded() -> int:
+    """Stand in for ``os.fork``, so that the wait comes before any module's handlers for forks."""
     assert _fork is not None
     loading.before_fork()
     try:

@@ -15,7 +15,11 @@ class FileLock:
 
     @classmethod
     def try_to_take(cls, path: str) -> FileLock | None:
-        """None if somebody else has it. The file is empty, and may be another user's."""
+        """Return the lock, or None if somebody else has it.
+
+        The file is empty, and may be another user's. So it is opened for reading only, no link is
+        followed, and opening a pipe of that name does not block.
+        """
         flags = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
         try:
             descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL)
@@ -32,6 +36,7 @@ class FileLock:
         return cls(descriptor)
 
     def give_up(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Release the lock, once. At the interpreter's exit, that is left to the system."""
         while self._open and not finalizing():
             descriptor = self._open.pop()
             if os.getpid() == self._holder:  # A forked child's copy would keep it locked.
@@ -42,6 +47,7 @@ class FileLock:
 
 
 def _lock(descriptor: int, unlock: bool = False) -> None:
+    """Take the lock without waiting, or release it. Raises `OSError` if it is taken."""
     if sys.platform == "win32":
         import msvcrt
 

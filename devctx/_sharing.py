@@ -1,4 +1,8 @@
-"""What frameworks can share on a device besides arrays: a stream, a pool, and a wait."""
+"""What frameworks can share on a device besides arrays: a stream, a pool, and a wait.
+
+A `stream` block is a frame on the thread's stack, as a device's block is. So it is suspended with
+its task or generator, and a library that is imported inside it joins it.
+"""
 
 from __future__ import annotations
 
@@ -194,12 +198,14 @@ def synchronize(device: DeviceLike | None = None) -> None:
 
 
 def _refuse_in_capture(call: str) -> None:
+    """Raise while any library is capturing a graph, which a wait or a free would invalidate."""
     registry.imported()
     if any(map(_gpu.capturing, _gpu.in_use())):
         raise DevctxError(f"{call} would spoil the graph that is being captured; call it outside.")
 
 
 def _in_use() -> list[Location]:
+    """Return the GPUs that have a context, and every device of the other kinds."""
     others = [runtime for runtime in registry.all_runtimes() if runtime is not _gpu]
     places = [Location(_gpu.kind, index) for index in _gpu.in_use()]
     return places + [Location(each.kind, i) for each in others for i in range(each.count() or 0)]

@@ -1,4 +1,9 @@
-"""A device as a decorator: it holds while the body runs, and not while the body is suspended."""
+"""A device as a decorator: it holds while the body runs, and not while the body is suspended.
+
+The wrapper is of the same sort as the function, so that `inspect` and the frameworks that rely on
+it still see a generator or a coroutine function. Each resumption of the body enters the blocks
+again, and each ``yield`` or ``await`` takes them off the thread.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +22,8 @@ from .stack import SET_DEVICE, Frame, eager, local, suspended
 
 
 class _Guard(Protocol):
+    """The part of `Guard` that a decorator needs. Importing the class itself would be circular."""
+
     def __call__(self, function: Any) -> Any: ...
     def _plan(self) -> Plan: ...
 
@@ -87,7 +94,12 @@ class _Body:
 
 
 def decorate(function: Any, guard: _Guard) -> Any:
-    """What ``@guard`` makes of a function."""
+    """Return what ``@guard`` makes of a function, a static method or a class method.
+
+    pickle writes a function by its name. Under ``@guard`` that name comes to mean the wrapper, and
+    all is well. After ``g = guard(f)`` it still means ``f``, so the wrapper has to be a
+    `_Portable`.
+    """
     if isinstance(function, (staticmethod, classmethod)):
         return type(function)(decorate(function.__func__, guard))
     if not callable(function) or isinstance(function, type):
@@ -123,18 +135,20 @@ class _Portable(functools.partial[Any]):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """It passes for the function that it holds, which is what a decorator should give."""
+        """Pass for a function with `isinstance`, since that is what a decorator should give."""
         return types.FunctionType
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.func, name)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
+        """Bind as a method, as a function does and `functools.partial` does not."""
         if instance is None:
             return self
         return types.MethodType(self, instance)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle as the guard and the function, or by name if the wrapper has taken that over."""
         if not _has_its_name(self):
             return self._guard, (self.func.__wrapped__,)  # type: ignore[attr-defined]
         if protocol < 4:  # These would write a dotted name by way of this object, without end.

@@ -1,4 +1,11 @@
-"""Devices and guards, as users hold them."""
+"""Devices and guards, as users hold them.
+
+A `Guard` holds a `Request`, which says what was asked for, and the `Plan` that was last worked out
+for it. Entering one pushes that plan on the thread's stack. So a guard has no state of its own
+entries, and one object can serve every thread and every level of nesting.
+
+Guards are interned by their request. A `Device` is the guard for a request without options.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +41,11 @@ _CONTEXTLIB = vars(contextlib)
 
 
 def _entry(frame: FrameType) -> object:
-    """Tell apart the blocks that generators and coroutines hold, which can end out of order."""
+    """Return a key for the frame that opens a block, or None if that is a plain function's.
+
+    A generator or a coroutine can hold a block while its caller opens and ends others of the same
+    device. The key lets ``__exit__`` find the block that this very frame opened.
+    """
     while frame.f_globals is _CONTEXTLIB and frame.f_back:  # It is an ExitStack's.
         frame = frame.f_back
     code = frame.f_code
@@ -159,7 +170,10 @@ class Device(Guard, str):
         return None if index == ANY else index
 
     def resolve(self) -> Device:
-        """What ``auto``, ``free``, ``local`` or ``cuda`` stands for now, or else itself."""
+        """Return the device that ``auto``, ``free``, ``local`` or ``cuda`` stands for now.
+
+        Any other device returns itself.
+        """
         return device_at(locate(self))
 
     def native(self, framework: str | ModuleType) -> Any:
@@ -238,7 +252,11 @@ def device_at(where: Location) -> Device:
 
 
 def locate(spec: DeviceLike) -> Location:
-    """What a device's name stands for now."""
+    """Return the location that a device's name stands for now.
+
+    A name such as ``auto`` is resolved on each call. Any other is parsed once and then looked up,
+    since `to` asks for every hand-over.
+    """
     try:
         return _fixed[type(spec), spec]
     except (KeyError, TypeError):

@@ -41,6 +41,7 @@ def _concerns(library: Library, request: Request) -> bool:
 
 
 def _catch_up_or_warn(library: Library) -> None:
+    """Give this thread's open blocks the steps for a library that has just been imported."""
     try:
         local.stack.catch_up()
     except Exception as error:  # Raising would break the program's import statement.
@@ -48,7 +49,13 @@ def _catch_up_or_warn(library: Library) -> None:
 
 
 def _trap(library: Library, behind: list[weakref.ref[Stack]]) -> None:
-    """Watch look-ups in the library's modules, until no thread that is alive is behind."""
+    """Watch look-ups in the library's modules, until no thread that is alive is behind.
+
+    No thread can run code in another, and a call of the library cannot be waited for, since nothing
+    of it is hooked in that thread's blocks yet. But a call begins with a look-up such as
+    ``torch.ones``. So each module gets a subclass whose ``__getattribute__`` has the looking thread
+    catch up, and which puts the plain class back when its work is done.
+    """
 
     def __getattribute__(module: Any, attribute: str) -> Any:
         if local.stack.behind:

@@ -1,4 +1,10 @@
-"""The steps that entering a device takes, worked out once and then reused."""
+"""The steps that entering a device takes, worked out once and then reused.
+
+A block does three things, in this order: it creates a context if ``lazy=False`` asks for one, has
+the runtime select its current device, and enters each framework's own guard. Which of them apply
+depends on the libraries that are imported. So a plan carries the registry's generation, and is
+worked out again once that has moved on.
+"""
 
 from __future__ import annotations
 
@@ -74,7 +80,11 @@ class Plan:
         self.names, self.steps = tuple(steps), tuple(steps.values())
 
     def moved_to(self) -> int | None:
-        """For the innermost block, the device that a library's own setter has chosen in it."""
+        """Return the device that a library's own setter has chosen inside the block, or None.
+
+        This is meaningful only for the innermost block, since it asks the runtime where the thread
+        is now.
+        """
         runtime, (kind, named) = self.runtime, self.request.where
         # A plug-in's runtime may choose a device and yet be unable to say which.
         if f"select {kind}" not in self.names or type(runtime).current is Runtime.current:
@@ -89,7 +99,7 @@ class Plan:
         return plan
 
     def refreshed(self) -> Plan:
-        """This plan, or a new one if a library has been imported since it was made."""
+        """Return this plan, or a new one if a library has been imported since it was made."""
         if self.generation == registry.generation:
             return self
         return Plan(self.request, self.device, entering=False).with_claim(self.claim)

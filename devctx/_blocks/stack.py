@@ -2,6 +2,10 @@
 
 An interrupt can come between any two lines. So a frame stays on the stack, and an undo in its
 frame, until it is done with, and whoever catches the interrupt finishes the rest.
+
+Blocks need not end in order, since generators and tasks can hold them. The frameworks' guards do
+have to. So to end a block in the middle, the stack *unwinds* those above it, ends it, and *rewinds*
+them. A decorated generator and an asyncio task are suspended and resumed by the same two moves.
 """
 
 from __future__ import annotations
@@ -58,7 +62,9 @@ def revert(undos: list[Undo | None], resumes: list[Undo | None] | None = None) -
     while undos:
         undo = undos[-1]
         try:
-            result = undo and undo()
+            result = None
+            if undo is not None:
+                result = undo()
         except Exception:
             undos.pop()
             raise
@@ -202,7 +208,11 @@ class Stack:
             raise
 
     def set_device(self, plan: Plan) -> None:
-        """Add a frame, in place of one for the same kind that this block has set before."""
+        """Add a frame, in place of one for the same kind that this block has set before.
+
+        The frames of `set_device` would otherwise pile up in a loop. The new one is pushed before
+        the old one is taken out, so that a failure leaves the thread as it was.
+        """
         self.push(SET_DEVICE, plan)
         for depth in reversed(range(len(self.frames) - 1)):
             earlier = self.frames[depth]
@@ -214,7 +224,12 @@ class Stack:
                 self._retake(earlier.plan.names, depth)
 
     def catch_up(self) -> None:
-        """Give each block the steps for the libraries that were imported since it began."""
+        """Give each block the steps for the libraries that were imported since it began.
+
+        The steps of one framework have to nest as its blocks do. So a new step cannot simply be
+        added to an outer block: that framework's steps in the blocks above are undone first, and
+        taken again afterwards.
+        """
         self.behind = False
         plans = [frame.plan.refreshed() for frame in self.frames]
         if any(plan.generation != registry.generation for plan in plans):
@@ -264,7 +279,7 @@ suspended: weakref.WeakKeyDictionary[object, list[Frame]] = weakref.WeakKeyDicti
 
 
 def _suspended_frames() -> Iterator[tuple[list[Frame], Frame]]:
-    """Each suspended block, innermost first, with the list that it is in."""
+    """Yield each suspended block, innermost first, with the list that it is in."""
     for reference in suspended.keyrefs():
         holder = reference()
         if holder is None:
@@ -275,6 +290,7 @@ def _suspended_frames() -> Iterator[tuple[list[Frame], Frame]]:
 
 
 def not_in_a_block(opener: object) -> DevctxError:
+    """Return the error for the end of a block that this thread has not begun."""
     return DevctxError(
         f"this thread is not in a block of {opener}. A block ends in the thread that began "
         "it; for a generator that moves between threads, use the device as a decorator."

@@ -28,8 +28,7 @@ _INHERITED = object()
 def running() -> Any:
     """The task that a block which is opened now belongs to, or None for the thread."""
     loops = sys.modules.get("_asyncio")  # A program that has not imported it has no task.
-    loop = loops and loops._get_running_loop()
-    if not loop:
+    if loops is None or (loop := loops._get_running_loop()) is None:
         return None
     task = sys.modules["asyncio"].current_task(loop)
     if task is not None and task is not local.stack.followed:
@@ -79,6 +78,10 @@ def _suspend(task: Any, stack: Stack) -> None:
 
 
 def _suspend_idle_tasks() -> None:
+    """Take the blocks of every task that is not running off this thread's stack.
+
+    It finds any only after a step that `_step` did not wrap.
+    """
     stack = local.stack
     for task in [stack.followed, *(frame.task for frame in reversed(stack.frames))]:
         if task is not None and not _is_running(task):
@@ -165,7 +168,13 @@ def _inheritance(frames: list[Frame]) -> list[Frame]:
 
 
 def _catch_next_suspension(loop: Any, task: Any) -> None:
-    """Have the running task's blocks suspended before anything else runs, if there is a way."""
+    """Have the running task's blocks suspended before anything else runs, if there is a way.
+
+    From Python 3.12, a yield of the task's outermost coroutine is that moment, and `sys.monitoring`
+    can report it for that one code object. Before then, a callback at the front of the loop's queue
+    runs next. uvloop's queue cannot be reached, so there the callback comes in its turn, and
+    `_follow` raises if another task has got in first.
+    """
     handle = loop.call_soon(_suspend_idle_tasks)
     code = getattr(task.get_coro(), "cr_code", None)
     if sys.version_info >= (3, 12) and code and (tool := _monitoring_tool()) is not None:

@@ -1,4 +1,8 @@
-"""Which devices there are, which one a name stands for now, and why one cannot be used."""
+"""Which devices there are, which one a name stands for now, and why one cannot be used.
+
+Nothing here creates a context. Where a framework is not imported, what it can do is read from its
+installed `Build`, so that asking imports nothing either.
+"""
 
 from __future__ import annotations
 
@@ -39,12 +43,13 @@ def locations(kinds: Iterable[str] | None = None) -> list[Location]:
 
 
 def unavailable(name: str, reason: str) -> DeviceUnavailableError:
+    """Return the error for a device that is not there. It lists the devices that are."""
     available = ", ".join(map(spell, locations()))
     return DeviceUnavailableError(f"{name} is unavailable: {reason}. Available: {available}.")
 
 
 def resolve(where: Location) -> Location:
-    """What ``auto``, ``local``, ``free`` or a kind without an index stands for now."""
+    """Return the device that ``auto``, ``local``, ``free`` or a bare kind stands for now."""
     if where.index != ANY:
         return where
     if where.kind == "auto":
@@ -87,7 +92,7 @@ def can_use_as_installed(name: str, kind: str) -> bool:
 
 
 def reasons_unable(kind: str, frameworks: list[Framework]) -> list[str]:
-    """What is wrong with those of the frameworks that could have this kind but cannot use it."""
+    """Return a clause for each framework that knows this kind, but whose build cannot use it."""
     return [reason for each in frameworks if kind in each.kinds and (reason := each.lacks(kind))]
 
 

@@ -1,4 +1,8 @@
-"""The plug-ins that are installed, each loaded no sooner than it is needed."""
+"""The plug-ins that are installed, each loaded no sooner than it is needed.
+
+Loading a plug-in may import a framework, which takes seconds. So one is loaded when its own package
+or its library is imported, and all are loaded only when a name turns up that devctx does not know.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,8 @@ _RUNTIMES, _LIBRARIES = "devctx.runtimes", "devctx.frameworks"
 
 
 class EntryPoints:
+    """The plug-ins that packages have declared, and what came of loading each."""
+
     def __init__(self, add: Callable[[object], None]) -> None:
         self._add = add
         #: Each plug-in's label, with "ok" or what is wrong with it.
@@ -23,6 +29,7 @@ class EntryPoints:
         self.all_loaded = self._watching = False
 
     def load_all(self) -> None:
+        """Load every installed plug-in, once. A faulty one is left out with a warning."""
         if not self.all_loaded:
             faults = self._load(_installed())
             self.all_loaded = True
@@ -45,7 +52,7 @@ class EntryPoints:
         self._report(self._load(ready))
 
     def _load(self, points: list[EntryPoint]) -> list[str]:
-        """Returns the labels of those that turn out to be faulty, and are left out."""
+        """Load these plug-ins, and return the labels of those that turn out to be faulty."""
         faults = []
         for point in points:
             label = f"{point.name} ({point.value})"
@@ -82,6 +89,7 @@ def _package(point: EntryPoint) -> str:
 
 
 def half_imported(module: str) -> bool:
+    """Whether a module is in `sys.modules`, while its own code is still running."""
     return getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False)
 
 

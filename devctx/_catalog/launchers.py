@@ -20,7 +20,10 @@ _RANKS = (
 
 
 def local_gpu(visible: int) -> int:
-    """Raises `ValueError`, with a clause that says why, if no launcher has given a rank."""
+    """Return the index of this rank's GPU, given how many are visible.
+
+    Raises `ValueError`, with a clause that says why, if no launcher has given a rank.
+    """
     given = [name for name in _RANKS if name in os.environ]
     if not given:
         raise ValueError(f"none of {', '.join(_RANKS)} is set by a launcher")

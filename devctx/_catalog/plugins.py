@@ -45,11 +45,12 @@ def checked(plugin: Any) -> Runtime | Library:
 
 
 def names_of(plugin: Runtime | Library) -> tuple[str, ...]:
+    """Return the names that a plug-in takes: a runtime's kind and aliases, or a library's name."""
     if not isinstance(plugin, Runtime):
         return (plugin.name,)
     return (plugin.kind, *plugin.aliases)
 
 
 def label(plugin: Runtime | Library) -> str:
-    """What the report calls a plug-in. Its entry point has the same label."""
+    """Return the name by which the report lists a plug-in. Its entry point has the same label."""
     return f"{names_of(plugin)[0]} ({type(plugin).__module__}:{type(plugin).__name__})"

@@ -34,7 +34,12 @@ T = TypeVar("T")
 
 
 class Registry:
-    """A library has a *listing* from the start, and an adapter once it is imported."""
+    """A library has a *listing* from the start, and an adapter once it is imported.
+
+    A listing says only which module to look out for. The adapter imports that module, so it is made
+    no sooner than the program itself has. Each new adapter, runtime or plug-in moves the
+    *generation* on and empties the caches, since any plan may depend on it.
+    """
 
     def __init__(self) -> None:
         self.gpu, built_in = runtimes.built_in()
@@ -81,7 +86,7 @@ class Registry:
             self.watch()
 
     def _holder(self, name: str, new: Runtime | Library) -> object:
-        """What stands in the way of a plug-in that wants this name, or None."""
+        """Return whatever has this name already, or None if the plug-in may take it."""
         if isinstance(new, Runtime):
             if name in plugins.RESOLVED_ON_ENTRY:
                 return name
@@ -135,7 +140,7 @@ class Registry:
     # Runtimes
 
     def all_runtimes(self) -> list[Runtime]:
-        """Each runtime once, with those that only an imported framework knows about."""
+        """Return each runtime once, after adding those that only an imported framework knows."""
         for framework in self.frameworks():
             for runtime in framework.runtimes():
                 with self._lock:
@@ -174,7 +179,7 @@ class Registry:
         return list(self.libraries.values())
 
     def frameworks(self) -> list[Framework]:
-        """Those of the imported libraries that have arrays."""
+        """Return the imported libraries that have arrays."""
         return [each for each in self.imported() if isinstance(each, Framework)]
 
     def watch(self) -> list[Library]:
@@ -237,7 +242,10 @@ class Registry:
         frameworks.allow_in_checkpoints(function)
 
     def build(self, name: str) -> Build | None:
-        """What a built-in framework is installed as, or None if it is not. Does not import it."""
+        """Return what a built-in framework is installed as, or None if it is not installed.
+
+        The framework is not imported to find out.
+        """
         find = self.listings[name].build
         if not find:
             return None
@@ -306,6 +314,7 @@ def _keep_eager(library: Library, function: Callable[..., Any]) -> None:
 
 
 def _owns(framework: Framework, cls: type) -> bool:
+    """Ask a framework whether a type is its array's. A failing plug-in must not stop the rest."""
     try:
         return framework.owns(cls)
     except Exception as error:

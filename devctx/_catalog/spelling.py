@@ -39,6 +39,7 @@ def parse(spec: object) -> Location:
 
 
 def _parse_object(spec: object) -> Location | None:
+    """Ask each imported framework whether this is one of its device objects."""
     for _ in range(2):  # The second time is with all plug-ins loaded.
         for framework in registry.frameworks():
             if where := framework.parse(spec):
@@ -64,11 +65,12 @@ def _parse_text(spec: str) -> Location:
 
 
 def _is_index(text: str) -> bool:
+    """Whether a text is a plain number. `str.isdigit` alone would also accept a superscript."""
     return text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS
 
 
 def _advice(text: str) -> str:
-    """What to write in place of a text that names no device."""
+    """Return sentences on what to write in place of a text that names no device."""
     if re.fullmatch(r"(\w+:)?-[0-9]+", text):
         return " No GPU has a negative index; the CPU is 'cpu'."
     if re.search(r"\w *, *\w", text):
@@ -81,6 +83,7 @@ def _advice(text: str) -> str:
 
 
 def _nearest(text: str, kinds: Iterable[str]) -> str:
+    """Return a suggestion for a misspelt device, which keeps any index that the text had."""
     word = re.sub("[^a-z_]", "", text).strip("_")
     number = re.search("[0-9]{1,6}", text)
     if number and word not in RESOLVED_ON_ENTRY:

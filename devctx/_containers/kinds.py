@@ -1,4 +1,11 @@
-"""The kinds of container, each taken apart one level at a time and rebuilt with its own type."""
+"""The kinds of container, each taken apart one level at a time and rebuilt with its own type.
+
+`branch_of` tries them in this order: plain containers, the classes that the user has registered,
+subclasses of the plain ones, the frameworks' pytrees, and then any mapping, deque or dataclass.
+
+Rebuilding never changes the original. Where it can, it starts from a shallow copy and not from the
+constructor, which may take other arguments or have side effects.
+"""
 
 from __future__ import annotations
 
@@ -73,6 +80,7 @@ def register_container(
 
 
 def registered_opener(cls: type) -> Opener | None:
+    """Return the opener of the nearest registered class among a class and its bases."""
     for base in cls.__mro__:
         if base in _registered:
             return _registered[base]
@@ -80,7 +88,7 @@ def registered_opener(cls: type) -> Opener | None:
 
 
 def branch_of(node: Any) -> Branch | None:
-    """One level of a container, or None for an array or any other leaf."""
+    """Return one level of a container, or None for an array or any other leaf."""
     cls = type(node)
     if cls in _plain:
         return _plain[cls](node)
@@ -129,6 +137,7 @@ def _subclass(node: Any) -> Branch:
 
 
 def _tuple(node: Any, children: list[Any]) -> Any:
+    """Rebuild an instance of a subclass of tuple, with its attributes."""
     try:
         new = tuple.__new__(type(node), children)  # The subclass may take other arguments.
     except TypeError:  # It is a struct sequence, such as the result of torch.max.
@@ -138,7 +147,11 @@ def _tuple(node: Any, children: list[Any]) -> Any:
 
 
 def shallow_copy(node: Any) -> Any:
-    """One whose attributes are its own. Raises `TypeError` if there can be none."""
+    """Return a copy whose attributes can be set without changing the original's.
+
+    Raises `TypeError` if there can be none. Some classes share their ``__dict__`` with a copy, or
+    are their own ``__dict__``, so `copy.copy` alone is not enough.
+    """
     import copy
 
     twin = copy.copy(node)
@@ -165,7 +178,11 @@ def _assigned(node: Any, keys: Iterable[Any], children: list[Any]) -> Any:
 
 
 def _mapping(node: Any, keys: list[Any], old: list[Any], new: list[Any]) -> Any:
-    """A shallow copy of any mapping could share its store, and writing would change the input."""
+    """Rebuild a mapping that is no dict, or fall back to a dict with the same items.
+
+    A shallow copy could share the mapping's store, and writing to it would change the input. So
+    each attempt makes a new store, and counts only if the result is seen to hold the new values.
+    """
     import copy
 
     if isinstance(node, UserDict):
@@ -193,7 +210,10 @@ def _mapping(node: Any, keys: list[Any], old: list[Any], new: list[Any]) -> Any:
 
 
 def _dataclass(node: Any) -> Branch:
-    """Its fields, and any array that it has added. Neither its constructor nor a setter runs."""
+    """Open a dataclass: its fields, and any array that has been set on it besides.
+
+    Rebuilding runs neither its constructor nor a setter, so it works for a frozen one too.
+    """
     import dataclasses
 
     state = {x.name: getattr(node, x.name, None) for x in dataclasses.fields(node)}

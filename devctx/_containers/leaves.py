@@ -22,12 +22,14 @@ def is_array(x: object) -> bool:
 
 
 def is_scalar(cls: type) -> bool:
+    """Whether a class is one of Python's or a framework's scalars, which count as labels."""
     if issubclass(cls, (str, bytes, int, float, complex)):
         return True
     return any(framework._is_scalar(cls) for framework in registry.frameworks())
 
 
 def has_host_protocol(x: object) -> bool:
+    """Whether an object or a class has one of NumPy's array protocols."""
     return any(hasattr(x, name) for name in _HOST_PROTOCOLS)
 
 

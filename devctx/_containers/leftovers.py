@@ -50,6 +50,7 @@ class Leftovers:
                 self.report(node, path, "holds arrays besides its items")
 
     def report(self, node: object, path: Callable[[], str], what: str) -> None:
+        """Warn that an object's arrays are left behind, once for each type."""
         if type(node) not in self.reported:
             self.reported.add(type(node))
             warn_once(

@@ -1,4 +1,9 @@
-"""The structure of a bridge's arguments and results, apart from their arrays."""
+"""The structure of a bridge's arguments and results, apart from their arrays.
+
+A framework's autodiff takes flat lists of arrays. So a call's arguments are split into such a list
+and a *template*, in which a `Slot` stands for each array. A container without arrays is not taken
+apart, and so reaches the function as the very same object.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +38,7 @@ class Unavailable:
         self.__dict__["_name"] = name
 
     def __getattr__(self, attribute: str) -> Any:
+        """Raise on any use. Probes for an array or a protocol get the usual `AttributeError`."""
         if attribute.startswith("_") or attribute in ("shape", "dtype"):
             raise AttributeError(attribute)
         raise DevctxError(
@@ -58,6 +64,7 @@ class Flattening(Walk):
         self.repeats = 0
 
     def template(self, node: Any) -> Any:
+        """Return the template of an object, which is the object itself if it has no arrays."""
         if id(node) in self.done:
             return node
         return self.visit(node)
@@ -66,6 +73,7 @@ class Flattening(Walk):
         return self.take(node, self)
 
     def container(self, node: Any, branch: Branch) -> Any:
+        """Count a repeated container's items, since nested repeats can grow exponentially."""
         if id(node) in self.trees:
             self.repeats += len(branch.children)
             if self.repeats > MAX_REPEATS:
@@ -110,9 +118,10 @@ class Mismatch(Exception):
 
 
 def pairs(template: Any, tree: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Each leaf of the template, with its path and what the tree has there.
+    """Yield each leaf of the template, with its path and what the tree has there.
 
-    Children are matched by key, or else by position. None matches any container.
+    Children are matched by key, or else by position. None matches any container, since a backward
+    function may give one None for a whole argument.
     """
     if type(template) is not Tree:
         if type(template) is Slot and (branch := branch_of(tree)):

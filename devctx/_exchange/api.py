@@ -1,4 +1,9 @@
-"""`to`, and the checking of its arguments."""
+"""`to`, and the checking of its arguments.
+
+A hand-over takes about a microsecond, and checking its arguments takes several. So arguments that
+have passed once are mapped straight to their `Converter`, and only new ones go through
+`_parse_options`.
+"""
 
 from __future__ import annotations
 
@@ -161,14 +166,14 @@ def _parse_options(
     else:
         target, where = _like(like)
         key = (None, None, target, where, wanted, copy, *flags)
-    runtime = where and availability.check(where)
+    # A device that is in use stays there. One that is not may yet be hidden.
+    is_lasting = where is None or availability.check(where).is_initialized(where.index)
     non_blocking, readonly, detach = map(bool, flags)
     options = Options(target, where, copy, readonly, detach, non_blocking, wanted or ())
     converter = converter_for(options)
     if device is like is dtype is copy is None and not any(flags):
         _known[framework] = converter
-    # A device that is in use stays there. One that is not may yet be hidden.
-    elif not (runtime and where) or runtime.is_initialized(where.index):
+    elif is_lasting:
         _known_in_full[key] = converter
     return converter
 

@@ -1,4 +1,9 @@
-"""The arrays in a container: telling them from labels, and converting them all."""
+"""The arrays in a container: telling them from labels, and converting them all.
+
+A *label* is anything in a batch that is not to be converted: a scalar, a string, or an array of
+text, dates or objects. Arrays that are the same view of the same memory, such as tied weights, are
+converted once, so that they stay tied.
+"""
 
 from __future__ import annotations
 
@@ -46,6 +51,7 @@ class ArrayWalk(Walk):
         """The result for a sparse matrix that is not an array itself."""
 
     def leaf(self, node: Any) -> Any:
+        """Sort a leaf: an array, a label, a sparse matrix, or an object with a protocol."""
         if source := registry.owner(type(node)):
             if source._is_label(node):
                 return node
@@ -78,6 +84,7 @@ class ArrayWalk(Walk):
         return is_array(leaf) or offers_host_data(leaf) or sparse_owner(leaf) is not None
 
     def combine(self, node: Any, branch: Branch, results: list[Any]) -> Any:
+        """Rebuild a container only if a child has changed, so that one of labels stays itself."""
         if any(map(operator.is_not, branch.children, results)):
             node = _with_state(branch.rebuild(results), node)
         if type(node) not in PLAIN:
@@ -103,6 +110,7 @@ class Converting(ArrayWalk):
         self.movers: _Movers | None = None
 
     def visit(self, node: Any) -> Any:
+        """Convert an array at once, and let an object move itself before it is taken apart."""
         cls = type(node)
         if source := registry.owners.get(cls):
             if source._is_label(node):
@@ -145,6 +153,7 @@ class Converting(ArrayWalk):
         return convert_foreign(self.converter, node, x, source, self.array)
 
     def container(self, node: Any, branch: Branch) -> Any:
+        """Refuse a pytree that only its own framework can use, such as JAX's sparse matrices."""
         indices, target = branch.indices, self.converter.options.target
         if indices and indices.is_bound and target and target.name != indices.framework:
             raise ExchangeError(
@@ -165,7 +174,10 @@ class Converting(ArrayWalk):
         return converter_for(options).convert(child)
 
     def _refuse_to_cast_an_index(self, x: Any, source: Framework) -> None:
-        """One dtype for a whole container must not turn ``edge_index`` and its like into floats."""
+        """Raise if one dtype for a whole container would turn an index into floats.
+
+        An index is told by its key, such as ``edge_index``.
+        """
         name, new = self.name(), self.converter.options.casts[0][1]
         if isinstance(name, str) and _INDEX.fullmatch(name) and cast.kind_of(new) != "integer":
             if cast.kind_of(source.dtype_of(x)) == "integer":

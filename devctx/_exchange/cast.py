@@ -1,4 +1,9 @@
-"""The ``dtype`` of `to`: what it names, and which casts may be left to any framework."""
+"""The ``dtype`` of `to`: what it names, and which casts may be left to any framework.
+
+A cast has to give the same values by whichever route. NumPy's are taken as the right ones, so a
+framework may cast only where it is known to agree with NumPy, and where no value can be out of
+range. Any other cast is made and checked by NumPy.
+"""
 
 from __future__ import annotations
 
@@ -72,7 +77,7 @@ def _name(dtype: Any, advice: str = "") -> str:
 
 
 def kind_of(dtype: str) -> str | None:
-    """One of "floating", "integer" and "complex", or None for any other dtype."""
+    """Return "floating", "integer" or "complex" for a dtype, or None for any other."""
     if dtype not in DTYPES or dtype == "bool":
         return None
     if "complex" in dtype:

@@ -1,4 +1,9 @@
-"""Applying one set of options to arrays, with the plans that have been worked out for them."""
+"""Applying one set of options to arrays, with the plans that have been worked out for them.
+
+A plan depends on the array only through its type, its device and, for a cast, its dtype. It can
+also depend on the current GPU, if the target cannot live on the host. Those four are the key under
+which it is kept.
+"""
 
 from __future__ import annotations
 
@@ -72,14 +77,19 @@ class Converter:
                 return sparse.convert(x, source, options, converter_for)
         if source is FOREIGN and options.casts:
             # Only an export would tell its dtype, and some can be exported only once.
-            xp, copy = xp_of(source.locate(x)), options.copy and None
-            first = Options(xp, None, copy, options.readonly, options.detach)
+            xp = xp_of(source.locate(x))
+            first = Options(xp, readonly=options.readonly, detach=options.detach)
+            if options.copy is False:
+                first = first._replace(copy=False)
             x, source = converter_for(first).array(x, source), xp
         origin = source.locate(x)
         dtype = ""
         if options.casts:
             dtype = source.dtype_of(x)
-        key = type(x), origin, dtype, self.current and self.current()
+        current_gpu = None
+        if self.current:
+            current_gpu = self.current()
+        key = type(x), origin, dtype, current_gpu
         steps = self.plans.get(key)
         if steps is None:
             steps = self._plan(key, plan.steps_for(source, origin, dtype, options))
@@ -95,6 +105,7 @@ class Converter:
         return made
 
     def _note(self, cls: type, shortcut: Shortcut) -> None:
+        """Keep a stand-in for the whole plan of every array of a type."""
         if len(self.shortcuts) > _MOST_TYPES:
             self.shortcuts.clear()
         if registry.owner(cls):  # Only then is every object of the type an array.

@@ -17,7 +17,13 @@ from .steps import Action, Step
 
 
 def stand_ins(step: Step) -> list[Shortcut]:
-    """In the order in which they are to be tried."""
+    """Return a step's stand-ins, in the order in which they are to be tried.
+
+    On the host there is at most one, which the two adapters offer. On a GPU the reference path
+    first makes that GPU current and looks for a graph's capture, and those checks cost more than
+    the step. So a last stand-in takes the reference's own action, when a quicker check shows that
+    neither is needed.
+    """
     device = transfer.device_of_step(step)
     own = _by_the_frameworks(step)
     if device is None:
@@ -49,7 +55,7 @@ def stand_ins(step: Step) -> list[Shortcut]:
 
 
 def _by_the_frameworks(step: Step) -> Shortcut | None:
-    """What the two adapters offer for a step, if they offer anything."""
+    """Return the stand-in that the two adapters offer for a step, or None."""
     action, source, origin, target, where, options, _ = step
     if action is Action.SHARE:
         return _sharing(step)
@@ -98,7 +104,10 @@ def whole_plan(steps: list[Step]) -> Shortcut | None:
 
 
 def _sharing(step: Step) -> Shortcut | None:
-    """For a step that is SHARE. It looks for itself where the array is."""
+    """Return the stand-in for a step that is SHARE, or None if a rule of ownership needs a look.
+
+    The stand-in finds out for itself where the array is.
+    """
     source, target, options = step.source, step.target, step.options
     if target.immutable and not (options.readonly or options.copy is False):
         return None
@@ -162,7 +171,7 @@ def _unless_pinned(source: Framework) -> Shortcut:
 
 
 def _then(first: Shortcut | None, second: Shortcut | None) -> Shortcut | None:
-    """One stand-in after another. It declines if either does."""
+    """Return a stand-in that runs two in turn, and declines if either does."""
     if first is None or second is None:
         return None
 

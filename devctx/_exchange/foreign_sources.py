@@ -56,6 +56,7 @@ class Foreign(Framework):
         return array.detach()
 
     def locate(self, array: Any) -> Location:
+        """Ask the producer for its DLPack device, and find the runtime that has that type."""
         if hasattr(array, "__dlpack_device__"):
             try:
                 device_type, index = array.__dlpack_device__()
@@ -78,6 +79,7 @@ class Foreign(Framework):
         raise ExchangeError(f"no runtime knows DLPack's device type {device_type}.")
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        """Keep the GPU that `locate` found, since managed memory claims to be on GPU 0."""
         buffer = super().export(array, consumer)
         if consumer is not None:
             buffer.device = buffer.device[0], consumer.gpu
@@ -107,6 +109,7 @@ class Foreign(Framework):
         return carrier._normalize(carried)
 
     def download(self, array: Any) -> Buffer:
+        """Have the producer copy to the host, or else do it by the driver or a framework."""
         try:
             buffer = Buffer.from_dlpack(array, dl_device=HOST, copy=True)
             if buffer.device == HOST:
@@ -141,11 +144,17 @@ def read(x: Any, copy: bool | None = None) -> tuple[Any, Framework] | None:
     if not offers_host_data(x):
         return None
     host = host_framework()
-    return host.view_of(x, copy=False if copy is False else None), host
+    if copy:  # A later step makes the copy, so reading need not.
+        copy = None
+    return host.view_of(x, copy=copy), host
 
 
 def _needs_numpy(x: Any) -> bool:
-    """DLPack has no form for some columns, such as Arrow's booleans and text."""
+    """DLPack has no form for some columns, such as Arrow's booleans and text.
+
+    Such a column has ``__dlpack__`` and raises in it. That is told from devctx's own refusals by
+    the error's cause.
+    """
     if not hasattr(x, "__array__") or FOREIGN.requires_grad(x):
         return False
     try:

@@ -48,6 +48,7 @@ def device_of(array: Any) -> Device:
 
 
 def _device(where: Location, source: Framework) -> Device:
+    """Return the `Device` of an array's location, or raise if it has no single one."""
     if where.index == ANY:
         raise ExchangeError(f"this {source.name} array is spread over several devices.")
     availability.runtime_of(where.kind, counted=False)
@@ -61,7 +62,7 @@ def _locate_sparse(matrix: Any, source: Framework) -> Location:
 
 
 def _arrays_in(node: Any) -> dict[str, Any] | None:
-    """Of a neural network, or of another object that only its framework can look into."""
+    """Return the arrays of an object that only its framework can look into, such as a module."""
     for framework in registry.frameworks():
         if (arrays := framework.module_arrays(node)) is not None:
             return arrays
@@ -76,6 +77,7 @@ class _Survey(ArrayWalk):
         self.found: dict[Device, str] = {}
 
     def leaf(self, node: Any) -> Any:
+        """Look into a module too. `to` leaves one alone, but it does have a device."""
         is_known = type(node) in ATOMS or registry.owner(type(node))
         if not is_known and (arrays := _arrays_in(node)) is not None:
             self.visit(arrays)
@@ -91,6 +93,7 @@ class _Survey(ArrayWalk):
         return x
 
     def index(self, child: Any, indices: Indices, position: int) -> Any:
+        """Pass over an index that must stay on the host, as a packed sequence's batch sizes do."""
         if indices.places[position]:
             return child
         return self.visit(child)

@@ -1,4 +1,9 @@
-"""The planner: where an array is to end up, and by which steps. It never sees the array itself."""
+"""The planner: where an array is to end up, and by which steps. It never sees the array itself.
+
+Without a cast, the way leads straight from the source to the destination. With one, it leads to the
+framework that is to cast, and on from there. `_way` finds each part. It prefers a way on which the
+last framework allocates, so that a copy is an ordinary array of its own.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,7 @@ class End(NamedTuple):
 
 
 def steps_for(source: Framework, origin: Location, dtype: str, options: Options) -> list[Step]:
-    """``dtype`` is needed only if the options have casts."""
+    """Return the steps for one sort of array. ``dtype`` is needed only if there are casts."""
     if source is FOREIGN and not (options.target or options.copy):
         if options.where in (None, origin):
             return []
@@ -196,7 +201,11 @@ def _is_one_place(framework: Framework, origin: Location, where: Location) -> bo
 
 
 def _in_place(step: Step) -> list[Step]:
-    """The way to another framework that can address the memory where it is."""
+    """The way to another framework that can address the memory where it is.
+
+    The memory is copied all the same if the user asked for that, if it is immutable and the target
+    could write to it, or if the result should own its memory.
+    """
     source, target, options = step.source, step.target, step.options
     if not target.can_share:
         refuse_copy(options, f"{target.name} can only copy")

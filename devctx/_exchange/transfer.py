@@ -1,4 +1,9 @@
-"""The reference path: each step of a plan, with every check."""
+"""The reference path: each step of a plan, with every check.
+
+Each step describes the array as a `Buffer`, so the checks are written once, and not for each pair
+of frameworks. An adapter raises `CopyNeeded` for a layout that it cannot share. The step then goes
+on with a compact copy, unless ``copy=False`` forbids that.
+"""
 
 from __future__ import annotations
 
@@ -101,7 +106,12 @@ def _share(step: Step, x: Any) -> Any:
 
 
 def _why_not_share(step: Step, x: Any, buffer: Buffer) -> str | None:
-    """The rules of ownership."""
+    """Apply the rules of ownership. Return why the memory has to be copied, or None.
+
+    An immutable target takes the memory never to change. A target without a read-only flag could
+    write to memory that is read-only. DLPack before version 1 cannot say which it is:
+    https://github.com/data-apis/array-api/issues/191
+    """
     target, options = step.target, step.options
     if step.action is Action.COPY_FOR:
         return "a copy was asked for"
@@ -200,6 +210,7 @@ def _describe(step: Step, result: Any) -> Buffer | None:
 
 
 def _copy(step: Step, x: Any) -> Any:
+    """Copy within one framework. From pinned memory, ``non_blocking`` may spare the wait."""
     result = _start_upload(step, x)
     if result is not None:
         return result
@@ -207,6 +218,7 @@ def _copy(step: Step, x: Any) -> Any:
 
 
 def _upload(step: Step, x: Any) -> Any:
+    """Have the target copy another framework's host memory to its device."""
     x = _leave_graph(step, x)
     result = _start_upload(step, x)
     if result is None:
@@ -234,6 +246,7 @@ def _start_upload(step: Step, x: Any) -> Any:
 
 
 def _download(step: Step, x: Any) -> Any:
+    """Have the source copy to the host, and make that memory an array of the target's."""
     return _own(step, step.source.download(_leave_graph(step, x)))
 
 

@@ -1,4 +1,9 @@
-"""`bridge`: a function of one framework, called and differentiated from another."""
+"""`bridge`: a function of one framework, called and differentiated from another.
+
+A call goes one of two ways. A compiler that traces Python, as torch's does, is handed the
+arguments, and puts an operator in its graph that calls `Bridge.start` later. In every other case,
+the caller's `Autodiff` gets a `Call` and joins it to its own graph.
+"""
 
 from __future__ import annotations
 
@@ -107,6 +112,7 @@ class Bridge:
             _note_compiler(each)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the function with the caller's arrays, and return its result as the caller's."""
         for compiler in _compilers:
             if compiler.compiling() and (traced := compiler.trace(self, args, kwargs)):
                 return traced[0]

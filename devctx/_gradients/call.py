@@ -2,6 +2,10 @@
 
 A bridge owns what it keeps and what it gives. So outputs and gradients are always copied, and so
 are the inputs that a record may read.
+
+A `Call` stands between two others. The caller's `Autodiff` decides when each pass runs, and keeps
+its record. The `Callee` runs the user's functions. The call converts the arrays in between, and
+runs the callee in a block on the device where they are.
 """
 
 from __future__ import annotations
@@ -97,12 +101,14 @@ class Call:
         return self._relayed(host_framework(), self.site or landing_place(self.framework, where))
 
     def in_place(self, where: Location) -> Call:
+        """The host must not wait here, since the caller's compiled program has the stream."""
         call = self._relayed(self.framework, where)
         call.callee = copy.copy(self.callee)
         call.callee.may_wait = False
         return call
 
     def _relayed(self, relay: Framework, site: Location) -> Call:
+        """Return the same call, for arrays that compiled code hands over as another framework's."""
         call = copy.copy(self)
         call.caller, call.site, call.crossing = relay, site, None
         call.is_relayed = call.is_compiled = True
@@ -122,6 +128,7 @@ class Call:
         return template.fill(self.callee.results.template, outputs)
 
     def predict(self, arrays: Sequence[Any]) -> list[Spec]:
+        """Take the shapes from ``out_like``, or else from a run of the callee without data."""
         callee, there = self.callee, self.casts_there
         if out_like := callee.bridge.out_like:
             args, kwargs = callee.arguments([*arrays, *self.constants])
@@ -141,6 +148,7 @@ class Call:
         checkpointed: bool = False,
         records: bool = False,
     ) -> tuple[list[Any], Record | None]:
+        """Run the function in the callee's block, and check its outputs if they were predicted."""
         crossing, phase = self._cross(arrays), self.phase
         if repeated:
             phase = Phase.REPEATED
@@ -230,6 +238,7 @@ class Call:
         return [self.carrier_to(self._locate(arrays[i]))(grad) for grad, i in both]
 
     def accumulate(self, arrays: Sequence[Any], passes: Sequence[Pass], record: Record) -> None:
+        """The gradients are copied, since the callee may keep one as a parameter's ``.grad``."""
         count, crossing = count_inputs(arrays, passes), self.crossing
         assert crossing is not None
 
@@ -266,7 +275,10 @@ class Call:
         for x in arrays:
             if (origin := self._locate(x)) != CPU:
                 break
-        site = self.site = self.site or landing_place(callee, origin)
+        if self.site is None:
+            self.site = landing_place(callee, origin)
+        site = self.site
+        # JAX's x64 can be turned on and off, which changes the casts in both directions.
         key = self.caller, self.end, callee, origin, site, not self.casts_here, *self.casts_there
         crossing = _crossings.get(key)
         if crossing is None:

@@ -1,4 +1,9 @@
-"""The callee's side of one call: running its functions on arrays that are already its own."""
+"""The callee's side of one call: running its functions on arrays that are already its own.
+
+The function gets *protected* inputs: a read-only view where its framework has those, and otherwise
+a copy, which is looked at afterwards for writes. Its result is taken apart by the template of the
+first one, so that a compiled program always finds the arrays in the places that it was promised.
+"""
 
 from __future__ import annotations
 
@@ -69,6 +74,7 @@ class Callee:
         self.may_wait = True
 
     def mapped(self, batched: Sequence[bool]) -> Callee:
+        """Return the same callee, for inputs of which these have a leading batch axis."""
         callee = copy.copy(self)
         callee.batched = batched
         return callee
@@ -79,7 +85,10 @@ class Callee:
         if not self.watches_writes:
             return self._call_on_batch(given)
         own = self.framework.autodiff()
-        with (own and own.marking_writes(given)) or nullcontext():
+        marking = None
+        if own is not None:
+            marking = own.marking_writes(given)
+        with marking or nullcontext():
             outputs = self._call_on_batch(given)
         for before, after in zip(inputs, given, strict=True):
             if self._was_written(after, before):
@@ -151,6 +160,7 @@ class Callee:
     def accumulate(
         self, record: Record, inputs: list[Any], count: int, passes: Sequence[Pass]
     ) -> None:
+        """As `pull`, but add the gradients to those of the function's own parameters."""
         pullback, _, grads = self._last_pass(record, inputs, count, passes)
         assert isinstance(pullback, Tape)
         pullback.accumulate(grads)
@@ -158,7 +168,11 @@ class Callee:
     def _last_pass(
         self, record: Record, inputs: list[Any], count: int, passes: Sequence[Pass]
     ) -> tuple[Pullback, dict[int, int], Sequence[Any]]:
-        """Its graph, the place of each array among that one's primals, and its gradients."""
+        """Return the last pass's graph, each array's place among its primals, and its gradients.
+
+        Each earlier pass is differentiated in turn. The gradients that it was given become further
+        primals of the next graph.
+        """
         pullback, places = record.pullback, {each: n for n, each in enumerate(record.primals)}
         *earlier, last = passes
         for each in earlier:
@@ -305,6 +319,7 @@ class Callee:
             raise self.error(problem) from None
 
     def _array(self, leaf: Any, what: str) -> Any:
+        """Return a leaf of what the user's function gave as an array, or raise."""
         leaf = self.framework.adopt(leaf)
         if not _is_array(leaf):
             raise self.error(f"{what} holds {shorten(leaf)}, which is not an array")
@@ -319,6 +334,7 @@ class Callee:
         return grad if result is None else result
 
     def compare(self, found: Spec, what: str, right: Spec, whose: str) -> None:
+        """Raise if a shape or a dtype is not the right one, and say which of the two it is."""
         for field, mine, theirs in zip(Spec._fields, found, right, strict=True):
             if mine != theirs:
                 problem = f"{what} has the wrong {field}: {mine}, where {whose} has {theirs}"

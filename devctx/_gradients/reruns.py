@@ -47,7 +47,11 @@ class Phase(enum.Enum):
 
 
 def phase() -> Phase | None:
-    """For an eager call. No framework announces a checkpoint, so it is found on the stack."""
+    """For an eager call. No framework announces a checkpoint, so it is found on the stack.
+
+    A frame of a module that is named for checkpoints shows that one is running. If that frame is
+    one of its backward functions, this is the second run.
+    """
     found = None
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -92,6 +96,7 @@ class Log:
         self.lock = threading.Lock()
 
     def add(self, run: _FirstRun) -> None:
+        """Note a first run, and drop the used ones with its inputs: they are an earlier step's."""
         with self.lock:
             for stale in [each for each in self.used if each.inputs == run.inputs]:
                 self.used.remove(stale)
@@ -196,6 +201,7 @@ def _if_pure(callee: Framework, function: Run[T]) -> tuple[list[Any], T]:
 
 
 def _watching(callee: Framework, draws: Notice, changes: Notice) -> AbstractContextManager[object]:
+    """Return a block in which the callee's framework reports its draws and changes, if it can."""
     autodiff = callee.autodiff()
     if autodiff:
         return autodiff.watching(draws, changes)
@@ -207,7 +213,10 @@ def _refuse(what: str) -> None:
 
 
 def checksum(arrays: Sequence[Any]) -> int:
-    """Of their shapes and their bytes. It is never 0. On a GPU, the host waits for them."""
+    """Return a checksum of the arrays' shapes and bytes, which is never 0.
+
+    On a GPU, the host waits for the arrays.
+    """
     to_host = converter_for(Options(host_framework(), CPU, readonly=True, detach=True)).convert
     total = 0
     for array in map(to_host, arrays):

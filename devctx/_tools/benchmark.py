@@ -104,6 +104,7 @@ def benchmark(
 
 
 def _check(functions: dict[Any, Any], warmup: Any, repeat: Any, setup: Any) -> None:
+    """Raise for a bad argument before any function has run."""
     if not functions:
         raise ValueError("benchmark() was given no function")
     for each in functions.values():
@@ -118,7 +119,7 @@ def _check(functions: dict[Any, Any], warmup: Any, repeat: Any, setup: Any) -> N
 
 
 def _resolve(specs: Devices) -> list[Device]:
-    """Each device once. A missing one is refused before any function has run."""
+    """Return each device once. A missing one is refused before any function has run."""
     if not specs:
         raise ValueError("benchmark() was given an empty list of devices")
     places = dict.fromkeys(map(blocks.locate, specs))

@@ -30,7 +30,7 @@ class Report(dict[str, Any]):
     """
 
     def _tables(self) -> list[Table]:
-        """Those that have any rows."""
+        """Return the tables of devices, frameworks and plug-ins, less any that is empty."""
         devices = [
             [row["device"], row["name"] or "", _memory(row), _CONTEXT[row["context"]]]
             for row in self["devices"]
@@ -109,6 +109,7 @@ def info() -> Report:
 
 
 def _device(where: Location) -> dict[str, Any]:
+    """Return a device's row. The runtime describes it without creating a context."""
     runtime = registry.runtimes[where.kind]
     facts = runtime.describe(where.index)
     return {
@@ -141,6 +142,7 @@ def _framework(name: str) -> dict[str, Any]:
 
 
 def _accelerators(build: Build) -> list[str]:
+    """Return the kinds that a build is for, each with its toolkit's version if that is known."""
     kinds = sorted(build.kinds.keys() - {"cpu", "meta"})
     return [f"{kind} {build.kinds[kind]}" if build.kinds[kind] else kind for kind in kinds]
 

@@ -1,4 +1,8 @@
-"""Measuring one function for `benchmark`: its time, its device and its GPU memory."""
+"""Measuring one function for `benchmark`: its time, its device and its GPU memory.
+
+The first call and the warm-up are *observed*: their results and the frameworks' memory meters show
+where the function ran. The samples are only timed, so that observing costs them nothing.
+"""
 
 from __future__ import annotations
 
@@ -72,6 +76,7 @@ class Sampler:
         return min(readings)
 
     def _prepare(self) -> None:
+        """Run ``setup``, and wait until no earlier work is left to be counted."""
         if self.setup:
             _evaluate(self.setup())
         synchronize()
@@ -141,6 +146,7 @@ def _time(function: Callable[[], object], calls: int) -> float:
 
 
 def _arrays_in(result: object) -> list[tuple[Framework, Any]]:
+    """Return the arrays in a function's result, each with its framework."""
     found = []
 
     def note(leaf: object, _: object) -> object:
@@ -178,6 +184,7 @@ def _on_gpus() -> list[Framework]:
 
 
 def _start_meters() -> list[tuple[Location, Callable[[], int | None]]]:
+    """Start each framework's meter on each GPU, and return the functions that read them."""
     meters = []
     for framework in _on_gpus():
         for gpu in availability.locations([registry.gpu.kind]):
@@ -187,7 +194,10 @@ def _start_meters() -> list[tuple[Location, Callable[[], int | None]]]:
 
 
 def _total(readings: list[int | None], arrays: list[tuple[Framework, Any]]) -> int | None:
-    """It is None if a meter cannot say, or if a framework that has none may be the one at work."""
+    """Return the sum of the meters' readings, or None if the peak cannot be known.
+
+    That is so if a meter cannot say, or if a framework that has none may be the one at work.
+    """
     if None in readings:
         return None
     total = sum(filter(None, readings))

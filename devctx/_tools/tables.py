@@ -9,6 +9,7 @@ Rows = Sequence[Sequence[str]]
 
 
 def as_text(rows: Rows) -> str:
+    """Return the table with each column padded to its widest cell."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -14,7 +14,10 @@ _wanted: list[Callable[[FrameType], None]] = []
 
 
 def in_every_thread(function: Callable[[FrameType], None]) -> Callable[[], None]:
-    """Each calls it with its frame, at its next call or return. So do new ones, until stopped."""
+    """Have each thread call a function with its frame, at its next call or return.
+
+    New threads do so too, until the function that this returns is called.
+    """
     for_new_threads, own = threading.getprofile(), sys.getprofile()
     _wanted[:] = [function]
     if own is None and for_new_threads is None:  # A profiler that is at work is not disturbed.
@@ -35,6 +38,7 @@ def in_every_thread(function: Callable[[FrameType], None]) -> Callable[[], None]
 
 
 def _once(frame: FrameType, *_: object) -> None:
+    """Be a thread's profiler for one event, and take the place of none afterwards."""
     sys.setprofile(None)
     for function in _wanted:
         function(frame)
@@ -58,13 +62,15 @@ def _in_running_threads() -> None:
 
 @cache
 def _c(name: str, arguments: int) -> Any:
-    """One of CPython's functions of pointers. It is called with the interpreter's lock held."""
+    """Return one of CPython's functions of pointers, to be called with the GIL held."""
     prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * arguments)
     return prototype((name, ctypes.pythonapi))
 
 
 @cache
 def _callback() -> Any:
+    """Return `_once` as a C function. The cache keeps it alive for as long as a thread has it."""
+
     def profile(_: object, frame: FrameType, event: int, argument: object) -> int:
         _once(frame)
         return 0

@@ -90,6 +90,7 @@ class Comparison(dict[K, Timing]):
         return found
 
     def _rows(self) -> tables.Rows:
+        """Return the table. The columns for devices and memory are left out if they say nothing."""
         fastest = min(timing.median for timing in self.values())
         rows = []
         for key, timing in self.items():
@@ -126,6 +127,7 @@ class Comparison(dict[K, Timing]):
 
 
 def _seconds(value: float) -> str:
+    """Write a time with three digits, in the unit that suits it."""
     if value >= 999:
         return f"{value:.0f} s"
     for unit, size in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):

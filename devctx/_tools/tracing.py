@@ -66,6 +66,7 @@ class Tracer:
             each.f_trace_opcodes = True
 
     def remove(self, frame: FrameType | None) -> None:
+        """Give this thread, and its running frames, back to the earlier trace function."""
         _set_trace(self.earlier)
         tracing.local.tracer = None
         while frame:
@@ -177,6 +178,7 @@ class Tracing:
         self._stop_joining: Callable[[], None] = lambda: None
 
     def start(self, observer: Callable[[Tracer, FrameType, int], None], package: str) -> None:
+        """Add an observer. The first one starts the tracing in every thread."""
         with self._lock:
             self.packages.add(package)
             self._runs = {}
@@ -198,6 +200,7 @@ class Tracing:
                     self.local.tracer.remove(sys._getframe(1))
 
     def join(self, frame: FrameType) -> None:
+        """Start to trace the calling thread, from this frame outwards."""
         if self.observers:
             self.local.tracer = self.local.tracer or Tracer()
             self.local.tracer.install(frame)
@@ -242,6 +245,7 @@ class Tracing:
 
 
 def package_of(frame: FrameType) -> str:
+    """Return the top-level package of the module that a frame's code is in."""
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 

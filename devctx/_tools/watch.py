@@ -1,4 +1,10 @@
-"""`watch`: finding the line that created each context."""
+"""`watch`: finding the line that created each context.
+
+The driver does not announce a new context, and does not say which thread made it. So every thread
+asks after its steps, and each that notices a new one makes a *claim* for the line that it has just
+run. A thread in which that context is current wins at once. Otherwise the claims are collected for
+a moment, and the strongest wins.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +30,8 @@ _MACHINERY = ("devctx", "contextlib")
 
 
 class _Claim(NamedTuple):
+    """One thread's case that its line has created a context."""
+
     #: Whether the context is current in the thread, whether its line could have made one, whether
     #: its step was a native call, and how much work that was.
     strength: tuple[float, ...]
@@ -83,9 +91,8 @@ class Watch:
         tracing.stop(self._look)
         self._is_open = False
         frame = sys._getframe(1)
-        for where in filter(
-            _is_alive, self._without_context
-        ):  # No thread that is followed has seen these.
+        # No thread that is followed has seen these.
+        for where in filter(_is_alive, self._without_context):
             self._record(where, self._claim(frame, frame.f_lineno, ()), found=False)
         self._without_context = ()
         if tracer and tracer.error in self._unraised:
@@ -164,6 +171,7 @@ class Watch:
         return self._unraised[-1]
 
     def _describe(self, device: Device) -> str:
+        """Return the sentence on one context, with the user's line beneath it."""
         if (line := self._lines.get(device)) is None:
             return f"{device} got a context, from code that runs outside Python's threads"
         source = ""
@@ -177,6 +185,7 @@ class Watch:
 
 
 def _devices(only: Any) -> set[Device] | None:
+    """Return the devices that ``only`` allows, or None if all are allowed."""
     if only is None:
         return None
     if isinstance(only, (str, bytes)) or not isinstance(only, Iterable):

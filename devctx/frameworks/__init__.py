@@ -64,10 +64,12 @@ def built_in() -> Iterator[Listing]:
 
 
 def _call(module: str, function: str) -> Any:
+    """Import one of this package's modules only now, and call a function or a class of it."""
     return getattr(import_module(module, __name__), function)()
 
 
 def _numba_build() -> Build | None:
+    """Numba uses whichever CUDA its cuda-bindings are for."""
     version, bindings = installed_version("numba-cuda"), installed_version("cuda-bindings")
     if version and bindings:
         return Build(version, {"cuda": int(bindings.split(".")[0])})
@@ -92,6 +94,7 @@ def _mlx_build() -> Build | None:
 
 
 def _unhooked(module: str) -> Library:
+    """Return an adapter that says only that the library follows the current GPU."""
     library = Library()
     library.name, library.module, library.follows = module, module, ("cuda",)
     return library

@@ -7,6 +7,8 @@ from ..plugin._internal import require_private_apis
 
 
 class Adapter(cuda.Library):
+    """cuda.core as a library without arrays. Its hooks are all that it needs."""
+
     api_version = 1
     name, module = "cuda_core", "cuda.core"
 

@@ -13,6 +13,8 @@ from .numpy.adapter import Adapter as NumPy
 
 
 class Adapter(Framework):
+    """MLX as a framework. It cannot borrow memory, so every array that goes to it is copied."""
+
     api_version = 1
     name, module = "mlx", "mlx.core"
     kinds = {"cpu": "cpu", "mps": "gpu"}
@@ -41,6 +43,7 @@ class Adapter(Framework):
         return Location("mps", 0)
 
     def guard(self, where: Location) -> Step:
+        """Set MLX's default device, which decides where new operations run."""
         device = self.native(where)
 
         def enter() -> Undo:
@@ -68,6 +71,7 @@ class Adapter(Framework):
         return buffer
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
+        """Copy by way of NumPy. A bfloat16 array goes as its bits, since NumPy lacks that."""
         dtype = getattr(mx, "bool_" if buffer.dtype == "bool" else buffer.dtype, None)
         if dtype is None:
             raise self.lack_of(buffer.dtype)

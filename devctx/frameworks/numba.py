@@ -16,12 +16,15 @@ from ..plugin._internal import Hooks, confirm, private_api, require_private_apis
 
 
 class Adapter(Framework, cuda.Library):
+    """Numba as a framework and as a CUDA library. Copies are made by the driver."""
+
     api_version = 1
     name, module = "numba", "numba.cuda"
     kinds = {"cuda": "cuda"}
     _checks_imports = True
 
     def hooks(self) -> list[cuda.Hook]:
+        """Nearly all of Numba's calls begin by asking its runtime for a context."""
         require_private_apis()
         from numba.cuda import current_context, device_array  # `numba` may not have `cuda` yet.
         from numba.cuda.cudadrv import devices
@@ -70,6 +73,7 @@ class Adapter(Framework, cuda.Library):
         return Stream(where.index, 0 if handle == 1 else handle, array.stream)
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        """Describe the array by its attributes. The loan puts it in order with the consumer."""
         if not array.dtype.isnative:
             raise self.lack_of(array.dtype.str)
         if consumer is None:
@@ -80,6 +84,7 @@ class Adapter(Framework, cuda.Library):
         return Buffer(*layout, owner=array, device=(2, gpu))
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
+        """The new array names the legacy stream, which is the one that the loan has made wait."""
         buffer.require()
         dtype = self._dtype(buffer)
         if construct := _constructor():
@@ -90,6 +95,7 @@ class Adapter(Framework, cuda.Library):
             return numba.cuda.from_cuda_array_interface(interface, owner=buffer.owner)
 
     def copy(self, array: Any, where: Location) -> Any:
+        """Copy on the legacy stream of the target's GPU, in order with the array's own stream."""
         source = self.export(array, None)
         if not source.c_ordered:  # Numba has no kernel of its own for other layouts.
             return self.upload(self.download(array), where)
@@ -109,6 +115,7 @@ class Adapter(Framework, cuda.Library):
         return target
 
     def start_upload(self, buffer: Buffer, where: Location) -> Any:
+        """Queue a copy on the legacy stream, or decline memory that is not in C order."""
         if not buffer.c_ordered:
             return None
         target = numba.cuda.device_array(buffer.shape, self._dtype(buffer))
@@ -116,6 +123,7 @@ class Adapter(Framework, cuda.Library):
         return target
 
     def download(self, array: Any) -> Buffer:
+        """Copy after the work on the array's own stream, and wait for that."""
         stream = self.stream_of(array, self.locate(array))
         source = self.export(array, stream)
         if not source.c_ordered:
@@ -126,6 +134,7 @@ class Adapter(Framework, cuda.Library):
         return result
 
     def _dtype(self, buffer: Buffer) -> Any:
+        """Numba has only NumPy's own dtypes, and none of ml_dtypes'."""
         if not hasattr(numpy, buffer.dtype):
             raise self.lack_of(buffer.dtype)
         return numpy.dtype(buffer.dtype)
@@ -145,10 +154,8 @@ def _constructor() -> Callable[[Buffer, Any, int], Any]:
             return numba.cuda.current_context().device
 
     def construct(buffer: Buffer, dtype: Any, index: int) -> Any:
-        context, start = (
-            device(index).get_primary_context(),
-            driver.binding.CUdeviceptr(buffer.pointer),
-        )
+        context = device(index).get_primary_context()
+        start = driver.binding.CUdeviceptr(buffer.pointer)
         memory = driver.MemoryPointer(context, start, size=len(buffer.span), owner=buffer.owner)
         return devicearray.DeviceNDArray(buffer.shape, buffer.strides, dtype, gpu_data=memory)
 
@@ -174,6 +181,7 @@ def _keeps_the_stack(original: Callable[[Any, int], Any]) -> Callable[[Any, int]
 
 
 def _named_gpu(runtime: object, devnum: Any) -> int | None:
+    """Return the GPU that ``get_or_create_context`` is asked for, or None for the current one."""
     if devnum is None:
         return None
     return int(devnum)

@@ -10,6 +10,8 @@ from ..plugin._internal import confirm, require_private_apis
 
 
 class Adapter(cuda.Library):
+    """Triton as a library without arrays. It launches its kernels on torch's GPU and stream."""
+
     api_version = 1
     name = module = "triton"
 

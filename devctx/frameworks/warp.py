@@ -15,6 +15,8 @@ from ..plugin._internal import confirm, private_api
 
 
 class Adapter(Framework, cuda.Library):
+    """Warp as a framework, and as a CUDA library that does not follow the current GPU."""
+
     api_version = 1
     name = module = "warp"
     kinds = {"cpu": "cpu", "cuda": "cuda"}
@@ -45,6 +47,7 @@ class Adapter(Framework, cuda.Library):
         return Location("cuda", device.ordinal)
 
     def guard(self, where: Location) -> Step:
+        """Warp's own guard would start it, and is not private to a thread. It is the fallback."""
         if _context() is None:
             return lambda: entered(warp.ScopedDevice(_name(where)))
         return partial(_default.enter, _name(where))
@@ -64,11 +67,13 @@ class Adapter(Framework, cuda.Library):
         return bool(array.requires_grad)
 
     def detach(self, array: Any) -> Any:
+        """Warp has no such method, but an array that has gone through DLPack has no gradient."""
         if not array.requires_grad:
             return array
         return warp.from_dlpack(warp.to_dlpack(array), array.dtype)
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        """On a GPU the loan puts the streams in order, so Warp is told not to."""
         buffer = Buffer.from_dlpack(array, stream=None if array.device.is_cpu else -1)
         buffer.readonly = False
         return buffer
@@ -103,11 +108,13 @@ class _DefaultDevice(threading.local):
     device: Any = None
 
     def enter(self, name: str) -> Undo:
+        """Set this thread's device by its name, which needs no runtime."""
         undo = partial(setattr, self, "device", self.device)
         self.device = name
         return undo
 
     def __get__(self, runtime: Any, owner: object = None) -> Any:
+        """Give Warp the block's device, or outside every block its own setting."""
         if runtime is None:
             return self
         if self.device is None:
@@ -115,6 +122,7 @@ class _DefaultDevice(threading.local):
         return runtime.get_device(self.device)
 
     def __set__(self, runtime: Any, device: Any) -> None:
+        """Inside a block, Warp's own setter lasts until that ends, as the other frameworks' do."""
         if self.device is None or "default_device" not in vars(runtime):
             vars(runtime)["default_device"] = device
         else:
@@ -129,6 +137,7 @@ _default = _DefaultDevice()
     fallback="a block starts Warp and the CUDA driver, and sets Warp's device for all threads",
 )
 def _context() -> Any:
+    """Return Warp's module with the runtime, after putting `_default` in the attribute's place."""
     from warp._src import context
 
     runtime = object.__new__(context.Runtime)

@@ -26,6 +26,8 @@ Notice = Callable[[], object]
 
 
 class Spec(NamedTuple):
+    """The shape and the dtype of an array, which are all that a compiler knows of it."""
+
     shape: tuple[int, ...]
     dtype: str
 
@@ -36,6 +38,7 @@ class Spec(NamedTuple):
 
 @lru_cache(256, typed=True)
 def differentiable(dtype: Any) -> bool:
+    """Whether arrays of any framework's dtype can have gradients."""
     name = dtype_name(dtype)
     return "float" in name or "complex" in name
 
@@ -134,7 +137,7 @@ class Call(Protocol):
         """A block in which that stream is current, in the callee too if it can share streams."""
 
     def checksum(self, arrays: Sequence[Any]) -> int:
-        """It is never 0. On a GPU, the host waits for the arrays."""
+        """Return a checksum of the arrays, which is never 0. On a GPU, the host waits for them."""
 
     def pack(self, outputs: Sequence[Any]) -> Any:
         """The function's result, once its structure is known."""
@@ -220,10 +223,12 @@ class Autodiff(ABC):
 
 
 def unsupported(mode: str) -> DevctxError:
+    """Return the error for a mode of differentiation that cannot be had."""
     return DevctxError(f"devctx.bridge does not support {mode}.")
 
 
 def unrepeatable(what: str) -> DevctxError:
+    """Return the error for a function whose second run would differ from its first."""
     return DevctxError(
         f"a bridge's function {what}, and its gradient needs it to run a second time, which would "
         "differ from the first. Keep it out of checkpoints and of loops of over a thousand steps, "
@@ -268,7 +273,7 @@ def mask_for_one_call(
 
 
 def spread(found: Sequence[Any], wanted: Sequence[int], count: int) -> list[Any]:
-    """One entry for each of ``count`` arrays, from one for each wanted position."""
+    """Return one entry for each of ``count`` arrays, from one for each wanted position."""
     entries = [None] * count
     for position, each in zip(wanted, found, strict=True):
         entries[position] = each
@@ -327,16 +332,22 @@ class Tape(ABC):
         raise NotImplementedError
 
     def accumulate(self, grads: Sequence[Any]) -> None:
+        """Add to the gradients of the function's own parameters, from those of the outputs."""
         ys, given = self._used(grads)
         if ys:
             self.backward(ys, given)
 
     def _used(self, grads: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Return the outputs that are in the graph and have a gradient, and those gradients.
+
+        Leaving the others out is what keeps an unused output from adding a NaN.
+        """
         both = zip(self.outputs, grads, strict=True)
         used = [(y, g) for y, g in both if y is not None and g is not None and self.tracked(y)]
         return [y for y, _ in used], [g for _, g in used]
 
     def _pull(self, grads: Sequence[Any], leaves: Sequence[Any], record: bool) -> list[Any]:
+        """Return a gradient or None for each of these leaves."""
         ys, given = self._used(grads)
         if not (ys and leaves):
             return [None] * len(leaves)
@@ -346,6 +357,7 @@ class Tape(ABC):
         return self._pull(grads, self.leaves, False)
 
     def derive(self, grads: Sequence[Any], picked: Sequence[int]) -> Pullback:
+        """Record a backward pass. Its gradients become leaves, so that it is a function of them."""
         grads = [None if grad is None else self.leaf(grad) for grad in grads]
         outputs = self._pull(grads, [self.leaves[i] for i in picked], True)
         return type(self)(outputs, [*self.leaves, *(grad for grad in grads if grad is not None)])

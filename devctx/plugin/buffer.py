@@ -151,6 +151,7 @@ class Buffer:
         return buffer
 
     def _compact_strides(self) -> tuple[int, ...]:
+        """Return the strides that the shape has in C order, without gaps."""
         strides, step = [], self.itemsize
         for length in reversed(self.shape):
             strides.append(step)
@@ -236,7 +237,8 @@ class Buffer:
 
         source = self.raw()
         block = numpy.empty(source.nbytes + _ALIGNMENT, "u1")
-        pointer = -(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+        padding = -block.ctypes.data % _ALIGNMENT
+        pointer = block.ctypes.data + padding
         copy = Buffer(pointer, self.shape, None, self.dtype, owner=block)
         copy.raw()[...] = source
         return copy
@@ -319,6 +321,8 @@ class Lease:
 
 
 class _Memory:
+    """Offers addresses to NumPy, which keeps this object, and so the owner, as the array's base."""
+
     __slots__ = ("__array_interface__", "owner")
 
     def __init__(self, interface: dict[str, object], owner: object) -> None:

@@ -49,6 +49,8 @@ class DefaultDevice:
 
 
 class RandomState(NamedTuple):
+    """The state of a framework's default generators at one moment."""
+
     #: It is equal for equal states.
     key: bytes
     restore: Callable[[], object]
@@ -66,7 +68,7 @@ class Gradients:
         return array
 
     def autodiff(self) -> Autodiff | None:
-        """What `devctx.bridge` needs of a framework with gradients."""
+        """Return the framework's part in `devctx.bridge`, or None if it has no gradients."""
         return None
 
     def random_state(self, where: Location) -> RandomState | None:
@@ -82,7 +84,7 @@ class Gradients:
         return {}
 
     def why_narrowed(self) -> str:
-        """What the user can do to keep the wide dtypes, as a clause."""
+        """Return a clause that says what the user can do to keep the wide dtypes."""
         return "cast them first"
 
     def keep_eager(self, function: Callable[..., Any]) -> None:
@@ -197,20 +199,24 @@ class FastPaths:
     """
 
     def exporter(self, form: str) -> Shortcut | None:
-        """What turns one of this framework's arrays into that form, over the same memory."""
+        """Return a shortcut from this framework's arrays to that form, over the same memory."""
         return None
 
     def importer(self, form: str) -> Shortcut | None:
-        """What turns that form into one of this framework's arrays, over the same memory."""
+        """Return a shortcut from that form to this framework's arrays, over the same memory."""
         return None
 
     def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
-        """What copies an array of the named framework into one of its own, as `copy` does.
+        """Return a shortcut that copies the named framework's array into one of this one's.
 
-        Each end is the host or the same GPU. That GPU has a context, but need not be current.
+        It gives what `copy` would. Each end is the host or the same GPU. That GPU has a context,
+        but need not be current.
         """
         return None
 
     def _downloader(self) -> Shortcut | None:
-        """What copies one of its arrays on a GPU into an ordinary NumPy array, as above."""
+        """Return a shortcut that copies one of its arrays on a GPU into an ordinary NumPy array.
+
+        The GPU has a context, but need not be current.
+        """
         return None

@@ -1,4 +1,9 @@
-"""Functions of other libraries that are wrapped for a while, and then put back exactly."""
+"""Functions of other libraries that are wrapped for a while, and then put back exactly.
+
+A `Hook` describes what is to be wrapped, and `patches` does the wrapping. A `Hooks` set installs
+its hooks while anybody holds it. It also replaces the *aliases* of a hooked function, which are the
+names that other modules have imported it under.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +40,10 @@ class Hook(NamedTuple):
 
 
 def patches_for(hooks: Iterable[Hook]) -> list[Patch]:
-    """Raises if an attribute is missing, or if a hook on it would have no effect."""
+    """Return a patch for each attribute that the hooks name. None is installed yet.
+
+    Raises if an attribute is missing, or if a hook on it would have no effect.
+    """
     from .patches import Patch
 
     found = []
@@ -85,6 +93,7 @@ class Hooks:
                 self._install()
 
     def release(self, holder: object) -> None:
+        """Give up a hold. The originals are put back when the last one is given up."""
         self.holders.discard(holder)
         if self._any_installed and not self.holders:
             with loading, self._lock:

@@ -96,17 +96,23 @@ class InPlace:
     # Another thread may call it between any two of these lines.
 
     def install(self) -> None:
+        """Give the function the code of `_call_hook`, and the hook as a keyword's default.
+
+        The default comes first, since the new code needs it from its first call.
+        """
         self._note_wrapped(self.function, self.body)
         self.function.__kwdefaults__ = {**(self.defaults or {}), "_hook": self.hook}
         self.function.__code__ = _call_hook.__code__
 
     def remove(self) -> None:
+        """Give the function its own code back, and only then its own defaults."""
         self.function.__code__ = self.code
         self.function.__kwdefaults__ = self.defaults
         self._note_wrapped(self.function, self.wrapped)
 
 
 def _call_hook(*args: Any, _hook: Callable[..., Any], **kwargs: Any) -> Any:
+    """Lend its code to each function that is hooked in place."""
     return _hook(*args, **kwargs)
 
 
@@ -139,6 +145,7 @@ class Replacement:
         self._exchange(self.original, self.stand_in)
 
     def remove(self) -> None:
+        """Put the original back, and for ``__new__`` the type's C slot too."""
         if self.put_back_slot and vars(self.owner).get(self.name) is self.stand_in:
             self.put_back_slot()
         self._exchange(self.stand_in, self.original)
@@ -156,6 +163,7 @@ class Replacement:
                 namespace[key] = new
 
     def _put(self, value: object) -> None:
+        """Set the attribute, or delete it if the owner had only inherited the original."""
         if value is _INHERITED:
             delattr(self.owner, self.name)
         else:
@@ -169,6 +177,11 @@ class _StandIn(functools.partial[Any]):
 
     @classmethod
     def of(cls, original: Any, hook: Callable[..., Any], path: str) -> _StandIn:
+        """Return a stand-in for the function that ``path`` names.
+
+        Whoever kept the original must still be able to pickle it, though its name now means the
+        stand-in. So its type gets a reducer that knows of that.
+        """
         self = cls(hook)
         functools.update_wrapper(self, original)
         self.path = path
@@ -200,6 +213,7 @@ def _reduce_original(function: Any) -> Any:
 
 
 def _is_mock(value: object) -> bool:
+    """Whether a value is one of `unittest.mock`'s. Without that module, there can be none."""
     mock = sys.modules.get("unittest.mock")
     return mock is not None and issubclass(type(value), mock.NonCallableMock)
 

@@ -87,6 +87,7 @@ def in_a_new_thread(trial: Callable[[], T]) -> Callable[[], T]:
 
 
 def describe(error: Exception) -> str:
+    """Return the first line of an error, with its type unless it is a trial's own."""
     first_line = str(error).partition("\n")[0]
     if type(error) is RuntimeError:
         return first_line

@@ -1,4 +1,9 @@
-"""The few members of CPython's C struct for a type that a hook on an extension type needs."""
+"""The few members of CPython's C struct for a type that a hook on an extension type needs.
+
+CPython refuses to set an attribute of most extension types, and has no switch for that. The
+struct's layout is no stable interface, so each member is compared with what Python reports for it
+before it is written to. If they differ, the hook fails, and its library counts as unhooked.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +20,7 @@ _PY_TP_NEW = 65
 
 
 def _member(cls: type, position: int) -> int:
+    """Return the address of a member of a type's struct. In CPython, an id is an address."""
     return id(cls) + object.__basicsize__ + position * ctypes.sizeof(ctypes.c_void_p)
 
 
@@ -29,9 +35,10 @@ def flags_of(cls: type) -> ctypes.c_ulong:
 
 @contextmanager
 def mutable(cls: type) -> Iterator[None]:
-    """One bit of ``tp_flags`` is all that makes CPython refuse to change an extension type.
+    """Let an extension type's attributes be set, for the length of a block.
 
-    With it cleared, the interpreter updates the type's slots and caches as for any class.
+    One bit of ``tp_flags`` is all that makes CPython refuse. With it cleared, the interpreter
+    updates the type's slots and caches as for any class.
     """
     if not cls.__flags__ & _IMMUTABLE_TYPE:
         yield

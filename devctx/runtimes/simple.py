@@ -6,6 +6,8 @@ from ..plugin import Runtime
 
 
 class _AlwaysReady(Runtime):
+    """One device, which needs no context and queues no work."""
+
     api_version = 1
     bare = True
 
@@ -23,6 +25,8 @@ class _AlwaysReady(Runtime):
 
 
 class Cpu(_AlwaysReady):
+    """The host. Only JAX tells ``cpu:N`` from ``cpu``."""
+
     kind = "cpu"
     host_memory = True
     dlpack_types = (1,)
@@ -33,6 +37,8 @@ class Cpu(_AlwaysReady):
 
 
 class Meta(_AlwaysReady):
+    """torch's device for tensors that have a shape and no data."""
+
     kind = "meta"
 
 

@@ -22,7 +22,7 @@ _WITH_GRADIENTS = ("torch", "jax", "paddle")
 
 
 def _trials() -> Iterator[tuple[str, str, list[str]]]:
-    """Each with its promise, the function in `trials` that tries it, and that one's frameworks."""
+    """Yield each trial's promise, its function in `trials`, and that function's frameworks."""
     yield "imports no framework and starts no driver", "is_thin", []
     for name in registry.framework_names():
         if registry.listings[name].build:
@@ -80,7 +80,7 @@ def run() -> dict[str, Any]:
 
 
 def as_text(found: dict[str, Any]) -> str:
-    """What `run` gave, as a table that can be pasted into a report."""
+    """Return the result of `run` as a table that can be pasted into a report."""
     rows = [["result", "frameworks", "promise"]]
     notes: dict[tuple[str, str], list[str]] = {}
     for each in found["checks"]:

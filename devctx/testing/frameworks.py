@@ -45,11 +45,13 @@ class FrameworkSuite:
         return values
 
     def expect_same(self, array: Any, expected: Any, what: str) -> None:
+        """Fail unless the array comes back to NumPy with these values and this dtype."""
         found = to(array, "numpy")
         same = found.dtype == expected.dtype and self.numpy.array_equal(found, expected)
         expect(same, f"{what}: {expected!r} came back as {found!r}")
 
     def check_guard_nests_and_initializes_nothing(self) -> None:
+        """Each device inside each other is entered and restored, with no new context."""
         current = self.framework.current
         first = current()
         with assert_no_new_contexts():
@@ -79,6 +81,7 @@ class FrameworkSuite:
             expect(parsed is None or parsed.kind == each.kind, f"{each} is parsed as {parsed}")
 
     def check_layouts_keep_their_values(self) -> None:
+        """Every layout arrives with its values, whether it is shared or has to be copied."""
         x = self.sample()
         layouts = {
             "contiguous": x,
@@ -101,6 +104,7 @@ class FrameworkSuite:
             self.expect_same(array, layout, name)
 
     def check_dtypes_are_kept_or_refused(self) -> None:
+        """A dtype may be refused, but must not be narrowed or changed in silence."""
         for dtype in ("bool", "int8", "uint8", "int32", "int64", "float16", "float64", "complex64"):
             values = self.sample().astype(dtype)
             try:
@@ -110,6 +114,7 @@ class FrameworkSuite:
             self.expect_same(array, values, dtype)
 
     def check_host_memory_is_shared(self) -> None:
+        """The framework shares or copies, whichever its ``can_share`` says."""
         x, name = self.sample(), self.framework.name
         if not self.on_host:
             raise NotTried("it has no arrays on the host")
@@ -135,6 +140,7 @@ class FrameworkSuite:
             self.expect_same(each, self.sample(), "copy=True, and then a write to the source")
 
     def check_read_only_memory_stays_so(self) -> None:
+        """A round trip must not give a writable view of memory that was read-only."""
         x = self.sample()
         x.flags.writeable = False
         back = to(to(x, self.framework.name), "numpy")
@@ -142,6 +148,7 @@ class FrameworkSuite:
         expect(not exposed, "read-only memory can be written to")
 
     def check_the_source_lives_as_long_as_its_view(self) -> None:
+        """A view keeps its source alive, and lets go of it when it is dropped."""
         if not (self.on_host and self.framework.can_share):
             raise NotTried("it does not share the host's memory")
         x = self.sample()

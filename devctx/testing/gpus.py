@@ -45,6 +45,7 @@ class LibrarySuite:
         self.strays: list[set[int]] = []
 
     def expect_use_on(self, gpu: int, when: str, guarded: bool = True) -> None:
+        """Use the library once, and fail unless that was on this GPU."""
         found = device(self.use())
         on_host = not guarded and found.kind == "cpu"  # Outside a block, that may be its default.
         expect(
@@ -73,6 +74,7 @@ class LibrarySuite:
                     pass
 
     def check_its_first_use_is_on_the_blocks_gpu(self) -> None:
+        """Also note any stray context for the next check, since a GPU has only one first use."""
         for gpu in self.gpus[:-1] or self.gpus:  # GPU 0 is where a missed use would land anyway.
             unused = set(self.gpus) - {gpu, *cuda.gpus_in_use()}
             with device_guard(gpu, lazy=True):
@@ -94,10 +96,10 @@ class LibrarySuite:
         expect(not gained, f"GPUs {gained} got contexts, though no block had named them")
 
     def check_it_comes_back_from_a_block(self) -> None:
+        """The library follows an inner block there and back, and the end of the outermost one."""
         last, first = self.gpus[0], self.gpus[-1]
-        if (
-            self.library.name not in cuda_libraries.unhooked
-        ):  # Without hooks, that is beyond devctx.
+        # Without hooks, a use after the outermost block is beyond devctx.
+        if self.library.name not in cuda_libraries.unhooked:
             self.expect_use_on(cuda.current_gpu(), "after a block", guarded=False)
         with device(first):
             with device(last):
@@ -141,12 +143,14 @@ class StreamOrderSuite:
                 yield array, other
 
     def write_late(self, address: int, on: Stream) -> None:
+        """Queue a pause and then a write, so that a reader that does not wait sees zeros."""
         pause = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
         with cuda.on_gpu(self.where.index):
             driver.call("cuLaunchHostFunc", on.handle or 1, driver.api().CUhostFn(pause), _PAUSE_US)
             driver.call("cuMemsetD8Async", address, 7, _SIZE, on.handle or 1)
 
     def check_it_waits_for_a_producer(self) -> None:
+        """As a target, the framework reads only after the producer's stream has written."""
         with self.array_and_other_stream() as (array, other):
             own = self.framework.export(array, None)
             producer = Buffer(own.pointer, own.shape, None, own.dtype, owner=own, device=own.device)
@@ -156,6 +160,7 @@ class StreamOrderSuite:
         expect((seen == 7).all(), "it read an array before the producer's stream had written it")
 
     def check_a_consumer_waits_for_it(self) -> None:
+        """As a source, the framework's stream is waited for by a consumer on another."""
         with self.array_and_other_stream() as (array, other):
             own = self.framework.stream(self.where) or Stream(other.gpu, 0)
             self.write_late(self.framework.export(array, None).pointer, own)

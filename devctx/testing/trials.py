@@ -57,10 +57,12 @@ def _ask(function: str, *before: object, after: tuple[object, ...] = ()) -> int 
 
 
 def _driver_has_started() -> bool:
+    """Ask without starting it: before ``cuInit``, this call fails."""
     return _ask("cuDeviceGetCount") is not None
 
 
 def _contexts() -> list[int]:
+    """Return the GPUs whose primary context exists."""
     flags, gpus = ctypes.byref(ctypes.c_uint()), range(_ask("cuDeviceGetCount") or 0)
     return [gpu for gpu in gpus if _ask("cuDevicePrimaryCtxGetState", gpu, flags)]
 
@@ -73,6 +75,7 @@ def _address(array: Any) -> int:
 
 
 def _gpu_of(array: Any) -> int | None:
+    """Return the GPU that the driver says has the array's memory, or None for the host's."""
     device_ordinal = 9
     return _ask("cuPointerGetAttribute", after=(device_ordinal, ctypes.c_void_p(_address(array))))
 
@@ -93,6 +96,7 @@ def _last_gpu(*names: str, least: int = 1) -> int:
 
 
 def _devices_of(name: str) -> list[devctx.Device]:
+    """Return the devices that a framework can use. Raises `NotTried` if there is none."""
     able = [each for each in devctx.devices() if each.supports(name)]
     if not able:
         _last_gpu(name)  # This says why not.
@@ -104,6 +108,7 @@ def _expect_contexts(wanted: list[int], when: str) -> None:
 
 
 def is_thin() -> None:
+    """An empty block on each device imports no framework, and does not start the driver."""
     for each in [devctx.device("cpu"), *devctx.devices("cuda")]:
         with each:
             pass
@@ -116,6 +121,7 @@ def is_thin() -> None:
 
 
 def starts_nothing(name: str) -> None:
+    """With a framework imported, an empty block creates no context and does not start JAX."""
     _import(name)
     started, contexts = _driver_has_started() or nvml.visible() is None, _contexts()
     for each in _devices_of(name):
@@ -133,6 +139,7 @@ def starts_nothing(name: str) -> None:
 
 
 def keeps_to_its_gpu(name: str) -> None:
+    """A new array is on the block's GPU, and no other GPU gets a context."""
     gpu = _last_gpu(name)
 
     def use() -> int | str:
@@ -152,6 +159,7 @@ def keeps_to_its_gpu(name: str) -> None:
 
 
 def conforms(name: str) -> None:
+    """The framework passes its conformance suite, which covers exchange and stream order."""
     _import("numpy"), _import(name)
     if any(each.kind == "cuda" for each in _devices_of(name)) and name == "jax":
         _last_gpu(name)
@@ -159,6 +167,7 @@ def conforms(name: str) -> None:
 
 
 def share_a_gpu(*names: str) -> None:
+    """Two frameworks allocate on the block's GPU, and hand arrays over without a copy."""
     gpu = _last_gpu(*names)
     with devctx.device(gpu):
         arrays = [_make(name) for name in names]
@@ -171,6 +180,7 @@ def share_a_gpu(*names: str) -> None:
 
 
 def copies_between_gpus(name: str) -> None:
+    """A copy from one GPU to another is right, and gives no third one a context."""
     gpu = _last_gpu(name, least=2)
     with devctx.device(gpu):
         moved = devctx.to(_make(name), device=gpu - 1)
@@ -179,6 +189,7 @@ def copies_between_gpus(name: str) -> None:
 
 
 def bridges(caller: str, callee: str) -> None:
+    """A gradient crosses a bridge on the CPU, and has the right values."""
     own, _ = _import(caller), _import(callee)
     square = devctx.bridge(lambda x: x * x, callee)
     with devctx.device("cpu"):

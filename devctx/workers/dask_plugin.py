@@ -33,6 +33,7 @@ class DaskPlugin(WorkerPlugin):  # type: ignore[misc]
         self.devices, self.row = seats.named(devices), seats.Seats()
 
     def setup(self, worker: Any) -> None:
+        """Take a seat, and have the worker's executors run each task in a block of its device."""
         seat, devices = self.row.take(), self.devices or seats.visible()
         availability.check(where := locate(devices[seat.number % len(devices)]))
         _held[worker.address] = seat
@@ -42,6 +43,7 @@ class DaskPlugin(WorkerPlugin):  # type: ignore[misc]
             executor.submit = _submitting_on(device_at(where), executor.submit)
 
     def teardown(self, worker: Any) -> None:
+        """Give the executors their own ``submit`` back, and the seat up."""
         if seat := _held.pop(worker.address, None):
             for executor in _own_executors(worker):
                 vars(executor).pop("submit", None)
@@ -53,12 +55,17 @@ _held: dict[str, seats.Seat] = {}
 
 
 def _own_executors(worker: Any) -> list[Any]:
-    """Those that run tasks. The one called offload serves the whole process, for Dask itself."""
+    """Return the thread pools that run a worker's tasks.
+
+    The one called offload is left out. It serves the whole process, for Dask itself.
+    """
     executors = {id(each): each for name, each in worker.executors.items() if name != "offload"}
     return [each for each in executors.values() if "Thread" in type(each).__name__]
 
 
 def _submitting_on(device: Any, submit: Any) -> Any:
+    """Wrap an executor's ``submit``. Its threads may be running already, so none can be set up."""
+
     def run(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         with device:
             return function(*args, **kwargs)

@@ -35,6 +35,11 @@ def initializer(devices: seats.Choice = None) -> Callable[[], None]:
 
 
 def _initialize(row: seats.Seats, devices: list[Device], maker: int) -> None:
+    """Take a seat for as long as this thread lives, and set its device.
+
+    ``maker`` is the process that made the initializer. In any other, the main thread is a worker
+    that has the process to itself.
+    """
     _local.seat = seat = row.take()
     chosen = set_device(devices[seat.number % len(devices)])
     if threading.current_thread() is threading.main_thread() and os.getpid() != maker:

@@ -25,6 +25,8 @@ Choice = DeviceLike | Iterable[DeviceLike] | None
 
 
 class Seat(NamedTuple):
+    """A worker's number, which is its own for as long as it holds the lock."""
+
     number: int
     lock: FileLock
 
@@ -51,6 +53,7 @@ class Seats:
 
 
 def _remove(folder: str, maker: int) -> None:
+    """Remove the row's folder at exit. A forked worker inherits this handler, and must not."""
     if os.getpid() == maker:
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -73,4 +76,5 @@ def assign(where: Location) -> None:
 
 
 def visible() -> list[Device]:
+    """Return the devices that workers take by default."""
     return devices("cuda") or [device("cpu")]

@@ -1,4 +1,8 @@
-"""CuPy: recognising, exporting and importing arrays. Its default device is the current GPU."""
+"""CuPy: recognising, exporting and importing arrays. Its default device is the current GPU.
+
+Arrays are described by their attributes and built over `cupy.cuda.UnownedMemory`, and not through
+DLPack. CuPy's own export needs the array's GPU to be current, and garbles a negative stride.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +26,8 @@ if TYPE_CHECKING:
 
 
 class Adapter(Gpu, Framework):
+    """CuPy as a framework. `Gpu` has its side as a CUDA library."""
+
     api_version = 1
     name = module = "cupy"
     kinds = {"cuda": "cuda"}
@@ -34,6 +40,7 @@ class Adapter(Gpu, Framework):
         return _gpu_at(array.data.device_id)
 
     def is_sparse(self, x: object) -> bool:
+        """cupyx is slow to import, and no matrix can exist until somebody has imported it."""
         if type(x) is cupy.ndarray or "cupyx.scipy.sparse" not in sys.modules:
             return False
         return bool(sys.modules["cupyx.scipy.sparse"].issparse(x))
@@ -58,6 +65,7 @@ class Adapter(Gpu, Framework):
         return Location("cuda", cuda.current_gpu())
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        """The buffer is not put in order with the consumer here. The loan does that."""
         if ROCM:
             buffer = super().export(array, consumer)
             buffer.readonly = False
@@ -76,6 +84,7 @@ class Adapter(Gpu, Framework):
         return buffer
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
+        """CuPy takes negative strides, so its memory object has to begin at the lowest address."""
         dtype = dtypes.named(buffer.dtype, self.name)
         buffer.require(forward=False)
         if not (span := buffer.span):
@@ -88,6 +97,7 @@ class Adapter(Gpu, Framework):
         return self._inherit(self._copy(array, where), array)
 
     def _inherit(self, cast: Any, array: Any) -> Any:
+        """Give a copy or a cast the subclass of its source, and that one's attributes."""
         if type(cast) is type(array):
             return cast
         result = cast.view(type=type(array))
@@ -110,6 +120,7 @@ class Adapter(Gpu, Framework):
         return target
 
     def _normalize(self, array: Any) -> Any:
+        """Copy by a kernel only if the layout needs one."""
         if array.flags.c_contiguous:
             return self.copy(array, self.locate(array))
         with cuda.on_gpu(array.data.device_id):
@@ -137,6 +148,7 @@ class Adapter(Gpu, Framework):
         return target
 
     def start_upload(self, buffer: Buffer, where: Location) -> Any:
+        """Queue the copy on CuPy's current stream, and do not wait for it."""
         target = _allocate(buffer.shape, dtypes.named(buffer.dtype, self.name), where.index)
         cuda.upload(target.data.ptr, buffer.compact_on_host(), current_stream(where.index))
         return target
@@ -156,6 +168,7 @@ class Adapter(Gpu, Framework):
         return _plain_download
 
     def download(self, array: Any) -> Buffer:
+        """Copy the bits, in Fortran order if the array is in that, and else in C order."""
         self.export(array, None)  # This refuses a dtype that cannot be handed over.
         with cuda.on_gpu(array.data.device_id):
             host = _bits(array).get(order="A")
@@ -164,6 +177,7 @@ class Adapter(Gpu, Framework):
         )
 
     def meter_memory(self, where: Location) -> Callable[[], int]:
+        """CuPy's pool keeps no peak, so a memory hook adds up its allocations."""
         meter = _Meter(where.index)
         leave = entered(meter)
 
@@ -174,6 +188,7 @@ class Adapter(Gpu, Framework):
         return read
 
     def empty_cache(self) -> None:
+        """The pool frees only the current GPU's blocks, so each GPU in use is visited."""
         for index in cuda.gpus_in_use():
             with cuda.on_gpu(index):
                 cupy.get_default_memory_pool().free_all_blocks()
@@ -207,6 +222,7 @@ _flag_differences = cupy.ElementwiseKernel(
 
 
 def _plain_upload(index: int, array: Any) -> Any:
+    """The shortcut for a contiguous NumPy array of one of NumPy's own dtypes."""
     if (
         type(array) is not numpy.ndarray
         or array.dtype not in dtypes.PLAIN
@@ -221,6 +237,7 @@ def _plain_upload(index: int, array: Any) -> Any:
 
 
 def _plain_download(array: Any) -> Any:
+    """The shortcut for an array of one of NumPy's own dtypes, which is not empty."""
     plain = type(array) is cupy.ndarray and array.dtype in dtypes.PLAIN and array.size
     if not plain:
         return None
@@ -236,15 +253,18 @@ def _bits(array: Any) -> Any:
 
 
 def _retyped(bits: Any, like: Any) -> Any:
+    """Undo `_bits` for a copy of what that gave."""
     if bits.dtype == like.dtype:
         return bits
     return _view(bits, like.dtype)
 
 
 def _view(array: Any, dtype: Any) -> Any:
+    """Return the same memory as another dtype of the same width, whatever its strides are."""
     return cupy.ndarray(array.shape, dtype, array.data, array.strides)
 
 
 def _allocate(shape: tuple[int, ...], dtype: Any, index: int) -> Any:
+    """Return a new array on a GPU, which need not be the current one."""
     with cuda.on_gpu(index):
         return cupy.ndarray(shape, dtype, cupy.cuda.alloc(math.prod(shape) * dtype.itemsize))

@@ -23,6 +23,7 @@ _allocate = memory.alloc
 
 
 def hooks() -> list[cuda.Hook]:
+    """Return the hooks, after a trial of the private accessors of a thread's own allocator."""
     with cupy.cuda.using_allocator(_allocate):
         confirm(_get_local() is _allocate, "a thread's own allocator is kept elsewhere")
     accessors = (
@@ -36,6 +37,7 @@ def hooks() -> list[cuda.Hook]:
 
 
 def _on_the_right_gpu(size: int) -> Any:
+    """Carry out the pending switch, and then allocate with the thread's own allocator."""
     _disarm()
     if not size and (index := cuda.pending_gpu()) is not None:  # No memory needs no context.
         return memory.MemoryPointer(memory.UnownedMemory(0, 0, None, index), 0)
@@ -44,6 +46,8 @@ def _on_the_right_gpu(size: int) -> Any:
 
 
 class _Armed:
+    """The allocator that stands in front of the thread's own, and remembers that one."""
+
     def __init__(self) -> None:
         self.earlier = _get_local()
 
@@ -69,6 +73,8 @@ def _arm_first(original: Function) -> Function:
 
 
 def _disarm_first(original: Function) -> Function:
+    """Wrap an accessor of the allocator, so that the user never sees or saves `_Armed`."""
+
     def hook(*args: Any, **kwargs: Any) -> Any:
         _disarm()
         return original(*args, **kwargs)

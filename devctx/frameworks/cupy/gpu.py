@@ -19,11 +19,14 @@ ROCM = bool(runtime.is_hip)
 
 
 def current_stream(index: int) -> Stream:
+    """Return CuPy's current stream on a GPU, which need not be the current one."""
     stream = cupy.cuda.get_current_stream(index)
     return Stream(index, stream.ptr, stream)
 
 
 class Gpu(cuda.Library):
+    """CuPy's hooks, streams and allocator."""
+
     def lacks(self, kind: str) -> str | None:
         if ROCM:
             return None
@@ -38,6 +41,8 @@ class Gpu(cuda.Library):
     note_caches = staticmethod(memos.note)
 
     def hip(self) -> cuda.Hip | None:
+        """On ROCm, offer CuPy's runtime in the driver's place."""
+
         def count() -> int:
             try:
                 return int(runtime.getDeviceCount())
@@ -55,6 +60,7 @@ class Gpu(cuda.Library):
         return current_stream(where.index)
 
     def parse_stream(self, stream: object) -> Stream | None:
+        """CuPy gives its default streams the device -1, since they are any GPU's."""
         if not isinstance(stream, (cupy.cuda.Stream, cupy.cuda.ExternalStream)):
             return None
         return Stream(ANY if stream.device_id < 0 else stream.device_id, stream.ptr, stream)
@@ -63,6 +69,7 @@ class Gpu(cuda.Library):
         return cupy.cuda.get_current_stream(gpu).ptr  # type: ignore[no-any-return]
 
     def use_stream(self, stream: Stream) -> Undo:
+        """Enter CuPy's object for the stream. Those for devctx's own streams are made once."""
         if _cuda.is_permanent(stream.handle):
             return entered(_permanent(stream.gpu, stream.handle))
         if self.parse_stream(stream.owner):
@@ -70,6 +77,7 @@ class Gpu(cuda.Library):
         return entered(_external(stream.gpu, stream.handle))
 
     def use_allocator(self, allocator: cuda.Allocator, *, everywhere: bool) -> Undo:
+        """CuPy has an allocator for each thread, which overrules the one for the process."""
         allocate = _adapt(allocator)
         if not everywhere:
             return entered(cupy.cuda.using_allocator(allocate))

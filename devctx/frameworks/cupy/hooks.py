@@ -163,11 +163,18 @@ def _gpu_of_stream(stream: Any, *_: object, **__: object) -> int | None:
 
 
 def _gpu_of_producer(producer: Any, **_: object) -> int | None:
+    """Return the GPU of a DLPack producer's memory, or None for the current one.
+
+    DLPack's types 2 and 13 are CUDA's plain and managed memory. Any other is copied to the current
+    GPU. A bare capsule names none.
+    """
     kind, index = getattr(producer, "__dlpack_device__", lambda: (None, -1))()
     return index if kind in (2, 13, None) else None
 
 
 def _device_of_pending_gpu(original: Function) -> Function:
+    """Wrap ``Device.__init__``, so that ``Device()`` means the pending GPU."""
+
     def hook(self: Any, device: Any = None) -> None:
         if device is None:
             device = cuda.pending_gpu()
@@ -177,6 +184,8 @@ def _device_of_pending_gpu(original: Function) -> Function:
 
 
 def _stream_of_pending_gpu(original: Function) -> Function:
+    """Wrap ``get_current_stream``, so that by default it looks at the pending GPU."""
+
     def hook(device_id: int = -1) -> Any:
         if device_id == -1 and (pending := cuda.pending_gpu()) is not None:
             device_id = pending

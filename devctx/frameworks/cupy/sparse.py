@@ -14,6 +14,8 @@ from ..numpy.sparse import Scipy
 
 
 class Cupyx(Scipy):
+    """cupyx's matrices, which differ from SciPy's in their dtypes and their constructors."""
+
     module = "cupyx.scipy.sparse"
     dtypes = "bool float32 float64 complex64 complex128"
     prefers_matrix = True
@@ -27,6 +29,7 @@ class Cupyx(Scipy):
         return "int32" if fits or not hasattr(sparse, "csr_array") else "int64"
 
     def construct(self, cls: Any, parts: Parts) -> Any:
+        """Skip the public constructor's checks if possible, since the host would wait for them."""
         if _has_unchecked_constructors():
             first, second = parts.indices
             if parts.format == "coo":

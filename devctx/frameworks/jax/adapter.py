@@ -1,4 +1,9 @@
-"""JAX: recognising, exporting and importing arrays."""
+"""JAX: recognising, exporting and importing arrays.
+
+Three things set JAX apart. Its arrays are immutable, and it reads them later, so it must not be
+given memory that can change. It ignores the current GPU, and yet changes it. And any operation is
+staged while a function is being traced, so devctx's own run under ``ensure_compile_time_eval``.
+"""
 
 from __future__ import annotations
 
@@ -48,6 +53,8 @@ _build = functools.cache(build)
 
 
 class Adapter(Framework, cuda.Library):
+    """JAX as a framework and as a CUDA library."""
+
     api_version = 1
     name = module = "jax"
     kinds = {"cpu": "cpu", "cuda": "gpu", "mps": "METAL", "xpu": "sycl"}
@@ -65,6 +72,7 @@ class Adapter(Framework, cuda.Library):
         return issubclass(cls, (jax.Array, jax.core.Tracer))
 
     def locate(self, array: Any) -> Location:
+        """Raise for an array that has no memory, since every hand-over asks this first."""
         if isinstance(array, jax.core.Tracer):
             raise ExchangeError(
                 "this JAX array is being traced, by jit, grad or vmap, and has no memory. "
@@ -75,6 +83,7 @@ class Adapter(Framework, cuda.Library):
         return self._place_of(array.sharding)
 
     def _place_of(self, sharding: Any) -> Location:
+        """An array that is sharded or replicated over several devices gets the index `ANY`."""
         first, *others = sharding.device_set
         where = self.parse(first)
         assert where is not None
@@ -83,6 +92,7 @@ class Adapter(Framework, cuda.Library):
         return where._replace(index=ANY)
 
     def native(self, where: Location) -> Any:
+        """Find a device by its hardware's id, since JAX may not see all. This starts JAX."""
         if reason := self.lacks(where.kind):
             raise DeviceUnavailableError(f"{where.kind} is unavailable: {reason}.")
         found = _devices(self.kinds[where.kind])
@@ -100,6 +110,7 @@ class Adapter(Framework, cuda.Library):
         return Location(self._kind_of(device.platform), device.local_hardware_id or 0)
 
     def lacks(self, kind: str) -> str | None:
+        """Go by the installed plug-ins and JAX's options, since asking JAX would start it."""
         built, platforms = _build(), jax.config.jax_platforms
         if kind == "cpu" and platforms and "cpu" not in platforms.split(","):
             return "jax is kept off the CPU by JAX_PLATFORMS"
@@ -114,6 +125,7 @@ class Adapter(Framework, cuda.Library):
         return cuda.cannot_run(self.name, built.kinds[kind])
 
     def prepare_start(self, others: list[cuda.Library], gpu: int | None) -> None:
+        """Keep JAX from taking most of the memory, or every GPU, if it is yet to start."""
         if not default_device.is_known_to_have_started() and _has_cuda_plugin():
             is_shared = any(each.name in ("torch", "cupy") for each in others)
             start.restrain(is_shared, gpu)
@@ -127,6 +139,7 @@ class Adapter(Framework, cuda.Library):
         return default_device.step(where, self.kinds[where.kind], self.native)
 
     def current(self) -> Location | None:
+        """Read the default device without starting JAX. It may be only a name."""
         value = jax.config.jax_default_device
         if value is None:
             if self.lacks("cuda"):
@@ -137,12 +150,14 @@ class Adapter(Framework, cuda.Library):
         return self.parse(value)
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        """Mark the memory read-only, which JAX's capsule does not say."""
         _refuse_keys(array)
         buffer = super().export(array, consumer)
         buffer.readonly = True
         return buffer
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
+        """XLA takes only dense memory that is aligned as its own is, and would copy any other."""
         dtype, device = self._dtype(buffer), self.native(where)
         if not buffer.size:
             return _put(numpy.empty(buffer.shape, dtype), device)
@@ -169,6 +184,7 @@ class Adapter(Framework, cuda.Library):
         return dtypes.named(buffer.dtype, self.name)
 
     def copy(self, array: Any, where: Location) -> Any:
+        """``device_put`` alone may share the memory, so a real copy is made where it would."""
         if where.index != ANY and len(array.devices()) > 1:
             return _put(numpy.asarray(array), self.native(where))
         with jax.ensure_compile_time_eval():
@@ -201,6 +217,7 @@ class Adapter(Framework, cuda.Library):
         return is_known and where.kind != "cpu"
 
     def _inherit(self, cast: Any, array: Any) -> Any:
+        """Spread a cast over the devices that its source was on."""
         if len(array.devices()) > 1:
             return _put(cast, array.sharding)
         return cast
@@ -210,6 +227,7 @@ class Adapter(Framework, cuda.Library):
             return jax.block_until_ready(array.astype(dtype))
 
     def flatten_node(self, node: object) -> Branch | None:
+        """Open one level of a registered pytree. JAX has a function only for all the levels."""
         if jax.tree_util.all_leaves([node]):
             return None
         # JAX asks first of the node itself, and all that it asks of later counts as a leaf.
@@ -223,6 +241,7 @@ class Adapter(Framework, cuda.Library):
         return Branch(children, shape.unflatten, keys, attributes, indices)
 
     def download(self, array: Any) -> Buffer:
+        """Make a copy of the host's copy, since JAX keeps that one and it is read-only."""
         _refuse_keys(array)
         host = numpy.array(array)
         return Buffer(
@@ -230,6 +249,7 @@ class Adapter(Framework, cuda.Library):
         )
 
     def stream(self, where: Location) -> Stream | None:
+        """Return the stream of XLA's kernels. On ROCm, only the one for imports is known."""
         if where.kind != "cuda":
             return None
         device = self.native(where)
@@ -244,6 +264,7 @@ class Adapter(Framework, cuda.Library):
         return None
 
     def importer(self, form: str) -> Shortcut | None:
+        """Only a release that can be told not to copy is given a capsule unchecked."""
         if (
             form == CAPSULE
             and _READS_LAYOUTS
@@ -254,6 +275,7 @@ class Adapter(Framework, cuda.Library):
         return None
 
     def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
+        """Copy into aligned memory, which JAX then shares. ``device_put`` would read later."""
         wrap = None
         if (form, origin, where) == ("numpy", CPU, CPU):
             wrap = self.importer(CAPSULE)
@@ -312,6 +334,7 @@ class Adapter(Framework, cuda.Library):
         return read
 
     def synchronize(self, where: Location) -> None:
+        """JAX has no wait for a device, so this waits for each array that is alive there."""
         if not default_device.started():
             return
         for array in jax.live_arrays(self.kinds[where.kind]):
@@ -354,6 +377,7 @@ def _no_work(device: Any) -> Any:
 
 
 def _refuse_keys(array: Any) -> None:
+    """Raise for a typed key, whose dtype is JAX's own and none of NumPy's."""
     if not isinstance(array.dtype, numpy.dtype):
         raise ExchangeError("a JAX key has no plain dtype; hand over jax.random.key_data(key).")
 
@@ -365,6 +389,7 @@ def _put(host: Any, device: Any) -> Any:
 
 
 def _is_plain(array: Any) -> bool:
+    """Whether the shortcuts can take an array: it has elements of a plain dtype, on one CPU."""
     if isinstance(array, jax.core.Tracer) or array.dtype not in dtypes.PLAIN or array.is_deleted():
         return False
     return _is_one_cpu(array.sharding) and 0 not in array.shape
@@ -383,6 +408,7 @@ def _plain_capsule(to_capsule: Callable[..., Any], array: Any) -> Any:
 
 
 def _to_numpy(to_capsule: Callable[..., Any], array: Any) -> Any:
+    """The shortcut to a read-only NumPy view, which keeps the memory even after ``delete``."""
     if not _is_plain(array):
         return None
     view = capsules.to_numpy(to_capsule(array.addressable_data(0), None))
@@ -391,6 +417,8 @@ def _to_numpy(to_capsule: Callable[..., Any], array: Any) -> Any:
 
 
 class _BareCapsules(NamedTuple):
+    """The functions beneath ``jax.dlpack``, without the checks that devctx has made already."""
+
     to_array: Callable[..., Any]
     to_capsule: Callable[..., Any]
 

@@ -26,6 +26,8 @@ from .rules import conjugate, keeps_loops_whole, saves_forward_passes
 
 
 class JaxAutodiff(Autodiff):
+    """As a caller, JAX binds the primitive. As a callee, its record is from ``jax.vjp``."""
+
     staging = staticmethod(staging)
 
     def vjp(self, function: Function, primals: Sequence[Any]) -> tuple[list[Any], Pullback]:
@@ -40,6 +42,7 @@ class JaxAutodiff(Autodiff):
         return list(map(Spec.of, jax.eval_shape(function, *abstract)))
 
     def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Bind the primitive under any transformation, and otherwise just call the function."""
         if not (traced(arrays) or staging()):
             return call.forward(arrays)[0]
         # Without these rules, JAX may repeat a call in a checkpoint, or hoist it from a loop.
@@ -59,6 +62,7 @@ class _Pullback:
         return list(self.pull(grads))
 
     def derive(self, grads: Sequence[Any], picked: Sequence[int]) -> Pullback:
+        """Trace the function again with its pullback, and compare it with its first run."""
         count = len(self.primals)
 
         def function(*arrays: Any) -> list[Any]:
@@ -110,6 +114,7 @@ def _vjp(function: Function, primals: Sequence[Any]) -> tuple[list[Any], Any]:
 
 
 def _cotangent(y: Any, grad: Any) -> Any:
+    """Return what JAX's pullback takes for an output: never None, and ``float0`` for integers."""
     if y is None:
         return None
     if grad is not None:

@@ -28,6 +28,7 @@ from .primitive import Job, Ticket, primitive, result_specs
 )
 @in_a_new_thread
 def _buffer_callback() -> Any:
+    """The trial runs a small jitted program on the CPU, and looks for what the callback wrote."""
     from jax.experimental.buffer_callback import buffer_callback
 
     def negate(_: object, out: Any, x: Any) -> None:
@@ -40,6 +41,7 @@ def _buffer_callback() -> Any:
 
 
 def _lower(context: Any, *values: Any, job: Job) -> Any:
+    """The primitive's rule for compilation. The way of calling back depends on the program."""
     program = context.module_context
     rule = mlir.lower_fun(partial(_call_back, program, job), multiple_results=True)
     return rule(context, *values)
@@ -147,12 +149,14 @@ def _describe(lent: Any) -> Buffer:
 
 
 def _read_ticket(buffer: Buffer, stream: Stream) -> Ticket:
+    """Copy a ticket to the host. This is the one wait of a backward pass."""
     numbers = numpy.empty(2, "uint32")
     _cuda.read(numbers.ctypes.data, buffer.pointer, numbers.nbytes, stream)
     return Ticket(*numbers.tolist())
 
 
 def _write_ticket(target: Buffer, ticket: Ticket, stream: Stream) -> None:
+    """Write a ticket by two fills, which unlike a copy need no memory on the host."""
     for position, number in enumerate(ticket):
         _cuda.fill(target.pointer + 4 * position, number, 1, stream, width=4)
 

@@ -39,6 +39,7 @@ class _Setting(NamedTuple):
     fallback="a block on any device but the first starts JAX, and every block is slower",
 )
 def _setting() -> _Setting:
+    """The trial sets a stand-in, and sees that JAX's own look-up finds it."""
     from jax._src.interpreters import pxla
 
     get, set_local = jax.default_device.get_local, jax.default_device.set_local
@@ -92,6 +93,7 @@ def started() -> bool:
 
 
 def is_known_to_have_started() -> bool:
+    """As `started`, but with no way to ask, JAX is taken not to have started."""
     ask = _start_record()
     return ask is not None and ask()
 

@@ -24,6 +24,11 @@ class _Finder:
         self.registered = False
 
     def find(self, device: Any) -> int:
+        """Run a custom call that only notes its stream, and return that.
+
+        It has the legacy calling convention, whose first argument is the stream, since ctypes can
+        write that one.
+        """
         result = jax.ShapeDtypeStruct((1,), "uint8")
         options = {"custom_call_api_version": 2, "legacy_backend_config": ""}
         with self.lock, jax.default_device(device):

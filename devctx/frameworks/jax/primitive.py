@@ -24,6 +24,8 @@ _TICKET = Spec((2,), "uint32")
 
 
 class Ticket(NamedTuple):
+    """The two numbers that a program carries from a forward pass to its backward passes."""
+
     #: Of the record, or 0 if there is none.
     number: int = 0
     #: Of the outputs, or 0 if it has not been worked out.
@@ -83,7 +85,11 @@ class Job:
     def backward(
         self, call: Call, ticket: Ticket, arrays: Sequence[Any], *, compiled: bool
     ) -> list[Any]:
-        """A gradient, or None for zeros, for each array that the last pass wants."""
+        """A gradient, or None for zeros, for each array that the last pass wants.
+
+        If the record is gone, the function runs again. The ticket's checksum then has to show that
+        it gave the same outputs.
+        """
         site = self.site
         if compiled:
             record = site.take(ticket.number)
@@ -121,7 +127,7 @@ def _run_eagerly(*arrays: Any, job: Job) -> list[Any]:
 
 
 def result_specs(arrays: Sequence[Any], job: Job) -> list[Spec]:
-    """What the primitive gives. For a forward pass, the ticket comes first."""
+    """Return what the primitive's results are like. For a forward pass, the ticket comes first."""
     if job.zeros:
         return list(job.zeros)
     if job.passes:
@@ -151,6 +157,7 @@ def _predict(arrays: Sequence[Any], site: Site) -> list[Spec]:
 
 
 def _abstract(*arrays: Any, job: Job) -> list[Any]:
+    """The primitive's rule for abstract evaluation."""
     specs = result_specs(arrays, job)
     return [jax.core.ShapedArray(shape, jax.numpy.dtype(dtype)) for shape, dtype in specs]
 
@@ -160,6 +167,7 @@ primitive.def_abstract_eval(_abstract)
 
 
 def traced(arrays: Sequence[Any]) -> bool:
+    """Whether any of the arrays is being traced by a transformation."""
     return any(isinstance(x, jax.core.Tracer) for x in arrays)
 
 

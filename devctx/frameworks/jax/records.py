@@ -57,7 +57,7 @@ class Site:
     def keep(
         self, record: Record | None, compiled: bool, checksum: Callable[[], int] | None = None
     ) -> int:
-        """Returns the record's number."""
+        """Store a record, and return its number for the ticket. Without one, that is 0."""
         if record is None:
             return 0
         with _lock:
@@ -96,6 +96,7 @@ class Site:
                 self.checksums.popitem(last=False)
 
     def _drop_used(self, spare: int) -> None:
+        """Drop the records that a backward pass has used, but for the latest few."""
         for number in [*self.used][: max(len(self.used) - spare, 0)]:
             del self.used[number]
             self.records.pop(number, None)

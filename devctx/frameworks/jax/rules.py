@@ -2,6 +2,10 @@
 
 Its derivative is the same primitive with two more passes, which is linear in the tangents. Forward
 mode runs that. Reverse mode transposes it, which gives an ordinary backward pass.
+
+Three further rules keep JAX from treating a call as the pure operation that it seems to be. One has
+a checkpoint save its results. One keeps it in its loop. One drops its record when no ticket is
+used. JAX's tables for those are private, so each rule is registered by a trial.
 """
 
 from __future__ import annotations
@@ -67,7 +71,11 @@ def _derivative(primals: Sequence[Any], tangents: Sequence[Any], *, job: Job) ->
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, job: Job) -> list[Any]:
-    """Of a job that carries tangents forward."""
+    """The rule for reverse mode: turn a job that carries tangents forward into a backward pass.
+
+    It also notes on the site whether any gradient was wanted. If none ever is, the call is only a
+    metric, and its records need not be kept.
+    """
     if not job.zeros:
         raise NotImplementedError("a bridge cannot be transposed; differentiate it instead")
     *earlier, first, _ = job.passes
@@ -122,7 +130,7 @@ def _batched(arrays: Sequence[Any], axes: Sequence[Any], *, job: Job) -> tuple[A
 
 
 def _all_at_once(job: Job, mask: tuple[bool, ...], size: int, arrays: list[Any], axes: Any) -> Any:
-    """One job for the whole batch, whose examples then share a ticket and a record."""
+    """Bind one job for the whole batch, whose examples then share a ticket and a record."""
     zeros = tuple(Spec((size, *shape), dtype) for shape, dtype in job.zeros)
     whole = replace(job, site=job.site.mapped(mask), zeros=zeros)
     if not job.passes:
@@ -242,6 +250,10 @@ _HOISTING_CALLS = {
 
 
 def _is_hoisting() -> bool:
+    """Whether ``scan`` is looking for work that it can take out of its loop.
+
+    A rule is not told why it is being evaluated in part, so that is read from the call stack.
+    """
     stack = [frame.f_code.co_name for frame, _ in traceback.walk_stack(None)]
     names = [name for name in reversed(stack) if name != "wrapper"]
     return "_scan_known_hoisting" in names or not _HOISTING_CALLS.isdisjoint(pairwise(names))

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 
 class Adapter(HostFramework):
+    """NumPy as a framework. It also reads other host data, and makes the checked casts."""
+
     api_version = 1
     name = module = "numpy"
     kinds = {"cpu": "cpu"}
@@ -43,6 +45,7 @@ class Adapter(HostFramework):
         return _holds_labels(array.dtype)
 
     def is_sparse(self, x: object) -> bool:
+        """SciPy need not be installed, and no matrix can exist until somebody has imported it."""
         if type(x) is numpy.ndarray or "scipy.sparse" not in sys.modules:
             return False
         return bool(sys.modules["scipy.sparse"].issparse(x))
@@ -79,6 +82,7 @@ class Adapter(HostFramework):
         return CPU
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        """Use the array interface, since DLPack refuses ml_dtypes' types and odd strides."""
         if "numpy.ma" in sys.modules and isinstance(array, numpy.ma.MaskedArray):
             raise ExchangeError(
                 "a masked array would lose its mask. Hand over array.filled(value), "
@@ -120,11 +124,13 @@ class Adapter(HostFramework):
         return RandomState(pickle.dumps(state), lambda: numpy.random.set_state(state))
 
     def adopt(self, result: Any) -> Any:
+        """A reduction gives one of NumPy's scalars, where other frameworks give a 0-d array."""
         if not isinstance(result, numpy.generic):
             return result
         return numpy.asarray(result)
 
     def _protect(self, array: Any) -> Any:
+        """A read-only view is enough, so nothing is copied."""
         view = array.view()
         view.setflags(False)
         return view
@@ -142,12 +148,14 @@ class Adapter(HostFramework):
 
 
 def _holds_labels(dtype: Any) -> bool:
+    """Whether a dtype, or any field of it, is of text, objects, dates or durations."""
     if dtype.names:  # It is a table.
         return any(_holds_labels(dtype[name].base) for name in dtype.names)
     return dtype.kind in "USTOMm"
 
 
 def _plain_capsule(array: Any) -> Any:
+    """The shortcut to a capsule, for a dense, aligned and writable array of a plain dtype."""
     plain = type(array) is numpy.ndarray and array.dtype in dtypes.PLAIN and array.flags.behaved
     # An axis of length one may have any stride, a negative one too.
     if plain and array.flags.forc and min(array.strides, default=0) >= 0:

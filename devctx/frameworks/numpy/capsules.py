@@ -6,11 +6,14 @@ from typing import Any
 
 from numpy import empty, from_dlpack
 
-#: Before NumPy 2.2.5, ``from_dlpack`` made every array read-only.
+#: Before NumPy 2.2.5, ``from_dlpack`` made every array read-only:
+#: https://github.com/numpy/numpy/issues/28599
 KEEPS_WRITABLE = from_dlpack(empty(1)).flags.writeable
 
 
 class _Producer:
+    """Hands NumPy a capsule that has been made already."""
+
     __slots__ = ("capsule",)
     capsule: Any
 
@@ -19,6 +22,7 @@ class _Producer:
 
 
 def to_numpy(capsule: Any) -> Any:
+    """Return an array over a capsule's memory. It is read-only unless the capsule is versioned."""
     producer = _Producer()
     producer.capsule = capsule
     return from_dlpack(producer)

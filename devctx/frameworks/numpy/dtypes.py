@@ -15,6 +15,7 @@ COMPLEX = frozenset(dtype for dtype in PLAIN if dtype.kind == "c")
 
 
 def exists(name: str) -> bool:
+    """Whether NumPy, or else an installed ml_dtypes, has a dtype of this name."""
     try:
         named(name, "numpy")
     except ExchangeError:

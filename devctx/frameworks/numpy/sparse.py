@@ -10,6 +10,8 @@ from ...plugin.sparse import Parts, SparseFormats
 
 
 class Scipy(SparseFormats):
+    """SciPy's matrices and sparse arrays, as the sparse formats of NumPy."""
+
     module = "scipy.sparse"
     #: The dtypes that it can compute in.
     dtypes = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64"
@@ -21,6 +23,7 @@ class Scipy(SparseFormats):
         return CPU
 
     def split(self, matrix: Any, *, may_copy: bool) -> Parts:
+        """The user's matrix never changes, so one with unsorted or repeated indices is copied."""
         if matrix.format not in ("csr", "csc", "coo") or len(matrix.shape) != 2:
             raise ExchangeError(
                 f"this sparse {type(matrix).__name__} is not a matrix in CSR, CSC or COO format. "
@@ -45,6 +48,7 @@ class Scipy(SparseFormats):
         return widest
 
     def join(self, parts: Parts) -> Any:
+        """Keep the source's sort of class if it has one, since ``*`` differs between them."""
         if parts.values.dtype.name not in self.dtypes.split():
             raise ExchangeError(
                 f"{self.module} has no matrices of {parts.values.dtype.name}. Cast it with dtype=."
@@ -56,12 +60,14 @@ class Scipy(SparseFormats):
         return self.construct(cls, parts)
 
     def construct(self, cls: Any, parts: Parts) -> Any:
+        """Build the matrix over its parts, which SciPy shares if their dtypes suit it."""
         if parts.format == "coo":
             return cls((parts.values, parts.indices), shape=parts.shape)
         offsets, indices = parts.indices
         return cls((parts.values, indices, offsets), shape=parts.shape)
 
     def library(self) -> Any:
+        """Import the module only now, since devctx does not depend on it."""
         try:
             return importlib.import_module(self.module)
         except ImportError as error:

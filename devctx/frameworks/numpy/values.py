@@ -79,6 +79,10 @@ def _column(data: Any, copy: bool | None) -> Any:
 
 
 def _declared_type(column: Any) -> str:
+    """Return the name of the type that a column's own library gives its values.
+
+    For a categorical or a dictionary column, that is the type of its categories.
+    """
     declared = getattr(column, "dtype", None)
     if declared is None:
         declared = getattr(column, "type", "")
@@ -100,6 +104,7 @@ def _survives(integers: Any, dtype: Any) -> bool:
 
 
 def cast(array: Any, dtype: str) -> Any:
+    """Cast without a look at the values."""
     return _cast(array, dtypes.named(dtype, "numpy"))
 
 
@@ -111,6 +116,10 @@ def _cast(array: Any, new: Any) -> Any:
 
 
 def cast_checked(array: Any, dtype: str, exact: bool) -> Any:
+    """Cast, or raise if a value would not fit an integer dtype, or lose its imaginary part.
+
+    An integer must not overflow a small float. With ``exact``, it must not be rounded either.
+    """
     if exact and not _survives(array, dtypes.named(dtype, "numpy")):
         raise ExchangeError(
             f"dtype={dtype!r} would round the integers in this {array.dtype.name} array. To cast "
@@ -136,6 +145,7 @@ def cast_checked(array: Any, dtype: str, exact: bool) -> Any:
 
 
 def _fits(value: float, dtype: str) -> bool:
+    """Whether a number is in the range of an integer dtype, or stays finite in a small float."""
     if "int" in dtype:  # Python compares integers with floats exactly, and NaN is in no range.
         return bool(numpy.iinfo(dtype).min - 1 < value < numpy.iinfo(dtype).max + 1)
     with numpy.errstate(over="ignore"):

@@ -1,4 +1,9 @@
-"""Paddle: recognising, exporting and importing tensors."""
+"""Paddle: recognising, exporting and importing tensors.
+
+Paddle has one current place for the whole process, and runs each operation there, wherever its
+inputs are. So devctx's own operations *visit* the array's place. A build that has only the CPU
+needs none of that.
+"""
 
 from __future__ import annotations
 
@@ -41,6 +46,8 @@ _CASTS = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"
 
 
 class Adapter(Framework, cuda.Library):
+    """Paddle as a framework, and as a CUDA library without hooks."""
+
     api_version = 1
     name = module = "paddle"
     kinds = {"cpu": "cpu", "cuda": "gpu", "xpu": "xpu", "ipu": "ipu"}
@@ -60,8 +67,10 @@ class Adapter(Framework, cuda.Library):
         return place.make(self.kinds[where.kind], where.index)
 
     def parse(self, device: object) -> Location | None:
-        found = place.read(device)
-        return found and Location(self._kind_of(found[0]), found[1])
+        if (found := place.read(device)) is None:
+            return None
+        name, index = found
+        return Location(self._kind_of(name), index)
 
     def lacks(self, kind: str) -> str | None:
         if kind in ("cuda", "xpu", "ipu") and not getattr(paddle, f"is_compiled_with_{kind}")():
@@ -72,6 +81,7 @@ class Adapter(Framework, cuda.Library):
         return runtimes()
 
     def guard(self, where: Location) -> Step:
+        """With only the CPU there is no place to set, but static mode still gets its warning."""
         if _HOST_ONLY:
             return place.check_mode
         return place.step(self.native(where))
@@ -93,6 +103,7 @@ class Adapter(Framework, cuda.Library):
         return bool(array.inplace_version)
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        """Refuse a tensor that has no plain memory, before Paddle's own export sees it."""
         if array.is_dist() or not array.is_dense():
             raise ExchangeError(
                 "this Paddle tensor is sparse or distributed; make it dense and local first, "
@@ -114,6 +125,7 @@ class Adapter(Framework, cuda.Library):
         return int(array.data_ptr())
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
+        """On the host, DLPack is avoided. `host` says why."""
         _check_eager()
         if not hasattr(paddle, buffer.dtype):
             raise self.lack_of(buffer.dtype)
@@ -142,12 +154,14 @@ class Adapter(Framework, cuda.Library):
         return old in _CASTS and new in _CASTS
 
     def _inherit(self, cast: Any, array: Any) -> Any:
+        """Paddle's own cast gives the graph, and then gets NumPy's values written over its own."""
         if array.stop_gradient or (result := self.cast_array(array, self.dtype_of(cast))) is None:
             return super()._inherit(cast, array)
         result.detach().copy_(cast, True)
         return result
 
     def cast_array(self, array: Any, dtype: str) -> Any:
+        """Decline the dtypes for which Paddle may have no kernel."""
         if not (dtype in _CASTS and dtype_name(array.dtype) in _CASTS):
             return None
         if _HOST_ONLY:
@@ -200,11 +214,13 @@ class Adapter(Framework, cuda.Library):
 
 
 def _check_eager() -> None:
+    """In static mode, Paddle would make a node of a program, and no tensor with data."""
     if not paddle.in_dynamic_mode():
         raise ExchangeError("Paddle is in static graph mode; call paddle.disable_static() first.")
 
 
 def _is_plain(x: Any) -> bool:
+    """Whether the shortcuts can take a tensor: dense, aligned, on the host and outside autograd."""
     if x.stop_gradient and x.is_dense() and x.is_contiguous() and not x.is_dist():
         pointer = x.data_ptr()
         return bool(pointer and not pointer % 16 and (_HOST_ONLY or x.place.is_cpu_place()))
@@ -212,6 +228,7 @@ def _is_plain(x: Any) -> bool:
 
 
 def _plain_copy(x: Any) -> Any:
+    """The shortcut for a copy on the host, for the dtypes that ``clone`` is sure to have."""
     has_kernel = dtype_name(x.dtype) in (*_CASTS, "int32", "int64")
     if has_kernel and paddle.in_dynamic_mode() and _is_plain(x):
         return x.clone()
@@ -225,6 +242,7 @@ def _from_plain_capsule(capsule: Any) -> Any:
 
 @private_api("Paddle's bare DLPack capsules", fallback="hand-overs from Paddle are slower")
 def _exporters() -> dict[str, Shortcut]:
+    """Return the shortcuts by their form. The trial sees that each shares a tensor's memory."""
     dense = paddle.base.core.DenseTensor
     unversioned, versioned = dense._to_dlpack, dense._to_dlpack_versioned
 

@@ -1,4 +1,8 @@
-"""Paddle as a bridge's caller and callee, in eager mode."""
+"""Paddle as a bridge's caller and callee, in eager mode.
+
+Paddle's graph is much like torch's, and so is this file. A job runs before its node is made, since
+only its record can tell whether the function has parameters of its own that need one.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +34,8 @@ from ...plugin.autodiff import (
 
 
 class PaddleAutodiff(Autodiff):
+    """As a caller, Paddle gets a ``PyLayer``. As a callee, its record is its own graph."""
+
     has_parameters = True
 
     def vjp(self, function: Function, primals: Sequence[Any]) -> tuple[list[Any], Pullback]:
@@ -40,6 +46,7 @@ class PaddleAutodiff(Autodiff):
 
     @contextmanager
     def watching(self, draws: Notice, changes: Notice) -> Iterator[None]:
+        """Paddle has no mode that sees its operators, so the state is compared afterwards."""
         before, thread = pickle.dumps(paddle.get_rng_state()), threading.get_ident()
         _watchers[thread] = changes
         _hooks.hold(thread)
@@ -52,6 +59,7 @@ class PaddleAutodiff(Autodiff):
             draws()
 
     def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Make a node if an argument, or a parameter of the function's, may need a gradient."""
         is_tracked = call.may_have_parameters or not all(x.stop_gradient for x in arrays)
         if not (is_tracked and paddle.is_grad_enabled()):
             return call.forward(arrays)[0]
@@ -87,6 +95,8 @@ def _with_own_nodes(outputs: Sequence[Any]) -> list[Any]:
 
 
 class _Tape(Tape):
+    """The graph that Paddle has recorded from the leaves to the outputs."""
+
     @staticmethod
     def leaf(array: Any) -> Any:
         leaf = array.detach()
@@ -139,6 +149,7 @@ class _Job:
         self.has_anchor = False
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
+        """Return the outputs of the forward pass, or the gradients of a backward one."""
         if not self.passes:
             records = self.call.may_have_parameters
             outputs, self.record = self.call.forward(arrays, self.wanted, records=records)
@@ -202,6 +213,7 @@ class _Bridged(paddle.autograd.PyLayer):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, job: _Job, tracked: list[Any]) -> tuple[Any, ...]:
+        """Save the inputs with their versions, since a ``PyLayer`` does not check those itself."""
         arrays, outputs = job.arrays, job.outputs
         job.arrays, job.outputs = (), []
         ctx.job, ctx.given = job, [differentiable(y.dtype) for y in outputs]
@@ -214,6 +226,7 @@ class _Bridged(paddle.autograd.PyLayer):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        """Return a gradient for each tensor that `_apply` has tracked, in that order."""
         saved, earlier = ctx.saved_tensor(), ctx.job
         if ctx.versions != [x.inplace_version for x in saved]:
             raise DevctxError("an input of a bridge was changed in place before the backward pass.")

@@ -24,6 +24,7 @@ _BORROWED = dtypes.PLAIN - {numpy.dtype(f"uint{bits}") for bits in (16, 32, 64)}
 
 @private_api("Paddle's setter of a tensor's memory", fallback="hand-overs to Paddle are slower")
 def _quick_borrow() -> Callable[[Any], Any]:
+    """The trial sees that the tensor shares the array, and keeps it alive."""
     empty, set_memory = paddle._C_ops.empty, paddle.base.core.DenseTensor.set
 
     def borrow(array: Any) -> Any:
@@ -41,6 +42,7 @@ def _quick_borrow() -> Callable[[Any], Any]:
 
 
 def _borrow(array: Any) -> Any:
+    """Return a tensor over a contiguous NumPy array's memory."""
     if borrow := _quick_borrow():
         return borrow(array)
     return paddle.Tensor(value=array, place=_PLACE, zero_copy=True, stop_gradient=True)

@@ -1,4 +1,9 @@
-"""Paddle's places, and its current place, of which there is one for the whole process."""
+"""Paddle's places, and its current place, of which there is one for the whole process.
+
+A block cannot be private to its thread, then. Each open block makes a *claim* on the place. Threads
+that claim the same one get along, and one that needs another is refused, since it would move the
+others' work too.
+"""
 
 from __future__ import annotations
 
@@ -46,6 +51,7 @@ def read(place: Any) -> tuple[str, int] | None:
 
 
 def current() -> Any:
+    """Return the current place, which Paddle gives only as text."""
     name, _, index = paddle.device.get_device().partition(":")
     if name == "ipus":  # Paddle gives the range of them all.
         return make("ipu", 0)
@@ -58,6 +64,7 @@ def visiting(place: Any) -> AbstractContextManager[None]:
 
 
 def check_mode() -> None:
+    """Warn if Paddle is in static mode, in which a block has no effect on it."""
     if not _eager():
         warn("Paddle is in static graph mode, where blocks do not apply; it is left alone.")
 
@@ -106,7 +113,9 @@ class _Claims:
             mine = [each for each in self.open if each.thread is claim.thread]
             if len(mine) == len(self.open):
                 _set(claim.earlier if mine else self.before)
-            conflict = mine and self.conflict(mine[-1])
+            conflict = None
+            if mine:  # This thread is back in an outer block, whose place another may not share.
+                conflict = self.conflict(mine[-1])
         if conflict:
             warn(conflict)
 
@@ -127,4 +136,5 @@ _claims = _Claims()
 
 
 def step(place: Any) -> Step:
+    """Return the step of a block on this place."""
     return lambda: _claims.enter(place)

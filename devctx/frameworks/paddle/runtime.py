@@ -23,6 +23,8 @@ def _peak_memory() -> Any:
 
 
 class _PaddleRuntime(Runtime):
+    """A kind of device that devctx reaches only through Paddle."""
+
     api_version = 1
     priority = 30
 
@@ -55,6 +57,7 @@ class _PaddleRuntime(Runtime):
 
 @functools.cache
 def runtimes() -> list[Runtime]:
+    """Return a runtime for each kind that this build or its plug-ins add."""
     built = [name for name in ("xpu", "ipu") if getattr(paddle, f"is_compiled_with_{name}")()]
     return [
         _PaddleRuntime(name) for name in built + (paddle.device.get_all_custom_device_type() or [])

@@ -1,4 +1,9 @@
-"""torch: recognising, exporting and importing tensors."""
+"""torch: recognising, exporting and importing tensors.
+
+A view never holds the user's tensor, but a new *alias* of its storage. ``.data =`` and ``set_``
+give a tensor another storage, and would otherwise free the memory under the view. torch's ``numpy``
+once had that fault: https://github.com/pytorch/pytorch/issues/51849
+"""
 
 from __future__ import annotations
 
@@ -43,6 +48,8 @@ if TYPE_CHECKING:
 
 
 class Adapter(gpu.Gpu, Framework):
+    """torch as a framework. The other modules of this package each have one of its capabilities."""
+
     api_version = 1
     name = module = "torch"
     kinds = {kind: kind for kind in ("cpu", "cuda", "meta", "mps", "xpu")}
@@ -63,6 +70,7 @@ class Adapter(gpu.Gpu, Framework):
         return issubclass(cls, torch.Tensor)
 
     def locate(self, array: Any) -> Location:
+        """The two common cases are answered without making a ``torch.device``, which is slow."""
         if array.is_cuda:
             return _gpu_at(array.get_device())
         if array.is_cpu:
@@ -102,6 +110,7 @@ class Adapter(gpu.Gpu, Framework):
         return default_device.step(self.native(where))
 
     def current(self) -> Location | None:
+        """A default device without an index means the current one of its kind."""
         where = self.parse(default_device.current())
         assert where is not None
         if where.index != ANY:
@@ -114,11 +123,17 @@ class Adapter(gpu.Gpu, Framework):
         return bool(array.requires_grad or forward_mode.has_tangent(array))
 
     def detach(self, array: Any) -> Any:
+        """A tensor may carry a tangent without requiring gradients, and that has to go too."""
         if array.requires_grad or forward_mode.may_be_on():
             return array.detach()
         return array
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        """Describe the tensor by its attributes, on the host and on NVIDIA's GPUs.
+
+        torch's DLPack is used only on other devices. In each case, the storage is first kept from
+        being replaced under the view.
+        """
         tensor = _ordinary(array)
         # As NumPy was once given wrong values: https://github.com/pytorch/pytorch/issues/59945
         if tensor.is_conj() or tensor.is_neg() or _is_zero(tensor):
@@ -147,6 +162,7 @@ class Adapter(gpu.Gpu, Framework):
         return buffer
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
+        """The layout is checked first, since torch aborts on some that it cannot take."""
         dtype = getattr(torch, buffer.dtype, None)
         if dtype is None:
             raise self.lack_of(buffer.dtype)
@@ -159,6 +175,7 @@ class Adapter(gpu.Gpu, Framework):
         return torch.from_dlpack(buffer.retyped("uint8").capsule()).view(dtype)
 
     def copy(self, array: Any, where: Location) -> Any:
+        """Copies that involve a GPU go through `gpu.copy`, which touches no other."""
         device = self.native(where)
         if array.is_meta and device.type != "meta":
             raise ExchangeError("a meta tensor has no data to copy.")
@@ -170,6 +187,7 @@ class Adapter(gpu.Gpu, Framework):
         return array.detach().clone(memory_format=torch.contiguous_format)
 
     def start_upload(self, buffer: Buffer, where: Location) -> Any:
+        """torch's own ``non_blocking`` copy, on its current stream."""
         own = isinstance(buffer.producer, torch.Tensor)  # Its gradient is then kept.
         if own:
             source = buffer.producer
@@ -181,6 +199,7 @@ class Adapter(gpu.Gpu, Framework):
         return hasattr(torch, old) and hasattr(torch, new)
 
     def _inherit(self, cast: Any, array: Any) -> Any:
+        """torch's own cast gives the subclass and the graph, and then gets NumPy's values."""
         if type(array) is torch.Tensor and not self.requires_grad(array):
             return cast
         result = array.to(cast.dtype)
@@ -201,6 +220,7 @@ class Adapter(gpu.Gpu, Framework):
         return not array.is_inference() and array._version > 0
 
     def random_state(self, where: Location) -> RandomState:
+        """The CPU's generator counts on a GPU too, since a function may draw on the host."""
         generators = [torch.default_generator]
         if where.kind == "cuda" and torch.cuda.is_initialized():
             generators.append(torch.cuda.default_generators[where.index])
@@ -209,6 +229,7 @@ class Adapter(gpu.Gpu, Framework):
         return RandomState(key, lambda: list(map(torch.Generator.set_state, generators, states)))
 
     def download(self, array: Any) -> Buffer:
+        """If NumPy is imported, copy straight into an array of its own, to save a second copy."""
         tensor = _ordinary(array)
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
@@ -218,6 +239,7 @@ class Adapter(gpu.Gpu, Framework):
         return super().download(tensor)
 
     def stream_of(self, array: Any, where: Location) -> Stream:
+        """Return torch's current stream, and tell its allocator that the tensor is in use there."""
         stream = gpu.streams.current(where.index)
         gpu.streams.record(array, stream.gpu, stream.handle)
         return stream

@@ -24,17 +24,21 @@ from . import compiled, eager
 
 
 class TorchAutodiff(Autodiff):
+    """As a caller, torch gets a node or an operator. As a callee, its record is its own graph."""
+
     compiles = has_parameters = True
     compiling = staticmethod(compiled.tracing)
     trace = staticmethod(compiled.trace)
 
     def vjp(self, function: Function, primals: Sequence[Any]) -> tuple[list[Any], Pullback]:
+        """Record even if the callee's thread is under ``no_grad`` or in inference mode."""
         with torch.inference_mode(False), torch.enable_grad():
             leaves = list(map(_Tape.leaf, primals))
             outputs = function(*leaves)
         return outputs, _Tape(outputs, leaves)
 
     def vmap(self, function: Function, arrays: Sequence[Any], batched: Sequence[bool]) -> list[Any]:
+        """Each example draws its own random numbers, as it would in a call of its own."""
         present: list[bool] = []
 
         def without_nones(*xs: Any) -> list[Any]:
@@ -98,6 +102,8 @@ _NORMALISATIONS = (torch.nn.functional.batch_norm, torch.nn.functional.instance_
 
 
 class _Tape(Tape):
+    """The graph that torch has recorded from the leaves to the outputs."""
+
     @staticmethod
     def leaf(array: Any) -> Any:
         with torch.inference_mode(False):

@@ -2,6 +2,9 @@
 
 All that the compiler needs is in an operator's arguments, output shapes included. So sizes can
 stay symbolic, and a graph from torch's on-disk cache cannot belong to a different ``out_like``.
+
+Dynamo traces `trace` and what that calls. So those functions keep to the Python that it can follow:
+lists where a generator would do, and no object but tensors, numbers, strings and plain containers.
 """
 
 # No postponed annotations here: torch reads each operator's schema from them.
@@ -76,6 +79,7 @@ def _member(member: enum.Enum) -> str:
 
 
 def _map(function: Any, tree: Any) -> Any:
+    """Apply a function to each leaf of plain containers, in a way that Dynamo can trace."""
     if isinstance(tree, dict):
         return {key: _map(function, x) for key, x in tree.items()}
     if isinstance(tree, (list, tuple)):
@@ -163,6 +167,7 @@ def _freeze(tree: Any) -> Any:
 
 
 def _thaw(frozen: Any) -> Any:
+    """Undo `_freeze`."""
     if not isinstance(frozen, tuple):
         return frozen
     items = {key: _thaw(child) for key, child in frozen[1]}
@@ -248,6 +253,7 @@ def _is_recomputed() -> bool:
 
 
 def _forward_fake(tensors: Any, ints: Any, floats: Any, sizes: Any, call: str, unique: Any) -> Any:
+    """Give the compiler the outputs' shapes. They are on the first device that is not the CPU."""
     first = next((x for x in tensors if not x.is_cpu), tensors[0])
     outputs = [first.new_empty(x.shape, dtype=getattr(torch, x.dtype)) for x in _specs(call, sizes)]
     return [*outputs, unique.new_empty(1, dtype=torch.uint8)]
@@ -275,10 +281,12 @@ def _backward(
 
 
 def _backward_fake(tensors: Any, ints: Any, floats: Any, grads: Any, wanted: Any, *_: Any) -> Any:
+    """Give the compiler the gradients' shapes, which are those of the wanted inputs."""
     return [tensors[i].new_empty(tensors[i].shape) for i in wanted]
 
 
 def _given(call: str) -> list[bool]:
+    """Return whether each output of a call can have a gradient."""
     return [differentiable(spec.dtype) for spec in _specs(call, ())]
 
 

@@ -18,6 +18,7 @@ _PACKED = Indices("torch", {1: CPU, 2: None, 3: None})
     fallback="a class that only torch knows as a container needs devctx.register_container",
 )
 def _pytrees() -> Any:
+    """The trial takes a dict apart by its entry, and puts it together again."""
     from torch.utils._pytree import SUPPORTED_NODES
 
     branch = _branch({"a": 1}, SUPPORTED_NODES[dict])
@@ -27,6 +28,7 @@ def _pytrees() -> Any:
 
 
 def flatten_node(node: object) -> Branch | None:
+    """Open one level of an object whose exact class is one of torch's pytrees."""
     entry = (_pytrees() or {}).get(type(node))
     if entry is None:
         return None
@@ -34,6 +36,7 @@ def flatten_node(node: object) -> Branch | None:
 
 
 def _branch(node: object, entry: Any) -> Branch:
+    """Open a node by its entry in the registry. An entry need not know its children's keys."""
     children, context = entry.flatten_fn(node)
     keys, attributes = None, False
     if entry.flatten_with_keys_fn:
@@ -43,6 +46,7 @@ def _branch(node: object, entry: Any) -> Branch:
 
 
 def index_children(node: tuple[Any, ...]) -> Indices | None:
+    """A packed sequence is the one tuple of torch's that has indices."""
     return _PACKED if isinstance(node, torch.nn.utils.rnn.PackedSequence) else None
 
 
@@ -52,6 +56,7 @@ def moves_itself(node: object) -> bool:
 
 
 def module_arrays(node: Any) -> dict[str, Any] | None:
+    """Return a module's parameters and buffers, or a graph's tensors, by their names."""
     if isinstance(node, torch.nn.Module):
         return dict([*node.named_parameters(), *node.named_buffers()])
     if moves_itself(node) and hasattr(node, "stores") and hasattr(node, "to_dict"):

@@ -18,6 +18,7 @@ from . import data_loading
     fallback="each block adds a torch.device mode, which slows every call of torch's",
 )
 def private_stack() -> Any:
+    """Return `mode_stack`. Importing it is part of the trial, since it imports private names."""
     from . import mode_stack
 
     mode_stack.try_out()
@@ -26,6 +27,10 @@ def private_stack() -> Any:
 
 @functools.cache
 def step(device: Any) -> Step:
+    """Return the step of a block on this device.
+
+    From the first block that is not the CPU's, data loaders are kept on the host.
+    """
     if device.type != "cpu":
         _keep_loaders_on_host()
     if stack := private_stack():
@@ -34,6 +39,7 @@ def step(device: Any) -> Step:
 
 
 def current() -> Any:
+    """Return this thread's default device, which may have no index."""
     stack = private_stack()
     if stack:
         return stack.current()
@@ -42,6 +48,7 @@ def current() -> Any:
 
 @functools.cache
 def _keep_loaders_on_host() -> None:
+    """Install the loaders' hooks. The cache makes that happen once."""
     data_loading.keep_on_host(_host_block)
 
 

@@ -24,6 +24,7 @@ def _each(function: Any, value: Any) -> Any:
 
 
 def _address(tensor: Any) -> int:
+    """Return a number that a tensor shares with its views. A sparse one has no storage to ask."""
     strided = tensor.layout == torch.strided
     if strided:
         return int(tensor.untyped_storage().data_ptr())
@@ -48,13 +49,16 @@ class _Examining(TorchDispatchMode):  # type: ignore[misc]
         if given.get("training") and "running_mean" in given:
             names.append("running_mean")
         _each(written.append, [given[name] for name in names])
-        is_on = given.get("dropout_p", 1) and given.get("train", given.get("training")) is not False
-        return bool(is_on and torch.Tag.nondeterministic_seeded in func.tags), written
+        # Dropout and attention have the tag even when their arguments turn the drawing off.
+        is_evaluating = given.get("train", given.get("training")) is False
+        is_off = is_evaluating or not given.get("dropout_p", 1)
+        return torch.Tag.nondeterministic_seeded in func.tags and not is_off, written
 
     def are_own(self, tensors: list[Any]) -> bool:
         return all(not x.numel() or _address(x) in self.own for x in tensors)
 
     def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Run an operator, and note its results' memory unless they are views of its inputs."""
         result = func(*args, **kwargs)
         if not any(x.alias_info for x in func._schema.returns) or "lift_fresh" in str(func):
             _each(lambda x: self.own.add(_address(x)), result)
@@ -91,6 +95,11 @@ class WithoutData(_Examining):
         self.hollow: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run an operator for real if that changes nothing outside the run, and else on meta.
+
+        A counter, such as batch normalisation's, is the exception. Python asks for its value, so it
+        is counted on a copy.
+        """
         kwargs, tensors = dict(kwargs or {}), list[Any]()
         _each(tensors.append, [*args, *kwargs.values()])
         draws, written = self.examine(func, args, kwargs)
@@ -115,6 +124,7 @@ class WithoutData(_Examining):
 
 
 def _meta(x: Any) -> Any:
+    """Return a tensor without data that has the same shape, strides and dtype."""
     if x.is_meta:
         return x
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")

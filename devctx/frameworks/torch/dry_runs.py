@@ -22,6 +22,7 @@ from ...plugin.autodiff import Function, Notice, Spec
 )
 @in_a_new_thread
 def _modes() -> Any:
+    """Return `dispatch_modes`. Its import of private names is part of the trial."""
     from . import dispatch_modes
 
     dispatch_modes.try_out()
@@ -29,6 +30,7 @@ def _modes() -> Any:
 
 
 def watching(draws: Notice, changes: Notice) -> AbstractContextManager[object]:
+    """Return a block that reports the function's random draws and its changes to tensors."""
     if modes := _modes():
         return modes.Watching(draws, changes)  # type: ignore[no-any-return]
     return _comparing_state(draws, changes)
@@ -78,7 +80,10 @@ def outline(function: Function, specs: Sequence[Spec]) -> list[Spec]:
 
 @contextmanager
 def _restoring_modules() -> Iterator[None]:
-    """Each module that is called gets back the attributes that it had."""
+    """Give each module that is called in the block the attributes back that it had.
+
+    A module may cache a tensor in its forward pass, and one from a dry run has no data.
+    """
     thread, saved = threading.get_ident(), []
 
     def before(module: Any, *_: object) -> None:

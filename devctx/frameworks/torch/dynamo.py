@@ -19,6 +19,8 @@ from ...plugin._internal import confirm, private_api
 
 
 def keep_eager(function: Any) -> None:
+    """Have the compiler call a function without tracing it, from the compiler's import on."""
+
     def mark(_: object) -> None:
         (_marks() or _disable_in_place)(function)
 
@@ -30,7 +32,11 @@ def keep_eager(function: Any) -> None:
     fallback="each block, hand-over and bridge is slower",
 )
 def _marks() -> Callable[[Any], None]:
-    """One mark is an attribute, which each function has from its start. This adds the other."""
+    """Return a function that marks a code object as one that the compiler must skip.
+
+    The compiler looks for two marks. The other is an attribute, which each function has from its
+    start. The trial stands in for the compiler, and sees which frames it is offered.
+    """
     from torch._dynamo.types import ConvertFrameReturn
 
     frames, offered = torch._C._dynamo.eval_frame, []
@@ -72,4 +78,5 @@ def _disable_in_place(function: Any) -> None:
 
 
 def _call_body(*args: Any, _body: Callable[..., Any], **kwargs: Any) -> Any:
+    """Lend its code to each function whose body `_disable_in_place` has replaced."""
     return _body(*args, **kwargs)

@@ -1,12 +1,18 @@
-"""A bridged call in eager code, as a node of torch's graph. So is each of its backward passes."""
+"""A bridged call in eager code, as a node of torch's graph. So is each of its backward passes.
+
+There are two nodes. `_Bridged` is the quick one, for ordinary autograd. `_Transformed` has the form
+that ``torch.func`` and forward mode need.
+
+A node has edges only to its inputs, and the function's own parameters are not among those, or are
+not even torch's. So a leaf, the *anchor*, stands for them, and its hook passes the gradients on.
+"""
 
 from __future__ import annotations
 
 import copy
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import compress, count
-from operator import attrgetter
+from itertools import compress
 from typing import Any
 
 import torch
@@ -26,7 +32,6 @@ from ...plugin.autodiff import (
 )
 from . import dynamo, forward_mode, keep_eager
 
-_requires_grad, _dtype = attrgetter("requires_grad"), attrgetter("dtype")
 _HOST = torch.device("cpu")
 
 
@@ -94,6 +99,7 @@ def outside_transforms() -> tuple[Callable[[], bool], Callable[..., Any]]:
 
 
 def may_be_in_transform() -> bool:
+    """Whether a transform of ``torch.func`` is running, or there is no way to tell."""
     private = outside_transforms()
     return private is None or private[0]()
 
@@ -104,7 +110,10 @@ def may_be_in_transform() -> bool:
 )
 @in_a_new_thread
 def _retains_graph() -> Any:
-    """It is first asked for in a backward pass, since torch's first one starts the driver."""
+    """Return the function that says whether the running backward pass keeps its graph.
+
+    It is first asked for in a backward pass, since torch's first one starts the driver.
+    """
     ask, seen = torch._C._autograd._get_current_graph_task_keep_graph, []
     y = torch.ones(1, requires_grad=True) + 1
     y.register_hook(lambda _: seen.append(ask()))
@@ -127,7 +136,7 @@ def apply(job: Job, ticket: Any, arrays: Sequence[Any]) -> Sequence[Any]:
         return _Transformed.apply(job, torch.as_tensor(ticket, device=_HOST), *arrays)[1:]  # type: ignore[no-any-return]
     anchor = None
     if torch.is_grad_enabled():
-        job.wanted = [*compress(count(), map(_requires_grad, arrays))]
+        job.wanted = [i for i, x in enumerate(arrays) if x.requires_grad]
         if job.call.may_have_parameters:
             anchor = _anchor_for_parameters(job, ticket, arrays)
     if not job.wanted and anchor is None:
@@ -141,7 +150,8 @@ def _anchor_for_parameters(job: Job, ticket: int, arrays: Sequence[Any]) -> Any:
 
     torch reaches it in ``backward()`` and not in ``grad()``, as it would the parameters.
     """
-    job.ahead = ticket, _ = job.run(ticket, arrays, records=True)
+    job.ahead = job.run(ticket, arrays, records=True)
+    ticket, _ = job.ahead
     record = job.records[ticket]
     if record is None or not record.has_parameters:
         return None
@@ -163,10 +173,12 @@ def _needs_gradient(x: Any) -> bool:
 
 
 def _is_wrapped(x: Any) -> bool:
+    """Whether a transform of ``torch.func`` has wrapped the tensor."""
     return torch.func.debug_unwrap(x, recurse=False) is not x
 
 
 def _is_differentiated_by_a_transform(x: Any) -> bool:
+    """Whether the tensor's gradient is wanted by a transform, and not only by autograd."""
     return _is_wrapped(x) and bool(x.requires_grad or forward_mode.may_be_on())
 
 
@@ -205,8 +217,9 @@ class _Bridged(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, job: Job, ticket: int, anchor: Any, *arrays: Any) -> tuple[Any, ...]:
+        """Save the inputs, so that torch raises if one is changed before the backward pass."""
         ctx.ticket, outputs = job.run(ticket, arrays)
-        ctx.job, ctx.given = job, [*map(differentiable, map(_dtype, outputs))]
+        ctx.job, ctx.given = job, [differentiable(y.dtype) for y in outputs]
         ctx.has_anchor = anchor is not None
         ctx.save_for_backward(*arrays)
         if job.call.needs_record:  # Zero times an infinite slope would be NaN.
@@ -215,6 +228,7 @@ class _Bridged(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        """The anchor gets a zero, which is only there to have its hook called."""
         saved = ctx.saved_tensors  # This raises if the graph has been freed.
         found = _backward(ctx, ctx.ticket, ctx.job.wanted, saved, grads)
         for_anchor = None
@@ -228,7 +242,10 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
 
     @classmethod
     def apply(cls, job: Job, ticket: Any, *arrays: Any) -> Any:
-        """Each transform calls this again, a level down. Beneath the last, autograd takes over."""
+        """Add an anchor, once no transform is left to peel off.
+
+        Each transform calls this again, a level down. Beneath the last, autograd takes over.
+        """
         if job.call.may_have_parameters and torch.is_grad_enabled() and not job.ahead:
             # While a transform that differentiates is on, it wraps even a new tensor.
             if not any(map(_is_wrapped, (ticket, *arrays, torch.empty(0, device=_HOST)))):
@@ -244,6 +261,7 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, outputs: Any) -> None:
+        """Save the ticket and the inputs, for reverse mode and for forward mode."""
         ctx.job, _, *arrays = inputs
         ctx.given = [differentiable(y.dtype) for y in outputs[1:]]
         ctx.has_anchor = ctx.job.has_anchor
@@ -257,6 +275,7 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, _: Any, *grads: Any) -> tuple[Any, ...]:
+        """Each level of transforms wants its own gradients, so torch is asked which."""
         ticket, *arrays = ctx.saved_tensors
         wanted = [i for i in range(len(arrays)) if ctx.needs_input_grad[2 + i]]
         found = _backward(ctx, ticket, wanted, arrays, grads)
@@ -266,6 +285,7 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def jvp(ctx: Any, _: None, __: None, *tangents: Any) -> tuple[Any, ...]:
+        """Carry the tangents forward by the two passes of `pushing`."""
         ticket, *arrays = ctx.saved_tensors
         wanted = [i for i in ctx.job.wanted if tangents[i] is not None]
         zeros = [
@@ -277,6 +297,7 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def vmap(info: Any, axes: Any, job: Job, *tensors: Any) -> Any:
+        """Make one call if the bridge is vectorised, and otherwise one for each example."""
         size, axes = info.batch_size, axes[1:]
         if not size:
             raise DevctxError("a bridge cannot be mapped over an empty batch in eager code.")
@@ -294,7 +315,7 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _all_at_once(job: Job, mask: Sequence[bool], size: int, axes: Any, tensors: Any) -> Any:
-    """One job for the whole batch, whose examples then share a ticket and a record."""
+    """Apply one job to the whole batch, whose examples then share a ticket and a record."""
     whole = Job(job.call.mapped(mask), job.passes, job.records)
     whole.wanted, whole.transformed = job.wanted, job.transformed
     ticket, *arrays = [

@@ -26,9 +26,11 @@ def levels() -> Any:
 
 
 def may_be_on() -> bool:
+    """Whether a level of forward-mode AD is open, or there is no way to tell."""
     module = levels()
     return module is None or module._current_level >= 0
 
 
 def has_tangent(tensor: Any) -> bool:
+    """Unpacking is slow, so it is done only while a tensor could have a tangent."""
     return may_be_on() and forward_ad.unpack_dual(tensor).tangent is not None

@@ -18,7 +18,10 @@ ROCM = bool(torch.version.hip)
 
 
 class Gpu(cuda.Library):
+    """torch's hooks, its own current GPU, its streams and its allocator."""
+
     def lacks(self, kind: str) -> str | None:
+        """A CUDA build is judged by its toolkit's version, so that the driver need not start."""
         if kind == "cuda" and torch.backends.cuda.is_built():
             return cuda.cannot_run("torch", int((torch.version.cuda or "0").split(".")[0]))
         if kind == "cuda":
@@ -28,6 +31,7 @@ class Gpu(cuda.Library):
         return None
 
     def hooks(self) -> Iterable[cuda.Hook]:
+        """Raise if a deferred switch would not be safe, so that blocks then switch at once."""
         require_private_apis()
         confirm(default_device.private_stack(), "its stack of function modes cannot be used")
         confirm(_accessors(), "its accessors of the current GPU cannot be used")
@@ -38,6 +42,7 @@ class Gpu(cuda.Library):
         return hooks()
 
     def own_gpu(self, *, start: bool) -> cuda.OwnGpu | None:
+        """Start torch's CUDA if asked to. With a context current, that creates no other."""
         if not (start or torch.cuda.is_initialized()):
             return None
         torch.cuda.init()
@@ -60,6 +65,7 @@ class Gpu(cuda.Library):
         return streams.current(where.index)
 
     def parse_stream(self, stream: object) -> Stream | None:
+        """A generic ``torch.Stream`` has no handle, so it is made a ``torch.cuda.Stream`` first."""
         if not isinstance(stream, torch.Stream) or stream.device.type != "cuda":
             return None
         parts = {key: getattr(stream, key) for key in ("stream_id", "device_index", "device_type")}
@@ -76,6 +82,7 @@ class Gpu(cuda.Library):
         return undo
 
     def meter_memory(self, where: Location) -> Callable[[], int]:
+        """Reset torch's peak, unless that would start CUDA or give the GPU a context."""
         if torch.cuda.is_initialized() and cuda.has_context(where.index):
             torch.cuda.reset_peak_memory_stats(where.index)
         before = torch.cuda.memory_allocated(where.index)
@@ -119,7 +126,10 @@ _PUBLIC_ACCESSORS = cuda.OwnGpu(torch.cuda.current_device, torch.cuda.set_device
 
 @private_api("torch's raw handle of a stream", fallback="hand-overs on a GPU are slower")
 def _raw_streams() -> Any:
-    """It is tried on the current GPU, which has a context."""
+    """Return the function that gives the handle of a GPU's current stream.
+
+    It is tried on the current GPU, which has a context.
+    """
     raw, stream = torch._C._cuda_getCurrentRawStream, torch.cuda.current_stream()
     index, per_thread = stream.device_index, 2  # CUDA's fixed handle for a thread's own stream.
     try:
@@ -159,6 +169,7 @@ class _Streams:
         self._known: dict[tuple[int, int], Stream] = {}
 
     def current(self, index: int) -> Stream:
+        """Return torch's current stream on a GPU, looked up by its handle if it is known."""
         if self.raw is None:
             with cuda.on_gpu(index):  # torch's very first look-up of a stream needs a context.
                 self.raw = _raw_streams()
@@ -219,6 +230,7 @@ class _PeerCopy(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, tensor: Any, device: Any) -> Any:
+        """Make the source contiguous on its own GPU, and have the driver copy the bytes."""
         ctx.devices = tensor.device, device
         with cuda.on_gpu(tensor.get_device()):
             source = tensor.resolve_conj().resolve_neg().contiguous()

@@ -32,6 +32,7 @@ _knows, _starts = cuda.knows_gpu(), cuda.knows_gpu(starts=True)
 
 
 def hooks() -> Iterator[Hook]:
+    """Yield first the hooks that any pending switch needs, and then those for blocks only."""
     # After a block, torch's guards would leave the driver, and so CuPy, on their own GPU.
     for cls in (torch.cuda.device, torch.cuda._DeviceGuard, torch.accelerator.device_index):
         yield from cuda.guard_hooks(cls, "idx")
@@ -112,6 +113,7 @@ def _no_without_a_context(original: Function) -> Function:
 
 
 def _gpu_of_stream(stream: Any = None, device_index: Any = None, **_: object) -> Any:
+    """Return the GPU that a setter of streams is given, in either of its two signatures."""
     return stream.device_index if device_index is None else device_index
 
 

@@ -45,11 +45,17 @@ class _Mode(_DeviceContext):  # type: ignore[misc]
 
     @property
     def device(self) -> Any:
+        """The device as torch's own code reads it. On a GPU, that is whichever is current."""
         if self.on_gpu and not is_dynamo_compiling():
             return torch.device("cuda", cuda.current_gpu())
         return self.default
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Give a factory its device, and pass the call on.
+
+        This runs for every call of torch's in a block, so the cases without keywords come first. A
+        factory keeps to its generator's device, and pinned memory and samplers stay on the host.
+        """
         if is_dynamo_compiling():
             # The compiler can trace only torch's own set, and guards on the current GPU's index.
             kwargs = kwargs or {}
@@ -114,7 +120,16 @@ class _Placeholder(torch.overrides.BaseTorchFunctionMode):  # type: ignore[misc]
 def _restore(
     taken_off: Sequence[tuple[int, Any]] = (), placeholders: Sequence[Any] = (), default: Any = None
 ) -> Resume | None:
-    """Take a block's mode off the stack, and put back those that it hid. It can be repeated."""
+    """Take a block's mode off the stack, and put back those that it hid. It can be repeated.
+
+    The body of the block may have changed the stack. Each mode that is found there is one of:
+
+    - A placeholder, which gives its place back to the user's mode.
+    - Any mode that is not a device's, which stays.
+    - The block's own, or one that it hid, which goes or is put back.
+    - One from ``set_default_device``, which ends with the block.
+    - A ``with torch.device`` that is still open, which is resumed with the block.
+    """
     if not (_depth() or taken_off):
         return None
     set_inside: Any = getattr(_default, "device_context", None)
@@ -212,6 +227,7 @@ def step(device: Any) -> Step:
 
 
 def has_a_block() -> bool:
+    """Whether one of devctx's modes is on this thread's stack."""
     return _Mode in map(type, _all_modes())
 
 

@@ -11,6 +11,8 @@ from ...plugin import Runtime, Undo
 
 
 class _TorchRuntime(Runtime):
+    """A kind of device that devctx reaches only through torch's module of that name."""
+
     api_version = 1
     priority = 40
     array_framework = "torch"
@@ -27,6 +29,7 @@ class _TorchRuntime(Runtime):
         return int(self.ask("device_count", 1))  # type: ignore[call-overload,no-any-return]
 
     def is_initialized(self, index: int) -> bool:
+        """mps does not say, so there this is whether it holds any memory."""
         if self.name == "mps":
             return bool(self.count() and torch.mps.driver_allocated_memory())
         return bool(self.ask("is_initialized", False))
@@ -68,6 +71,7 @@ def _runtime(name: str) -> Runtime:
 
 
 def runtimes() -> Iterator[Runtime]:
+    """Yield a runtime for each kind that this build has, or that a backend has registered."""
     if torch.backends.mps.is_built():
         yield _runtime("mps")
     if getattr(torch.version, "xpu", None):

@@ -36,6 +36,8 @@ def install_hooks() -> None:
 
 
 def _keep_the_old_block(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a move, so that it frees a copy of the block, and the views get the block itself."""
+
     def hook(storage: Any, *args: Any, **kwargs: Any) -> Any:
         # Once the storage has let go of the keeper, it lives only if a view does.
         keeper = weakref.ref(vars(storage).pop("_devctx_keeper", set()))()
@@ -59,6 +61,7 @@ def _keep_the_old_block(original: Callable[..., Any]) -> Callable[..., Any]:
     fallback="share_memory_ raises for a tensor that another framework has a view of",
 )
 def _swap_blocks() -> Callable[[Any, Any], object]:
+    """Return the function that exchanges the memory of two storages. torch 2.8 has none."""
     swap = torch.UntypedStorage._swap_data_ptr_
     first, second = (torch.UntypedStorage(1, device="cpu") for _ in range(2))
     before = first.data_ptr(), second.data_ptr()

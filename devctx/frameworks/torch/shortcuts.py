@@ -24,7 +24,10 @@ _from_capsule = dlpack.from_dlpack
 
 
 def exporter(form: str) -> Shortcut | None:
-    """These read torch's level of forward-mode AD directly, so they need that to be trusted."""
+    """Return the shortcut from a tensor to that form, if there is one.
+
+    Each reads torch's level of forward-mode AD directly, so none is offered unless that is trusted.
+    """
     if form not in (CAPSULE, "numpy", "cupy") or not forward_mode.levels():
         return None
     if form == "cupy":
@@ -36,6 +39,7 @@ def exporter(form: str) -> Shortcut | None:
 
 
 def importer(form: str) -> Shortcut | None:
+    """Return the shortcut from that form to a tensor, if there is one."""
     if form == CAPSULE:
         return _from_capsule  # type: ignore[no-any-return]
     if form == "numpy":
@@ -46,6 +50,7 @@ def importer(form: str) -> Shortcut | None:
 
 
 def copier(form: str, origin: Location, where: Location) -> Shortcut | None:
+    """Return torch's own copy on one device, or between the host and a GPU."""
     if form != "torch":
         return None
     if origin == where:
@@ -56,6 +61,7 @@ def copier(form: str, origin: Location, where: Location) -> Shortcut | None:
 
 
 def _host_capsule(x: Any) -> Any:
+    """Return a capsule of a plain tensor's alias, if the tensor is on the host."""
     if not x.is_cpu or (alias := _alias(x)) is None:
         return None
     shared_memory.note_view(alias)
@@ -131,6 +137,7 @@ def downloader() -> Shortcut:
 
 
 def _to_numpy(x: Any) -> Any:
+    """Use ``Tensor.numpy``, which makes an alias itself, and keeps ``resize_`` from the storage."""
     if type(x) in _ORDINARY and not x.requires_grad and forward_ad._current_level < 0:
         try:
             if x.is_cpu and x.data_ptr():
@@ -146,6 +153,7 @@ def _to_numpy(x: Any) -> Any:
 
 
 def _to_cupy() -> Shortcut:
+    """Return the shortcut to CuPy. It declines unless the two have the same current stream."""
     from cupy import from_dlpack
     from cupy.cuda import get_current_stream
 
@@ -165,6 +173,7 @@ def _to_cupy() -> Shortcut:
 
 
 def _from_cupy() -> Shortcut:
+    """Return the shortcut from CuPy. It declines unless the two have the same current stream."""
     from cupy import ndarray
     from cupy.cuda import get_current_stream
 

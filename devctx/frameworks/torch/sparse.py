@@ -15,6 +15,8 @@ _FORMATS = {layout: name for name, layout in _LAYOUTS.items()}
 
 
 class TorchSparse(SparseFormats):
+    """torch's COO, CSR and CSC tensors, as far as they are plain matrices."""
+
     def __init__(self, locate: Callable[[Any], Location]) -> None:
         self._locate = locate
 
@@ -22,6 +24,7 @@ class TorchSparse(SparseFormats):
         return self._locate(matrix)
 
     def split(self, matrix: Any, *, may_copy: bool) -> Parts:
+        """Coalescing would copy, so a COO tensor is left as it is unless autograd needs that."""
         format = _FORMATS.get(matrix.layout)
         if format is None or matrix.dim() != 2 or matrix.dense_dim():
             raise ExchangeError(
@@ -46,6 +49,7 @@ class TorchSparse(SparseFormats):
         return "int64" if parts.format == "coo" else widest
 
     def join(self, parts: Parts) -> Any:
+        """The indices of a COO tensor are copied, since torch keeps both rows in one array."""
         values, how = parts.values, {"device": parts.values.device, "check_invariants": False}
         if parts.format != "coo":
             layout = _LAYOUTS[parts.format]

@@ -14,7 +14,11 @@ from ..._locks import FileLock
 
 
 def claim(uuids: list[str]) -> tuple[int, FileLock | None]:
-    """Of the GPUs with the fewest claims, the position of the first, and a claim on it."""
+    """Return the position of the first GPU among those with the fewest claims, and a claim on it.
+
+    A GPU's claims are numbered. Every GPU's first is tried before any GPU's second, so that jobs
+    share GPUs evenly once there are more jobs than GPUs.
+    """
     for number in itertools.count():
         for position, uuid in enumerate(uuids):
             path = os.path.join(tempfile.gettempdir(), f"devctx-{uuid}-{number}")

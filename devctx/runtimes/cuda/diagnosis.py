@@ -29,7 +29,7 @@ def why_missing(visible: int) -> str | None:
 
 
 def problems(visible: int) -> list[str]:
-    """What `devctx.info` has to say of a machine that has usable GPUs."""
+    """Return the sentences that `devctx.info` has for a machine with usable GPUs."""
     cuda_libraries.update(start=False)
     if hidden := _hidden(visible):
         found = [f"Some GPUs are hidden: {hidden}."]

@@ -2,6 +2,10 @@
 
 Every framework has a CUDA runtime of its own. What they share is this driver, and its stack of
 current contexts for each thread. Only `start`, `count` and `context` start it.
+
+A *primary* context is the one that all runtimes use on a GPU. Retaining it creates it, and devctx
+never releases one. Asking whether it exists creates nothing, which is what lets a block know when a
+switch is free.
 """
 
 from __future__ import annotations
@@ -42,6 +46,8 @@ refused: set[int] = set()
 
 
 class Start:
+    """What is known of the driver's start in this process."""
+
     #: How many GPUs the driver has, once it has been asked. That never changes.
     count: int | None = None
     #: Why it would not start, once that has been tried and was more than a lack of GPUs.
@@ -49,6 +55,8 @@ class Start:
 
 
 class Fork:
+    """What a fork has done to this process's use of CUDA."""
+
     #: Whether this is a child that was forked after the driver started, and cannot use CUDA.
     too_late = False
     driver_had_started = False
@@ -84,13 +92,16 @@ def refusal(name: str, status: Any) -> DeviceUnavailableError:
 
 
 def _explain(name: str, status: Any) -> str:
+    """Return the cause of a failed call and its remedy, as a clause."""
     return f"{_CAUSES.get(int(status), _UNKNOWN_CAUSE)} ({name} gave {status.name})"
 
 
 @functools.cache
 def version() -> int | None:
     """The newest major version of CUDA that the driver can run."""
-    return api() and call("cuDriverGetVersion") // 1000  # type: ignore[no-any-return]
+    if api() is None:
+        return None
+    return int(call("cuDriverGetVersion")) // 1000
 
 
 def start(gpu: int) -> None:
@@ -106,7 +117,7 @@ def started() -> bool:
 
 
 def count() -> int:
-    """It starts the driver."""
+    """Return how many GPUs the driver has, or 0 if it fails. This starts the driver."""
     if Start.count is None:
         if status := api().cuInit(0)[0]:
             if int(status) == _NO_DEVICE:
@@ -119,6 +130,7 @@ def count() -> int:
 
 
 def uuids() -> list[str]:
+    """Return the GPUs' UUIDs as NVML writes them, by index. This starts the driver."""
     import uuid
 
     found = [call("cuDeviceGetUuid", index).bytes for index in range(count())]
@@ -174,7 +186,7 @@ def bind(index: int) -> None:
 
 
 def users_context() -> Any:
-    """This thread's context if the user made it, and it is not a primary one. Otherwise None."""
+    """Return this thread's context if the user made it, and None if it is a primary one."""
     if (index := current()) is None:
         return None
     found = call("cuCtxGetCurrent")
@@ -222,15 +234,19 @@ class Pushed:
 
 
 def synchronize(index: int) -> None:
+    """Wait for all the work on a GPU, and leave the thread's current context as it is."""
     with Pushed(context(index)):
         call("cuCtxSynchronize")
 
 
 def _before_fork() -> None:
-    Fork.driver_had_started = Fork.too_late or bool(api.cache_info().currsize and started())
+    """Note whether the driver has started. In the child, it is no longer safe to ask."""
+    has_bindings = api.cache_info().currsize > 0  # A fork is no reason to import them.
+    Fork.driver_had_started = Fork.too_late or (has_bindings and started())
 
 
 def _in_child() -> None:
+    """Forget the parent's contexts, which a child cannot use."""
     Fork.too_late = Fork.driver_had_started
     Start.count = None
     live.clear()

@@ -29,6 +29,7 @@ class Reason(NamedTuple):
     until_libraries_defer: bool = False
 
     def has_ended(self) -> bool:
+        """Whether no switch can ever wait for this reason again."""
         if self.until_libraries_defer and cuda_libraries.own_gpus and not cuda_libraries.outdated:
             return True
         if self.gpu is None:

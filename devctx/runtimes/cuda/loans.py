@@ -18,6 +18,8 @@ from .interface import Library
 
 
 class _Loan:
+    """Memory that a consumer's stream may still be using, and the stream that it goes back to."""
+
     def __init__(self, memory: object, producer: Stream | None, consumer: Stream) -> None:
         """If the producer's stream is unknown, only the host can wait for the consumer's."""
         self.memory, self.producer, self.consumer = memory, producer, consumer
@@ -78,6 +80,7 @@ def release_uploaded() -> None:
 
 
 def _drop(loan: _Loan) -> None:
+    """End a loan, as the finaliser of its last view. That may run in any thread, at any time."""
     _dropped.append(loan)
     return_dropped()
 

@@ -13,6 +13,8 @@ _PROHIBITED, _EXCLUSIVE_PROCESS = 2, 3
 
 
 class Gpu(NamedTuple):
+    """What NVML knows of one GPU. ``number`` is in bus order, and is not CUDA's index."""
+
     number: int
     uuid: str
     partitioned: bool
@@ -61,6 +63,7 @@ def visible() -> list[Gpu] | None:
 
 @functools.lru_cache(16)
 def _visible(setting: str | None) -> list[Gpu] | None:
+    """Apply a value of the variable. NVML cannot tell how CUDA numbers a GPU's MIG partitions."""
     installed = gpus()
     if installed is None or "MIG-" in (setting or ""):
         return None

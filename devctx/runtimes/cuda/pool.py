@@ -35,17 +35,20 @@ class SharedPool:
         self._enabled = self._use(everywhere=True)
 
     def disable(self) -> None:
+        """End `enable`. Inside a block, that would be undone out of order, so it is refused."""
         if self._local.blocks:
             raise DevctxError("call enable() and disable() outside a shared_memory_pool() block.")
         _undo_all(self._enabled)
 
     def _use(self, everywhere: bool) -> list[Undo]:
+        """Have each library that can borrow use the pool, and return the ways back."""
         allocator, users = _offered(), cuda_libraries.with_method("use_allocator")
         undos = [each.use_allocator(allocator, everywhere=everywhere) for each in users]
         return list(filter(None, undos))
 
 
 def _offered() -> Allocator:
+    """Return the allocator of the first imported library that offers one."""
     for library in cuda_libraries.with_method("allocator"):
         if allocator := library.allocator():
             return allocator

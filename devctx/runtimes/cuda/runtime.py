@@ -63,6 +63,7 @@ class Cuda(Runtime):
             self._prepare_starts()
 
     def _prepare_starts(self) -> None:
+        """Tell each library of the others and of the process's GPU, in case it is yet to start."""
         for library in self._libraries:
             others = [each for each in self._libraries if each is not library]
             library.prepare_start(others, self._assigned)
@@ -94,7 +95,7 @@ class Cuda(Runtime):
     describe = staticmethod(nvml.describe)
 
     def count(self) -> int | None:
-        """It is None if only a framework can count them."""
+        """Return how many GPUs are visible, or None if only a framework can count them."""
         if driver.Fork.too_late or driver.Start.failure:
             return 0
         if not driver.api():
@@ -106,7 +107,11 @@ class Cuda(Runtime):
         return driver.count()  # With MIG, or without NVML, the driver has to be started.
 
     def has(self, index: int) -> bool:
-        """Each block asks this, so the count is kept for as long as nothing can have changed it."""
+        """Whether there is a GPU with this index.
+
+        Each block asks, so the count is kept for as long as nothing can have changed it. A program
+        may still set ``CUDA_VISIBLE_DEVICES`` until the driver has started.
+        """
         if index in driver.live:
             return True
         basis = os.environ.get("CUDA_VISIBLE_DEVICES"), driver.Start.failure, driver.Fork.too_late
@@ -263,6 +268,7 @@ class Rocm(Cuda):
             runtime.__class__ = cls
 
     def select(self, index: int) -> Undo:  # type: ignore[override]
+        """Switch at once, through the library's own setter."""
         undo = partial(self.hip.set, self.hip.get())
         self.hip.set(index)
         self._selected.add(index)
@@ -310,7 +316,10 @@ class Rocm(Cuda):
 
 
 def _uuids() -> list[str]:
-    """Of the visible GPUs, by index. If NVML cannot tell their order, this starts the driver."""
+    """Return the visible GPUs' UUIDs, by index.
+
+    If NVML cannot tell their order, this starts the driver.
+    """
     if not driver.started() and (found := nvml.uuids_in_cudas_order()) is not None:
         return found
     if not driver.api():

@@ -27,6 +27,8 @@ _RTLD_DI_LINKMAP, _SHT_DYNAMIC, _DT_NEEDED = 2, 6, 1
 
 
 class _Object(NamedTuple):
+    """What one loaded shared object's headers say of it."""
+
     #: As it was given to the loader, and so with any symbolic links.
     path: str
     has_gpu_code: bool
@@ -69,6 +71,11 @@ class SharedObjects:
         self._last = None
 
     def _look(self) -> None:
+        """Go through every loaded object, and note the last entry of the loader's list.
+
+        The loader appends to that list, so from then on one pointer shows whether more has been
+        loaded.
+        """
         last, loaded = None, []
         for path in _mapped_code():
             # This loads nothing. It keeps the object, and so its entry, from being unloaded.
@@ -89,6 +96,7 @@ class SharedObjects:
 
 
 def _not_excused(loaded: list[_Object], folders: tuple[str, ...]) -> list[str]:
+    """Return the paths of the objects that use CUDA, and that nothing excuses."""
     excused: list[_Object] = []
     others: dict[str, list[_Object]] = {}
     for each in loaded:
@@ -123,6 +131,7 @@ def _folders(modules: Iterable[str]) -> tuple[str, ...]:
 
 
 def _mapped_code() -> list[str]:
+    """Return the files that the process has mapped as code. Without ``/proc`` there are none."""
     try:
         with open("/proc/self/maps", errors="surrogateescape") as maps:
             rows = [line.rstrip("\n").split(maxsplit=5) for line in maps if " r-x" in line]
@@ -133,6 +142,7 @@ def _mapped_code() -> list[str]:
 
 @cache
 def _libdl() -> Any:
+    """Return the loader's functions, declared so that a handle is not cut to 32 bits."""
     library, pointer = ctypes.CDLL(None), ctypes.c_void_p
     library.dlopen.restype = pointer
     library.dlinfo.argtypes = pointer, ctypes.c_int, pointer

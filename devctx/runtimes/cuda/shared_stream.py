@@ -1,4 +1,8 @@
-"""Putting every library on one stream, also while a graph is being captured."""
+"""Putting every library on one stream, also while a graph is being captured.
+
+On entry the shared stream waits for each library's earlier one, and on exit they wait for it. So to
+code outside the block, it is as if the work had run on its own stream.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Streams in the CUDA driver: making them, ordering one after another, and copying on them."""
+"""Streams in the CUDA driver: making them, ordering one after another, and copying on them.
+
+One stream waits for another through an event, so the host never has to. An event has to be recorded
+in its stream's own context, and a default stream's handle means that of the current context. So
+most functions here push a context for a moment, and leave the thread's own as it was.
+"""
 
 from __future__ import annotations
 

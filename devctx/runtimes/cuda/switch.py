@@ -238,5 +238,6 @@ local = _Local()
 
 
 def _after_loading() -> None:
+    """End a block's waiting, if the object that was just loaded has CUDA code without hooks."""
     if local.switch.reason is hook_lifetime.COLD and shared_objects.unhooked():
         local.switch.refresh()

@@ -201,6 +201,9 @@ def guard_hooks(cls: type, attribute: str) -> list[Hook]:
 
     Left to itself, it would go back to the GPU that is really current, and not the pending one.
     So the hooks take its place.
+
+    CuPy's guard, for one, goes back by ``cudaSetDevice``, which creates that GPU's context. Its
+    behaviour is discussed in https://github.com/cupy/cupy/issues/6965.
     """
 
     def names_a_gpu(guard: Any) -> bool:
