@@ -1,7 +1,7 @@
 """Which devices there are, which one a name stands for now, and why one cannot be used.
 
-Nothing here creates a context. Where a framework is not imported, what it can do is read from its
-installed `Build`, so that asking imports nothing either.
+Nothing here creates a context. What a built-in framework can do is read from its installed `Build`,
+so that asking does not import it.
 """
 
 from __future__ import annotations

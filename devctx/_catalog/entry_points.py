@@ -1,7 +1,8 @@
 """The plug-ins that are installed, each loaded no sooner than it is needed.
 
 Loading a plug-in may import a framework, which takes seconds. So one is loaded when its own package
-or its library is imported, and all are loaded only when a name turns up that devctx does not know.
+or its library is imported. All are loaded when a name turns up that devctx does not know, or when
+every device has to be looked at.
 """
 
 from __future__ import annotations

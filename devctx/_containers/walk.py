@@ -1,7 +1,8 @@
 """The one walk through nested containers. It visits each object once, and makes no cycle.
 
 A subclass says what becomes of a leaf, and how a container is put together again. The walk keeps
-the path for error messages, and refuses a cycle or a great depth unless only labels are in it.
+the path for error messages. It refuses a cycle or a great depth, unless that is inside an object
+that is no plain container and holds only labels.
 """
 
 from __future__ import annotations

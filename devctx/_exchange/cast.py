@@ -1,8 +1,8 @@
 """The ``dtype`` of `to`: what it names, and which casts may be left to any framework.
 
 A cast has to give the same values by whichever route. NumPy's are taken as the right ones, so a
-framework may cast only where it is known to agree with NumPy, and where no value can be out of
-range. Any other cast is made and checked by NumPy.
+framework may cast only where it is known to agree with NumPy, and where no value needs a check. Any
+other cast is made and checked by NumPy.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """The reference path: each step of a plan, with every check.
 
-Each step describes the array as a `Buffer`, so the checks are written once, and not for each pair
-of frameworks. An adapter raises `CopyNeeded` for a layout that it cannot share. The step then goes
-on with a compact copy, unless ``copy=False`` forbids that.
+A step between two frameworks describes the array as a `Buffer`, so the checks are written once, and
+not for each pair of frameworks. An adapter raises `CopyNeeded` for a layout that it cannot share.
+The step then goes on with a compact copy, unless ``copy=False`` forbids that.
 """
 
 from __future__ import annotations

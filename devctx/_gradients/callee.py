@@ -1,8 +1,9 @@
 """The callee's side of one call: running its functions on arrays that are already its own.
 
-The function gets *protected* inputs: a read-only view where its framework has those, and otherwise
-a copy, which is looked at afterwards for writes. Its result is taken apart by the template of the
-first one, so that a compiled program always finds the arrays in the places that it was promised.
+Unless the bridge is ``readonly``, the function gets *protected* inputs: a read-only view where its
+framework has those, and otherwise a copy. After a forward pass, the copy is looked at for writes.
+The result is taken apart by the template of the first one, so that a compiled program always finds
+the arrays in the places that it was promised.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 CPython refuses to set an attribute of most extension types, and has no switch for that. The
 struct's layout is no stable interface, so each member is compared with what Python reports for it
-before it is written to. If they differ, the hook fails, and its library counts as unhooked.
+before it is written to. If they differ, the hook fails, and its library's hooks count as broken.
 """
 
 from __future__ import annotations

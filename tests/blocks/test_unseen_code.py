@@ -183,6 +183,23 @@ def test_xgboosts_wheel_is_found():
     assert any("libxgboost" in problem for problem in devctx.info()["problems"])
 
 
+def test_an_import_while_the_hooks_are_being_made_leaves_the_block_its_gpu(tmp_path):
+    (tmp_path / "pycuda.py").touch()
+    sys.path.insert(0, str(tmp_path))
+
+    @devctx.register
+    class Importing(devctx.cuda.Library):
+        api_version, name, module = 1, "importing", "os"
+
+        def hooks(self):
+            importlib.import_module("pycuda")
+            return []
+
+    with devctx.device(2):
+        assert devctx.current_device() == "cuda:2" and gpu_of(cupy.empty(1)) == 2
+    assert driver.contexts() == [2]
+
+
 def test_a_cpu_program_never_looks():
     from devctx.runtimes.cuda import shared_objects
 

@@ -123,6 +123,22 @@ def test_the_memory_from_before_share_memory_lives_as_long_as_its_views(strategy
     assert t.share_memory_().is_shared() and old() is None
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.isolated
+def test_a_view_of_shared_memory_outlives_a_move_by_the_other_strategy(order):
+    first, *others = sorted(torch.multiprocessing.get_all_sharing_strategies())[::order]
+    torch.multiprocessing.set_sharing_strategy(first)
+    t = torch.ones(1 << 18).share_memory_()
+    view = to(t, "numpy")
+    assert t.share_memory_().data_ptr() == view.ctypes.data
+    for other in others:
+        torch.multiprocessing.set_sharing_strategy(other)
+        with contextlib.suppress(devctx.ExchangeError):  # An older torch has to refuse.
+            t.share_memory_()
+    others = [torch.zeros(1 << 18).share_memory_() for _ in range(4)]
+    assert view.all() and t.all()
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.isolated
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

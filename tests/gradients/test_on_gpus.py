@@ -128,6 +128,17 @@ def test_a_large_or_strided_argument_is_compared_on_the_gpu(dtype, step):
                 devctx.bridge(overwrite_the_last, "cupy")(x)
 
 
+@pytest.mark.parametrize("rows", [2, 1 << 16])
+def test_setting_an_arguments_shape_is_no_write(rows):
+    def flatten(x):
+        x.shape = (-1,)
+        return x
+
+    with devctx.device(FAR):
+        x = torch.from_numpy(numpy.ones((rows, 2), "f")).cuda()
+        assert devctx.bridge(flatten, "cupy")(x).shape == (2 * rows,) and x.shape == (rows, 2)
+
+
 @pytest.mark.which_gpu
 def test_for_host_arguments_backward_runs_where_forward_did():
     x = torch.ones(2, requires_grad=True)

@@ -130,6 +130,7 @@ class Adapter(Gpu, Framework):
         """A small array takes less time to download than a kernel takes to compile."""
         if first.nbytes <= _SMALL and first.flags.c_contiguous and second.flags.c_contiguous:
             return super()._differ(first, second)
+        first = first.reshape(second.shape)  # Its shape may have been set in place.
         pairs = [(first, second)]
         if first.dtype.kind == "c":  # There is no integer as wide as a complex128.
             pairs = [(first.real, second.real), (first.imag, second.imag)]

@@ -80,7 +80,7 @@ def _alike(traced_now: Any, earlier: Any) -> bool:
     """Whether two runs gave the same output, but for rounding."""
     if earlier is None:
         return traced_now is None
-    tolerance = 0.0
+    tolerance: float = 0  # An integer, so that no integer array is promoted.
     if differentiable(earlier.dtype):
         tolerance = float(jax.numpy.finfo(earlier.dtype).eps) * 16
     size = jax.numpy.abs(jax.numpy.nan_to_num(earlier * 1)).max(initial=0)

@@ -23,7 +23,7 @@ class Scipy(SparseFormats):
         return CPU
 
     def split(self, matrix: Any, *, may_copy: bool) -> Parts:
-        """The user's matrix never changes, so one with unsorted or repeated indices is copied."""
+        """A CSR or CSC matrix with unsorted or repeated indices is copied, and never changed."""
         if matrix.format not in ("csr", "csc", "coo") or len(matrix.shape) != 2:
             raise ExchangeError(
                 f"this sparse {type(matrix).__name__} is not a matrix in CSR, CSC or COO format. "

@@ -131,8 +131,8 @@ class Adapter(gpu.Gpu, Framework):
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         """Describe the tensor by its attributes, on the host and on NVIDIA's GPUs.
 
-        torch's DLPack is used only on other devices. In each case, the storage is first kept from
-        being replaced under the view.
+        torch's DLPack is used only on other devices. On a device, ``resize_`` is first kept from
+        freeing the memory. On the host, ``share_memory_`` is.
         """
         tensor = _ordinary(array)
         # As NumPy was once given wrong values: https://github.com/pytorch/pytorch/issues/59945

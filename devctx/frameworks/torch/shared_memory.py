@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,8 +17,8 @@ import torch
 from ...plugin import ExchangeError, Hook
 from ...plugin._internal import Hooks, confirm, private_api
 
-#: One for each of torch's sharing strategies.
-_MOVES = ("_share_fd_cpu_", "_share_filename_cpu_")
+#: The moves of torch's two sharing strategies, each with whether it shares by a descriptor.
+_MOVES = {"_share_fd_cpu_": True, "_share_filename_cpu_": False}
 
 
 def note_view(alias: Any) -> None:
@@ -29,19 +29,23 @@ def note_view(alias: Any) -> None:
 @cache
 def install_hooks() -> None:
     """Hook the moves into shared memory for good. A storage without such views is left to torch."""
-    names = [name for name in _MOVES if hasattr(torch.UntypedStorage, name)]
     hooks = Hooks()
-    hooks.add([Hook(torch.UntypedStorage, " ".join(names), _keep_the_old_block)])
+    for name, by_descriptor in _MOVES.items():
+        if hasattr(torch.UntypedStorage, name):
+            wrap = partial(_keep_the_old_block, by_descriptor)
+            hooks.add([Hook(torch.UntypedStorage, name, wrap)])
     hooks.hold(install_hooks)
 
 
-def _keep_the_old_block(original: Callable[..., Any]) -> Callable[..., Any]:
+def _keep_the_old_block(by_descriptor: bool, original: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a move, so that it frees a copy of the block, and the views get the block itself."""
 
     def hook(storage: Any, *args: Any, **kwargs: Any) -> Any:
+        if storage.is_shared() and _has_a_descriptor(storage) == by_descriptor:
+            return original(storage, *args, **kwargs)  # It stays where it is.
         # Once the storage has let go of the keeper, it lives only if a view does.
         keeper = weakref.ref(vars(storage).pop("_devctx_keeper", set()))()
-        if keeper is not None and not storage.is_shared():
+        if keeper is not None:
             if (swap := _swap_blocks()) is None:
                 storage._devctx_keeper = keeper
                 raise ExchangeError(
@@ -54,6 +58,15 @@ def _keep_the_old_block(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(storage, *args, **kwargs)
 
     return hook
+
+
+def _has_a_descriptor(storage: Any) -> bool:
+    """Tell the two sorts of shared storage apart. Each strategy moves one of the other's sort."""
+    try:
+        storage._get_shared_fd()
+    except RuntimeError:
+        return False
+    return True
 
 
 @private_api(

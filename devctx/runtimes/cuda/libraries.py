@@ -1,8 +1,8 @@
 """The CUDA libraries that are imported, and what each means for a switch that waits.
 
-A library is in one of three groups. One with *hooks* lets a switch wait. One that is *unhooked*
-could use the GPU unseen, so a block switches on entry. One whose hooks are *broken* makes even the
-way back immediate.
+A library that follows the current GPU is in one of three groups. One with *hooks* lets a switch
+wait. One that is *unhooked* could use the GPU unseen, so a block switches on entry. One whose hooks
+are *broken* makes even the way back immediate.
 
 Apart from that, a library may keep a current GPU of its own, as torch does, or may leave another
 context current, as JAX does.

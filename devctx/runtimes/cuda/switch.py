@@ -113,8 +113,7 @@ class Switch(hook_lifetime.HookUser):
 
     def go_before_the_start(self, index: int, block: str | None) -> None:
         """Do as `go` does, while the driver has not started and so has no contexts to ask about."""
-        if self.wanted is not None:
-            self.clear()
+        self.clear()
         self.block = block
         if not ((block is NO_BLOCK and index == 0) or driver.Fork.too_late):
             self._wait_or_create(index, is_cold=True)
@@ -217,7 +216,7 @@ class Switch(hook_lifetime.HookUser):
         self.reason = hook_lifetime.reason(self.block, index, libraries_defer)
         state = self._pending_state(is_cold and not driver.live)
         if state is None or index in driver.live or not libraries.defer(index):
-            self.reason = None
+            self.clear()  # An import while the hooks were being made may have moved the switch too.
             driver.context(index)
             self._arrive(index, must_bind=True)
             return
