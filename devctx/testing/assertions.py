@@ -16,7 +16,7 @@ class NotTried(Exception):
 
 def expect(condition: object, otherwise: str) -> None:
     """Fail a check. Unlike ``assert``, this is not removed by ``python -O``."""
-    if not condition:  # This is not an assert statement, which -O would remove.
+    if not condition:
         raise AssertionError(otherwise)
 
 

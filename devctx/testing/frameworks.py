@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .._blocks.device import Device, device_at, locate
+from .._blocks.device import Device, device_at, device_guard, locate
 from .._catalog import availability
 from .._catalog.registry import registry
 from .._errors import ExchangeError
@@ -56,9 +56,10 @@ class FrameworkSuite:
         first = current()
         with assert_no_new_contexts():
             for outer in self.devices:
-                with outer:
+                # Once the process has used a GPU, only a lazy block leaves another alone.
+                with device_guard(outer, lazy=True):
                     for inner in self.devices:
-                        with inner:
+                        with device_guard(inner, lazy=True):
                             expect(current() in (None, locate(inner)), f"{inner} was not entered")
                     expect(current() in (None, locate(outer)), f"{outer} was not restored")
         expect(current() == first, f"the device was {first}, and is left as {current()}")

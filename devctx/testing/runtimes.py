@@ -49,9 +49,10 @@ class RuntimeSuite:
     def check_blocks_nest_and_initialize_nothing(self) -> None:
         first = self.runtime.current()
         for outer in self.devices:
-            with outer:
+            # Once the process has used a GPU, only a lazy block leaves another alone.
+            with device_guard(outer, lazy=True):
                 for inner in self.devices:
-                    with inner:
+                    with device_guard(inner, lazy=True):
                         self.expect_current(inner.index)
                     self.expect_current(outer.index)
             self.expect_current(first)
@@ -66,7 +67,7 @@ class RuntimeSuite:
             raise NotTried("it has no current device")
         first = elsewhere()
         for each in self.devices:
-            with each:
+            with device_guard(each, lazy=True):
                 expect(elsewhere() == first, f"another thread saw {each}")
 
     def check_activation_initializes_one_device(self) -> None:

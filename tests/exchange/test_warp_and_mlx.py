@@ -1,6 +1,7 @@
 """The adapters for Warp and MLX, and what they needed of the interface."""
 
 import gc
+import pathlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -130,3 +131,21 @@ def test_the_suite_says_how_to_declare_what_a_library_lacks():
     adapter.has_0d = adapter.can_share = False
     devctx._catalog.registry.registry.note_change()
     assert testing.check_framework("careless")
+
+
+@pytest.mark.gpu
+def test_warps_arrays_cross_on_a_gpu_in_stream_order():
+    warp, streams = need("warp"), need("tests.support.streams")
+    library = pathlib.Path(warp.__file__).with_name("bin") / "warp.so"
+    if driver.SIMULATED and b"libcudart.so.12" not in library.read_bytes():
+        pytest.skip("the simulator needs a Warp that links the CUDA runtime dynamically")
+    warp.config.quiet = True  # Its greeting gives every GPU a context.
+    with devctx.device(driver.FAR), streams.side("torch"):
+        t = streams.late("torch", 7)
+        w = devctx.to(t, "warp")
+        assert w.ptr == t.data_ptr() == devctx.to(w, "cupy").data.ptr and (w.numpy() == 7).all()
+        w.fill_(5)
+        assert (devctx.to(w, "torch").cpu() == 5).all()
+        assert devctx.to(w, copy=True).ptr != w.ptr and (devctx.to(w, "numpy") == 5).all()
+    assert driver.contexts() == [driver.FAR]
+    assert not devctx.testing.check_framework("warp", lambda: warp.zeros(2)).skipped

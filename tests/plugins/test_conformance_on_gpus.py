@@ -23,6 +23,17 @@ def test_the_gpu_frameworks_conform(name):
     assert testing.check_framework(name, lambda: sys.modules[name].zeros(2))
 
 
+@pytest.mark.gpu(3)
+@pytest.mark.parametrize("name", ["the runtime", "torch", "cupy"])
+def test_a_suite_passes_in_a_process_that_has_used_a_gpu(name):
+    with devctx.device(1):
+        need("cupy").empty(1)
+    if name == "the runtime":
+        assert "check_blocks_nest_and_initialize_nothing" in testing.check_runtime("cuda")
+    else:
+        assert "check_guard_nests_and_initializes_nothing" in testing.check_framework(name)
+
+
 def test_assert_no_new_contexts():
     import cupy
 
