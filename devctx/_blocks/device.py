@@ -50,7 +50,7 @@ def _entry(frame: FrameType) -> object:
         frame = frame.f_back
     code = frame.f_code
     if code.co_flags & _RESUMABLE:
-        return id(frame), id(code)
+        return id(frame), code
     return None
 
 

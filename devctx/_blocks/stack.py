@@ -43,8 +43,8 @@ class Frame(list[Undo | None]):
     plan: Plan
     #: The asyncio task that it belongs to, if it is not the thread's own.
     task: Any
-    #: What tells it from other blocks of the same opener, if they need not end in order.
-    entry: object
+    #: If a generator or a coroutine has opened it, that one's frame by its id, and its code.
+    entry: Any
 
     def suspended_copy(self) -> Frame:
         """The same block, with nothing to undo."""
@@ -71,9 +71,9 @@ def revert(undos: list[Undo | None], resumes: list[Undo | None] | None = None) -
         undos.pop()
         if type(result) is Resume:
             if resumes is None:
-                result.again()
+                revert([*result.lasting])
             else:
-                resumes.append(result.again)
+                resumes += [*result.lasting, *result.in_the_block]
 
 
 def finish(undos: list[Undo | None]) -> None:

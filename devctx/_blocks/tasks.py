@@ -13,8 +13,9 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
+from types import CodeType, FrameType
 from typing import Any
 
 from .._errors import DevctxError
@@ -22,6 +23,7 @@ from .stack import Frame, Stack, eager, local, suspended
 
 #: Opens the frames that a task starts with, which end with the task.
 _INHERITED = object()
+_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 @eager
@@ -75,6 +77,46 @@ def _suspend(task: Any, stack: Stack) -> None:
     else:  # Another task may yet end these, as with an async generator that this one left.
         left = [frame for frame in frames if frame.entry is not None]
         suspended.setdefault(stack, []).extend(left)
+        if sys.version_info >= (3, 12) and (tool := _monitoring_tool()) is not None:
+            for _, code in _generators_of(left):
+                sys.monitoring.set_local_events(tool, code, sys.monitoring.events.PY_RESUME)
+
+
+def _generators_of(frames: Iterable[Frame]) -> set[tuple[int, CodeType]]:
+    """Return the entries of those of these blocks that a generator holds."""
+    entries = [frame.entry for frame in frames if frame.entry is not None]
+    return {(key, code) for key, code in entries if code.co_flags & _GENERATOR}
+
+
+def _adopt(generator: FrameType) -> None:
+    """Give the running task the blocks of a generator that an ended task had stepped.
+
+    That is how ``wait_for(anext(generator))`` runs before Python 3.12: in a new task each time.
+    """
+    stack, entry = local.stack, (id(generator), generator.f_code)
+    left = suspended.get(stack, [])
+    if own := [frame for frame in left if frame.entry == entry]:
+        left[:] = [frame for frame in left if frame.entry != entry]
+        task = running()
+        for frame in own:
+            frame.task = task
+        stack.rewind(own)
+
+
+def _listener(stack: Stack) -> Callable[[FrameType, str, object], None] | None:
+    """Return a profiler that calls `_adopt`, if a generator may need that in the coming step.
+
+    Before Python 3.12, nothing else hears of a resumption. A profiler that is at work stays.
+    """
+    if sys.version_info >= (3, 12) or sys.getprofile() or not (left := suspended.get(stack)):
+        return None
+    frame_ids = {key for key, _ in _generators_of(left)}
+
+    def on_event(frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and id(frame) in frame_ids:
+            _adopt(frame)
+
+    return on_event if frame_ids else None
 
 
 def _suspend_idle_tasks() -> None:
@@ -108,24 +150,40 @@ def _is_new(task: Any) -> bool:
 
 
 def _step(task: Any, callback: Callable[..., object], *args: Any) -> None:
-    """Run one step of a task inside its blocks."""
+    """Run one step of a task inside its blocks, and outside those of any other."""
     stack = local.stack
+    set_aside: list[Frame] = []
     if stack.frames:
         _suspend_idle_tasks()
-    outer = stack.followed
+        # What is left is of a task that is running a nested loop, as with nest_asyncio.
+        set_aside = stack.unwind(_first_of_a_task(stack.frames))
+    outer, listener = stack.followed, _listener(stack)
     try:
         stack.followed = task
-        if frames := suspended.pop(task, None):
-            _resume(task, frames, stack)
+        _resume(task, stack)
+        if listener:
+            sys.setprofile(listener)
         callback(*args)
     finally:
+        if listener and sys.getprofile() is listener:
+            sys.setprofile(None)
         if stack.frames:
             _suspend(task, stack)
         stack.followed = outer
+        if set_aside:
+            stack.rewind(set_aside)
 
 
-def _resume(task: Any, frames: list[Frame], stack: Stack) -> None:
+def _first_of_a_task(frames: list[Frame]) -> int:
+    """Return the depth of the outermost block that is a task's, and not the thread's own."""
+    return next((n for n, frame in enumerate(frames) if frame.task is not None), len(frames))
+
+
+def _resume(task: Any, stack: Stack) -> None:
     """Enter a task's blocks again. If that fails, the task is cancelled."""
+    frames = suspended.pop(task, None)
+    if not frames:
+        return
     for frame in frames:
         frame.task = task
     try:
@@ -155,13 +213,15 @@ def _pass_on(inherited: list[Frame], task: Any) -> None:
 
 def _inheritance(frames: list[Frame]) -> list[Frame]:
     """The running task's blocks, less its streams and those that a later one overrules."""
-    first = next((n for n, frame in enumerate(frames) if frame.task is not None), len(frames))
     latest: dict[object, Frame] = {}
-    for frame in frames[first:]:
+    for frame in frames[_first_of_a_task(frames) :]:
         request = frame.plan.request
         if request.further is None:
             copy = frame.suspended_copy()
             copy.opener, copy.task, copy.entry = _INHERITED, None, None
+            # A library's own guard or setter may have chosen another device in the block.
+            if frame is frames[-1] and (index := frame.plan.moved_to()) is not None:
+                copy.append(partial(frame.plan.runtime.select, index))
             latest.pop((request.where.kind, request.only), None)
             latest[request.where.kind, request.only] = copy
     return list(latest.values())
@@ -186,7 +246,7 @@ def _catch_next_suspension(loop: Any, task: Any) -> None:
 
 @cache
 def _monitoring_tool() -> int | None:
-    """An id of `sys.monitoring`'s, whose callback suspends the blocks of a task that yields."""
+    """An id of `sys.monitoring`'s, with callbacks for a task's yield and for `_adopt`."""
     monitoring = vars(sys)["monitoring"]
 
     def on_yield(*_: object) -> None:
@@ -196,9 +256,13 @@ def _monitoring_tool() -> int | None:
             if task and getattr(task.get_coro(), "cr_frame", None) is sys._getframe(1):
                 _suspend(task, stack)
 
+    def on_resume(*_: object) -> None:
+        _adopt(sys._getframe(1))
+
     for tool in (3, 4):  # The others are meant for debuggers, coverage, profilers and optimisers.
         if monitoring.get_tool(tool) is None:
             monitoring.use_tool_id(tool, "devctx")
             monitoring.register_callback(tool, monitoring.events.PY_YIELD, on_yield)
+            monitoring.register_callback(tool, monitoring.events.PY_RESUME, on_resume)
             return tool
     return None

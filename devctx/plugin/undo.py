@@ -15,10 +15,13 @@ Step = Callable[[], Undo | None]
 class Resume(NamedTuple):
     """An `Undo` may return one, for state that the block's body set up and still needs.
 
-    It is called once the block is entered again after a suspension, or at once if it has ended.
+    Both lists are called, last to first, once the block is entered again after a suspension.
     """
 
-    again: Callable[[], object]
+    #: For what outlives the block. If that has ended, these are called at once.
+    lasting: list[Undo]
+    #: For what ends with the block.
+    in_the_block: list[Undo]
 
 
 def entered(guard: AbstractContextManager[object]) -> Undo:

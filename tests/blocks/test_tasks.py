@@ -285,3 +285,62 @@ def test_fastapi_handlers_on_different_devices(run):
             return [each.json() for each in await asyncio.gather(*calls)]
 
     assert run(main()) == [["meta"], ["cpu"], ["cpu:1"], ["cpu:1"]]
+
+
+@pytest.mark.parametrize("second_step", ["in a task", "in a coroutine in a task", "directly"])
+def test_a_generator_keeps_its_block_when_each_step_is_a_task(run, second_step):
+    async def tokens(guard):
+        with guard:
+            for _ in range(3):
+                await asyncio.sleep(0)
+                yield seen()
+        yield seen()
+
+    async def wrapped(step):
+        return await step
+
+    async def consume(guard):
+        steps = tokens(guard)
+        found = [await asyncio.ensure_future(anext(steps))]
+        while len(found) < 4:
+            step = anext(steps)
+            if second_step == "in a coroutine in a task":
+                step = wrapped(step)
+            found.append(await (step if second_step == "directly" else asyncio.ensure_future(step)))
+        await steps.aclose()
+        return [*found, seen()]
+
+    async def main():
+        return await asyncio.gather(consume(META), consume(SECOND), looks(20))
+
+    assert run(main()) == [[META] * 3 + ["cpu"] * 2, [SECOND] * 3 + ["cpu"] * 2, {"cpu"}]
+    assert sys.getprofile() is None
+
+
+def test_torchs_default_device_lasts_across_an_await_and_ends_with_the_block(run):
+    async def main():
+        with SECOND:
+            torch.set_default_device("meta")
+            others = asyncio.gather(looks())
+            await asyncio.sleep(0)
+            assert torch.empty(1).is_meta
+            await others
+            assert torch.empty(1).is_meta
+        return await looks()
+
+    assert run(main()) == {"cpu"}
+
+
+def test_a_nested_loop_keeps_other_tasks_out_of_the_block_that_runs_it():
+    async def main():
+        loop = asyncio.get_running_loop()
+        await in_a_block(META)
+        other, task = asyncio.create_task(looks()), asyncio.current_task()
+        with META:
+            asyncio.tasks._leave_task(loop, task)  # This is what nest_asyncio does.
+            while not other.done():
+                loop._run_once()
+            asyncio.tasks._enter_task(loop, task)
+            return other.result(), seen()
+
+    assert asyncio.run(main()) == ({"cpu"}, META)

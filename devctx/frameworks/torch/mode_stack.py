@@ -134,6 +134,7 @@ def _restore(
         return None
     set_inside: Any = getattr(_default, "device_context", None)
     modes, still_open = [], []
+    resume = Resume([], [])
     for mode in _all_modes():
         if mode in placeholders:
             modes.append(mode.hidden)
@@ -143,15 +144,16 @@ def _restore(
             pass
         elif mode is set_inside:
             torch.utils._device.CURRENT_DEVICE = mode.old_device
+            resume.in_the_block.append(functools.partial(torch.set_default_device, mode.device))
         else:
             still_open.append(mode)  # It is the user's own `with`, held across a yield.
     for position, mode in taken_off:
         modes.insert(position, mode)
     _set_modes(modes)
     _set_default(default)
-    if not still_open:
-        return None
-    return Resume(lambda: _set_modes(_all_modes() + still_open))
+    if still_open:
+        resume.lasting.append(lambda: _set_modes(_all_modes() + still_open))
+    return resume
 
 
 def _replace(mode: Any) -> Undo:

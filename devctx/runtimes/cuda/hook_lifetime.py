@@ -61,8 +61,8 @@ class HookUser:
     def __init__(self) -> None:
         #: While the thread's switch is pending, why it may be.
         self.reason: Reason | None = None
-        #: By class, the ways back from the libraries' own guards that were entered through hooks.
-        self.guards: dict[type, list[Undo]] = {}
+        #: The libraries' own guards that were entered through hooks, each with its way back.
+        self.guards: list[tuple[object, Undo]] = []
         #: What makes the libraries forget whatever they have filed under the wrong GPU.
         self.cache_cleanups: list[Undo] = []
         _users[id(self)] = self
@@ -104,7 +104,7 @@ def release_ended() -> None:
     ended = _ended()
     users = [user for each in _users.valuerefs() if (user := each())]
     in_use = [user.reason for user in users]
-    guards_in_use = any(user.cache_cleanups or any(user.guards.copy().values()) for user in users)
+    guards_in_use = any(user.cache_cleanups or user.guards for user in users)
     for why in ended:
         if why not in in_use:
             cuda_libraries.block_hooks.release(why)

@@ -213,31 +213,39 @@ def guard_hooks(cls: type, attribute: str) -> list[Hook]:
     def wrap_enter(original: Function) -> Function:
         def hook(guard: Any) -> Any:
             switch = local.switch
-            is_idle = switch.state is ARRIVED and not (
-                switch.cache_cleanups or switch.guards.get(cls)
-            )
+            is_idle = switch.state is ARRIVED and not (switch.cache_cleanups or switch.guards)
             if is_idle or not names_a_gpu(guard):
                 return original(guard)
             switch.review()
-            open_guards = switch.guards.setdefault(cls, [])
-            open_guards.append(switch.way_back())
+            switch.guards.append((guard, switch.way_back()))
             try:
                 switch.activate(getattr(guard, attribute))
                 return guard
             except BaseException:
-                open_guards.pop()()
+                _leave(switch, guard)
                 raise
 
         return hook
 
     def wrap_exit(original: Function) -> Function:
         def hook(guard: Any, *error: Any) -> Any:
-            open_guards = local.switch.guards.get(cls)
-            if not (open_guards and names_a_gpu(guard)):
-                return original(guard, *error)
-            open_guards.pop()()
-            return False
+            if local.switch.guards and _leave(local.switch, guard):
+                return False
+            return original(guard, *error)
 
         return hook
 
     return [Hook(cls, "__enter__", wrap_enter), Hook(cls, "__exit__", wrap_exit)]
+
+
+def _leave(switch: Switch, guard: object) -> bool:
+    """Undo a guard's latest entry through a hook, and return whether it had one.
+
+    It need not be the innermost one, since tasks and generators can each hold a guard.
+    """
+    for position in reversed(range(len(switch.guards))):
+        if switch.guards[position][0] is guard:
+            _, way_back = switch.guards.pop(position)
+            way_back()
+            return True
+    return False

@@ -1,0 +1,56 @@
+"""Tasks whose blocks have a framework's own guard, or a claim on a GPU, in them."""
+
+import asyncio
+import tempfile
+
+import pytest
+
+import devctx
+
+from ..support import need
+from ..support.driver import gpu_of
+
+torch, cupy = need("torch"), need("cupy")
+pytestmark = pytest.mark.gpu(4)
+
+
+async def places():
+    await asyncio.sleep(0)
+    return gpu_of(torch.empty(1)), gpu_of(cupy.empty(1))
+
+
+@pytest.mark.parametrize("guard", ["torch", "cupy"])
+def test_each_hooked_guard_goes_back_to_its_own_tasks_gpu(guard):
+    async def job(block, inner):
+        with devctx.device(block):
+            with {"torch": torch.cuda.device, "cupy": cupy.cuda.Device}[guard](inner):
+                inside = await places()
+            return inside, await places()
+
+    async def main():
+        return await asyncio.gather(job(1, 2), job(3, 1))
+
+    assert asyncio.run(main()) == [((2, 2), (1, 1)), ((1, 1), (3, 3))]
+
+
+def test_a_child_starts_on_the_gpu_that_a_guard_in_the_block_has_chosen():
+    async def main():
+        with devctx.device(1):
+            with torch.cuda.device(2):
+                inside = await asyncio.gather(places())
+            return inside, await asyncio.gather(places())
+
+    assert asyncio.run(main()) == ([(2, 2)], [(1, 1)])
+
+
+@pytest.mark.simulator
+def test_a_claim_ends_with_its_block_and_not_with_the_step(tmp_path):
+    tempfile.tempdir = str(tmp_path)
+
+    async def main():
+        with devctx.device("free") as gpu:
+            await asyncio.sleep(0)
+            assert devctx.device("free").resolve() != gpu
+        assert devctx.device("free").resolve() == gpu
+
+    asyncio.run(main())
