@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from .._errors import DevctxError, ExchangeError
@@ -99,7 +99,7 @@ class Walk(ABC):
         done, shortcuts, indices = self.done, self.shortcuts, branch.indices
         has_exceptions = bool(self.skip or indices)
         for child in branch.children:
-            if has_exceptions and self.name() in self.skip:
+            if has_exceptions and next(self.names()) in self.skip:
                 result = child
             elif indices and len(results) in indices.places and is_array(child):
                 result = self.index(child, indices, len(results))
@@ -135,14 +135,14 @@ class Walk(ABC):
         """Whether `leaf` could have anything to do."""
         return is_array(leaf)
 
-    def name(self) -> object:
-        """The key or the field name of the child that is being visited, or else a new object."""
-        if self.open:
-            node, branch, results = next(reversed(self.open.values()))
+    def names(self) -> Iterator[object]:
+        """Yield the key or the field name by which the walk is in each container, innermost first.
+
+        A child that is only numbered gets a new object, which equals no key.
+        """
+        for node, branch, results in reversed(self.open.values()):
             names = branch.keys or getattr(type(node), "__match_args__", ())  # A named tuple's.
-            if len(results) < len(names):
-                return names[len(results)]
-        return object()
+            yield names[len(results)] if len(results) < len(names) else object()
 
     def path(self) -> str:
         """Where the walk is, as Python would write it."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 import operator
 import re
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from .._catalog.registry import registry
@@ -27,7 +27,7 @@ from .foreign_sources import FOREIGN, read, source_of
 from .steps import Options, on_gpu_of
 
 #: The keys and fields that say that they hold an index, such as a graph's ``edge_index``.
-_INDEX = re.compile(r"(.*_)?(index|indices|indptr)")
+_INDEX = re.compile(r".*(index|indices|indptr)", re.IGNORECASE)
 #: How many different views that start at one address are compared, so that cost stays linear.
 _MOST_VIEWS = 32
 
@@ -125,8 +125,12 @@ class Converting(ArrayWalk):
         if self.converter.options.where is None or not hasattr(type(node), "to"):
             return None
         if self.movers is None:
-            self.movers = _Movers(self.converter.options, bool(self.skip))
-        return self.movers.move(node)
+            self.movers = _Movers(self.converter.options, self.skip)
+        moved = self.movers.move(node)
+        # A mapping's method may move only its top level, as that of a tokenizer's batch does.
+        if isinstance(moved, Mapping) and (branch := branch_of(moved)):
+            return self.container(moved, branch)
+        return moved
 
     def array(self, x: Any, source: Framework) -> Any:
         """Convert an array, or give it the result of an earlier one to which it is tied."""
@@ -176,10 +180,11 @@ class Converting(ArrayWalk):
     def _refuse_to_cast_an_index(self, x: Any, source: Framework) -> None:
         """Raise if one dtype for a whole container would turn an index into floats.
 
-        An index is told by its key, such as ``edge_index``.
+        An index is told by the nearest key that is a string, such as ``edge_index``.
         """
-        name, new = self.name(), self.converter.options.casts[0][1]
-        if isinstance(name, str) and _INDEX.fullmatch(name) and cast.kind_of(new) != "integer":
+        name = next((each for each in self.names() if isinstance(each, str)), "")
+        new = self.converter.options.casts[0][1]
+        if _INDEX.fullmatch(name) and cast.kind_of(new) != "integer":
             if cast.kind_of(source.dtype_of(x)) == "integer":
                 raise ExchangeError(
                     f"this is an index, and dtype={new!r} would cast it too. To cast only "
@@ -228,8 +233,8 @@ def _with_state(new: Any, old: Any) -> Any:
 class _Movers:
     """For objects that a framework's users move by the objects' own ``to``."""
 
-    def __init__(self, options: Options, has_skips: bool) -> None:
-        self.where, self.has_skips = options.where, has_skips
+    def __init__(self, options: Options, skip: Collection[object]) -> None:
+        self.where, self.skip = options.where, skip
         #: Such a method takes a device and nothing else.
         is_a_move = not (options.casts or options.detach) and options.copy is None
         if options.target:
@@ -258,13 +263,33 @@ class _Movers:
         if not own.finds_array([node]):
             return None
         # Its method would leave other arrays behind, and cannot skip any.
-        if (self.has_skips or others.finds_array([node])) and branch_of(node):
+        if (self.skip or others.finds_array([node])) and branch_of(node):
             return None
         assert self.where is not None
         device = framework.native(self.where)
         with on_gpu_of(self.where):
-            twin = shallow_copy(node)
+            twin = _with_own_containers(shallow_copy(node))
             moved = twin.to(device)
         if moved is None:  # Its method works in place.
             moved = twin
+        for key in self.skip:
+            old = getattr(node, key, None) if isinstance(key, str) else None
+            if old is not None and own.finds_array([old]) and not callable(old):
+                setattr(moved, str(key), old)
         return _with_state(moved, node)
+
+
+def _with_own_containers(twin: Any) -> Any:
+    """Copy the dicts and lists among a copy's attributes, since its ``to`` may write into them."""
+    copies: dict[int, tuple[Any, Any]] = {}
+    waiting = [getattr(twin, "__dict__", {})]
+    while waiting:
+        holder = waiting.pop()
+        items = holder.items() if isinstance(holder, dict) else enumerate(holder)
+        for key, child in list(items):
+            if type(child) in (dict, list):
+                if id(child) not in copies:
+                    copies[id(child)] = child, child.copy()
+                    waiting.append(copies[id(child)][1])
+                holder[key] = copies[id(child)][1]
+    return twin

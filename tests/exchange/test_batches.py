@@ -217,3 +217,40 @@ def test_ten_times_the_leaves_take_ten_times_the_steps(kind):
         return count_calls(lambda: (to(batch, device="meta"), devctx.device_of(batch)))
 
     assert steps(2000) < 12 * steps(200)
+
+
+def test_an_objects_own_method_changes_neither_the_object_nor_what_is_skipped():
+    class Batch:
+        def __init__(self):
+            self.lengths, self.parts = torch.ones(1), {"xs": [torch.ones(1)]}
+
+        def to(self, device):
+            self.lengths = self.lengths.to(device)
+            self.parts["xs"][0] = self.parts["xs"][0].to(device)
+            return self
+
+    batch = Batch()
+    moved = devctx.to(batch, device="meta", skip=["lengths", "to", "absent"])
+    assert moved.parts["xs"][0].is_meta and moved.lengths is batch.lengths
+    assert batch.parts["xs"][0].is_cpu and batch.lengths.is_cpu
+
+
+def test_a_mapping_is_moved_whole_though_its_own_method_moves_only_the_top():
+    class Encoding(collections.UserDict):
+        def to(self, device):
+            self.data = {k: x.to(device) if torch.is_tensor(x) else x for k, x in self.items()}
+            return self
+
+    batch = Encoding(x=torch.ones(1), nested={"ys": [torch.ones(1)]})
+    moved = devctx.to(batch, device="meta")
+    assert type(moved) is Encoding and devctx.device_of(moved) == "meta"
+    assert devctx.device_of(batch) == "cpu"
+
+
+@pytest.mark.parametrize("name", ["pool.indices", "rowIndex", "edge_index"])
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: [x], lambda x: {("a", "b"): x}])
+def test_an_index_is_told_by_its_nearest_name_in_any_spelling(name, wrap):
+    with pytest.raises(devctx.ExchangeError, match="this is an index"):
+        devctx.to({name: wrap(torch.arange(2))}, dtype="float32")
+    counts = devctx.to({name: {"counts": torch.arange(2)}}, dtype="float32")[name]["counts"]
+    assert counts.dtype == torch.float32
