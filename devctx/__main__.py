@@ -78,7 +78,8 @@ def _watch(parser: argparse.ArgumentParser, words: list[str]) -> None:
 
     def start(package: str) -> None:
         seen = Watch(only or None, report)._start(package)
-        atexit.register(seen.__exit__, None)  # So the program's threads and handlers are seen too.
+        # So the program's threads and handlers are seen too. `__exit__` looks at its caller.
+        atexit.register(lambda: seen.__exit__(None))
 
     _run(parser, words, "watch needs", start)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from itertools import repeat
 from time import perf_counter
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from .._blocks.device import current_device, device_at
@@ -109,6 +110,7 @@ class Sampler:
             finally:
                 readings = [(gpu, read()) for gpu, read in reversed(meters)]
             block_device = local.stack.last_entered
+        _refuse_work_that_is_put_off(results[0])
         arrays = _arrays_in(results.pop())
         self.is_lazy = any(framework.lazy for framework, _ in arrays)
         used_gpus = [gpu for gpu, taken in readings if taken != 0]
@@ -143,6 +145,22 @@ def _time(function: Callable[[], object], calls: int) -> float:
     if (waited := done - queued - idle) > idle:
         seconds += waited
     return max(seconds, 1e-9) / calls
+
+
+def _refuse_work_that_is_put_off(result: Any) -> None:
+    """Calling a coroutine or a generator function runs none of its body."""
+    if isinstance(result, (CoroutineType, AsyncGeneratorType)):
+        if isinstance(result, CoroutineType):
+            result.close()  # Python would warn that it was never awaited.
+        raise TypeError(
+            "benchmark() cannot time an async function, whose call runs nothing. "
+            "Pass one that runs it, such as lambda: asyncio.run(fn())."
+        )
+    if isinstance(result, GeneratorType):
+        raise TypeError(
+            "benchmark() cannot time a function that returns a generator, which has not run yet. "
+            "Pass one that runs it, such as lambda: list(fn())."
+        )
 
 
 def _arrays_in(result: object) -> list[tuple[Framework, Any]]:

@@ -193,3 +193,16 @@ def test_a_lazy_result_is_evaluated():
     before = mx.get_active_memory()
     benchmark(product, warmup=1, repeat=2)
     assert len(results) == 4 and mx.get_active_memory() - before >= 4 * x.nbytes
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_function_whose_call_runs_nothing_is_refused():
+    async def coroutine():
+        pass
+
+    async def async_generator():
+        yield
+
+    for function in (coroutine, async_generator, lambda: (x for x in "ab")):
+        with pytest.raises(TypeError, match="Pass one that runs it"):
+            benchmark(function)

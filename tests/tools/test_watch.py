@@ -250,6 +250,7 @@ print("the end")
 def test_the_command(tmp_path):
     (tmp_path / "program.py").write_text(SCRIPT)
     done = python("-m", "devctx", "watch", "-m", "program", "--only", cwd=tmp_path)
+    assert "Traceback" not in done.stderr
     assert done.stdout == "['--only'] cpu\nthe end\n"
     assert "cuda:0 got a context at program.py:3" in done.stderr
     assert "cuda:1 got a context at program.py:4, in <module>\n    torch.empty(1, d" in done.stderr
