@@ -122,6 +122,7 @@ class Call:
     def mapped(self, batched: Sequence[bool]) -> Call:
         call = copy.copy(self)
         call.callee = self.callee.mapped(batched)
+        call.vectorizes = False  # The callee maps over one axis, so a further vmap has to loop.
         return call
 
     def pack(self, outputs: Sequence[Any]) -> Any:

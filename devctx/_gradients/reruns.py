@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 from .._exchange.converter import converter_for
 from .._exchange.foreign_sources import host_framework
 from .._exchange.steps import Options
-from ..plugin import CPU, Framework, Location, RandomState
+from ..plugin import CPU, ExchangeError, Framework, Location, RandomState
 from ..plugin.autodiff import Notice, Record, unrepeatable
 
 T = TypeVar("T")
@@ -219,6 +219,10 @@ def checksum(arrays: Sequence[Any]) -> int:
     """
     to_host = converter_for(Options(host_framework(), CPU, readonly=True, detach=True)).convert
     total = 0
-    for array in map(to_host, arrays):
-        total = zlib.crc32(array.tobytes(), zlib.crc32(repr(array.shape).encode(), total))
+    for array in arrays:
+        try:
+            content = to_host(array).tobytes()
+        except ExchangeError:  # It is one of JAX's keys, which prints its numbers.
+            content = repr(array).encode()
+        total = zlib.crc32(content, zlib.crc32(repr(tuple(array.shape)).encode(), total))
     return total or 1

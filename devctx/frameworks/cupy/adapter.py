@@ -16,7 +16,17 @@ import cupy
 import numpy
 
 from ... import cuda
-from ...plugin import CPU, Buffer, Framework, Location, Shortcut, Stream, dtype_name, entered
+from ...plugin import (
+    CPU,
+    Buffer,
+    ExchangeError,
+    Framework,
+    Location,
+    Shortcut,
+    Stream,
+    dtype_name,
+    entered,
+)
 from ...plugin._internal import DTYPES, PLAIN_DTYPES
 from ..numpy import dtypes
 from .gpu import ROCM, Gpu, current_stream
@@ -125,6 +135,11 @@ class Adapter(Gpu, Framework):
             return self.copy(array, self.locate(array))
         with cuda.on_gpu(array.data.device_id):
             return _retyped(_bits(array).copy(order="C"), array)
+
+    def _protect(self, array: Any) -> Any:
+        if self.is_sparse(array):
+            raise ExchangeError("a bridge to cupy takes a sparse matrix only with readonly=True.")
+        return super()._protect(array)
 
     def _differ(self, first: Any, second: Any) -> bool:
         """A small array takes less time to download than a kernel takes to compile."""

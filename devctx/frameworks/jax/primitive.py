@@ -91,6 +91,10 @@ class Job:
         it gave the same outputs.
         """
         site = self.site
+        if call.needs_record and ticket == Ticket():
+            # It is from a branch of ``cond`` that was not taken. Under vmap, JAX goes back through
+            # every branch, and then selects the gradients of the one that was.
+            return [None] * len(self.passes[-1].wanted)
         if compiled:
             record = site.take(ticket.number)
         else:

@@ -15,6 +15,8 @@ MAX_RECORDS = 1024
 #: The most checksums that it keeps, of records for which there was no room.
 _MAX_CHECKSUMS = 2**20
 _lock = threading.RLock()
+#: All sites share them, so that no ticket can be taken for another site's. None is 0.
+_numbers = itertools.count()
 
 
 class Site:
@@ -37,7 +39,8 @@ class Site:
         #: needed has to go. These are the functions that work one out, and their results.
         self.put_off: dict[int, Callable[[], int]] = {}
         self.checksums: OrderedDict[int, int] = OrderedDict()
-        self.numbers = itertools.count(1)
+        #: Every position that has been differentiated, at any order.
+        self.wanted: set[int] = set()
         #: Whether JAX has been through a backward pass that needed nothing of it, or something.
         self.was_passed_over = self.is_needed = False
         #: By their masks, the sites that are `mapped` from it. Those have it as their example.
@@ -63,7 +66,7 @@ class Site:
         with _lock:
             if compiled:
                 self._make_room()
-            number = next(self.numbers) % 2**32
+            number = next(_numbers) % (2**32 - 1) + 1
             self.records[number] = record
             if checksum:
                 self.put_off[number] = checksum

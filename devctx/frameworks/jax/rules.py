@@ -36,6 +36,7 @@ def conjugate(x: Any) -> Any:
 
 def _derivative(primals: Sequence[Any], tangents: Sequence[Any], *, job: Job) -> tuple[Any, Any]:
     """The rule for ``jvp``: the job itself, and then one that carries the tangents forward."""
+    primals, tangents = [*map(_as_array, primals)], [*map(_as_array, tangents)]
     if job.zeros:
         start = len(primals) - len(job.passes[-1].given)
         tangents = [*tangents[:start], *[None] * len(job.zeros), *tangents[start:]]
@@ -55,6 +56,7 @@ def _derivative(primals: Sequence[Any], tangents: Sequence[Any], *, job: Job) ->
         if job.wanted:  # For a higher order, each record is used more than once.
             job.site.spare = 4
         wanted = tuple(sorted({*job.wanted, *moving}))
+        job.site.wanted.update(wanted)
         job = replace(job, wanted=wanted, repeated=job.repeated or _cannot_keep_records())
         ticket, *results = outputs = job(*primals)
     found = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
@@ -68,6 +70,13 @@ def _derivative(primals: Sequence[Any], tangents: Sequence[Any], *, job: Job) ->
         for position, tangent in zip(places, pushed, strict=True):
             found[position] = tangent
     return outputs, found
+
+
+def _as_array(x: Any) -> Any:
+    """``jax.jvp`` passes Python's numbers on as they are."""
+    if isinstance(x, (int, float, complex)):
+        return jax.numpy.asarray(x)
+    return x
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, job: Job) -> list[Any]:
@@ -110,7 +119,9 @@ def _batched(arrays: Sequence[Any], axes: Sequence[Any], *, job: Job) -> tuple[A
     batched = [axis is not None for axis in axes] + [False] * len(job.zeros)
     if not job.passes:
         batched.insert(0, False)  # It stands for the ticket, which only a backward pass takes.
-    mask = mask_for_one_call(job.site.call, job.passes, job.wanted, batched)
+    # A pass may have been made before an outer derivative added to what its forward pass wants.
+    wanted = [*job.site.wanted] if job.wanted else []
+    mask = mask_for_one_call(job.site.call, job.passes, wanted, batched)
 
     def one(example: dict[int, Any]) -> list[Any]:
         return job(*[example.get(i, x) for i, x in enumerate(arrays)])

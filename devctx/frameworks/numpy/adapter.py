@@ -130,7 +130,9 @@ class Adapter(HostFramework):
         return numpy.asarray(result)
 
     def _protect(self, array: Any) -> Any:
-        """A read-only view is enough, so nothing is copied."""
+        """A read-only view is enough, so nothing is copied. A sparse matrix has no such view."""
+        if self.is_sparse(array):
+            return array.copy()
         view = array.view()
         view.setflags(False)
         return view

@@ -212,6 +212,10 @@ class Adapter(gpu.Gpu, Framework):
         except (AttributeError, NotImplementedError):  # It lacks the dtype, or the kernel.
             return None
 
+    def _protect(self, array: Any) -> Any:
+        """Unlike `copy`, a clone lets a sparse gradient through, such as an embedding's."""
+        return array.clone()
+
     def _is_marked_as_written(self, array: Any) -> bool:
         """In torch 2.8 to 2.16, batch normalisation changes its statistics and no version.
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from ...plugin import DevctxError
 from ...plugin.autodiff import (
@@ -18,6 +20,7 @@ from ...plugin.autodiff import (
     Spec,
     Tape,
     batch_axes,
+    unsupported,
     with_gaps,
 )
 from . import compiled, eager
@@ -118,16 +121,7 @@ class _Tape(Tape):
     def _parameters(self, ys: Sequence[Any]) -> list[Any]:
         """The tensors at which the graph ends, but for the leaves."""
         found = [y for y in ys if y is not None and y.requires_grad and y.grad_fn is None]
-        waiting = [y.grad_fn for y in ys if y is not None and y.grad_fn is not None]
-        seen = set(waiting)
-        while waiting:
-            node = waiting.pop()
-            if hasattr(node, "variable"):
-                found.append(node.variable)
-            for earlier, _ in node.next_functions:
-                if earlier is not None and earlier not in seen:
-                    seen.add(earlier)
-                    waiting.append(earlier)
+        found += [node.variable for node in _nodes(ys) if hasattr(node, "variable")]
         own = set(map(id, self.leaves))
         return [each for each in found if id(each) not in own]
 
@@ -140,4 +134,47 @@ class _Tape(Tape):
 
     def grad(self, ys: list[Any], xs: Sequence[Any], grads: list[Any], record: bool) -> list[Any]:
         options = {"retain_graph": True, "create_graph": record, "allow_unused": True}
-        return list(torch.autograd.grad(ys, xs, grads, **options))
+        with ExitStack() as hooks:
+            if record:
+                for node in _nodes(ys):
+                    if isinstance(node, BackwardCFunction):
+                        hooks.enter_context(node.register_hook(partial(_check_graph, node.name())))
+            found = torch.autograd.grad(ys, xs, grads, **options)
+        return [*map(_dense, found)]
+
+
+def _nodes(ys: Sequence[Any]) -> Iterator[Any]:
+    """Yield each node of the graph that leads to these outputs, once."""
+    seen = {y.grad_fn for y in ys if y is not None and y.grad_fn is not None}
+    waiting = list(seen)
+    while waiting:
+        node = waiting.pop()
+        yield node
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                waiting.append(earlier)
+
+
+def _check_graph(name: str, results: Sequence[Any], given: Sequence[Any]) -> None:
+    """Raise if the backward pass of a custom ``Function`` has cut the graph of its gradients.
+
+    Its derivative would otherwise pass for zero. ``once_differentiable`` cuts the graph too, and
+    leaves a node that raises only if something lies beyond it.
+    """
+    results = [x for x in results if x is not None]
+    if not (results and any(x is not None and x.requires_grad for x in given)):
+        return
+    for x in results:
+        if x.requires_grad and not (x.grad_fn and x.grad_fn.name() == "torch::autograd::Error"):
+            return
+    raise unsupported(
+        f"forward mode or second-order gradients through {name}, which torch cannot differentiate"
+    )
+
+
+def _dense(grad: Any) -> Any:
+    """An embedding can give a sparse gradient, which no other framework takes for a dense input."""
+    if grad is not None and grad.is_sparse:
+        return grad.to_dense()
+    return grad

@@ -1,0 +1,100 @@
+"""Transformations and callees that need more than one rule of a bridge's at once."""
+
+import pytest
+
+import devctx
+
+from ..support import need
+
+numpy, torch, jax = need("numpy"), need("torch"), need("jax")
+jnp = jax.numpy
+need("torch.utils.checkpoint")
+
+
+def share(v):
+    return v / v.sum()
+
+
+@pytest.mark.parametrize(("inner", "outer"), [(0, 0), (1, 0), (0, 2)])
+def test_nested_vmaps_of_a_vectorised_bridge(inner, outer):
+    x = numpy.arange(1, 25, dtype="f").reshape(2, 3, 4)
+
+    def from_jax(f):
+        mapped = jax.vmap(jax.vmap(f, inner), outer)
+        return mapped(x), jax.grad(lambda x: (mapped(x) ** 2).sum())(x)
+
+    expected = from_jax(share)
+    t = torch.tensor(x, requires_grad=True)
+    y = torch.vmap(torch.vmap(devctx.bridge(share, "jax", vectorize=True), inner), outer)(t)
+    (y**2).sum().backward()
+    for found in ((y.detach(), t.grad), from_jax(devctx.bridge(share, "torch", vectorize=True))):
+        for one, right in zip(found, expected, strict=True):
+            numpy.testing.assert_allclose(one, right, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("compile_", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_a_gradient_for_each_example_through_a_branch(compile_):
+    sin = devctx.bridge(torch.sin, "torch")
+    slopes = compile_(jax.vmap(jax.grad(lambda x: jax.lax.cond(x > 0, sin, lambda x: x, x))))
+    numpy.testing.assert_allclose(slopes(jnp.array([-1.0, 4.0])), [1, numpy.cos(4)], rtol=1e-5)
+
+
+def test_a_mixed_second_derivative_for_each_example():
+    def mixed(f):
+        inner = jax.grad(lambda w, x: f(w, x).sum(), 1)
+        each = jax.vmap(jax.grad(lambda w, x: inner(w, x).sum()), (None, 0))
+        return each(jnp.array([0.5, 2.0]), jnp.arange(6.0).reshape(3, 2))
+
+    bridged = devctx.bridge(lambda w, x: torch.sin(w * x), "torch", vectorize=True)
+    numpy.testing.assert_allclose(mixed(bridged), mixed(lambda w, x: jnp.sin(w * x)), rtol=1e-4)
+
+
+@pytest.mark.parametrize("backward", ["once_differentiable", "in numpy", "differentiable"])
+def test_a_custom_function_is_differentiated_again_or_refused(backward):
+    def slope(ctx, grad):
+        (x,) = ctx.saved_tensors
+        if backward == "in numpy":
+            return torch.as_tensor(2 * x.detach().numpy() * grad.detach().numpy())
+        return 2 * x * grad
+
+    class Square(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: ctx.save_for_backward(x) or x * x)
+
+    if backward == "once_differentiable":
+        slope = torch.autograd.function.once_differentiable(slope)
+    Square.backward = staticmethod(slope)
+    f = devctx.bridge(lambda x: Square.apply(x) + x, "torch")
+    assert jax.grad(f)(3.0) == 7
+    for derivative, right in (
+        (lambda: jax.jvp(f, (3.0,), (1.0,))[1], 7),
+        (lambda: jax.grad(jax.grad(f))(3.0), 2),
+    ):
+        if backward == "differentiable":
+            assert derivative() == right
+        else:
+            with pytest.raises(devctx.DevctxError, match="through SquareBackward"):
+                derivative()
+
+
+def test_an_embeddings_sparse_gradient_arrives_dense():
+    embed = devctx.bridge(lambda w, i: torch.nn.functional.embedding(i, w, sparse=True), "torch")
+    grad = jax.grad(lambda w: embed(w, jnp.array([1, 1])).sum())(jnp.ones((3, 1)))
+    assert grad.tolist() == [[0], [2], [0]]
+
+
+def test_a_sparse_tensor_reaches_numpy_as_scipys():
+    need("scipy.sparse")
+    product = devctx.bridge(lambda a, x: a @ x, "numpy", backward=lambda g, a, x: (None, a.T @ g))
+    x = torch.ones(2, requires_grad=True)
+    product(torch.tensor([[0.0, 3], [2, 0]]).to_sparse_csr(), x).sum().backward()
+    assert x.grad.tolist() == [2, 3]
+
+
+def test_a_typed_key_is_an_argument_in_a_checkpoint():
+    drop = devctx.bridge(lambda x, key: x * jax.random.bernoulli(key, shape=x.shape), "jax")
+    x = torch.ones(64, requires_grad=True)
+    y = torch.utils.checkpoint.checkpoint(
+        lambda x: drop(x, jax.random.key(0)) ** 2, x, use_reentrant=False
+    )
+    y.sum().backward()
+    assert torch.equal(x.grad, 2 * y) and 0 < y.sum() < 64
