@@ -33,10 +33,22 @@ def test_nested_vmaps_of_a_vectorised_bridge(inner, outer):
 
 
 @pytest.mark.parametrize("compile_", [jax.jit, lambda f: f], ids=["jit", "eager"])
-def test_a_gradient_for_each_example_through_a_branch(compile_):
-    sin = devctx.bridge(torch.sin, "torch")
-    slopes = compile_(jax.vmap(jax.grad(lambda x: jax.lax.cond(x > 0, sin, lambda x: x, x))))
-    numpy.testing.assert_allclose(slopes(jnp.array([-1.0, 4.0])), [1, numpy.cos(4)], rtol=1e-5)
+@pytest.mark.parametrize("vectorize", [False, True])
+@pytest.mark.parametrize("other", ["plain", "another bridge", "the same bridge"])
+@pytest.mark.parametrize("xs", [(-1.0, 4.0, -2.0), (4.0, -1.0, 3.0), (-1.0, -2.0, -3.0)], ids=str)
+def test_a_gradient_for_each_example_through_a_branch(compile_, vectorize, other, xs):
+    def slopes(sin, exp):
+        sin = jax.jit(sin)  # Both branches then have the same place in a program.
+        second = {"plain": jnp.cos, "another bridge": exp}.get(other, lambda x: sin(2 * x))
+        each = jax.vmap(jax.grad(lambda x: jax.lax.cond(x > 0, sin, second, x)))
+        return compile_(each)(jnp.array(xs))
+
+    bridges = [devctx.bridge(f, "torch", vectorize=vectorize) for f in (torch.sin, torch.exp)]
+    if vectorize and other == "the same bridge" and max(xs) > 0:
+        with pytest.raises(Exception, match="two branches of a cond"):
+            slopes(*bridges).block_until_ready()
+    else:
+        numpy.testing.assert_allclose(slopes(*bridges), slopes(jnp.sin, jnp.exp), rtol=1e-5)
 
 
 def test_a_mixed_second_derivative_for_each_example():

@@ -129,7 +129,7 @@ def _on_gpu(
                 if call.needs_record:
                     ticket = _read_ticket(inputs[0], stream)
                 else:
-                    ticket = Ticket()
+                    ticket = Ticket(job.site.label)
                 arrays = [framework.wrap(each, where) for each in inputs[1:]]
                 results = job.backward(call, ticket, arrays, compiled=True)
             else:
@@ -150,7 +150,7 @@ def _describe(lent: Any) -> Buffer:
 
 def _read_ticket(buffer: Buffer, stream: Stream) -> Ticket:
     """Copy a ticket to the host. This is the one wait of a backward pass."""
-    numbers = numpy.empty(2, "uint32")
+    numbers = numpy.empty(buffer.shape, "uint32")
     _cuda.read(numbers.ctypes.data, buffer.pointer, numbers.nbytes, stream)
     return Ticket(*numbers.tolist())
 

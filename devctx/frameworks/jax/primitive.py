@@ -20,12 +20,16 @@ from ...plugin import DevctxError
 from ...plugin.autodiff import Call, Pass, Spec, count_inputs, or_zeros, unrepeatable, wanted_of
 from .records import Site
 
-_TICKET = Spec((2,), "uint32")
+_TICKET = Spec((3,), "uint32")
+#: In place of a record's number, when the examples of one vectorised call have several.
+MIXED = 2**32 - 1
 
 
 class Ticket(NamedTuple):
-    """The two numbers that a program carries from a forward pass to its backward passes."""
+    """The numbers that a program carries from a forward pass to its backward passes."""
 
+    #: The `Site.label` of the call that it comes from.
+    site: int
     #: Of the record, or 0 if there is none.
     number: int = 0
     #: Of the outputs, or 0 if it has not been worked out.
@@ -70,17 +74,18 @@ class Job:
             repeated=self.repeated,
             checkpointed=self.checkpointed,
         )
+        label = self.site.label
         if not (self.wanted and call.needs_record):
-            return Ticket(), outputs
+            return Ticket(label), outputs
         if self.repeated:
-            return Ticket(0, call.checksum(outputs)), outputs
+            return Ticket(label, 0, call.checksum(outputs)), outputs
         if on_gpu:
             number = self.site.keep(record, compiled, partial(call.checksum, outputs))
-            return Ticket(number), outputs
+            return Ticket(label, number), outputs
         number = self.site.keep(record, compiled)
         if not compiled:  # The record lives as long as the site, so no second run can be needed.
-            return Ticket(number), outputs
-        return Ticket(number, call.checksum(outputs)), outputs
+            return Ticket(label, number), outputs
+        return Ticket(label, number, call.checksum(outputs)), outputs
 
     def backward(
         self, call: Call, ticket: Ticket, arrays: Sequence[Any], *, compiled: bool
@@ -91,10 +96,15 @@ class Job:
         it gave the same outputs.
         """
         site = self.site
-        if call.needs_record and ticket == Ticket():
-            # It is from a branch of ``cond`` that was not taken. Under vmap, JAX goes back through
-            # every branch, and then selects the gradients of the one that was.
+        if call.needs_record and ticket.site != site.label:
+            # Under vmap, JAX goes back through every branch of a ``cond``, and then selects among
+            # the gradients. A branch that was not taken gets zeros, or another branch's ticket.
             return [None] * len(self.passes[-1].wanted)
+        if ticket.number == MIXED:
+            raise DevctxError(
+                "under vmap, the examples of a vectorised bridge come from several of its calls, "
+                "as from two branches of a cond. Leave vectorize off, or use jax.numpy.where."
+            )
         if compiled:
             record = site.take(ticket.number)
         else:

@@ -15,8 +15,12 @@ MAX_RECORDS = 1024
 #: The most checksums that it keeps, of records for which there was no room.
 _MAX_CHECKSUMS = 2**20
 _lock = threading.RLock()
-#: All sites share them, so that no ticket can be taken for another site's. None is 0.
 _numbers = itertools.count()
+
+
+def _new_number() -> int:
+    """Return a positive 32-bit number. All sites share the count, so that no two agree."""
+    return next(_numbers) % (2**31 - 1) + 1
 
 
 class Site:
@@ -31,6 +35,8 @@ class Site:
 
     def __init__(self, call: Call) -> None:
         self.call, self.batch = call, 1
+        #: Tells its tickets from other sites', and from zeros. A `mapped` site has its example's.
+        self.label = _new_number()
         self.records: dict[int, Record] = {}
         #: The numbers of those that have been used, the oldest first, and how many of them stay.
         self.used: dict[int, None] = {}
@@ -54,7 +60,7 @@ class Site:
         """The same place in the program, when it makes one call for a whole batch."""
         if mask not in self.wholes:
             self.wholes[mask] = whole = Site(self.call.mapped(mask))
-            whole.cpu, whole.example = self.cpu, (self, mask)
+            whole.cpu, whole.label, whole.example = self.cpu, self.label, (self, mask)
         return self.wholes[mask]
 
     def keep(
@@ -66,7 +72,7 @@ class Site:
         with _lock:
             if compiled:
                 self._make_room()
-            number = next(_numbers) % (2**32 - 1) + 1
+            number = _new_number()
             self.records[number] = record
             if checksum:
                 self.put_off[number] = checksum

@@ -23,7 +23,7 @@ from jax.interpreters import ad, batching
 
 from ...plugin._internal import confirm, in_a_new_thread, private_api
 from ...plugin.autodiff import Pass, Spec, differentiable, mask_for_one_call, pushing
-from .primitive import Job, primitive, staging
+from .primitive import MIXED, Job, Ticket, primitive, staging
 from .records import Site
 
 
@@ -146,11 +146,20 @@ def _all_at_once(job: Job, mask: tuple[bool, ...], size: int, arrays: list[Any],
     whole = replace(job, site=job.site.mapped(mask), zeros=zeros)
     if not job.passes:
         ticket, *outputs = whole(*arrays)
-        return [_xp(ticket).broadcast_to(ticket, (size, 2)), *outputs]
+        return [_xp(ticket).broadcast_to(ticket, (size, *ticket.shape)), *outputs]
     for position in range(1 + len(mask), len(arrays)):  # Every gradient is for a batch.
         if axes[position] is None:
             arrays[position] = jax.lax.broadcast(arrays[position], (size,))
-    return whole(arrays[0][0], *arrays[1:])
+    tickets, *rest = arrays
+    return whole(_shared_ticket(tickets, job.site.label), *rest)
+
+
+def _shared_ticket(tickets: Any, label: int) -> Any:
+    """Return the batch's one ticket. After a ``cond``, only some of the examples have it."""
+    xp, is_own = _xp(tickets), tickets[:, 0] == label
+    ticket = tickets[is_own.argmax()]
+    is_mixed = (is_own & (tickets[:, 1] != ticket[1])).any()
+    return xp.where(is_mixed, numpy.array(Ticket(label, MIXED), "uint32"), ticket)
 
 
 def _xp(x: Any) -> Any:
