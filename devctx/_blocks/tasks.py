@@ -13,17 +13,16 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache, partial
-from types import CodeType, FrameType
 from typing import Any
 
 from .._errors import DevctxError
+from . import generators
 from .stack import Frame, Stack, eager, local, suspended
 
 #: Opens the frames that a task starts with, which end with the task.
 _INHERITED = object()
-_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 @eager
@@ -59,7 +58,8 @@ def _follow(loop: Any, task: Any, stack: Stack) -> None:
 
 def _is_running(task: Any) -> bool:
     """An eager task, or a nested loop, runs inside the step of another task."""
-    return bool(getattr(task.get_coro(), "cr_running", False))
+    # In Python 3.12.1, get_coro crashes for an eager task that has ended without a suspension.
+    return not task.done() and bool(getattr(task.get_coro(), "cr_running", False))
 
 
 def _suspend(task: Any, stack: Stack) -> None:
@@ -74,49 +74,12 @@ def _suspend(task: Any, stack: Stack) -> None:
         frame.task = None  # The table would otherwise keep its own key alive.
     if not task.done():
         suspended[task] = frames
-    else:  # Another task may yet end these, as with an async generator that this one left.
-        left = [frame for frame in frames if frame.entry is not None]
-        suspended.setdefault(stack, []).extend(left)
-        if sys.version_info >= (3, 12) and (tool := _monitoring_tool()) is not None:
-            for _, code in _generators_of(left):
-                sys.monitoring.set_local_events(tool, code, sys.monitoring.events.PY_RESUME)
-
-
-def _generators_of(frames: Iterable[Frame]) -> set[tuple[int, CodeType]]:
-    """Return the entries of those of these blocks that a generator holds."""
-    entries = [frame.entry for frame in frames if frame.entry is not None]
-    return {(key, code) for key, code in entries if code.co_flags & _GENERATOR}
-
-
-def _adopt(generator: FrameType) -> None:
-    """Give the running task the blocks of a generator that an ended task had stepped.
-
-    That is how ``wait_for(anext(generator))`` runs before Python 3.12: in a new task each time.
-    """
-    stack, entry = local.stack, (id(generator), generator.f_code)
-    left = suspended.get(stack, [])
-    if own := [frame for frame in left if frame.entry == entry]:
-        left[:] = [frame for frame in left if frame.entry != entry]
-        task = running()
-        for frame in own:
-            frame.task = task
-        stack.rewind(own)
-
-
-def _listener(stack: Stack) -> Callable[[FrameType, str, object], None] | None:
-    """Return a profiler that calls `_adopt`, if a generator may need that in the coming step.
-
-    Before Python 3.12, nothing else hears of a resumption. A profiler that is at work stays.
-    """
-    if sys.version_info >= (3, 12) or sys.getprofile() or not (left := suspended.get(stack)):
-        return None
-    frame_ids = {key for key, _ in _generators_of(left)}
-
-    def on_event(frame: FrameType, event: str, _: object) -> None:
-        if event == "call" and id(frame) in frame_ids:
-            _adopt(frame)
-
-    return on_event if frame_ids else None
+        return
+    codes = generators.park(frames, task.get_loop(), stack)
+    if sys.version_info >= (3, 12) and codes and (tool := _monitoring_tool()) is not None:
+        sys.monitoring.set_events(tool, sys.monitoring.events.PY_THROW)  # It cannot be local.
+        for code in codes:
+            sys.monitoring.set_local_events(tool, code, sys.monitoring.events.PY_RESUME)
 
 
 def _suspend_idle_tasks() -> None:
@@ -143,8 +106,7 @@ def _call_soon(original: Any, callback: Any, *args: Any, context: Any = None) ->
 
 def _is_new(task: Any) -> bool:
     """Whether a task is yet to take its first step."""
-    coroutine = task.get_coro()
-    if not inspect.iscoroutine(coroutine):
+    if task.done() or not inspect.iscoroutine(coroutine := task.get_coro()):
         return False
     return inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED
 
@@ -157,16 +119,16 @@ def _step(task: Any, callback: Callable[..., object], *args: Any) -> None:
         _suspend_idle_tasks()
         # What is left is of a task that is running a nested loop, as with nest_asyncio.
         set_aside = stack.unwind(_first_of_a_task(stack.frames))
-    outer, listener = stack.followed, _listener(stack)
+    outer, stop_listening = stack.followed, None
     try:
         stack.followed = task
         _resume(task, stack)
-        if listener:
-            sys.setprofile(listener)
+        if sys.version_info < (3, 12):
+            stop_listening = generators.listen(task, stack)
         callback(*args)
     finally:
-        if listener and sys.getprofile() is listener:
-            sys.setprofile(None)
+        if stop_listening:
+            stop_listening()
         if stack.frames:
             _suspend(task, stack)
         stack.followed = outer
@@ -198,7 +160,11 @@ def _resume(task: Any, stack: Stack) -> None:
 def _create_task(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands in for the loop's method. The new task starts with this one's devices."""
     inherited = _inheritance(local.stack.frames)
+    followed = local.stack.followed
     task = original(*args, **kwargs)
+    # An eager task has taken its first step. Its end goes unheard if it is a generator's step.
+    _suspend(task, local.stack)
+    local.stack.followed = followed
     if not task.done():
         _pass_on(inherited, task)
     return task
@@ -246,7 +212,7 @@ def _catch_next_suspension(loop: Any, task: Any) -> None:
 
 @cache
 def _monitoring_tool() -> int | None:
-    """An id of `sys.monitoring`'s, with callbacks for a task's yield and for `_adopt`."""
+    """Return an id of `sys.monitoring`'s, which hears of tasks' yields and generators' steps."""
     monitoring = vars(sys)["monitoring"]
 
     def on_yield(*_: object) -> None:
@@ -257,12 +223,15 @@ def _monitoring_tool() -> int | None:
                 _suspend(task, stack)
 
     def on_resume(*_: object) -> None:
-        _adopt(sys._getframe(1))
+        if suspended.get(local.stack) and (loop := sys.modules["_asyncio"]._get_running_loop()):
+            if task := sys.modules["asyncio"].current_task(loop):
+                generators.adopt(sys._getframe(1), task, local.stack)
 
     for tool in (3, 4):  # The others are meant for debuggers, coverage, profilers and optimisers.
         if monitoring.get_tool(tool) is None:
             monitoring.use_tool_id(tool, "devctx")
             monitoring.register_callback(tool, monitoring.events.PY_YIELD, on_yield)
             monitoring.register_callback(tool, monitoring.events.PY_RESUME, on_resume)
+            monitoring.register_callback(tool, monitoring.events.PY_THROW, on_resume)
             return tool
     return None

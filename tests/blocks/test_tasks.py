@@ -311,6 +311,8 @@ def test_a_generator_keeps_its_block_when_each_step_is_a_task(run, second_step):
         return [*found, seen()]
 
     async def main():
+        if asyncio.get_running_loop().get_task_factory():
+            await in_a_block(META)  # Under the eager one, the first block has to be a coroutine's.
         return await asyncio.gather(consume(META), consume(SECOND), looks(20))
 
     assert run(main()) == [[META] * 3 + ["cpu"] * 2, [SECOND] * 3 + ["cpu"] * 2, {"cpu"}]
@@ -319,9 +321,9 @@ def test_a_generator_keeps_its_block_when_each_step_is_a_task(run, second_step):
 
 def test_torchs_default_device_lasts_across_an_await_and_ends_with_the_block(run):
     async def main():
+        others = asyncio.gather(looks())
         with SECOND:
             torch.set_default_device("meta")
-            others = asyncio.gather(looks())
             await asyncio.sleep(0)
             assert torch.empty(1).is_meta
             await others
@@ -344,3 +346,30 @@ def test_a_nested_loop_keeps_other_tasks_out_of_the_block_that_runs_it():
             return other.result(), seen()
 
     assert asyncio.run(main()) == ({"cpu"}, META)
+
+
+def test_a_generator_that_another_task_has_stepped_is_closed_in_its_block(run):
+    log = []
+
+    async def tokens():
+        with META:
+            try:
+                yield
+            finally:
+                log.append(seen())
+
+    async def main():
+        steps = tokens()
+        await asyncio.ensure_future(anext(steps))
+        with SECOND:
+            await steps.aclose()
+            return await looks()
+
+    assert run(main()) == {SECOND} and log == [META] and sys.getprofile() is None
+
+
+def test_a_task_may_end_without_ever_being_suspended(run):
+    async def main():
+        return await asyncio.gather(in_a_block(META, 0), looks())
+
+    assert run(main()) == [{META}, {"cpu"}]
