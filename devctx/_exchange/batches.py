@@ -129,7 +129,14 @@ class Converting(ArrayWalk):
         moved = self.movers.move(node)
         # A mapping's method may move only its top level, as that of a tokenizer's batch does.
         if isinstance(moved, Mapping) and (branch := branch_of(moved)):
-            return self.container(moved, branch)
+            # What it has left at that level is left on purpose, such as lengths on the host.
+            top = {id(x): x for x in branch.children if registry.owner(type(x))}
+            earlier = {key: self.done[key] for key in top.keys() & self.done.keys()}
+            self.done.update(top)
+            moved = self.container(moved, branch)
+            for key in top:
+                del self.done[key]
+            self.done.update(earlier)
         return moved
 
     def array(self, x: Any, source: Framework) -> Any:
@@ -275,7 +282,13 @@ class _Movers:
         for key in self.skip:
             old = getattr(node, key, None) if isinstance(key, str) else None
             if old is not None and own.finds_array([old]) and not callable(old):
-                setattr(moved, str(key), old)
+                try:
+                    setattr(moved, str(key), old)
+                except AttributeError:
+                    raise ExchangeError(
+                        f"this {type(node).__name__} moves itself, and its {key} cannot be set "
+                        "back for skip=. Move the object in a call of its own."
+                    ) from None
         return _with_state(moved, node)
 
 

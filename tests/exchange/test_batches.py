@@ -245,6 +245,9 @@ def test_a_mapping_is_moved_whole_though_its_own_method_moves_only_the_top():
     moved = devctx.to(batch, device="meta")
     assert type(moved) is Encoding and devctx.device_of(moved) == "meta"
     assert devctx.device_of(batch) == "cpu"
+    Encoding.to = lambda self, device: self  # It means to keep its own tensors where they are.
+    kept, elsewhere = devctx.to([batch, batch["x"]], device="meta")
+    assert kept["x"].is_cpu and kept["nested"]["ys"][0].is_meta and elsewhere.is_meta
 
 
 @pytest.mark.parametrize("name", ["pool.indices", "rowIndex", "edge_index"])

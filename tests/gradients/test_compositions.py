@@ -88,6 +88,49 @@ def test_a_custom_function_is_differentiated_again_or_refused(backward):
                 derivative()
 
 
+@pytest.mark.parametrize("second", ["zeros", "cut"])
+def test_each_gradient_of_a_custom_function_is_judged_by_itself(second):
+    class Sum(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, a, b: a + b * (second == "cut"))
+        backward = staticmethod(lambda ctx, g: (g, g.detach() * (second == "cut")))
+
+    slope = jax.jacfwd(devctx.bridge(lambda x: Sum.apply(x * x, x), "torch"))
+    if second == "zeros":
+        assert slope(3.0) == 6
+    else:
+        with pytest.raises(devctx.DevctxError, match="through SumBackward"):
+            slope(3.0)
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_paddle_layer_is_differentiated_again_or_refused(is_cut):
+    paddle = need("paddle")
+
+    class Triple(paddle.autograd.PyLayer):
+        forward = staticmethod(lambda ctx, x: 3 * x)
+        backward = staticmethod(lambda ctx, g: 3 * (g.detach() if is_cut else g))
+
+    f, x = devctx.bridge(lambda x: Triple.apply(x) + x * x, "paddle"), jnp.array([1.0, 2.0])
+    if is_cut:
+        with pytest.raises(devctx.DevctxError, match="through a PyLayer"):
+            jax.jvp(f, (x,), (x,))
+    else:
+        assert jax.jvp(f, (x,), (x,))[1].tolist() == [5, 14]
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("between", ["torch", "jax"])
+def test_paddle_calls_paddle_through_another_framework(between):
+    paddle = need("paddle")
+    inner = devctx.bridge(paddle.square, "paddle")
+    outer = devctx.bridge(lambda x: inner(x) * x, between)
+    x = paddle.to_tensor([2.0], stop_gradient=False)
+    outer(x).backward()
+    assert x.grad.tolist() == [12]
+    with pytest.raises(Exception, match="calls back into Paddle"):
+        paddle.grad(outer(x), x)
+
+
 def test_an_embeddings_sparse_gradient_arrives_dense():
     embed = devctx.bridge(lambda w, i: torch.nn.functional.embedding(i, w, sparse=True), "torch")
     grad = jax.grad(lambda w: embed(w, jnp.array([1, 1])).sum())(jnp.ones((3, 1)))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import pickle
 import threading
+import traceback
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,7 +31,10 @@ from ...plugin.autodiff import (
     Tape,
     differentiable,
     or_zeros,
+    unsupported,
 )
+
+_GRADS_MODULE = paddle.grad.__module__
 
 
 class PaddleAutodiff(Autodiff):
@@ -109,30 +113,74 @@ class _Tape(Tape):
 
     def has_parameters(self) -> bool:
         """Paddle's nodes do not show their tensors, so the leaves are told by their own nodes."""
-        own = {x.clone().grad_fn.next_functions[0].node_ptr() for x in self.leaves}
-        waiting = [y.grad_fn for y in self.outputs if y is not None and not y.stop_gradient]
-        seen = set()
-        while waiting:
-            node = waiting.pop()
-            if node is not None and node.node_ptr() not in seen:
-                seen.add(node.node_ptr())
-                if "Accumulation" in node.name() and node.node_ptr() not in own:
-                    return True
-                waiting += node.next_functions
-        return False
+        with paddle.enable_grad():
+            own = {x.clone().grad_fn.next_functions[0].node_ptr() for x in self.leaves}
+        ends = [node for node in _nodes(self.outputs) if "Accumulation" in node.name()]
+        return any(node.node_ptr() not in own for node in ends)
 
     def backward(self, ys: list[Any], grads: list[Any]) -> None:
         paddle.autograd.backward(ys, grads, retain_graph=True)
 
     def grad(self, ys: list[Any], xs: Sequence[Any], grads: list[Any], record: bool) -> list[Any]:
+        _refuse_to_nest()
         with paddle.set_grad_enabled(record):
             if record:
+                if any("PyLayer" in node.name() for node in _nodes(ys)):
+                    _check_graph(ys, xs)
                 grads = _with_own_nodes(grads)
             options = {"retain_graph": True, "create_graph": record, "allow_unused": True}
             found = paddle.grad(ys, list(xs), grads, **options)
             if record:
                 return _with_own_nodes(found)
             return list(found)
+
+
+def _refuse_to_nest() -> None:
+    """In Paddle 3.3, ``paddle.grad`` crashes if another is called during its backward pass."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "grad" and frame.f_globals.get("__name__") == _GRADS_MODULE:
+            raise DevctxError(
+                "paddle.grad cannot go through a bridge that calls back into Paddle. "
+                "Use backward(), or call the Paddle function directly."
+            )
+
+
+def _nodes(ys: Sequence[Any]) -> Iterator[Any]:
+    """Yield each node of the graph that leads to these outputs, once."""
+    waiting = [y.grad_fn for y in ys if y is not None and not y.stop_gradient]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node.node_ptr() not in seen:
+            seen.add(node.node_ptr())
+            yield node
+            waiting += node.next_functions
+
+
+def _check_graph(ys: list[Any], xs: Sequence[Any]) -> None:
+    """Raise if a ``PyLayer``'s backward pass cuts the graph, so that its derivative is lost.
+
+    Paddle has no hook on a node. But a backward pass is linear, so its derivative, applied to the
+    gradients that it was given, has to give its own result. That is tried for one set of them.
+    """
+    if any(x.is_complex() for x in (*ys, *xs)):
+        return
+    patterns = [paddle.arange(y.size).astype("float32").cos().reshape(y.shape) for y in ys]
+    given = [_Tape.leaf(each.astype(y.dtype)) for each, y in zip(patterns, ys, strict=True)]
+    options = {"retain_graph": True, "allow_unused": True}
+    found = paddle.grad(ys, list(xs), _with_own_nodes(given), create_graph=True, **options)
+    squares = [(x * x.detach()).sum().astype("float32") for x in found if x is not None]
+    total, recovered = paddle.add_n([paddle.zeros([]), *squares]), 0.0
+    if not total.stop_gradient:
+        for slope, grad in zip(paddle.grad(total, given, **options), given, strict=True):
+            if slope is not None:
+                recovered += float((slope * grad).sum())
+    is_single = all(x.element_size() >= 4 for x in (*ys, *xs))
+    if abs(float(total) - recovered) > float(total) * (1e-3 if is_single else 0.1):
+        raise unsupported(
+            "forward mode or second-order gradients through a PyLayer that Paddle cannot "
+            "differentiate"
+        )
 
 
 class _Job:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -138,7 +139,7 @@ class _Tape(Tape):
             if record:
                 for node in _nodes(ys):
                     if isinstance(node, BackwardCFunction):
-                        hooks.enter_context(node.register_hook(partial(_check_graph, node.name())))
+                        hooks.enter_context(node.register_hook(partial(_check_graph, node)))
             found = torch.autograd.grad(ys, xs, grads, **options)
         return [*map(_dense, found)]
 
@@ -156,21 +157,38 @@ def _nodes(ys: Sequence[Any]) -> Iterator[Any]:
                 waiting.append(earlier)
 
 
-def _check_graph(name: str, results: Sequence[Any], given: Sequence[Any]) -> None:
-    """Raise if the backward pass of a custom ``Function`` has cut the graph of its gradients.
+def _check_graph(node: Any, results: Sequence[Any], given: Sequence[Any]) -> None:
+    """Raise if the backward pass of a custom ``Function`` has cut the graph of a gradient.
 
-    Its derivative would otherwise pass for zero. ``once_differentiable`` cuts the graph too, and
-    leaves a node that raises only if something lies beyond it.
+    Its derivative would otherwise pass for zero. That is right only if the gradient is always zero,
+    so the pass is tried again with ones: forward mode gives it zeros.
     """
-    results = [x for x in results if x is not None]
-    if not (results and any(x is not None and x.requires_grad for x in given)):
+    if not any(x is not None and x.requires_grad for x in given):
         return
-    for x in results:
-        if x.requires_grad and not (x.grad_fn and x.grad_fn.name() == "torch::autograd::Error"):
-            return
-    raise unsupported(
-        f"forward mode or second-order gradients through {name}, which torch cannot differentiate"
+    if not any(map(_is_cut, results)):
+        return
+    error = unsupported(
+        f"forward mode or second-order gradients through {node.name()}, which torch cannot "
+        "differentiate"
     )
+    present = [x is not None for x in given]
+    ones = [torch.ones_like(x, requires_grad=True) for x in compress(given, present)]
+    try:
+        found = node.apply(*with_gaps(ones, present))
+    except Exception as cause:
+        raise error from cause
+    if not isinstance(found, tuple):
+        found = (found,)
+    if any(_is_cut(x) and x.any() for x in compress(found, node.needs_input_grad)):
+        raise error
+
+
+def _is_cut(grad: Any) -> bool:
+    """``once_differentiable`` leaves a node, which raises only if something lies beyond it."""
+    if grad is None:
+        return False
+    is_error = grad.grad_fn is not None and grad.grad_fn.name() == "torch::autograd::Error"
+    return is_error or not grad.requires_grad
 
 
 def _dense(grad: Any) -> Any:
