@@ -55,14 +55,22 @@ def reason(block: str | None, gpu: int, libraries_defer: bool) -> Reason:
     return Reason(gpu, all_hooks=True, until_libraries_defer=True)
 
 
+class OpenGuard(NamedTuple):
+    """A library's own guard that was entered through a hook."""
+
+    guard: object
+    #: How many GPU blocks the thread had entered or resumed by then.
+    after: int
+    way_back: Undo
+
+
 class HookUser:
     """What one thread has under way that needs the hooks, so that no other thread removes them."""
 
     def __init__(self) -> None:
         #: While the thread's switch is pending, why it may be.
         self.reason: Reason | None = None
-        #: The libraries' own guards that were entered through hooks, each with its way back.
-        self.guards: list[tuple[object, Undo]] = []
+        self.guards: list[OpenGuard] = []
         #: What makes the libraries forget whatever they have filed under the wrong GPU.
         self.cache_cleanups: list[Undo] = []
         _users[id(self)] = self

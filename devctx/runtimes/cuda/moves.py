@@ -15,6 +15,7 @@ from .switch import ARRIVED, HELD, WAITING, local
 def select(index: int, block: str = BLOCK) -> Undo:
     """Enter a block on a GPU, which may leave the switch pending."""
     switch = local.switch
+    switch.blocks_entered += 1
     undo: Undo
     is_untouched = switch.state is ARRIVED and not (driver.live or driver.started())
     if is_untouched:

@@ -51,6 +51,7 @@ class Switch(hook_lifetime.HookUser):
         super().__init__()
         self.state = ARRIVED
         self.block: str | None = NO_BLOCK
+        self.blocks_entered = 0
         #: The GPU that is pending or held. It is None in the state ARRIVED.
         self.wanted: int | None = None
         #: Whether the libraries that keep a GPU of their own hold the pending one by themselves.

@@ -12,6 +12,7 @@ from typing import Any
 from ...plugin import Hook
 from ...plugin._internal import undoing
 from . import driver
+from .hook_lifetime import OpenGuard
 from .libraries import cuda_libraries
 from .moves import visit
 from .switch import ARRIVED, HELD, PROMISED, WAITING, Switch, local
@@ -217,7 +218,7 @@ def guard_hooks(cls: type, attribute: str) -> list[Hook]:
             if is_idle or not names_a_gpu(guard):
                 return original(guard)
             switch.review()
-            switch.guards.append((guard, switch.way_back()))
+            switch.guards.append(OpenGuard(guard, switch.blocks_entered, switch.way_back()))
             try:
                 switch.activate(getattr(guard, attribute))
                 return guard
@@ -239,13 +240,17 @@ def guard_hooks(cls: type, attribute: str) -> list[Hook]:
 
 
 def _leave(switch: Switch, guard: object) -> bool:
-    """Undo a guard's latest entry through a hook, and return whether it had one.
+    """End a guard's latest entry through a hook, and return whether it had one.
 
-    It need not be the innermost one, since tasks and generators can each hold a guard.
+    Guards that end out of order take their ways back from one stack, as CuPy's own do. But a block
+    between two of them may be another task's or generator's, so then each keeps its own.
     """
-    for position in reversed(range(len(switch.guards))):
-        if switch.guards[position][0] is guard:
-            _, way_back = switch.guards.pop(position)
-            way_back()
-            return True
-    return False
+    guards = switch.guards
+    own = [n for n, each in enumerate(guards) if each.guard is guard]
+    if not own:
+        return False
+    position = own[-1]
+    last = max(n for n, each in enumerate(guards) if each.after == guards[position].after)
+    guards[position] = guards[position]._replace(guard=guards[last].guard)
+    guards.pop(last).way_back()
+    return True
