@@ -311,8 +311,8 @@ def test_a_generator_keeps_its_block_when_each_step_is_a_task(run, second_step):
         return [*found, seen()]
 
     async def main():
-        if asyncio.get_running_loop().get_task_factory():
-            await in_a_block(META)  # Under the eager one, the first block has to be a coroutine's.
+        if run is not asyncio.run:
+            await in_a_block(META)  # On the other loops, the first block has to be a coroutine's.
         return await asyncio.gather(consume(META), consume(SECOND), looks(20))
 
     assert run(main()) == [[META] * 3 + ["cpu"] * 2, [SECOND] * 3 + ["cpu"] * 2, {"cpu"}]
