@@ -53,6 +53,13 @@ class Frame(list[Undo | None]):
         copy.task, copy.entry = self.task, self.entry
         return copy
 
+    def innermost_copy(self) -> Frame:
+        """The same, which resumes on any device that a library's own setter has chosen in it."""
+        copy = self.suspended_copy()
+        if (index := self.plan.moved_to()) is not None:
+            copy.append(partial(self.plan.runtime.select, index))
+        return copy
+
 
 def revert(undos: list[Undo | None], resumes: list[Undo | None] | None = None) -> None:
     """Undo in reverse. What an undo wants resumed is added to ``resumes``, or else is at once.
@@ -178,9 +185,7 @@ class Stack:
         try:
             while len(self.frames) > depth:
                 frame = self.frames[-1]
-                paused = frame.suspended_copy()
-                if (index := frame.plan.moved_to()) is not None:
-                    paused.append(partial(frame.plan.runtime.select, index))
+                paused = frame.innermost_copy()
                 revert(frame, paused)
                 left.insert(0, paused)
                 self.frames.pop()

@@ -183,11 +183,8 @@ def _inheritance(frames: list[Frame]) -> list[Frame]:
     for frame in frames[_first_of_a_task(frames) :]:
         request = frame.plan.request
         if request.further is None:
-            copy = frame.suspended_copy()
+            copy = frame.innermost_copy() if frame is frames[-1] else frame.suspended_copy()
             copy.opener, copy.task, copy.entry = _INHERITED, None, None
-            # A library's own guard or setter may have chosen another device in the block.
-            if frame is frames[-1] and (index := frame.plan.moved_to()) is not None:
-                copy.append(partial(frame.plan.runtime.select, index))
             latest.pop((request.where.kind, request.only), None)
             latest[request.where.kind, request.only] = copy
     return list(latest.values())
@@ -215,17 +212,20 @@ def _monitoring_tool() -> int | None:
     """Return an id of `sys.monitoring`'s, which hears of tasks' yields and generators' steps."""
     monitoring = vars(sys)["monitoring"]
 
+    def current_task() -> Any:
+        loop = sys.modules["_asyncio"]._get_running_loop()
+        if loop is None:
+            return None
+        return sys.modules["asyncio"].current_task(loop)
+
     def on_yield(*_: object) -> None:
-        stack = local.stack
-        if stack.frames and (loop := sys.modules["_asyncio"]._get_running_loop()):
-            task = sys.modules["asyncio"].current_task(loop)
-            if task and getattr(task.get_coro(), "cr_frame", None) is sys._getframe(1):
-                _suspend(task, stack)
+        if local.stack.frames and (task := current_task()):
+            if getattr(task.get_coro(), "cr_frame", None) is sys._getframe(1):
+                _suspend(task, local.stack)
 
     def on_resume(*_: object) -> None:
-        if suspended.get(local.stack) and (loop := sys.modules["_asyncio"]._get_running_loop()):
-            if task := sys.modules["asyncio"].current_task(loop):
-                generators.adopt(sys._getframe(1), task, local.stack)
+        if suspended.get(local.stack) and (task := current_task()):
+            generators.adopt(sys._getframe(1), task, local.stack)
 
     for tool in (3, 4):  # The others are meant for debuggers, coverage, profilers and optimisers.
         if monitoring.get_tool(tool) is None:

@@ -152,7 +152,7 @@ class Adapter(Gpu, Framework):
         with cuda.on_gpu(first.data.device_id):
             flag = cupy.zeros(1, bool)
             for pair in pairs:
-                _flag_differences(*[_view(x, f"u{x.itemsize}") for x in pair], flag)
+                _flag_differences()(*[_view(x, f"u{x.itemsize}") for x in pair], flag)
             return bool(flag.get()[0])
 
     def upload(self, buffer: Buffer, where: Location) -> Any:
@@ -232,9 +232,14 @@ class _Meter(cupy.cuda.MemoryHook):  # type: ignore[misc]
 _gpu_at = functools.cache(functools.partial(Location, "cuda"))
 #: In bytes.
 _SMALL = 1 << 16
-_flag_differences = cupy.ElementwiseKernel(
-    "T a, T b", "raw bool flag", "if (a != b) flag[0] = true", "devctx_flag_differences"
-)
+
+
+@functools.cache
+def _flag_differences() -> Any:
+    """Return the kernel that sets a flag where two arrays differ. Only a bridge needs it."""
+    return cupy.ElementwiseKernel(
+        "T a, T b", "raw bool flag", "if (a != b) flag[0] = true", "devctx_flag_differences"
+    )
 
 
 def _plain_upload(index: int, array: Any) -> Any:

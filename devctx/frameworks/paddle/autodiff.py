@@ -115,7 +115,7 @@ class _Tape(Tape):
         """Paddle's nodes do not show their tensors, so the leaves are told by their own nodes."""
         with paddle.enable_grad():
             own = {x.clone().grad_fn.next_functions[0].node_ptr() for x in self.leaves}
-        ends = [node for node in _nodes(self.outputs) if "Accumulation" in node.name()]
+        ends = (node for node in _nodes(self.outputs) if "Accumulation" in node.name())
         return any(node.node_ptr() not in own for node in ends)
 
     def backward(self, ys: list[Any], grads: list[Any]) -> None:

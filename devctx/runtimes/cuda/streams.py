@@ -150,7 +150,7 @@ def _call_relaxed(function: Callable[[Any], Any], handle: object) -> Any:
     try:
         return function(handle)[0]
     finally:
-        driver.api().cuThreadExchangeStreamCaptureMode(earlier)
+        driver.call("cuThreadExchangeStreamCaptureMode", earlier)
 
 
 @cache
