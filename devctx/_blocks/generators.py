@@ -38,9 +38,7 @@ def adopt(generator: FrameType, task: Any, stack: Stack) -> None:
     left = suspended.get(stack, [])
     own = [frame for frame in left if frame.entry == entry]
     left[:] = [frame for frame in left if frame.entry != entry]
-    for frame in own:
-        frame.task = task
-    stack.rewind(own)
+    stack.rewind(own, task)
 
 
 def listen(task: Any, stack: Stack) -> Callable[[], None] | None:

@@ -15,14 +15,12 @@ import inspect
 import sys
 from collections.abc import Callable
 from functools import cache, partial
+from types import FrameType
 from typing import Any
 
 from .._errors import DevctxError
-from . import generators
+from . import generators, inheritance
 from .stack import Frame, Stack, eager, local, suspended
-
-#: Opens the frames that a task starts with, which end with the task.
-_INHERITED = object()
 
 
 @eager
@@ -32,8 +30,11 @@ def running() -> Any:
     if loops is None or (loop := loops._get_running_loop()) is None:
         return None
     task = sys.modules["asyncio"].current_task(loop)
-    if task is not None and task is not local.stack.followed:
+    if task is None:
+        return None
+    if task is not local.stack.followed:
         _follow(loop, task, local.stack)
+    inheritance.sign(task, task, local.stack)
     return task
 
 
@@ -48,12 +49,14 @@ def _follow(loop: Any, task: Any, stack: Stack) -> None:
             )
     _suspend_idle_tasks()
     if hasattr(loop, "__dict__"):
+        is_alone = False
         if "_devctx_follows" not in vars(loop):
+            is_alone = len(sys.modules["asyncio"].all_tasks(loop)) == 1
             loop.call_soon = partial(_call_soon, loop.call_soon)
-            loop.create_task = partial(_create_task, loop.create_task)
+            loop.create_task = partial(_create_task, loop, loop.create_task)
             loop._devctx_follows = True
         stack.followed = task
-        _catch_next_suspension(loop, task)
+        _catch_next_suspension(loop, task, is_alone)
 
 
 def _is_running(task: Any) -> bool:
@@ -100,7 +103,7 @@ def _call_soon(original: Any, callback: Any, *args: Any, context: Any = None) ->
         return original(callback, *args, context=context)
     # A task can be made without the loop's `create_task`, as anyio's are under an eager factory.
     if local.stack.frames and _is_new(task):
-        _pass_on(_inheritance(local.stack.frames), task)
+        inheritance.pass_on(inheritance.of_running_task(local.stack), task)
     return original(_step, task, callback, *args, context=context)
 
 
@@ -118,7 +121,7 @@ def _step(task: Any, callback: Callable[..., object], *args: Any) -> None:
     if stack.frames:
         _suspend_idle_tasks()
         # What is left is of a task that is running a nested loop, as with nest_asyncio.
-        set_aside = stack.unwind(_first_of_a_task(stack.frames))
+        set_aside = stack.unwind(stack.first_of_a_task())
     outer, stop_listening = stack.followed, None
     try:
         stack.followed = task
@@ -136,20 +139,15 @@ def _step(task: Any, callback: Callable[..., object], *args: Any) -> None:
             stack.rewind(set_aside)
 
 
-def _first_of_a_task(frames: list[Frame]) -> int:
-    """Return the depth of the outermost block that is a task's, and not the thread's own."""
-    return next((n for n, frame in enumerate(frames) if frame.task is not None), len(frames))
-
-
 def _resume(task: Any, stack: Stack) -> None:
     """Enter a task's blocks again. If that fails, the task is cancelled."""
+    inheritance.pass_on(inheritance.of_context(task.get_loop(), but_for=task), task)
     frames = suspended.pop(task, None)
     if not frames:
         return
-    for frame in frames:
-        frame.task = task
+    inheritance.sign(task, task, stack)
     try:
-        stack.rewind(frames)
+        stack.rewind(frames, task)
     except Exception as error:  # The task must neither go on without its device, nor hang.
         suspended.setdefault(stack, []).extend(frames)
         message = f"devctx cannot enter the task's blocks again: {error}"
@@ -157,54 +155,48 @@ def _resume(task: Any, stack: Stack) -> None:
         task.cancel(message)
 
 
-def _create_task(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for the loop's method. The new task starts with this one's devices."""
-    inherited = _inheritance(local.stack.frames)
-    followed = local.stack.followed
-    task = original(*args, **kwargs)
-    # An eager task has taken its first step. Its end goes unheard if it is a generator's step.
-    _suspend(task, local.stack)
-    local.stack.followed = followed
+def _create_task(loop: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the loop's method. The new task starts with its maker's devices."""
+    stack = local.stack
+    depth, followed = len(stack.frames), stack.followed
+    inherited = inheritance.of_running_task(stack)
+    if not inherited and (inherited := inheritance.of_context(loop)):
+        stack.rewind([frame.suspended_copy() for frame in inherited])  # The task may be eager.
+    try:
+        task = original(*args, **kwargs)
+        # An eager task has taken its first step. Its end goes unheard if it is a generator's step.
+        _suspend(task, stack)
+    finally:
+        stack.abandon(depth)
+        stack.followed = followed
     if not task.done():
-        _pass_on(inherited, task)
+        inheritance.pass_on(inherited, task)
     return task
 
 
-def _pass_on(inherited: list[Frame], task: Any) -> None:
-    """Put inherited blocks beneath a task's own, unless it has been given some already."""
-    own = suspended.get(task, [])
-    if inherited and not (own and own[0].opener is _INHERITED):
-        suspended[task] = inherited + own
+def _catch_next_suspension(loop: Any, task: Any, is_alone: bool) -> None:
+    """Have the running task's blocks suspended before another task runs, if there is a way.
 
-
-def _inheritance(frames: list[Frame]) -> list[Frame]:
-    """The running task's blocks, less its streams and those that a later one overrules."""
-    latest: dict[object, Frame] = {}
-    for frame in frames[_first_of_a_task(frames) :]:
-        request = frame.plan.request
-        if request.further is None:
-            copy = frame.innermost_copy() if frame is frames[-1] else frame.suspended_copy()
-            copy.opener, copy.task, copy.entry = _INHERITED, None, None
-            latest.pop((request.where.kind, request.only), None)
-            latest[request.where.kind, request.only] = copy
-    return list(latest.values())
-
-
-def _catch_next_suspension(loop: Any, task: Any) -> None:
-    """Have the running task's blocks suspended before anything else runs, if there is a way.
-
-    From Python 3.12, a yield of the task's outermost coroutine is that moment, and `sys.monitoring`
-    can report it for that one code object. Before then, a callback at the front of the loop's queue
-    runs next. uvloop's queue cannot be reached, so there the callback comes in its turn, and
-    `_follow` raises if another task has got in first.
+    A yield of the task's outermost coroutine is that moment. From Python 3.12, `sys.monitoring` can
+    report it for that one code object. Before then, a callback at the front of the loop's queue
+    runs next. uvloop's queue cannot be reached, so there a profiler watches the rest of this step,
+    unless the loop has no other task. Failing all that, `_follow` raises if another gets in first.
     """
     handle = loop.call_soon(_suspend_idle_tasks)
-    code = getattr(task.get_coro(), "cr_code", None)
-    if sys.version_info >= (3, 12) and code and (tool := _monitoring_tool()) is not None:
-        sys.monitoring.set_local_events(tool, code, sys.monitoring.events.PY_YIELD)
+    outermost = getattr(task.get_coro(), "cr_frame", None)
+
+    def on_event(frame: FrameType, event: str, _: object) -> None:
+        if frame is outermost and event == "return":
+            sys.setprofile(None)
+            _suspend(task, local.stack)
+
+    if sys.version_info >= (3, 12) and outermost and (tool := _monitoring_tool()) is not None:
+        sys.monitoring.set_local_events(tool, outermost.f_code, sys.monitoring.events.PY_YIELD)
     elif handle in getattr(loop, "_ready", ()):  # This is the queue of asyncio's own loop.
         loop._ready.remove(handle)
         loop._ready.appendleft(handle)
+    elif outermost and not is_alone and sys.getprofile() is None:
+        sys.setprofile(on_event)
 
 
 @cache

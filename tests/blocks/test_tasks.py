@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import cProfile
 import gc
 import itertools
 import sys
@@ -29,7 +30,7 @@ def seen():
 
 @pytest.fixture(params=LOOPS)
 def run(request):
-    if request.param != "asyncio" and sys.version_info < (3, 12):
+    if request.param == "eager" and sys.version_info < (3, 12):
         pytest.skip("needs Python 3.12")
 
     async def eagerly(main):
@@ -245,7 +246,8 @@ def test_where_tasks_cannot_be_kept_apart_the_clash_raises():
     async def main():
         return await asyncio.gather(in_a_block(META), in_a_block(SECOND), return_exceptions=True)
 
-    first, second = need("uvloop").run(main())
+    with cProfile.Profile():  # It leaves devctx no way to hear of the first task's suspension.
+        first, second = need("uvloop").run(main())
     assert first == {META} and "decorator" in str(second)
     assert isinstance(second, devctx.DevctxError) and seen() == "cpu"
 
@@ -257,6 +259,69 @@ def test_a_task_that_is_made_by_its_class_inherits_too(run):
         return await child
 
     assert run(main()) == {META}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs Python 3.12")
+def test_an_eager_task_that_is_made_by_its_class_inherits_too(run):
+    async def main():
+        with META:
+            return await asyncio.Task(looks(), loop=asyncio.get_running_loop(), eager_start=True)
+
+    assert run(main()) == {META}
+
+
+async def report_device(reader, writer):
+    writer.write(" ".join(await looks()).encode())
+    writer.close()
+
+
+async def ask(server):
+    reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+    with contextlib.closing(writer):
+        return (await reader.read()).decode()
+
+
+@pytest.mark.parametrize("how", ["with", "decorator", "inherited"])
+def test_a_servers_handlers_run_in_the_block_that_it_was_started_in(run, how):
+    async def serve():
+        await asyncio.sleep(0)  # Until then, an eager task is still within its maker's step.
+        async with await asyncio.start_server(report_device, "127.0.0.1") as server:
+            with SECOND:  # A later block of the same task is none of the server's.
+                return await ask(server)
+
+    async def main():
+        if how == "decorator":
+            return await META(serve)()
+        with META:
+            if how == "with":
+                return await serve()
+            task = asyncio.create_task(serve())
+        return await task
+
+    assert run(main()) == "meta"
+
+
+def test_a_servers_handlers_get_no_block_that_has_ended(run):
+    async def main():
+        with META:
+            first = await asyncio.start_server(report_device, "127.0.0.1")
+        second = await asyncio.start_server(report_device, "127.0.0.1")
+        async with first, second:
+            with META:
+                return await ask(first), await ask(second)
+
+    assert run(main()) == ("cpu", "cpu")
+
+
+def test_a_child_gets_no_block_of_a_decorated_generator_that_is_suspended(run):
+    @META
+    async def tokens():
+        yield await looks()
+
+    async def main():
+        return [(inside, await by_gather()) async for inside in tokens()]
+
+    assert run(main()) == [({META}, {"cpu"})]
 
 
 def test_fastapi_handlers_on_different_devices(run):

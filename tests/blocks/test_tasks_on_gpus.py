@@ -1,6 +1,7 @@
 """Tasks whose blocks have a framework's own guard, or a claim on a GPU, in them."""
 
 import asyncio
+import contextlib
 import tempfile
 
 import pytest
@@ -33,10 +34,11 @@ def test_each_hooked_guard_goes_back_to_its_own_tasks_gpu(guard):
     assert asyncio.run(main()) == [((2, 2), (1, 1)), ((1, 1), (3, 3))]
 
 
-def test_a_child_starts_on_the_gpu_that_a_guard_in_the_block_has_chosen():
+@pytest.mark.parametrize("innermost", [contextlib.nullcontext, devctx.stream])
+def test_a_child_starts_on_the_gpu_that_a_guard_in_the_block_has_chosen(innermost):
     async def main():
         with devctx.device(1):
-            with torch.cuda.device(2):
+            with torch.cuda.device(2), innermost():
                 inside = await asyncio.gather(places())
             return inside, await asyncio.gather(places())
 
