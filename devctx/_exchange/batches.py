@@ -14,7 +14,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from .._catalog.registry import registry
-from .._containers.kinds import PLAIN, branch_of, registered_opener, shallow_copy
+from .._containers.kinds import PLAIN, branch_of
 from .._containers.leaves import ATOMS, is_array, is_scalar, offers_host_data, sparse_owner
 from .._containers.leftovers import Leftovers
 from .._containers.walk import Walk
@@ -24,7 +24,7 @@ from ..plugin._internal import Unreadable
 from . import cast
 from .converter import Converter, converter_for
 from .foreign_sources import FOREIGN, read, source_of
-from .steps import Options, on_gpu_of
+from .movers import Movers, with_state
 
 #: The keys and fields that say that they hold an index, such as a graph's ``edge_index``.
 _INDEX = re.compile(r".*(index|indices|indptr)", re.IGNORECASE)
@@ -86,7 +86,7 @@ class ArrayWalk(Walk):
     def combine(self, node: Any, branch: Branch, results: list[Any]) -> Any:
         """Rebuild a container only if a child has changed, so that one of labels stays itself."""
         if any(map(operator.is_not, branch.children, results)):
-            node = _with_state(branch.rebuild(results), node)
+            node = with_state(branch.rebuild(results), node)
         if type(node) not in PLAIN:
             self.leftovers.check_beside(node, results, self.path)
         return node
@@ -107,7 +107,7 @@ class Converting(ArrayWalk):
         self.skip, self.copy = skip, options.copy
         #: By their address, the arrays that have been converted, each with its result.
         self.by_address: dict[int, tuple[tuple[Any, Any], ...]] = {}
-        self.movers: _Movers | None = None
+        self.movers: Movers | None = None
 
     def visit(self, node: Any) -> Any:
         """Convert an array at once, and let an object move itself before it is taken apart."""
@@ -125,7 +125,7 @@ class Converting(ArrayWalk):
         if self.converter.options.where is None or not hasattr(type(node), "to"):
             return None
         if self.movers is None:
-            self.movers = _Movers(self.converter.options, self.skip)
+            self.movers = Movers(self.converter.options, self.skip)
         moved = self.movers.move(node)
         # A mapping's method may move only its top level, as that of a tokenizer's batch does.
         if isinstance(moved, Mapping) and (branch := branch_of(moved)):
@@ -228,81 +228,3 @@ def _is_same_view(source: Framework, x: Any, other: Any) -> bool:
         return False
     layout = operator.attrgetter("strides", "dtype", "device", "readonly")
     return bool(layout(first) == layout(second))
-
-
-def _with_state(new: Any, old: Any) -> Any:
-    """A ``TensorDict`` loses its lock when it is rebuilt."""
-    if getattr(type(old), "lock_", None) and old.is_locked:
-        new.lock_()
-    return new
-
-
-class _Movers:
-    """For objects that a framework's users move by the objects' own ``to``."""
-
-    def __init__(self, options: Options, skip: Collection[object]) -> None:
-        self.where, self.skip = options.where, skip
-        #: Such a method takes a device and nothing else.
-        is_a_move = not (options.casts or options.detach) and options.copy is None
-        if options.target:
-            frameworks = [options.target]
-        else:
-            frameworks = registry.frameworks()
-        self.frameworks = frameworks if is_a_move else []
-        self.searches: dict[Framework, tuple[Leftovers, Leftovers]] = {}
-
-    def move(self, node: Any) -> Any:
-        """The moved object, or None if no framework's users would move it by its own method."""
-        if registry.owner(type(node)) or registered_opener(type(node)):
-            return None
-        assert self.where is not None
-        for framework in self.frameworks:
-            if self.where.kind in framework.kinds and framework._moves_itself(node):
-                return self._move(node, framework)
-        return None
-
-    def _move(self, node: Any, framework: Framework) -> Any:
-        """Call the method on a shallow copy, if the object has this framework's arrays."""
-        if framework not in self.searches:
-            own = Leftovers(lambda owner: owner is framework)
-            self.searches[framework] = own, Leftovers(lambda owner: owner is not framework)
-        own, others = self.searches[framework]
-        if not own.finds_array([node]):
-            return None
-        # Its method would leave other arrays behind, and cannot skip any.
-        if (self.skip or others.finds_array([node])) and branch_of(node):
-            return None
-        assert self.where is not None
-        device = framework.native(self.where)
-        with on_gpu_of(self.where):
-            twin = _with_own_containers(shallow_copy(node))
-            moved = twin.to(device)
-        if moved is None:  # Its method works in place.
-            moved = twin
-        for key in self.skip:
-            old = getattr(node, key, None) if isinstance(key, str) else None
-            if old is not None and own.finds_array([old]) and not callable(old):
-                try:
-                    setattr(moved, str(key), old)
-                except AttributeError:
-                    raise ExchangeError(
-                        f"this {type(node).__name__} moves itself, and its {key} cannot be set "
-                        "back for skip=. Move the object in a call of its own."
-                    ) from None
-        return _with_state(moved, node)
-
-
-def _with_own_containers(twin: Any) -> Any:
-    """Copy the dicts and lists among a copy's attributes, since its ``to`` may write into them."""
-    copies: dict[int, tuple[Any, Any]] = {}
-    waiting = [getattr(twin, "__dict__", {})]
-    while waiting:
-        holder = waiting.pop()
-        items = holder.items() if isinstance(holder, dict) else enumerate(holder)
-        for key, child in list(items):
-            if type(child) in (dict, list):
-                if id(child) not in copies:
-                    copies[id(child)] = child, child.copy()
-                    waiting.append(copies[id(child)][1])
-                holder[key] = copies[id(child)][1]
-    return twin
