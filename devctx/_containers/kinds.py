@@ -20,7 +20,7 @@ from weakref import WeakValueDictionary
 from .._catalog.registry import registry
 from .._errors import shorten
 from ..plugin import Branch
-from .leaves import ATOMS, is_array, sparse_owner
+from .leaves import ATOMS, has_host_protocol, is_array, sparse_owner
 
 T = TypeVar("T")
 Opener = Callable[[Any], Branch]
@@ -115,6 +115,8 @@ def branch_of(node: Any) -> Branch | None:
     if isinstance(node, deque):
         return Branch([*deque.__iter__(node)], partial(_assigned, node, range(len(node))))
     if not hasattr(cls, "__dataclass_fields__"):
+        return None
+    if has_host_protocol(cls) and hasattr(node, "dtype"):  # It is an array, as Zarr's is.
         return None
     return _dataclass(node)
 

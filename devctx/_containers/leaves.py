@@ -23,7 +23,7 @@ def is_array(x: object) -> bool:
 
 def is_scalar(cls: type) -> bool:
     """Whether a class is one of Python's or a framework's scalars, which count as labels."""
-    if issubclass(cls, (str, bytes, int, float, complex)):
+    if issubclass(cls, (str, bytes, int, float, complex)) or hasattr(cls, "as_py"):  # Arrow's.
         return True
     return any(framework._is_scalar(cls) for framework in registry.frameworks())
 

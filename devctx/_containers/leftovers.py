@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 from .._catalog.registry import registry
 from .._errors import warn_once
@@ -59,7 +59,14 @@ class Leftovers:
             )
 
     def finds_array(self, level: list[object], apart_from: Collection[int] = ()) -> bool:
-        """Search breadth first, through the references that the garbage collector knows of."""
+        """Whether any array that counts can be reached from these objects."""
+        return any(True for _ in self.arrays(level, apart_from))
+
+    def arrays(self, level: list[object], apart_from: Collection[int] = ()) -> Iterator[object]:
+        """Search breadth first, through the references that the garbage collector knows of.
+
+        A search that is taken to its end is not made again, so only the last may take every array.
+        """
         seen: dict[int, object] = {}
         while level and len(seen) < _REACH:
             holders = []
@@ -70,13 +77,12 @@ class Leftovers:
                 seen[key] = each
                 if owner := registry.owner(cls):
                     if self.counts(owner) and not owner._is_label(each):
-                        return True
+                        yield each
                 elif hasattr(cls, "__dlpack__"):
                     if self.counts(None) and not is_scalar(cls):
-                        return True
+                        yield each
                 # The arrays that a column keeps its own data in do not count.
                 elif not (issubclass(cls, _CODE) or (has_host_protocol(cls) and len(seen) > 1)):
                     holders.append(each)
             level = gc.get_referents(*holders)
         self.searched |= seen
-        return False

@@ -125,9 +125,13 @@ def _anything(x: Any, converter: Converter, skip: object) -> Any:
         return sparse.convert(x, source, converter.options, converter_for)
     is_plain_value = type(x) in ATOMS and type(x) is not bytes
     if is_plain_value or (found := read(x, converter.options.copy)) is None:
+        hint = ""
+        if hasattr(type(x), "to"):
+            hint = " An object's own to() is used only for a move, without dtype, copy or detach."
         raise TypeError(
             "to() takes an array, an object with an array protocol such as __dlpack__, or a "
             f"container of them, not {shorten(x)}. devctx.register_container adds a container."
+            f"{hint}"
         )
     return convert_foreign(converter, x, *found, converter.array)
 
@@ -200,7 +204,7 @@ def _target(spec: object) -> Framework:
 
 def _like(like: Any) -> tuple[Framework, Location]:
     """The framework and the device of an array."""
-    target = registry.owner(type(like))
+    target = registry.owner(type(like)) or sparse_owner(like)
     if target is None and hasattr(like, "__array_namespace__"):
         target = _target(like.__array_namespace__())
     if target is None:

@@ -7,6 +7,7 @@ other cast is made and checked by NumPy.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -19,7 +20,8 @@ from ..plugin._internal import DTYPES
 from .foreign_sources import host_framework
 from .steps import Casts
 
-_KINDS = ("floating", "integer", "complex")
+#: Each kind, with how the names of its dtypes begin.
+_KINDS = {"floating": r"b?float\d", "integer": r"u?int\d", "complex": r"complex\d"}
 _OF_PYTHON = {"int": "int64", "float": "float64", "complex": "complex128", "bool_": "bool"}
 _OF_PYTHON |= {"longlong": "int64", "ulonglong": "uint64"}  # NumPy has these besides.
 #: NumPy's abstract classes, which stand for the kinds as well.
@@ -76,13 +78,17 @@ def _name(dtype: Any, advice: str = "") -> str:
     return str(name)
 
 
+@lru_cache(256)
 def kind_of(dtype: str) -> str | None:
-    """Return "floating", "integer" or "complex" for a dtype, or None for any other."""
-    if dtype not in DTYPES or dtype == "bool":
-        return None
-    if "complex" in dtype:
-        return "complex"
-    return "integer" if "int" in dtype else "floating"
+    """Return "floating", "integer" or "complex" for a dtype, or None for any other.
+
+    It goes by the name, so that a dtype which devctx cannot cast, such as int4, is refused, and is
+    not passed over.
+    """
+    for kind, pattern in _KINDS.items():
+        if re.match(pattern, dtype):
+            return kind
+    return None
 
 
 def new_dtype(casts: Casts, old: str) -> str:

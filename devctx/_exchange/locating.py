@@ -9,6 +9,7 @@ from .._catalog import availability
 from .._catalog.registry import registry
 from .._containers.kinds import branch_of
 from .._containers.leaves import ATOMS, is_array, offers_host_data, sparse_owner
+from .._containers.leftovers import Leftovers
 from .._errors import ExchangeError, shorten
 from ..plugin import ANY, CPU, Framework, Indices, Location
 from .batches import ArrayWalk
@@ -34,6 +35,8 @@ def device_of(array: Any) -> Device:
     if source := sparse_owner(array):
         return _device(_locate_sparse(array, source), source)
     root = _arrays_in(array) or array
+    if not branch_of(root) and any(each._moves_itself(root) for each in registry.frameworks()):
+        root = list(Leftovers().arrays([root]))
     if branch := branch_of(root):
         survey = _Survey()
         survey.run(root, branch)

@@ -1,16 +1,25 @@
-"""Objects that are moved by their own ``to(device)``, such as a graph's batch."""
+"""Objects that are moved by their own ``to(device)``, such as a graph's batch.
+
+Such a method knows best what is to move, but it makes none of devctx's promises. It may work in
+place, return before a copy has finished, untie arrays, and it cannot skip any. So it is called on a
+*twin* of the object. The result is then compared with the original, entry by entry, and put right.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 from .._catalog.registry import registry
 from .._containers.kinds import branch_of, registered_opener, shallow_copy
 from .._containers.leftovers import Leftovers
-from .._errors import ExchangeError
-from ..plugin import Framework
-from .steps import Options, on_gpu_of
+from .._errors import ExchangeError, warn_once
+from ..plugin import Framework, Location
+from .steps import Options, on_gpu_of, on_host
+
+#: From an array, its framework and its result to the result that arrays tied with it have too.
+Tie = Callable[[Any, Framework, Any], Any]
 
 
 def with_state(new: Any, old: Any) -> Any:
@@ -24,7 +33,9 @@ class Movers:
     """For objects that a framework's users move by the objects' own ``to``."""
 
     def __init__(self, options: Options, skip: Collection[object]) -> None:
+        assert options.where is not None
         self.where, self.skip = options.where, skip
+        self.has_target = options.target is not None
         #: Such a method takes a device and nothing else.
         is_a_move = not (options.casts or options.detach) and options.copy is None
         if options.target:
@@ -34,58 +45,135 @@ class Movers:
         self.frameworks = frameworks if is_a_move else []
         self.searches: dict[Framework, tuple[Leftovers, Leftovers]] = {}
 
-    def move(self, node: Any) -> Any:
+    def move(self, node: Any, tie: Tie) -> Any:
         """The moved object, or None if no framework's users would move it by its own method."""
         if registry.owner(type(node)) or registered_opener(type(node)):
             return None
-        assert self.where is not None
         for framework in self.frameworks:
             if self.where.kind in framework.kinds and framework._moves_itself(node):
-                return self._move(node, framework)
+                return self._move(node, framework, tie)
         return None
 
-    def _move(self, node: Any, framework: Framework) -> Any:
-        """Call the method on a shallow copy, if the object has this framework's arrays."""
+    def _move(self, node: Any, framework: Framework, tie: Tie) -> Any:
+        """Call the method on a twin, if the object has this framework's arrays."""
         if framework not in self.searches:
             own = Leftovers(lambda owner: owner is framework)
             self.searches[framework] = own, Leftovers(lambda owner: owner is not framework)
         own, others = self.searches[framework]
-        if not own.finds_array([node]):
+        first = next(own.arrays([node]), None)
+        if first is None:
             return None
-        # Its method would leave other arrays behind, and cannot skip any.
-        if (self.skip or others.finds_array([node])) and branch_of(node):
+        has_others = others.finds_array([node])
+        if (self.skip or has_others) and branch_of(node):  # The walk can do better.
             return None
-        assert self.where is not None
-        device = framework.native(self.where)
-        with on_gpu_of(self.where):
-            twin = _with_own_containers(shallow_copy(node))
-            moved = twin.to(device)
+        if has_others and (self.has_target or not on_host(self.where)):
+            warn_once(
+                f"this {type(node).__name__} moves itself, and that leaves behind any of its "
+                f"arrays that are not {framework.name}'s. Convert those first."
+            )
+        # A TensorDict waits for the current GPU after a download, and would give that a context.
+        origin = framework.locate(first)
+        origins = {origin}
+        with on_gpu_of(origin if on_host(self.where) else self.where):
+            twin = _twin(node, framework)
+            moved = twin.to(framework.native(self.where))
         if moved is None:  # Its method works in place.
             moved = twin
-        for key in self.skip:
-            old = getattr(node, key, None) if isinstance(key, str) else None
-            if old is not None and own.finds_array([old]) and not callable(old):
-                try:
-                    setattr(moved, str(key), old)
-                except AttributeError:
-                    raise ExchangeError(
-                        f"this {type(node).__name__} moves itself, and its {key} cannot be set "
-                        "back for skip=. Move the object in a call of its own."
-                    ) from None
+        for entries, key, old in _changes(node, moved, self.skip):
+            if key in self.skip and isinstance(entries, dict):
+                entries[key] = old
+            elif _is_moved(framework, old, entries[key]):
+                origins.add(framework.locate(old))
+                entries[key] = tie(old, framework, entries[key])
+        self._skip_attributes(node, moved, own)
+        if on_host(self.where):
+            _wait_for(origins)
         return with_state(moved, node)
 
+    def _skip_attributes(self, node: Any, moved: Any, own: Leftovers) -> None:
+        """Set back the skipped attributes that are slots or properties, and so no entries."""
+        for key in self.skip:
+            if not isinstance(key, str):
+                continue
+            old = getattr(node, key, None)
+            if old is getattr(moved, key, None) or callable(old) or not own.finds_array([old]):
+                continue
+            try:
+                setattr(moved, key, old)
+            except AttributeError:
+                raise ExchangeError(
+                    f"this {type(node).__name__} moves itself, and its {key} cannot be set "
+                    "back for skip=. Move the object in a call of its own."
+                ) from None
 
-def _with_own_containers(twin: Any) -> Any:
-    """Copy the dicts and lists among a copy's attributes, since its ``to`` may write into them."""
-    copies: dict[int, tuple[Any, Any]] = {}
-    waiting = [getattr(twin, "__dict__", {})]
+
+def _is_moved(framework: Framework, old: Any, new: Any) -> bool:
+    """Whether ``new`` can be the array ``old`` on another device, with nothing else done to it."""
+    if registry.owner(type(old)) is not framework or type(new) is not type(old):
+        return False
+    return bool(new.dtype == old.dtype and new.shape == old.shape)
+
+
+def _wait_for(origins: set[Location]) -> None:
+    """Let the copies from these devices finish, in case the method did not wait for them."""
+    for kind, index in origins:
+        if kind == registry.gpu.kind:
+            registry.gpu.synchronize(index)
+
+
+def _entries(holder: Any) -> Any:
+    """Return the dict or the list in which an object keeps what it holds, or None."""
+    if isinstance(holder, (dict, list)):
+        return holder
+    if registry.owner(type(holder)) or isinstance(holder, type):
+        return None
+    return getattr(holder, "__dict__", None)
+
+
+def _items(entries: Any) -> list[tuple[Any, Any]]:
+    if isinstance(entries, dict):
+        return list(entries.items())
+    return list(enumerate(entries or ()))
+
+
+def _twin(node: Any, framework: Framework) -> Any:
+    """Return a shallow copy that has its own dicts, lists and objects that move themselves."""
+    twins = {id(node): shallow_copy(node)}
+    originals = [node]  # No id may be reused while it is in `twins`.
+    waiting = [twins[id(node)]]
     while waiting:
         holder = waiting.pop()
-        items = holder.items() if isinstance(holder, dict) else enumerate(holder)
-        for key, child in list(items):
-            if type(child) in (dict, list):
-                if id(child) not in copies:
-                    copies[id(child)] = child, child.copy()
-                    waiting.append(copies[id(child)][1])
-                holder[key] = copies[id(child)][1]
-    return twin
+        # A subclass of dict has both items and attributes.
+        for entries in (holder, getattr(holder, "__dict__", None)):
+            if not isinstance(entries, (dict, list)):
+                continue
+            for key, child in _items(entries):
+                is_container = isinstance(child, (dict, list))
+                if not (is_container or (_entries(child) and framework._moves_itself(child))):
+                    continue
+                with suppress(TypeError):  # It is immutable, and so is safe as it is.
+                    if id(child) not in twins:
+                        twins[id(child)] = shallow_copy(child)
+                        originals.append(child)
+                        waiting.append(twins[id(child)])
+                    entries[key] = twins[id(child)]
+    return twins[id(node)]
+
+
+def _changes(node: Any, moved: Any, skip: Collection[object]) -> Iterator[tuple[Any, Any, Any]]:
+    """Yield each entry of the result that is not the original's, by its holder, key and old value.
+
+    It does not look inside an entry whose key is to be skipped.
+    """
+    waiting, seen = [(node, moved)], {id(moved)}
+    while waiting:
+        olds, news = map(_entries, waiting.pop())
+        found = dict(_items(news))
+        for key, old in _items(olds):
+            new = found.get(key, old)
+            if new is old:
+                continue
+            yield news, key, old
+            if id(new) not in seen and not (key in skip and isinstance(news, dict)):
+                seen.add(id(new))
+                waiting.append((old, new))

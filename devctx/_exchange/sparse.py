@@ -51,6 +51,8 @@ def convert(
     values = converter_for(options).array(parts.values, source)
     widest = "int64" if "int64" in map(source.dtype_of, parts.indices) else "int32"
     casts = ((None, targets.index_dtype(parts, widest)),)
+    if is_cast:  # A matrix changes its indices in place, so it must not share only those.
+        options = options._replace(copy=True)
     index = converter_for(options._replace(casts=casts, exact=False)).array
     indices = index(parts.indices[0], source), index(parts.indices[1], source)
     with on_gpu_of(where):

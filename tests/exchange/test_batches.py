@@ -257,3 +257,38 @@ def test_an_index_is_told_by_its_nearest_name_in_any_spelling(name, wrap):
         devctx.to({name: wrap(torch.arange(2))}, dtype="float32")
     counts = devctx.to({name: {"counts": torch.arange(2)}}, dtype="float32")[name]["counts"]
     assert counts.dtype == torch.float32
+
+
+def test_an_own_method_that_works_in_place_changes_nothing_inside_the_original():
+    class Own:
+        def __init__(self, inner=None):
+            self.table, self.inner = collections.OrderedDict(x=torch.ones(1)), inner
+
+        def to(self, device):
+            self.table["x"] = self.table["x"].to(device)
+            if self.inner:
+                self.inner.to(device)
+
+    original = Own(Own())
+    moved = to(original, device="meta")
+    assert devctx.device_of(moved) == "meta" and devctx.device_of(original) == "cpu"
+    with pytest.raises(TypeError, match="without dtype, copy or detach"):
+        to(original, device="meta", copy=True)
+
+
+def test_a_dataclass_that_is_an_array_is_converted_as_one():
+    @dataclasses.dataclass
+    class Stored:  # As Zarr's arrays are.
+        dtype: str = "float32"
+
+        def __array__(self, dtype=None, copy=None):
+            return numpy.ones(2, self.dtype)
+
+    assert to(Stored(), "torch").tolist() == to([Stored()], "torch")[0].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("dtype", ["float4_e2m1fn", "int4"])
+def test_a_kind_does_not_pass_over_a_dtype_that_cannot_be_cast(dtype):
+    x = numpy.zeros(2, getattr(need("ml_dtypes"), dtype))
+    with pytest.raises(ExchangeError, match=f"cannot cast dtype {dtype}"):
+        to([x], dtype={"floating": "float32", "integer": "int8"})

@@ -285,3 +285,51 @@ def test_such_a_module_is_behind_the_same_checks():
     assert_same(to(values[:, ::2], jaxs), values[:, ::2])
     with pytest.raises(ExchangeError, match="int64"):
         to(sample("int64"), jaxs)
+
+
+def test_skip_reaches_inside_a_graph_of_several_node_types():
+    graph = need("torch_geometric").data.HeteroData()
+    graph["user"].x, graph["user"].y, graph["item"].x = torch.ones(3, 2).clone()
+    moved = to(graph, device="meta", skip="y")
+    assert moved["user"].x.is_meta and moved["user"].y is graph["user"].y
+    moved = to(graph, device="meta", skip="user")
+    assert moved["item"].x.is_meta and moved["user"].x.is_cpu and graph["item"].x.is_cpu
+
+
+def test_a_graph_says_that_it_leaves_numpys_arrays_behind():
+    graph = need("torch_geometric").data.Data(x=torch.ones(2), pos=numpy.ones(2))
+    with pytest.warns(DevctxWarning, match="not torch's"):
+        assert to(graph, device="meta").x.is_meta
+
+
+def test_ties_hold_inside_objects_that_move_themselves():
+    weight = torch.ones(2)
+    own = need("tensordict").TensorDict({"a": weight, "b": {"c": weight.detach()}})
+    moved = to([own, transformers.BatchEncoding({"d": weight.detach()})], device="meta")
+    assert moved[0]["a"] is moved[0]["b", "c"] is moved[1]["d"] and moved[1]["d"].is_meta
+
+
+@pytest.mark.parametrize("values", [[1, None, 7], [True, None, False]])
+def test_gaps_in_arrows_dictionary_columns_are_refused(values):
+    table = pyarrow.table({"a": pyarrow.array(values).dictionary_encode()})
+    for source in (table, table["a"], {"column": table["a"]}):
+        with pytest.raises(ExchangeError, match="null values"):
+            to(source, "torch")
+
+
+def test_arrows_scalars_and_lists_and_a_table_with_text_are_labels():
+    labels = [pyarrow.array(["cat"])[0], pyarrow.scalar(b"ab"), pyarrow.array([[1, 2], [3]])]
+    labels.append(pyarrow.table({"n": [1, None], "name": ["a", "b"]}))
+    assert to(labels, "torch") is labels
+
+
+def test_a_struct_of_integers_and_floats_converts_unless_that_rounds():
+    polars = need("polars")
+    assert to(polars.Series([{"a": 1, "b": 0.5}]), "torch").tolist() == [[1, 0.5]]
+    with pytest.raises(ExchangeError, match="rounded"):
+        to(polars.Series([{"a": 2**53 + 1, "b": 0.5}]), "torch")
+
+
+def test_an_arrow_column_is_an_index_too():
+    with pytest.raises(ExchangeError, match="is an index"):
+        to({"edge_index": pyarrow.array([3])}, "torch", dtype="float32")

@@ -98,3 +98,17 @@ def test_jaxs_move_within_jax_and_are_refused_elsewhere(name):
     for target in ("torch", "numpy"):
         with pytest.raises(ExchangeError, match="only jax can use"):
             to({"x": x}, target)
+
+
+@pytest.mark.parametrize("target", ["numpy", "torch"])
+def test_a_cast_shares_no_index_with_its_source(target):
+    matrix = need("scipy.sparse").csr_array(numpy.array([[0, 1.0], [2, 3]]))
+    cast = to(matrix, target, dtype="float32")
+    matrix.data[0] = 0
+    matrix.eliminate_zeros()
+    assert to(cast, "numpy").toarray().tolist() == [[0, 1], [2, 3]]
+
+
+def test_a_matrix_may_be_what_a_result_is_to_be_like():
+    like = need("scipy.sparse").csr_array(numpy.eye(2))
+    assert type(to(torch.ones(2), like=like)) is numpy.ndarray

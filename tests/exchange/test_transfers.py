@@ -205,3 +205,9 @@ def test_a_loop_over_batches_needs_the_memory_of_two():
     for _ in range(12):
         batch = to({"x": source}, device=FAR)
     assert gpu_of(batch["x"]) == FAR
+
+
+def test_an_object_that_moves_itself_has_arrived_on_the_host_and_touches_no_other_gpu():
+    own = need("tensordict").TensorDict({"a": torch.arange(4.0) + 1}, [4])
+    back = to(to(own, device="cuda:1"), device="cpu")
+    assert back["a"].tolist() == [1, 2, 3, 4] and driver.contexts() == [1]

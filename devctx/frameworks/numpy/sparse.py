@@ -24,7 +24,9 @@ class Scipy(SparseFormats):
 
     def split(self, matrix: Any, *, may_copy: bool) -> Parts:
         """A CSR or CSC matrix with unsorted or repeated indices is copied, and never changed."""
-        if matrix.format not in ("csr", "csc", "coo") or len(matrix.shape) != 2:
+        if len(matrix.shape) != 2:
+            raise ExchangeError("a sparse array has to have two axes. Reshape it first.")
+        if matrix.format not in ("csr", "csc", "coo"):
             raise ExchangeError(
                 f"this sparse {type(matrix).__name__} is not a matrix in CSR, CSC or COO format. "
                 "Call tocsr() first."

@@ -22,11 +22,15 @@ def view_of(data: Any, copy: bool | None) -> Any:
         data = memoryview(data)  # NumPy would take it for one string.
     columns = _columns_of(data)
     if columns is None:
-        return _column(data, copy)
+        array = _read(data, copy)
+        _check_column(data, array)
+        return array
     # A table finds one dtype for all its columns, in which gaps and large integers can get lost.
-    arrays = [_column(each, None) for each in columns]
-    if any(each.dtype.kind not in "biufc" for each in arrays):
-        return numpy.empty((0, len(arrays)), object)  # It is a label, and nobody will read it.
+    arrays = [_read(each, None) for each in columns]
+    if any(map(_is_label, columns, arrays)):
+        return numpy.empty((0, len(arrays)), object)  # Nobody will read it.
+    for column, array in zip(columns, arrays, strict=True):
+        _check_column(column, array)
     table = _read(data, copy)
     if table.dtype.kind == "O":  # pandas does this for a mixture, and for its nullable types.
         if copy is False:
@@ -65,17 +69,32 @@ def _read(data: Any, copy: bool | None) -> Any:
     return array
 
 
-def _column(data: Any, copy: bool | None) -> Any:
-    """A column of integers turns to floats or objects to mark its gaps, and so may be rounded."""
-    array, declared = _read(data, copy), _declared_type(data)
-    if array.dtype.kind == "f":
-        count = getattr(data, "null_count", 0)
-        has_gaps = bool(_HAS_INTEGERS.search(declared) or (isinstance(count, int) and count))
-    else:
-        has_gaps = array.dtype.kind == "O" and bool(_WHOLE.fullmatch(declared))
+def _is_label(column: Any, array: Any) -> bool:
+    """Whether a column has no numbers. One of integers or booleans may be read as objects too."""
+    return array.dtype.kind not in "biufc" and not _WHOLE.fullmatch(_declared_type(column))
+
+
+def _check_column(column: Any, array: Any) -> None:
+    """Raise if reading a column as this array has hidden its gaps, or rounded its integers.
+
+    A column of integers turns to floats or objects to mark its gaps. Arrow's dictionary columns
+    may fill them with other values.
+    """
+    if _is_label(column, array):
+        return
+    count = getattr(column, "null_count", 0)
+    has_gaps = array.dtype.kind == "O" or (isinstance(count, int) and count > 0)
+    if array.dtype.kind == "f" and _HAS_INTEGERS.search(_declared_type(column)):
+        has_gaps = has_gaps or bool(numpy.isnan(array).any())
+        exact_below = 2.0 ** (numpy.finfo(array.dtype).nmant + 1)
+        if not has_gaps and (abs(array) >= exact_below).any():  # It is a struct of several types.
+            raise ExchangeError(
+                f"this {type(column).__name__} would have its large integers rounded to "
+                f"{array.dtype}. Hand its fields over one by one."
+            )
     if has_gaps:
-        raise ExchangeError(f"this {type(data).__name__} has null values. Fill or drop them first.")
-    return array
+        name = type(column).__name__
+        raise ExchangeError(f"this {name} has null values. Fill or drop them first.")
 
 
 def _declared_type(column: Any) -> str:
@@ -83,12 +102,14 @@ def _declared_type(column: Any) -> str:
 
     For a categorical or a dictionary column, that is the type of its categories.
     """
-    declared = getattr(column, "dtype", None)
+    declared: Any = getattr(column, "dtype", None)
     if declared is None:
         declared = getattr(column, "type", "")
     if hasattr(declared, "categories"):
         declared = getattr(declared.categories, "dtype", declared)
-    return str(getattr(declared, "value_type", declared)).lower()
+    elif hasattr(declared, "index_type"):
+        declared = declared.value_type
+    return str(declared).lower()
 
 
 def _survives(integers: Any, dtype: Any) -> bool:
