@@ -53,7 +53,8 @@ def find_gpus(report):
     if names := [row["name"] or "GPU" for row in report["devices"] if "cuda" in row["device"]]:
         return (SIMULATED if "SIMCUDA" in os.environ else f"{len(names)} x {names[0]}"), {}
     try:
-        return SIMULATED, build.environment()
+        # JAX's transfers end in a host function, which would otherwise wait for a timer of 2 ms.
+        return SIMULATED, build.environment() | {"SIMCUDA_CALLBACK_MS": "0"}
     except build.CannotBuild as reason:
         return f"no GPU, and {reason}", None
 

@@ -72,17 +72,21 @@ def _by_the_frameworks(step: Step) -> Shortcut | None:
             return source.detach
         return partial(transfer.ACTIONS[action], step)
     if action is Action.COPY:
-        copy = source.copier(source.name, origin, where)
-    elif action is Action.UPLOAD or (action is Action.COPY_FOR and origin == where == CPU):
+        return _copier(source, step)
+    if action is Action.UPLOAD or (action is Action.COPY_FOR and origin == where == CPU):
         host = host_framework()
-        copy = target.copier(host.name, origin, where)
-        if source is not host:
-            copy = _then(_borrowing(source, host, step._replace(where=CPU)), copy)
-    elif action is Action.DOWNLOAD and target is host_framework():
-        copy = source._downloader()
-    else:
-        return None
-    if copy and options.non_blocking and origin == CPU != where:
+        if source is host:
+            return _copier(host, step)
+        return _then(_borrowing(source, host, step._replace(where=CPU)), _copier(host, step))
+    if action is Action.DOWNLOAD and target is host_framework():
+        return source._downloader()
+    return None
+
+
+def _copier(source: Framework, step: Step) -> Shortcut | None:
+    """Return the target's own copy of this framework's arrays, which waits until it is done."""
+    copy = step.target.copier(source.name, step.origin, step.where)
+    if step.options.non_blocking and step.origin == CPU != step.where:
         return _then(_unless_pinned(source), copy)
     return copy
 

@@ -11,8 +11,9 @@ import numpy
 from numba.cuda.cudadrv.devicearray import DeviceNDArrayBase
 
 from .. import _cuda, cuda
-from ..plugin import Buffer, Framework, Location, Stream, dtype_name
+from ..plugin import Buffer, Framework, Location, Shortcut, Stream, dtype_name
 from ..plugin._internal import Hooks, confirm, private_api, require_private_apis
+from .numpy.dtypes import PLAIN
 
 
 class Adapter(Framework, cuda.Library):
@@ -122,16 +123,27 @@ class Adapter(Framework, cuda.Library):
         cuda.upload(self._address(target), buffer, Stream(where.index, 0))
         return target
 
+    def _downloader(self) -> Shortcut:
+        return self._plain_download
+
+    def _plain_download(self, array: Any) -> Any:
+        """The shortcut for an array in C order, of one of NumPy's own dtypes."""
+        if array.dtype not in PLAIN:
+            return None
+        host = numpy.empty(array.shape, array.dtype)
+        if not host.size or host.strides != array.strides:
+            return None
+        stream = self.stream_of(array, self.locate(array))
+        _cuda.read(host.ctypes.data, self._address(array), host.nbytes, stream)
+        return host
+
     def download(self, array: Any) -> Buffer:
         """Copy after the work on the array's own stream, and wait for that."""
+        if (host := self._plain_download(array)) is not None:
+            dtype = dtype_name(host.dtype)
+            return Buffer(host.ctypes.data, host.shape, host.strides, dtype, owner=host)
         stream = self.stream_of(array, self.locate(array))
-        source = self.export(array, stream)
-        if not source.c_ordered:
-            return cuda.download(source, stream)
-        host = numpy.empty(array.shape, array.dtype)
-        result = Buffer(host.ctypes.data, host.shape, host.strides, source.dtype, owner=host)
-        _cuda.read(result.pointer, source.pointer, host.nbytes, stream)
-        return result
+        return cuda.download(self.export(array, stream), stream)
 
     def _dtype(self, buffer: Buffer) -> Any:
         """Numba has only NumPy's own dtypes, and none of ml_dtypes'."""

@@ -152,6 +152,8 @@ class Adapter(Framework, cuda.Library):
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         """Mark the memory read-only, which JAX's capsule does not say."""
         _refuse_keys(array)
+        if consumer and not consumer.handle and _has_cuda_plugin():
+            consumer = consumer._replace(handle=1)  # JAX is slow to say that its GPU is NVIDIA's.
         buffer = super().export(array, consumer)
         buffer.readonly = True
         return buffer

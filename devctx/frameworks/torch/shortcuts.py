@@ -116,7 +116,7 @@ def downloader() -> Shortcut:
     from_numpy = torch.from_numpy
 
     def shortcut(x: Any) -> Any:
-        if type(x) not in _ORDINARY or x.dtype not in dtypes:
+        if type(x) not in _ORDINARY or (own := dtypes.get(x.dtype)) is None:
             return None
         if x.requires_grad or forward_mode.has_tangent(x):
             return None
@@ -127,7 +127,7 @@ def downloader() -> Shortcut:
                 strides = [x.itemsize * n for n in torch.empty_like(x, device="meta").stride()]
             if not x.data_ptr():
                 return None
-            host = ndarray(x.shape, dtypes[x.dtype], None, 0, strides)
+            host = ndarray(x.shape, own, None, 0, strides)
         except RuntimeError:  # It is sparse or nested.
             return None
         from_numpy(host).copy_(x)
