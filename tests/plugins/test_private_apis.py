@@ -83,6 +83,13 @@ def torch_gets_its_gradients():
     assert gradient(x.detach()) == torch.compile(gradient, backend="aot_eager")(x.detach()) == 6
 
 
+def a_batch_goes_in_one_call():
+    calls = []
+    total = devctx.bridge(lambda x: calls.append(x.shape) or x.sum(), "torch", vectorize=True)
+    assert jax.vmap(total)(jax.numpy.arange(6.0).reshape(2, 3)).tolist() == [3, 12]
+    assert calls == [(3,)]
+
+
 def a_second_run_is_right_or_refused():
     ones = numpy.ones((4, 16), "float32")
 
@@ -155,6 +162,11 @@ APIS = {
         "torch._C:_autograd._get_current_graph_task_keep_graph",
         gives(False),
         torch_gets_its_gradients,
+    ),
+    "torch's batching of tensors": (
+        "torch._C:_functorch._add_batch_dim",
+        lambda _: lambda x, axis, level: x,
+        a_batch_goes_in_one_call,
     ),
     "torch's dispatch modes": (
         "torch.utils._python_dispatch:TorchDispatchMode",

@@ -24,7 +24,7 @@ from ...plugin.autodiff import (
     unsupported,
     with_gaps,
 )
-from . import compiled, eager
+from . import batching, compiled, eager
 
 
 class TorchAutodiff(Autodiff):
@@ -42,17 +42,7 @@ class TorchAutodiff(Autodiff):
         return outputs, _Tape(outputs, leaves)
 
     def vmap(self, function: Function, arrays: Sequence[Any], batched: Sequence[bool]) -> list[Any]:
-        """Each example draws its own random numbers, as it would in a call of its own."""
-        present: list[bool] = []
-
-        def without_nones(*xs: Any) -> list[Any]:
-            """torch.vmap takes only tensors as results, and a backward pass may give None."""
-            found = function(*xs)
-            present.extend(y is not None for y in found)
-            return [y for y in found if y is not None]
-
-        axes = batch_axes(len(arrays), batched)
-        return with_gaps(torch.vmap(without_nones, axes, randomness="different")(*arrays), present)
+        return batching.vmap(function, arrays, batch_axes(len(arrays), batched))
 
     def outline(self, function: Function, specs: Sequence[Spec]) -> list[Spec]:
         from .dry_runs import outline
