@@ -101,10 +101,10 @@ class Call:
         return self._relayed(host_framework(), self.site or landing_place(self.framework, where))
 
     def in_place(self, where: Location) -> Call:
-        """The host must not wait here, since the caller's compiled program has the stream."""
+        """The host is not to wait in a compiled program, so it does only in the first run."""
         call = self._relayed(self.framework, where)
         call.callee = copy.copy(self.callee)
-        call.callee.may_wait = False
+        call.callee.waits_only_once = True
         return call
 
     def _relayed(self, relay: Framework, site: Location) -> Call:

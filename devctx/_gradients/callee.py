@@ -56,6 +56,7 @@ class Callee:
         "may_wait",
         "protect",
         "results",
+        "waits_only_once",
         "watches_writes",
     )
 
@@ -73,6 +74,8 @@ class Callee:
         self.watches_writes = not (trusted or framework.keeps_readonly)
         #: Whether the host may wait for a GPU, to see if the function has written to an input.
         self.may_wait = True
+        #: Whether that ends with the first run in which it has not.
+        self.waits_only_once = False
 
     def mapped(self, batched: Sequence[bool]) -> Callee:
         """Return the same callee, for inputs of which these have a leading batch axis."""
@@ -97,6 +100,7 @@ class Callee:
                     "it wrote to one of its arguments, and the caller would not see that. "
                     "Return the new values, or write to a copy"
                 )
+        self.may_wait = not self.waits_only_once
         return outputs
 
     def _was_written(self, protected: Any, original: Any) -> bool:

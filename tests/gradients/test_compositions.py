@@ -102,15 +102,16 @@ def test_each_gradient_of_a_custom_function_is_judged_by_itself(second):
             slope(3.0)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
 @pytest.mark.parametrize("is_cut", [False, True])
-def test_a_paddle_layer_is_differentiated_again_or_refused(is_cut):
+def test_a_paddle_layer_is_differentiated_again_or_refused(is_cut, dtype):
     paddle = need("paddle")
 
     class Triple(paddle.autograd.PyLayer):
         forward = staticmethod(lambda ctx, x: 3 * x)
         backward = staticmethod(lambda ctx, g: 3 * (g.detach() if is_cut else g))
 
-    f, x = devctx.bridge(lambda x: Triple.apply(x) + x * x, "paddle"), jnp.array([1.0, 2.0])
+    f, x = devctx.bridge(lambda x: Triple.apply(x) + x * x, "paddle"), jnp.array([1, 2], dtype)
     if is_cut:
         with pytest.raises(devctx.DevctxError, match="through a PyLayer"):
             jax.jvp(f, (x,), (x,))

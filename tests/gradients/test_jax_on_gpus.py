@@ -113,3 +113,14 @@ def test_under_jit_a_function_on_the_host_gets_copies():
     negative = jax.jit(devctx.bridge(numpy.negative, "numpy", out_like=unchanged))
     y = negative(put(HOST, FAR))
     assert (y.tolist(), gpu_of(y)) == ([-1] * 3, FAR)
+
+
+def test_under_jit_a_cupy_function_that_writes_to_its_argument_raises():
+    def clear(x):
+        x.data.memset_async(0, x.nbytes, need("cupy").cuda.get_current_stream())
+        return x
+
+    step = jax.jit(devctx.bridge(clear, "cupy", out_like=unchanged))
+    for _ in range(2):
+        with pytest.raises(Exception, match="wrote to one of its arguments"):
+            step(put(HOST, FAR)).block_until_ready()

@@ -163,24 +163,36 @@ def _check_graph(ys: list[Any], xs: Sequence[Any]) -> None:
     Paddle has no hook on a node. But a backward pass is linear, so its derivative, applied to the
     gradients that it was given, has to give its own result. That is tried for one set of them.
     """
-    if any(x.is_complex() for x in (*ys, *xs)):
-        return
-    patterns = [paddle.arange(y.size).astype("float32").cos().reshape(y.shape) for y in ys]
-    given = [_Tape.leaf(each.astype(y.dtype)) for each, y in zip(patterns, ys, strict=True)]
+    given = [_Tape.leaf(_pattern_like(y)) for y in ys]
     options = {"retain_graph": True, "allow_unused": True}
     found = paddle.grad(ys, list(xs), _with_own_nodes(given), create_graph=True, **options)
-    squares = [(x * x.detach()).sum().astype("float32") for x in found if x is not None]
+    squares = [_dot(x, x.detach()) for x in found if x is not None]
     total, recovered = paddle.add_n([paddle.zeros([]), *squares]), 0.0
     if not total.stop_gradient:
         for slope, grad in zip(paddle.grad(total, given, **options), given, strict=True):
             if slope is not None:
-                recovered += float((slope * grad).sum())
+                recovered += float(_dot(slope, grad))
     is_single = all(x.element_size() >= 4 for x in (*ys, *xs))
     if abs(float(total) - recovered) > float(total) * (1e-3 if is_single else 0.1):
         raise unsupported(
             "forward mode or second-order gradients through a PyLayer that Paddle cannot "
             "differentiate"
         )
+
+
+def _pattern_like(y: Any) -> Any:
+    """Return values that differ from one element to the next, and in both parts if complex."""
+    angles = paddle.arange(y.size).astype("float32").reshape(y.shape)
+    if y.is_complex():
+        return paddle.complex(angles.cos(), (angles + 1).sin()).astype(y.dtype)
+    return angles.cos().astype(y.dtype)
+
+
+def _dot(first: Any, second: Any) -> Any:
+    """The inner product, in which a complex number counts as two real ones."""
+    if first.is_complex():
+        return _dot(first.real(), second.real()) + _dot(first.imag(), second.imag())
+    return (first * second).sum().astype("float32")
 
 
 class _Job:
