@@ -80,8 +80,17 @@ def _watch(parser: argparse.ArgumentParser, words: list[str]) -> None:
         seen = Watch(only or None, report)._start(package)
         # So the program's threads and handlers are seen too. `__exit__` looks at its caller.
         atexit.register(lambda: seen.__exit__(None))
+        watches.append(seen)
 
-    _run(parser, words, "watch needs", start)
+    watches: list[Watch] = []
+    try:
+        _run(parser, words, "watch needs", start)
+    except SystemExit as end:
+        if end.code:
+            raise
+    # The program may have caught the error, as libraries do when they probe for GPUs.
+    if strays := watches[0]._strays():
+        sys.exit(f"devctx: --only does not allow a context on {', '.join(strays)}")
 
 
 def _run(
@@ -129,7 +138,12 @@ def _load_module(parser: argparse.ArgumentParser, name: str, main: ModuleType) -
 
     ``runpy.run_module`` will not do, since it takes its ``__main__`` away again on return.
     """
-    spec = find_spec(name)
+    try:
+        spec = find_spec(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # A package lacks something of its own.
+            raise
+        spec = None
     if spec and spec.submodule_search_locations is not None:
         name += ".__main__"
         spec = find_spec(name)

@@ -118,15 +118,22 @@ def _anyone_can_use(kind: str) -> bool:
     return False
 
 
+def chosen_for_auto() -> Location | None:
+    """The device that DEVCTX_DEVICE names, if it is set to anything but ``auto``."""
+    setting = os.environ.get("DEVCTX_DEVICE", "").strip() or "auto"
+    try:
+        where = parse(setting)
+    except InvalidDeviceError as error:
+        raise InvalidDeviceError(f"DEVCTX_DEVICE is wrong: {error}") from None
+    if where.kind == "auto":
+        return None
+    return where
+
+
 def _auto() -> Location:
     """DEVCTX_DEVICE if it is set, or else a device of the best kind that a framework can use."""
-    if setting := os.environ.get("DEVCTX_DEVICE", "").strip():
-        try:
-            where = parse(setting)
-        except InvalidDeviceError as error:
-            raise InvalidDeviceError(f"DEVCTX_DEVICE is wrong: {error}") from None
-        if where.kind != "auto":
-            return where
+    if chosen := chosen_for_auto():
+        return chosen
     for _ in range(2):  # The second time is with all plug-ins loaded.
         for runtime in sorted(registry.all_runtimes(), key=lambda each: -each.priority):
             kind = runtime.kind

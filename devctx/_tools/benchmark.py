@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import nullcontext
+from numbers import Integral
 from typing import Any, TypeVar, overload
 
 from .._blocks import device as blocks
@@ -110,12 +111,16 @@ def _check(functions: dict[Any, Any], warmup: Any, repeat: Any, setup: Any) -> N
     for each in functions.values():
         if not callable(each):
             raise TypeError(f"benchmark() takes a function or a dict of them, not {shorten(each)}")
-    if type(warmup) is not int or warmup < 0:
+    if not _is_whole(warmup) or warmup < 0:
         raise ValueError(f"warmup is a whole number of at least 0, not {shorten(warmup)}")
-    if repeat is not None and (type(repeat) is not int or repeat < 1):
+    if repeat is not None and (not _is_whole(repeat) or repeat < 1):
         raise ValueError(f"repeat is a whole number of at least 1, not {shorten(repeat)}")
     if setup is not None and not callable(setup):
         raise TypeError(f"setup is a function without arguments, not {shorten(setup)}")
+
+
+def _is_whole(number: object) -> bool:
+    return isinstance(number, Integral) and not isinstance(number, bool)
 
 
 def _resolve(specs: Devices) -> list[Device]:

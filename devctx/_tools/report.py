@@ -11,6 +11,7 @@ from .._blocks.stack import local
 from .._catalog import availability
 from .._catalog.registry import registry
 from .._catalog.spelling import spell
+from .._errors import InvalidDeviceError
 from ..plugin import Framework, Location, private
 from ..plugin._internal import Build
 from . import tables
@@ -104,7 +105,13 @@ def info() -> Report:
         plugins=[
             {"name": name, "state": state} for name, state in registry.entry_points.states.items()
         ],
-        problems=registry.gpu.problems() + _unable() + _disagreements() + private.fallbacks(),
+        problems=[
+            *registry.gpu.problems(),
+            *_bad_setting(),
+            *_unable(),
+            *_disagreements(),
+            *private.fallbacks(),
+        ],
     )
 
 
@@ -145,6 +152,15 @@ def _accelerators(build: Build) -> list[str]:
     """Return the kinds that a build is for, each with its toolkit's version if that is known."""
     kinds = sorted(build.kinds.keys() - {"cpu", "meta"})
     return [f"{kind} {build.kinds[kind]}" if build.kinds[kind] else kind for kind in kinds]
+
+
+def _bad_setting() -> list[str]:
+    """What is wrong with DEVCTX_DEVICE, which would otherwise show only when ``auto`` is used."""
+    try:
+        availability.chosen_for_auto()
+    except InvalidDeviceError as error:
+        return [str(error)]
+    return []
 
 
 def _unable() -> list[str]:

@@ -7,6 +7,7 @@ where the function ran. The samples are only timed, so that observing costs them
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from itertools import repeat
@@ -18,12 +19,15 @@ from .._blocks.device import current_device, device_at
 from .._blocks.stack import local
 from .._catalog import availability
 from .._catalog.registry import registry
+from .._containers.leftovers import Leftovers
 from .._containers.template import Flattening
 from .._errors import DevctxError
 from .._sharing import synchronize
 from ..plugin import CPU, Framework, Location
 from .timings import Timing
 
+#: Ends a measurement of memory, and gives its peak.
+Meter = Callable[[], int | None]
 #: How many seconds a sample should last, when a quick function is called many times for each.
 _SAMPLE = 0.002
 #: A reading of at least this many seconds is too long to be a stall of the thread.
@@ -79,7 +83,9 @@ class Sampler:
     def _prepare(self) -> None:
         """Run ``setup``, and wait until no earlier work is left to be counted."""
         if self.setup:
-            _evaluate(self.setup())
+            prepared = self.setup()
+            _refuse_work_that_is_put_off(prepared)
+            _evaluate(prepared)
         synchronize()
 
     def _measure(self) -> float:
@@ -104,21 +110,22 @@ class Sampler:
         with self.block:
             self._prepare()
             local.stack.last_entered = current_device()
-            meters = _start_meters()
+            meters, unmetered = _start_meters()
             try:
                 seconds = _time(call, 1)
             finally:
                 readings = [(gpu, read()) for gpu, read in reversed(meters)]
             block_device = local.stack.last_entered
         _refuse_work_that_is_put_off(results[0])
-        arrays = _arrays_in(results.pop())
-        self.is_lazy = any(framework.lazy for framework, _ in arrays)
+        arrays = _arrays_in(results[0])
+        self.is_lazy = any(each.lazy for each, _ in arrays) or bool(_tasks_in(results[0]))
+        results.clear()
         used_gpus = [gpu for gpu, taken in readings if taken != 0]
         device = _where_it_ran(arrays, used_gpus) or block_device
         self.device = str(device)
         on_gpu = bool(used_gpus) or device.kind == registry.gpu.kind
         if on_gpu:
-            self.peak_memory = _total([taken for _, taken in readings], arrays)
+            self.peak_memory = _total([taken for _, taken in readings], unmetered, arrays)
         else:
             self.peak_memory = None
         return seconds
@@ -153,32 +160,50 @@ def _refuse_work_that_is_put_off(result: Any) -> None:
         if isinstance(result, CoroutineType):
             result.close()  # Python would warn that it was never awaited.
         raise TypeError(
-            "benchmark() cannot time an async function, whose call runs nothing. "
+            "benchmark() cannot take an async function, whose call runs nothing. "
             "Pass one that runs it, such as lambda: asyncio.run(fn())."
         )
     if isinstance(result, GeneratorType):
         raise TypeError(
-            "benchmark() cannot time a function that returns a generator, which has not run yet. "
+            "benchmark() cannot take a function that returns a generator, which has not run yet. "
             "Pass one that runs it, such as lambda: list(fn())."
         )
 
 
 def _arrays_in(result: object) -> list[tuple[Framework, Any]]:
     """Return the arrays in a function's result, each with its framework."""
+    owned = [(registry.owner(type(leaf)), leaf) for leaf in _leaves(result)]
+    hidden = Leftovers(bool).arrays([leaf for owner, leaf in owned if owner is None])
+    owned += [(registry.owner(type(array)), array) for array in hidden]
+    return [(owner, array) for owner, array in owned if owner is not None]
+
+
+def _leaves(result: object) -> list[Any]:
+    """Return all that a result's containers hold. One that is cyclic counts as a leaf itself."""
     found = []
 
     def note(leaf: object, _: object) -> object:
-        if framework := registry.owner(type(leaf)):
-            found.append((framework, leaf))
+        found.append(leaf)
         return leaf
 
-    with suppress(DevctxError):  # A result may be cyclic, and is timed all the same.
+    try:
         Flattening(note).template(result)
+    except DevctxError:
+        found.append(result)
     return found
 
 
+def _tasks_in(result: object) -> list[Any]:
+    """Return Dask's collections in a result. They are graphs of work that is yet to run."""
+    if "dask" not in sys.modules:
+        return []
+    return list(filter(sys.modules["dask"].is_dask_collection, _leaves(result)))
+
+
 def _evaluate(result: object) -> None:
-    """Have a lazy framework compute its arrays in a result."""
+    """Have Dask and each lazy framework compute their parts of a result."""
+    if tasks := _tasks_in(result):
+        sys.modules["dask"].compute(*tasks)
     for framework in list(registry.libraries.values()):
         if isinstance(framework, Framework) and framework.lazy:
             framework.evaluate([x for owner, x in _arrays_in(result) if owner is framework])
@@ -197,21 +222,23 @@ def _where_it_ran(arrays: list[tuple[Framework, Any]], used_gpus: list[Location]
     return device_at(signs[0])
 
 
-def _on_gpus() -> list[Framework]:
-    return [x for x in registry.frameworks() if availability.can_use(x, registry.gpu.kind)]
-
-
-def _start_meters() -> list[tuple[Location, Callable[[], int | None]]]:
-    """Start each framework's meter on each GPU, and return the functions that read them."""
-    meters = []
-    for framework in _on_gpus():
+def _start_meters() -> tuple[list[tuple[Location, Meter]], set[Framework]]:
+    """Start each framework's meter on each GPU. Return those, and the frameworks that have none."""
+    meters, unmetered = [], set()
+    for framework in registry.frameworks():
+        if not availability.can_use(framework, registry.gpu.kind):
+            continue
         for gpu in availability.locations([registry.gpu.kind]):
             if meter := framework.meter_memory(gpu):
                 meters.append((gpu, meter))
-    return meters
+            else:
+                unmetered.add(framework)
+    return meters, unmetered
 
 
-def _total(readings: list[int | None], arrays: list[tuple[Framework, Any]]) -> int | None:
+def _total(
+    readings: list[int | None], unmetered: set[Framework], arrays: list[tuple[Framework, Any]]
+) -> int | None:
     """Return the sum of the meters' readings, or None if the peak cannot be known.
 
     That is so if a meter cannot say, or if a framework that has none may be the one at work.
@@ -219,8 +246,6 @@ def _total(readings: list[int | None], arrays: list[tuple[Framework, Any]]) -> i
     if None in readings:
         return None
     total = sum(filter(None, readings))
-    for framework in _on_gpus():
-        if type(framework).meter_memory is Framework.meter_memory:
-            if not total or any(owner is framework for owner, _ in arrays):
-                return None
+    if unmetered and (not total or any(owner in unmetered for owner, _ in arrays)):
+        return None
     return total

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
+from .._blocks import device as blocks
+from .._errors import DevctxError
 from . import tables
 
 K = TypeVar("K")
@@ -76,6 +79,18 @@ class Comparison(dict[K, Timing]):
 
     #: If there was a list of devices, the function's name and the block's device for each key.
     _blocks: Mapping[K, tuple[str, str]] = {}
+
+    def __missing__(self, key: Any) -> Timing:
+        """Find a device by any of its spellings, such as the one that `benchmark` was given."""
+        with suppress(DevctxError, TypeError, ValueError):
+            if isinstance(key, tuple):
+                name, spec = key
+                spelled: Any = name, blocks.device(spec).resolve()
+            else:
+                spelled = blocks.device(key).resolve()
+            if spelled in self._blocks:
+                return self[spelled]
+        raise KeyError(key)
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         """Everything, as values that `json.dumps` takes. A pair becomes "function on device"."""

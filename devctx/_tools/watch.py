@@ -162,13 +162,19 @@ class Watch:
             self._lines[device] = claim.line
         if self._report:
             self._report(self._describe(device))
-        if self._allowed is None or device in self._allowed:
+        if device not in self._strays():
             return None
-        allowed = ", ".join(sorted(self._allowed)) or "no device"
+        allowed = ", ".join(sorted(self._allowed or ())) or "no device"
         self._unraised.append(
             DevctxError(f"only {allowed} may get a context, but {self._describe(device)}")
         )
         return self._unraised[-1]
+
+    def _strays(self) -> list[Device]:
+        """Return the devices that have got a context, though they were not allowed one."""
+        if self._allowed is None:
+            return []
+        return [device for device in self.contexts if device not in self._allowed]
 
     def _describe(self, device: Device) -> str:
         """Return the sentence on one context, with the user's line beneath it."""

@@ -95,6 +95,12 @@ def test_a_patch_around_a_block_leaves_the_hook_in_force(around, name, patch):
     assert driver.contexts() == [2]
 
 
+def test_a_mock_of_torchs_current_device_leaves_no_context_elsewhere():
+    with device(1), mock.patch("torch.cuda.current_device", return_value=3):
+        assert gpu_of(torch.empty(1)) == 1
+    assert driver.contexts() == [1]
+
+
 def count_changes():
     changes = []
     for way in (patches.InPlace, patches.Replacement):

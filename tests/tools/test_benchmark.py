@@ -181,14 +181,21 @@ def test_setup_runs_in_the_block_before_each_call_and_is_not_timed(repeat, clock
     assert {timing.first, *timing.times} == {1}
 
 
-def test_a_lazy_result_is_evaluated():
+def in_a_cycle(y):
+    held = [y]
+    held.append(held)
+    return held
+
+
+@pytest.mark.parametrize("hold", [dict, types.SimpleNamespace, in_a_cycle])
+def test_a_lazy_result_is_evaluated(hold):
     mx = need("mlx.core")
     x, results = mx.ones((512, 512)), []
     mx.eval(x)
 
     def product():
         results.append(x @ x)
-        return {"y": results[-1]}
+        return hold(y=results[-1])
 
     before = mx.get_active_memory()
     benchmark(product, warmup=1, repeat=2)
@@ -206,3 +213,25 @@ def test_a_function_whose_call_runs_nothing_is_refused():
     for function in (coroutine, async_generator, lambda: (x for x in "ab")):
         with pytest.raises(TypeError, match="Pass one that runs it"):
             benchmark(function)
+
+
+def test_a_graph_of_dasks_is_computed():
+    calls = []
+    benchmark(lambda: [need("dask").delayed(lambda: calls.append(1))()], warmup=1, repeat=2)
+    assert len(calls) == 4
+
+
+def test_a_result_is_found_by_any_spelling_of_its_device():
+    found = benchmark({"a": list}, device=["CPU"], repeat=need("numpy").int64(2))
+    assert found["a", "CPU"] is found["a", "cpu"] and len(found["a", "cpu"].times) == 2
+    for absent in (("a", "meta"), "junk", ("a", "cpu", 1)):
+        with pytest.raises(KeyError):
+            found[absent]
+
+
+def test_an_async_setup_is_refused():
+    async def setup():
+        pass
+
+    with pytest.raises(TypeError, match="async function"):
+        benchmark(list, setup=setup)

@@ -97,3 +97,9 @@ def test_jaxs_memory_is_known_only_when_it_sets_a_new_peak():
 def test_memory_of_a_framework_without_a_meter_is_unknown():
     numba = need("numba.cuda")
     assert benchmark(lambda: numba.device_array(MIB), device=FAR, repeat=1).peak_memory is None
+
+
+def test_memory_that_comes_from_no_pool_is_unknown_and_not_zero():
+    with cupy.cuda.using_allocator(cupy.cuda.malloc_managed):
+        timing = benchmark(lambda: cupy.empty(MIB, "u1"), device=FAR, repeat=1)
+    assert (timing.device, timing.peak_memory) == (f"cuda:{FAR}", None)

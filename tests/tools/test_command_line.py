@@ -40,6 +40,7 @@ def test_run_passes_on_arguments_and_the_exit_status(how, tmp_path):
         ("run cuda:99 fails.py", 2, "cuda:99 is unavailable"),
         ("run cpu absent.py", 2, "no file 'absent.py'"),
         ("run cpu -m absent", 2, "no module 'absent'"),
+        ("run cpu -m json.absent.too", 2, "no module 'json.absent.too'"),
         ("run cpu fails.py", 1, "ZeroDivisionError"),
         ("watch", 2, "needs a script"),
         ("watch --only", 2, "needs a script"),

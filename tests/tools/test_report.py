@@ -56,3 +56,15 @@ def test_the_command_line():
     done = python("-m", "devctx", "run", f"cuda:{driver.FAR}", "examples/mixed.py", "gpu")
     assert f"contexts: cuda:{driver.FAR}\n" in done.stdout
     assert "cupy" in done.stdout and "shared: True" in done.stdout
+
+
+def test_a_bad_default_device_is_a_problem(monkeypatch):
+    monkeypatch.setenv("DEVCTX_DEVICE", "junk")
+    assert any("DEVCTX_DEVICE is wrong" in each for each in devctx.info()["problems"])
+
+
+@pytest.mark.gpu
+@pytest.mark.simulator
+def test_the_command_says_when_the_driver_finds_none_of_nvmls_gpus(monkeypatch):
+    monkeypatch.setenv("SIMCUDA_INIT_ERROR", "100")
+    assert "though NVML lists some" in python("-m", "devctx").stdout

@@ -260,6 +260,14 @@ def test_the_command(tmp_path):
 
 
 @pytest.mark.gpu(2)
+def test_the_command_fails_though_the_program_catches_the_error(tmp_path):
+    probe = "import torch\ntry:\n    torch.empty(1, device=1)\nexcept Exception:\n    exit()"
+    (tmp_path / "program.py").write_text(probe)
+    done = python("-m", "devctx", "watch", "--only=0", "program.py", cwd=tmp_path, check=False)
+    assert done.returncode == 1 and "does not allow a context on cuda:1" in done.stderr
+
+
+@pytest.mark.gpu(2)
 def test_each_rank_under_torchrun(tmp_path):
     (tmp_path / "program.py").write_text(SCRIPT)
     launch = "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1"

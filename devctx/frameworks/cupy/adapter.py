@@ -29,7 +29,7 @@ from ...plugin import (
 )
 from ...plugin._internal import DTYPES, PLAIN_DTYPES
 from ..numpy import dtypes
-from .gpu import ROCM, Gpu, current_stream
+from .gpu import ROCM, Gpu, borrowed_allocators, current_stream
 
 if TYPE_CHECKING:
     from ...plugin.sparse import SparseFormats
@@ -192,8 +192,15 @@ class Adapter(Gpu, Framework):
             host.ctypes.data, host.shape, host.strides, dtype_name(array.dtype), owner=host
         )
 
-    def meter_memory(self, where: Location) -> Callable[[], int]:
-        """CuPy's pool keeps no peak, so a memory hook adds up its allocations."""
+    def meter_memory(self, where: Location) -> Callable[[], int] | None:
+        """CuPy's pool keeps no peak, so a memory hook adds up its allocations.
+
+        No hook hears of any other allocator. One that draws on torch's pool is counted there.
+        """
+        allocator = cupy.cuda.get_allocator()
+        is_a_pool = isinstance(getattr(allocator, "__self__", None), cupy.cuda.MemoryPool)
+        if not (is_a_pool or allocator in borrowed_allocators):
+            return None
         meter = _Meter(where.index)
         leave = entered(meter)
 

@@ -16,6 +16,8 @@ from ...plugin._internal import require_private_apis
 from . import memos
 
 ROCM = bool(runtime.is_hip)
+#: Those that draw on another library's pool.
+borrowed_allocators: list[Callable[[int], Any]] = []
 
 
 def current_stream(index: int) -> Stream:
@@ -120,4 +122,5 @@ def _adapt(allocator: cuda.Allocator) -> Callable[[int], Any]:
         cuda.settle()
         return pool.malloc(size)
 
+    borrowed_allocators.append(allocate)
     return allocate

@@ -99,7 +99,14 @@ class Adapter(Framework, cuda.Library):
         for device in found:
             if self.parse(device) == where:
                 return device
-        hint = " The option jax_num_cpu_devices adds more." if where.kind == "cpu" else ""
+        hint = ""
+        if where.kind == "cpu":
+            hint = " The option jax_num_cpu_devices adds more."
+        elif jax.config.read("jax_cuda_visible_devices") != "all":
+            hint = (
+                " That is set by jax_cuda_visible_devices, by naming 'local', or in a worker. "
+                "JAX_CUDA_VISIBLE_DEVICES=all shows it every GPU."
+            )
         raise DeviceUnavailableError(
             f"{where.kind}:{where.index} is unavailable: JAX has only {found}.{hint}"
         )

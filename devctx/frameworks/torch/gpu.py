@@ -47,9 +47,9 @@ class Gpu(cuda.Library):
             return None
         torch.cuda.init()
         # Its first call goes back into Python, and must not do so under a pending switch.
-        index = torch.cuda.current_device()
-        if (own := _accessors()) and own.get() != index:
-            _accessors.give_up("they disagree with torch.cuda.current_device")
+        # The witness is not torch.cuda.current_device, for which users' tests often have a mock.
+        if (own := _accessors()) and own.get() != torch.accelerator.current_device_index():
+            _accessors.give_up("they disagree with torch.accelerator")
         return _accessors() or _PUBLIC_ACCESSORS
 
     def hip(self) -> cuda.Hip | None:

@@ -137,8 +137,10 @@ class Cuda(Runtime):
 
     def try_the_driver(self) -> None:
         """Start it, which is the only way to find out whether it works."""
-        if driver.api() and not driver.Fork.too_late:
-            driver.count()
+        if not driver.api() or driver.Fork.too_late:
+            return
+        if not (driver.count() or driver.Start.failure) and nvml.visible():
+            driver.Start.failure = "the NVIDIA driver found no GPU, though NVML lists some"
 
     def index_of(self, serial: str) -> int | None:
         """The GPU that has this UUID, or None if the text does not look like one."""
