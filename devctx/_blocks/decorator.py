@@ -16,7 +16,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, Protocol
 
 from .._errors import shorten
-from . import inheritance, tasks
+from . import tasks
 from .plan import Plan
 from .stack import SET_DEVICE, Frame, eager, local, suspended
 
@@ -39,10 +39,8 @@ class _Body:
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Enter the blocks, call the function, and suspend them again."""
         suspended.pop(self, None)
-        task = None
         try:
-            if (task := tasks.running()) is not None:
-                inheritance.sign(task, self, local.stack)
+            task = tasks.running()
             if self.frames:
                 local.stack.rewind(self.frames, task)
             else:
@@ -50,8 +48,6 @@ class _Body:
             return function(*args, **kwargs)
         finally:
             self.suspend()
-            if task is not None:
-                inheritance.withdraw(self)
 
     def suspend(self) -> None:
         """Take the blocks off the thread's stack, if they are on it."""
@@ -59,7 +55,7 @@ class _Body:
         for depth in reversed(range(len(frames))):
             if frames[depth].opener is self:
                 self.frames = local.stack.unwind(depth)
-                if len(self.frames) > 1 or self.frames[0].task is not None:
+                if len(self.frames) > 1:
                     suspended[self] = self.frames
                 return
 

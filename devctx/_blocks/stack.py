@@ -37,7 +37,7 @@ class Frame(list[Undo | None]):
     While the block is suspended, the list holds what is to be resumed with it.
     """
 
-    __slots__ = ("began", "entry", "opener", "plan", "task")
+    __slots__ = ("entry", "opener", "plan", "task")
     #: The guard, or whatever else opened the block.
     opener: object
     plan: Plan
@@ -45,14 +45,12 @@ class Frame(list[Undo | None]):
     task: Any
     #: If a generator or a coroutine has opened it, that one's frame by its id, and its code.
     entry: Any
-    #: The stack's `clock` when it was first entered.
-    began: int
 
     def suspended_copy(self) -> Frame:
         """The same block, with nothing to undo."""
         copy = Frame()
         copy.opener, copy.plan = self.opener, self.plan
-        copy.task, copy.entry, copy.began = self.task, self.entry, self.began
+        copy.task, copy.entry = self.task, self.entry
         return copy
 
     def innermost_copy(self) -> Frame:
@@ -101,8 +99,6 @@ class Stack:
         self.behind = False
         #: The running asyncio task, if devctx will hear of it when the task is suspended.
         self.followed: object = None
-        #: It goes up whenever a task is about to open a block.
-        self.clock = 0
         #: The device of the block that was entered last, which tells `benchmark` where work ran.
         self.last_entered: Any = None
 
@@ -111,8 +107,7 @@ class Stack:
         if self.behind:
             self.catch_up()
         frame = Frame()
-        frame.opener, frame.plan = opener, plan
-        frame.task, frame.entry, frame.began = task, entry, self.clock
+        frame.opener, frame.plan, frame.task, frame.entry = opener, plan, task, entry
         try:
             for step in plan.steps:
                 frame.append(step())
@@ -170,11 +165,6 @@ class Stack:
             if each is frame:
                 frames[:] = [other for other in frames if other is not frame]
 
-    def first_of_a_task(self) -> int:
-        """Return the depth of the outermost block that is a task's, and not the thread's own."""
-        depths = (depth for depth, frame in enumerate(self.frames) if frame.task is not None)
-        return next(depths, len(self.frames))
-
     def leave(self, opener: object) -> None:
         """End the opener's innermost block."""
         if (frame := self.find(opener)) is None:
@@ -218,7 +208,6 @@ class Stack:
             for paused in left:
                 owner = paused.task if task is ... else task
                 self.push(paused.opener, paused.plan.refreshed(), owner, paused.entry)
-                self.frames[-1].began = paused.began
                 revert(paused)
         except BaseException:
             self.abandon(depth)

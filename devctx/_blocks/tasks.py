@@ -1,9 +1,9 @@
 """Blocks that belong to their asyncio task.
 
 The frameworks keep their device for each thread. So a task's blocks are suspended whenever the task
-is, and entered again when it goes on. From the first block in one of its tasks, two of a loop's
-methods are wrapped: ``call_soon``, through which each step of a task comes, and ``create_task``,
-which passes a task's devices on to the new one.
+is, and entered again when it goes on. From the first block in one of its tasks, some of a loop's
+methods are wrapped: ``call_soon``, through which each step of a task comes, and those that make a
+task or a server, which pass the running task's devices on.
 
 The step that opens that first block was scheduled too early to be wrapped, and an eager task's
 first step is not scheduled at all. `_catch_next_suspension` sees to those.
@@ -30,11 +30,8 @@ def running() -> Any:
     if loops is None or (loop := loops._get_running_loop()) is None:
         return None
     task = sys.modules["asyncio"].current_task(loop)
-    if task is None:
-        return None
-    if task is not local.stack.followed:
+    if task is not None and task is not local.stack.followed:
         _follow(loop, task, local.stack)
-    inheritance.sign(task, task, local.stack)
     return task
 
 
@@ -51,12 +48,21 @@ def _follow(loop: Any, task: Any, stack: Stack) -> None:
     if hasattr(loop, "__dict__"):
         is_alone = False
         if "_devctx_follows" not in vars(loop):
-            is_alone = len(sys.modules["asyncio"].all_tasks(loop)) == 1
-            loop.call_soon = partial(_call_soon, loop.call_soon)
-            loop.create_task = partial(_create_task, loop, loop.create_task)
-            loop._devctx_follows = True
+            earlier = sys.modules["asyncio"].all_tasks(loop)
+            inheritance.settled.update(earlier)
+            is_alone = len(earlier) == 1
+            _wrap(loop)
         stack.followed = task
         _catch_next_suspension(loop, task, is_alone)
+
+
+def _wrap(loop: Any) -> None:
+    """Put stand-ins in front of this one loop's methods, for as long as it lives."""
+    loop.call_soon = partial(_call_soon, loop.call_soon)
+    loop.create_task = partial(_create_task, loop, loop.create_task)
+    for name in ("create_server", "create_unix_server"):
+        setattr(loop, name, partial(inheritance.start_server, getattr(loop, name)))
+    loop._devctx_follows = True
 
 
 def _is_running(task: Any) -> bool:
@@ -98,13 +104,20 @@ def _suspend_idle_tasks() -> None:
 
 def _call_soon(original: Any, callback: Any, *args: Any, context: Any = None) -> Any:
     """Stands in for the loop's method. A step of a task is run by way of `_step`."""
-    task = getattr(callback, "__self__", None)
+    task: Any = getattr(callback, "__self__", None)
     if not hasattr(type(task), "get_coro"):
         return original(callback, *args, context=context)
     # A task can be made without the loop's `create_task`, as anyio's are under an eager factory.
-    if local.stack.frames and _is_new(task):
-        inheritance.pass_on(inheritance.of_running_task(local.stack), task)
+    if task not in inheritance.settled and _is_new(task):
+        inheritance.pass_on(_for_a_new_task(task.get_loop()), task)
     return original(_step, task, callback, *args, context=context)
+
+
+def _for_a_new_task(loop: Any) -> list[Frame]:
+    """Return the blocks that a task starts with, if the running task or callback makes it now."""
+    if sys.modules["asyncio"].current_task(loop) is None:
+        return inheritance.of_server()
+    return inheritance.of_running_task(local.stack)
 
 
 def _is_new(task: Any) -> bool:
@@ -121,7 +134,7 @@ def _step(task: Any, callback: Callable[..., object], *args: Any) -> None:
     if stack.frames:
         _suspend_idle_tasks()
         # What is left is of a task that is running a nested loop, as with nest_asyncio.
-        set_aside = stack.unwind(stack.first_of_a_task())
+        set_aside = stack.unwind(_first_of_a_task(stack.frames))
     outer, stop_listening = stack.followed, None
     try:
         stack.followed = task
@@ -139,13 +152,18 @@ def _step(task: Any, callback: Callable[..., object], *args: Any) -> None:
             stack.rewind(set_aside)
 
 
+def _first_of_a_task(frames: list[Frame]) -> int:
+    """Return the depth of the outermost block that is a task's, and not the thread's own."""
+    return next((n for n, frame in enumerate(frames) if frame.task is not None), len(frames))
+
+
 def _resume(task: Any, stack: Stack) -> None:
     """Enter a task's blocks again. If that fails, the task is cancelled."""
-    inheritance.pass_on(inheritance.of_context(task.get_loop(), but_for=task), task)
+    if task not in inheritance.settled:  # Its class has started it eagerly, as aiohttp's are.
+        inheritance.pass_on(inheritance.of_server(), task)
     frames = suspended.pop(task, None)
     if not frames:
         return
-    inheritance.sign(task, task, stack)
     try:
         stack.rewind(frames, task)
     except Exception as error:  # The task must neither go on without its device, nor hang.
@@ -157,18 +175,20 @@ def _resume(task: Any, stack: Stack) -> None:
 
 def _create_task(loop: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands in for the loop's method. The new task starts with its maker's devices."""
-    stack = local.stack
-    depth, followed = len(stack.frames), stack.followed
-    inherited = inheritance.of_running_task(stack)
-    if not inherited and (inherited := inheritance.of_context(loop)):
-        stack.rewind([frame.suspended_copy() for frame in inherited])  # The task may be eager.
+    stack, handlers = local.stack, []
+    if sys.modules["asyncio"].current_task(loop) is None:
+        _suspend_idle_tasks()
+        handlers = inheritance.of_server()
+    depth, followed, inherited = len(stack.frames), stack.followed, _for_a_new_task(loop)
+    stack.rewind(handlers)  # An eager task takes its first step in its maker's blocks.
     try:
         task = original(*args, **kwargs)
-        # An eager task has taken its first step. Its end goes unheard if it is a generator's step.
+        # The end of that step goes unheard if it is a generator's step.
         _suspend(task, stack)
     finally:
-        stack.abandon(depth)
         stack.followed = followed
+        if handlers:
+            stack.abandon(depth)
     if not task.done():
         inheritance.pass_on(inherited, task)
     return task

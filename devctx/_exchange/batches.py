@@ -106,7 +106,7 @@ class Converting(ArrayWalk):
             self.shortcuts = converter.shortcuts
         self.skip, self.copy = skip, options.copy
         #: By their address, the arrays that have been converted, each with its result.
-        self.by_address: dict[int | None, tuple[tuple[Any, Any], ...]] = {}
+        self.by_address: dict[int, tuple[tuple[Any, Any], ...]] = {}
         self.movers: Movers | None = None
 
     def visit(self, node: Any) -> Any:
@@ -126,7 +126,7 @@ class Converting(ArrayWalk):
             return None
         if self.movers is None:
             self.movers = Movers(self.converter.options, self.skip)
-        moved = self.movers.move(node, self.array)
+        moved = self.movers.move(node)
         # A mapping's method may move only its top level, as that of a tokenizer's batch does.
         if isinstance(moved, Mapping) and (branch := branch_of(moved)):
             # What it has left at that level is left on purpose, such as lengths on the host.
@@ -139,21 +139,19 @@ class Converting(ArrayWalk):
             self.done.update(earlier)
         return moved
 
-    def array(self, x: Any, source: Framework, result: Any = None) -> Any:
-        """Convert an array, or give it the result of an earlier one to which it is tied.
-
-        It comes with a ``result`` if the object that holds it has moved it already.
-        """
+    def array(self, x: Any, source: Framework) -> Any:
+        """Convert an array, or give it the result of an earlier one to which it is tied."""
         if self.has_one_dtype:
             self._refuse_to_cast_an_index(x, source)
         address = source._address(x)
+        if not address:
+            return self.converter.array(x, source)
         alike = self.by_address.get(address, ())
-        for earlier, earlier_result in alike:
+        for earlier, result in alike:
             if _is_same_view(source, x, earlier):
-                return x if earlier_result is earlier else earlier_result
-        if result is None:
-            result = self.converter.array(x, source)
-        if address and len(alike) < _MOST_VIEWS:
+                return x if result is earlier else result
+        result = self.converter.array(x, source)
+        if len(alike) < _MOST_VIEWS:
             self.by_address[address] = (*alike, (x, result))
         return result
 

@@ -1,25 +1,22 @@
 """Objects that are moved by their own ``to(device)``, such as a graph's batch.
 
-Such a method knows best what is to move, but it makes none of devctx's promises. It may work in
-place, return before a copy has finished, untie arrays, and it cannot skip any. So it is called on a
-*twin* of the object. The result is then compared with the original, entry by entry, and put right.
+Such a method knows best what is to move, but it may work in place, may return before a copy has
+finished, and cannot skip anything. So it is called on a *twin* of the object, and its result is
+then compared with the original. Nothing is assumed of what it did to an array, so none is tied.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
 from .._catalog.registry import registry
-from .._containers.kinds import branch_of, registered_opener, shallow_copy
+from .._containers.kinds import PLAIN, branch_of, registered_opener, shallow_copy
 from .._containers.leftovers import Leftovers
 from .._errors import ExchangeError, warn_once
 from ..plugin import Framework, Location
 from .steps import Options, on_gpu_of, on_host
-
-#: From an array, its framework and its result to the result that arrays tied with it have too.
-Tie = Callable[[Any, Framework, Any], Any]
 
 
 def with_state(new: Any, old: Any) -> Any:
@@ -45,16 +42,16 @@ class Movers:
         self.frameworks = frameworks if is_a_move else []
         self.searches: dict[Framework, tuple[Leftovers, Leftovers]] = {}
 
-    def move(self, node: Any, tie: Tie) -> Any:
+    def move(self, node: Any) -> Any:
         """The moved object, or None if no framework's users would move it by its own method."""
         if registry.owner(type(node)) or registered_opener(type(node)):
             return None
         for framework in self.frameworks:
             if self.where.kind in framework.kinds and framework._moves_itself(node):
-                return self._move(node, framework, tie)
+                return self._move(node, framework)
         return None
 
-    def _move(self, node: Any, framework: Framework, tie: Tie) -> Any:
+    def _move(self, node: Any, framework: Framework) -> Any:
         """Call the method on a twin, if the object has this framework's arrays."""
         if framework not in self.searches:
             own = Leftovers(lambda owner: owner is framework)
@@ -82,9 +79,8 @@ class Movers:
         for entries, key, old in _changes(node, moved, self.skip):
             if key in self.skip and isinstance(entries, dict):
                 entries[key] = old
-            elif _is_moved(framework, old, entries[key]):
+            elif registry.owner(type(old)) is framework:
                 origins.add(framework.locate(old))
-                entries[key] = tie(old, framework, entries[key])
         self._skip_attributes(node, moved, own)
         if on_host(self.where):
             _wait_for(origins)
@@ -107,13 +103,6 @@ class Movers:
                 ) from None
 
 
-def _is_moved(framework: Framework, old: Any, new: Any) -> bool:
-    """Whether ``new`` can be the array ``old`` on another device, with nothing else done to it."""
-    if registry.owner(type(old)) is not framework or type(new) is not type(old):
-        return False
-    return bool(new.dtype == old.dtype and new.shape == old.shape)
-
-
 def _wait_for(origins: set[Location]) -> None:
     """Let the copies from these devices finish, in case the method did not wait for them."""
     for kind, index in origins:
@@ -122,8 +111,8 @@ def _wait_for(origins: set[Location]) -> None:
 
 
 def _entries(holder: Any) -> Any:
-    """Return the dict or the list in which an object keeps what it holds, or None."""
-    if isinstance(holder, (dict, list)):
+    """Return the dict, list or tuple in which an object keeps what it holds, or None."""
+    if isinstance(holder, PLAIN):
         return holder
     if registry.owner(type(holder)) or isinstance(holder, type):
         return None
@@ -138,26 +127,38 @@ def _items(entries: Any) -> list[tuple[Any, Any]]:
 
 def _twin(node: Any, framework: Framework) -> Any:
     """Return a shallow copy that has its own dicts, lists and objects that move themselves."""
-    twins = {id(node): shallow_copy(node)}
-    originals = [node]  # No id may be reused while it is in `twins`.
-    waiting = [twins[id(node)]]
+    root = shallow_copy(node)
+    #: By the id of each object that has been copied, that object and its copy.
+    twins = {id(node): (node, root)}
+    waiting = [root]
     while waiting:
         holder = waiting.pop()
         # A subclass of dict has both items and attributes.
         for entries in (holder, getattr(holder, "__dict__", None)):
-            if not isinstance(entries, (dict, list)):
-                continue
-            for key, child in _items(entries):
-                is_container = isinstance(child, (dict, list))
-                if not (is_container or (_entries(child) and framework._moves_itself(child))):
-                    continue
-                with suppress(TypeError):  # It is immutable, and so is safe as it is.
-                    if id(child) not in twins:
-                        twins[id(child)] = shallow_copy(child)
-                        originals.append(child)
-                        waiting.append(twins[id(child)])
-                    entries[key] = twins[id(child)]
-    return twins[id(node)]
+            if isinstance(entries, (dict, list)):
+                for key, child in _items(entries):
+                    with suppress(Exception):  # What cannot be copied or replaced is shared.
+                        if (own := _copy_of(child, framework, twins, waiting)) is not child:
+                            entries[key] = own
+    return root
+
+
+def _copy_of(child: Any, framework: Framework, twins: dict[int, Any], waiting: list[Any]) -> Any:
+    """Return what takes a child's place in a twin. A new copy is added to ``waiting``."""
+    if id(child) in twins:
+        return twins[id(child)][1]
+    if type(child) is tuple:
+        items = tuple([_copy_of(each, framework, twins, waiting) for each in child])
+        twins[id(child)] = child, items
+        return items
+    can_change = isinstance(child, (dict, list)) or (
+        _entries(child) and framework._moves_itself(child)
+    )
+    if not can_change or hasattr(child, "__del__"):  # A copy would close what the original holds.
+        return child
+    twins[id(child)] = child, with_state(shallow_copy(child), child)
+    waiting.append(twins[id(child)][1])
+    return waiting[-1]
 
 
 def _changes(node: Any, moved: Any, skip: Collection[object]) -> Iterator[tuple[Any, Any, Any]]:

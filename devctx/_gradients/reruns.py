@@ -18,6 +18,7 @@ from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
+from .._containers.leaves import sparse_owner
 from .._exchange.converter import converter_for
 from .._exchange.foreign_sources import host_framework
 from .._exchange.steps import Options
@@ -220,6 +221,12 @@ def checksum(arrays: Sequence[Any]) -> int:
     to_host = converter_for(Options(host_framework(), CPU, readonly=True, detach=True)).convert
     total = 0
     for array in arrays:
+        if owner := sparse_owner(array):
+            formats = owner.sparse()
+            assert formats is not None
+            parts = formats.split(owner.detach(array), may_copy=True)
+            total = zlib.crc32(b"%d" % checksum([parts.values, *parts.indices]), total)
+            continue
         try:
             content = to_host(array).tobytes()
         except ExchangeError:  # It is one of JAX's keys, which prints its numbers.

@@ -261,15 +261,6 @@ def test_a_task_that_is_made_by_its_class_inherits_too(run):
     assert run(main()) == {META}
 
 
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs Python 3.12")
-def test_an_eager_task_that_is_made_by_its_class_inherits_too(run):
-    async def main():
-        with META:
-            return await asyncio.Task(looks(), loop=asyncio.get_running_loop(), eager_start=True)
-
-    assert run(main()) == {META}
-
-
 async def report_device(reader, writer):
     writer.write(" ".join(await looks()).encode())
     writer.close()
@@ -284,7 +275,6 @@ async def ask(server):
 @pytest.mark.parametrize("how", ["with", "decorator", "inherited"])
 def test_a_servers_handlers_run_in_the_block_that_it_was_started_in(run, how):
     async def serve():
-        await asyncio.sleep(0)  # Until then, an eager task is still within its maker's step.
         async with await asyncio.start_server(report_device, "127.0.0.1") as server:
             with SECOND:  # A later block of the same task is none of the server's.
                 return await ask(server)
@@ -301,16 +291,45 @@ def test_a_servers_handlers_run_in_the_block_that_it_was_started_in(run, how):
     assert run(main()) == "meta"
 
 
-def test_a_servers_handlers_get_no_block_that_has_ended(run):
+def test_a_server_keeps_its_device_as_a_child_does_and_another_gets_none(run):
     async def main():
         with META:
             first = await asyncio.start_server(report_device, "127.0.0.1")
         second = await asyncio.start_server(report_device, "127.0.0.1")
         async with first, second:
-            with META:
+            with SECOND:
                 return await ask(first), await ask(second)
 
-    assert run(main()) == ("cpu", "cpu")
+    assert run(main()) == ("meta", "cpu")
+
+
+def test_an_older_task_gets_no_block_through_a_context_or_a_callback(run):
+    async def worker():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(60)
+        return await looks()
+
+    async def main():
+        task = asyncio.create_task(worker())
+        await asyncio.sleep(0)
+        with META:
+            asyncio.get_running_loop().call_soon(task.cancel)
+            return await task
+
+    assert run(main()) == {"cpu"}
+
+
+def test_set_device_in_a_new_tasks_first_step_stays(run):
+    async def setter():
+        devctx.set_device(META)
+
+    async def main():
+        await in_a_block(SECOND)
+        await asyncio.create_task(setter())
+        return seen()
+
+    with device("cpu"):
+        assert run(main()) is META
 
 
 def test_a_child_gets_no_block_of_a_decorated_generator_that_is_suspended(run):

@@ -292,3 +292,16 @@ def test_a_kind_does_not_pass_over_a_dtype_that_cannot_be_cast(dtype):
     x = numpy.zeros(2, getattr(need("ml_dtypes"), dtype))
     with pytest.raises(ExchangeError, match=f"cannot cast dtype {dtype}"):
         to([x], dtype={"floating": "float32", "integer": "int8"})
+
+
+def test_what_an_own_method_makes_of_an_array_is_given_to_no_other():
+    class Own:
+        def __init__(self, x):
+            self.x = x
+
+        def to(self, device):
+            return Own(self.x.to(device) / 2)
+
+    x = torch.ones(1)
+    first, own, last = to([x, Own(x), x.detach()], device="cpu")
+    assert (first.item(), own.x.item(), last.item()) == (1, 0.5, 1)

@@ -302,11 +302,18 @@ def test_a_graph_says_that_it_leaves_numpys_arrays_behind():
         assert to(graph, device="meta").x.is_meta
 
 
-def test_ties_hold_inside_objects_that_move_themselves():
-    weight = torch.ones(2)
-    own = need("tensordict").TensorDict({"a": weight, "b": {"c": weight.detach()}})
-    moved = to([own, transformers.BatchEncoding({"d": weight.detach()})], device="meta")
-    assert moved[0]["a"] is moved[0]["b", "c"] is moved[1]["d"] and moved[1]["d"].is_meta
+def test_what_a_graph_holds_stays_where_it_is_and_keeps_its_lock():
+    data = need("torch_geometric").data.Data
+    locked = need("tensordict").TensorDict({"a": torch.ones(1)}).lock_()
+    graph = data(x=torch.ones(1), parts=(data(x=torch.ones(1), y=torch.ones(1)),))
+    moved = to(graph, device="meta", skip="y")
+    assert moved.parts[0].x.is_meta and moved.parts[0].y.is_cpu and graph.parts[0].x.is_cpu
+
+    class Own(types.SimpleNamespace):
+        def to(self, device):
+            return Own(inner=self.inner.to(device))
+
+    assert to(Own(inner=locked), device="meta").inner.is_locked
 
 
 @pytest.mark.parametrize("values", [[1, None, 7], [True, None, False]])

@@ -1,5 +1,7 @@
 """Transformations and callees that need more than one rule of a bridge's at once."""
 
+import functools
+
 import pytest
 
 import devctx
@@ -138,9 +140,12 @@ def test_an_embeddings_sparse_gradient_arrives_dense():
     assert grad.tolist() == [[0], [2], [0]]
 
 
-def test_a_sparse_tensor_reaches_numpy_as_scipys():
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_sparse_tensor_reaches_numpy_as_scipys(checkpointed):
     need("scipy.sparse")
     product = devctx.bridge(lambda a, x: a @ x, "numpy", backward=lambda g, a, x: (None, a.T @ g))
+    if checkpointed:
+        product = functools.partial(torch.utils.checkpoint.checkpoint, product, use_reentrant=False)
     x = torch.ones(2, requires_grad=True)
     product(torch.tensor([[0.0, 3], [2, 0]]).to_sparse_csr(), x).sum().backward()
     assert x.grad.tolist() == [2, 3]

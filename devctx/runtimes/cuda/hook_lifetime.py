@@ -68,6 +68,8 @@ class HookUser:
     """What one thread has under way that needs the hooks, so that no other thread removes them."""
 
     def __init__(self) -> None:
+        #: The GPU that is pending or held, if any.
+        self.wanted: int | None = None
         #: While the thread's switch is pending, why it may be.
         self.reason: Reason | None = None
         self.guards: list[OpenGuard] = []
@@ -75,9 +77,9 @@ class HookUser:
         self.cache_cleanups: list[Undo] = []
         _users[id(self)] = self
 
-    def note_caches(self, pending: int | None) -> None:
+    def note_caches(self) -> None:
         """Allow for the call under way having read the driver's GPU, and not the pending one."""
-        if not self.cache_cleanups and (real := driver.current() or 0) != pending:
+        if not self.cache_cleanups and (real := driver.current() or 0) != self.wanted:
             libraries = cuda_libraries.with_method("note_caches")
             self.cache_cleanups = [each.note_caches(real) for each in libraries]
 

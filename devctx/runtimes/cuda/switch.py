@@ -45,15 +45,13 @@ ARRIVED, HELD, WAITING, PROMISED, RETURNING = "arrived", "held", "waiting", "pro
 
 
 class Switch(hook_lifetime.HookUser):
-    """One thread's state."""
+    """One thread's state. ``wanted`` is None in ARRIVED, and in no other."""
 
     def __init__(self) -> None:
         super().__init__()
         self.state = ARRIVED
         self.block: str | None = NO_BLOCK
         self.blocks_entered = 0
-        #: The GPU that is pending or held. It is None in the state ARRIVED.
-        self.wanted: int | None = None
         #: Whether the libraries that keep a GPU of their own hold the pending one by themselves.
         self.libraries_defer = False
         #: Whether this thread has been given a context.
@@ -134,7 +132,7 @@ class Switch(hook_lifetime.HookUser):
                 self.wanted = unseen.take_back(self.wanted, found)
         elif self.state is not ARRIVED:
             problem = self.state is WAITING and unseen.overtaking(self.wanted)
-            self.note_caches(self.wanted)
+            self.note_caches()
             self.activate(self.current())
             if problem:
                 raise DevctxError(problem)
@@ -149,7 +147,7 @@ class Switch(hook_lifetime.HookUser):
         index = self.current()
         state = self._pending_state(is_cold=not driver.any_context())
         if state is not self.state or driver.has_context(index):
-            self.note_caches(self.wanted)
+            self.note_caches()
             self.go(index, self.block, keep_caches=True)  # The call may yet fill them.
         elif not self.libraries_defer:
             can_start = libraries.outdated and driver.current() is not None

@@ -34,7 +34,7 @@ def pending_gpu() -> int | None:
     switch.review()
     if switch.reason is None:
         return None
-    switch.note_caches(switch.wanted)
+    switch.note_caches()
     return switch.current()
 
 
