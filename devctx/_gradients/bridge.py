@@ -8,11 +8,13 @@ the caller's `Autodiff` gets a `Call` and joins it to its own graph.
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections.abc import Callable
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from .._catalog.registry import registry
+from .._containers.leaves import ATOMS
 from .._containers.template import Flattening
 from .._errors import shorten
 from .._exchange.foreign_sources import source_of
@@ -69,6 +71,15 @@ def bridge(
     return Bridge(fn, registry.name_of(framework), backward, out_like, readonly, bool(vectorize))
 
 
+def _fingerprint(fn: Function) -> int:
+    """Tell functions of one name apart: an exported program takes a key to other processes."""
+    code = getattr(fn, "__code__", None)
+    if not isinstance(code, CodeType):
+        return 0
+    constants = [each for each in code.co_consts if type(each) in ATOMS]
+    return zlib.crc32(repr((code.co_code, code.co_names, constants)).encode())
+
+
 def _note_compiler(library: Library) -> None:
     """A compiler cannot trace an import, so its support is loaded before the first call."""
     autodiff = None
@@ -105,7 +116,7 @@ class Bridge:
         self.out_like, self.readonly, self.vectorize = out_like, readonly, vectorize
         self.log = reruns.Log()
         self.__name__, self.__doc__ = getattr(fn, "__name__", type(fn).__name__), fn.__doc__
-        self.key = f"{self.__name__}#{next(_keys)}"
+        self.key = f"{self.__name__}#{_fingerprint(fn)}#{next(_keys)}"
         bridges[self.key] = self
         registry.subscribers.add(_note_compiler)
         for each in registry.watch():

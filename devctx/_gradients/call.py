@@ -157,8 +157,11 @@ class Call:
             phase = Phase.FORGOTTEN
         outputs, record = crossing.run(self._forward, crossing, arrays, wanted, phase, records)
         if expected is not None:
+            source = "out_like's"
+            if not self.callee.bridge.out_like:  # Autocast, for one, leaves abstract arrays alone.
+                source = "it needs out_like, since without data its"
             for n, (spec, y) in enumerate(zip(expected, outputs, strict=True)):
-                self.callee.compare(spec, f"out_like's array {n}", Spec.of(y), "the output")
+                self.callee.compare(spec, f"{source} array {n}", Spec.of(y), "the output")
         return outputs, record
 
     def _forward(

@@ -12,10 +12,12 @@ import copy
 import enum
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from itertools import compress
 from typing import Any, Protocol
 
 from .._catalog.registry import registry
 from .._containers import template
+from .._containers.kinds import PLAIN
 from .._containers.leaves import ATOMS
 from .._containers.template import Tree, Unavailable
 from .._errors import DevctxError, shorten
@@ -118,14 +120,37 @@ class Callee:
         return framework._differ(protected, original)
 
     def _call_on_batch(self, inputs: list[Any]) -> list[Any]:
-        """A callee without a ``vmap`` of its own gets the batch axis."""
-        if self.batched and (own := self.framework.autodiff()):
-            return own.vmap(self._call, inputs, self.batched)
-        return self._call(*inputs)
+        """A callee without a ``vmap`` of its own gets the batch axis, and has to give it back."""
+        if not self.batched:
+            return self._call(*inputs)
+        if own := self.framework.autodiff():
+            outputs = own.vmap(self._call, inputs, self.batched)
+        else:
+            outputs = self._call(*inputs)
+        size = inputs[self.batched.index(True)].shape[0]
+        for y in outputs:
+            if tuple(y.shape[:1]) != (size,):
+                raise self.error(
+                    f"with vectorize=True, each output needs the batch's {size} examples along its "
+                    f"first axis, and one has the shape {tuple(y.shape)}"
+                )
+        return outputs
 
     def _call(self, *inputs: Any) -> list[Any]:
+        """The function's containers are rebuilt ones, so an array that it puts there is lost."""
         args, kwargs = self.arguments(inputs)
-        return self.unpack(self.bridge.fn(*args, **kwargs), "it")
+        if self.bridge.readonly or Tree not in map(type, (*self.args, *self.kwargs.values())):
+            return self.unpack(self.bridge.fn(*args, **kwargs), "it")
+        templates = [*self.args, *self.kwargs.values()]
+        rebuilt = list(compress([*args, *kwargs.values()], (type(x) is Tree for x in templates)))
+        before = _arrays_in_plain(rebuilt)
+        result = self.bridge.fn(*args, **kwargs)
+        if _arrays_in_plain(rebuilt).keys() - before.keys():
+            raise self.error(
+                "it put an array into a dict or a list that it was given, and the caller would not "
+                "see that. Return the array, or change a copy of the container"
+            )
+        return self.unpack(result, "it")
 
     def record(self, inputs: list[Any], wanted: Sequence[int]) -> tuple[list[Any], Record]:
         """Run the function, and keep its graph for the wanted inputs."""
@@ -352,6 +377,19 @@ class Callee:
 def _grads(inputs: Sequence[Any], start: int, of: Pass) -> Sequence[Any]:
     """A pass's gradients, which begin at ``start``, with None for each that it is not given."""
     return autodiff.with_gaps(inputs[start:], of.given)
+
+
+def _arrays_in_plain(containers: list[Any]) -> dict[int, Any]:
+    """Return by their ids the arrays in nested dicts, lists and tuples."""
+    arrays, waiting, seen = {}, list(containers), set()
+    while waiting:
+        node = waiting.pop()
+        if registry.owner(type(node)):
+            arrays[id(node)] = node
+        elif isinstance(node, PLAIN) and id(node) not in seen:
+            seen.add(id(node))
+            waiting += node.values() if isinstance(node, dict) else node
+    return arrays
 
 
 def _is_array(x: Any) -> bool:

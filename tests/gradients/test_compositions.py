@@ -6,7 +6,7 @@ import pytest
 
 import devctx
 
-from ..support import need
+from ..support import need, python
 
 numpy, torch, jax = need("numpy"), need("torch"), need("jax")
 jnp = jax.numpy
@@ -159,3 +159,79 @@ def test_a_typed_key_is_an_argument_in_a_checkpoint():
     )
     y.sum().backward()
     assert torch.equal(x.grad, 2 * y) and 0 < y.sum() < 64
+
+
+def test_a_gradient_penalty_from_paddle_with_two_tracked_arguments():
+    paddle = need("paddle")
+
+    def penalty_gradient(f):
+        w, x = (paddle.to_tensor(each, stop_gradient=False) for each in ([0.3, 0.4], [1.0, 2.0]))
+        (slope,) = paddle.grad(f(w, x).sum(), x, create_graph=True)
+        (slope**2).sum().backward()
+        return w.grad.tolist()
+
+    bridged = devctx.bridge(lambda w, x: jnp.tanh(w * x), "jax")
+    native = penalty_gradient(lambda w, x: paddle.tanh(w * x))
+    assert penalty_gradient(bridged) == pytest.approx(native, abs=1e-6)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_paddle_callee_that_recomputes_gets_its_gradients_once_or_is_refused(is_reentrant):
+    paddle, recompute = need("paddle"), need("paddle.distributed.fleet.utils").recompute
+    first, second = paddle.nn.Linear(1, 1), paddle.nn.Linear(1, 1)
+    options = {"preserve_rng_state": False, "use_reentrant": is_reentrant}
+    f = devctx.bridge(lambda x: second(recompute(first, x, **options)), "paddle")
+    x = torch.ones(1, 1, requires_grad=True)
+    if is_reentrant:
+        with pytest.raises(devctx.DevctxError, match="use_reentrant=False"):
+            f(x)
+    else:
+        f(x).sum().backward()
+        assert first.bias.grad.item() == second.weight.item()
+
+
+def test_a_reentrant_checkpoint_in_a_torch_callee_is_refused_by_name():
+    inner = functools.partial(torch.utils.checkpoint.checkpoint, torch.sin, use_reentrant=True)
+    with pytest.raises(devctx.DevctxError, match="use_reentrant=False"):
+        jax.grad(devctx.bridge(inner, "torch"))(1.0)
+
+
+def test_a_vectorised_bridge_in_jit_takes_a_second_size_of_batch():
+    jitted = jax.jit(devctx.bridge(torch.neg, "torch", vectorize=True))
+    for size in (4, 2):
+        assert jax.vmap(jitted)(jnp.ones((size, 1))).tolist() == [[-1]] * size
+
+
+@pytest.mark.parametrize("caller", ["jax", "torch"])
+def test_a_vectorised_output_without_the_batchs_axis_is_refused(caller):
+    f = devctx.bridge(lambda x, w: (x * w, w * 2), "numpy", vectorize=True)
+    vmap, ones = (jax.vmap, jnp.ones) if caller == "jax" else (torch.vmap, torch.ones)
+    with pytest.raises(devctx.DevctxError, match=r"4 examples .* shape \(3,\)"):
+        vmap(f, (0, None))(ones((4, 3)), ones(3))
+
+
+def test_an_array_that_is_put_into_a_rebuilt_container_is_not_lost_in_silence():
+    def count(state, x):
+        state["totals"].append(x + 1)
+        return x
+
+    x = torch.ones(1)
+    with pytest.raises(devctx.DevctxError, match="put an array into"):
+        devctx.bridge(count, "numpy")({"totals": [x]}, x)
+    assert devctx.bridge(lambda batch: batch.pop("x"), "numpy")({"x": x}).tolist() == [1]
+
+
+def test_an_exported_program_does_not_run_another_bridge_of_the_same_name(tmp_path):
+    script = """
+import sys, torch, devctx
+functions = [lambda x: x * 2, lambda x: x + 100][:: int(sys.argv[2])]
+bridges = [devctx.bridge(each, "numpy", out_like=abs) for each in functions]
+class Model(torch.nn.Module):
+    def forward(self, x): return bridges[0](x)
+if sys.argv[1] == "save":
+    torch.export.save(torch.export.export(Model(), (torch.ones(1),)), "program.pt2")
+print(torch.export.load("program.pt2").module()(torch.ones(1)).item())
+"""
+    assert python("-c", script, "save", "1", cwd=tmp_path).stdout == "2.0\n"
+    other = python("-c", script, "load", "-1", cwd=tmp_path, check=False)
+    assert "in the same order" in other.stderr

@@ -49,19 +49,19 @@ class Site:
         self.wanted: set[int] = set()
         #: Whether JAX has been through a backward pass that needed nothing of it, or something.
         self.was_passed_over = self.is_needed = False
-        #: By their masks, the sites that are `mapped` from it. Those have it as their example.
-        self.wholes: dict[tuple[bool, ...], Site] = {}
+        #: By mask and size, the sites that are `mapped` from it. Those have it as their example.
+        self.wholes: dict[tuple[tuple[bool, ...], int], Site] = {}
         self.example: tuple[Site, tuple[bool, ...]] | None = None
         self.specs: list[Spec] | None = None
         #: Among JAX's virtual CPUs, the one of the block in which the call was traced.
         self.cpu = default_device.cpu()
 
-    def mapped(self, mask: tuple[bool, ...]) -> Site:
+    def mapped(self, mask: tuple[bool, ...], size: int) -> Site:
         """The same place in the program, when it makes one call for a whole batch."""
-        if mask not in self.wholes:
-            self.wholes[mask] = whole = Site(self.call.mapped(mask))
+        if (mask, size) not in self.wholes:
+            self.wholes[mask, size] = whole = Site(self.call.mapped(mask))
             whole.cpu, whole.label, whole.example = self.cpu, self.label, (self, mask)
-        return self.wholes[mask]
+        return self.wholes[mask, size]
 
     def keep(
         self, record: Record | None, compiled: bool, checksum: Callable[[], int] | None = None

@@ -143,7 +143,7 @@ def _batched(arrays: Sequence[Any], axes: Sequence[Any], *, job: Job) -> tuple[A
 def _all_at_once(job: Job, mask: tuple[bool, ...], size: int, arrays: list[Any], axes: Any) -> Any:
     """Bind one job for the whole batch, whose examples then share a ticket and a record."""
     zeros = tuple(Spec((size, *shape), dtype) for shape, dtype in job.zeros)
-    whole = replace(job, site=job.site.mapped(mask), zeros=zeros)
+    whole = replace(job, site=job.site.mapped(mask, size), zeros=zeros)
     if not job.passes:
         ticket, *outputs = whole(*arrays)
         return [_xp(ticket).broadcast_to(ticket, (size, *ticket.shape)), *outputs]

@@ -35,6 +35,11 @@ from ...plugin.autodiff import (
 )
 
 _GRADS_MODULE = paddle.grad.__module__
+#: The nodes that a second pass would find freed, or at which it would add to a gradient again.
+_GOOD_FOR_ONE_PASS = {
+    "GradNodePyLayer_RecomputeFunction": "through Paddle's recompute. Pass use_reentrant=False",
+    "Dy2StGradNode": "through paddle.jit.to_static. Bridge the layer as it is",
+}
 
 
 class PaddleAutodiff(Autodiff):
@@ -115,8 +120,15 @@ class _Tape(Tape):
         """Paddle's nodes do not show their tensors, so the leaves are told by their own nodes."""
         with paddle.enable_grad():
             own = {x.clone().grad_fn.next_functions[0].node_ptr() for x in self.leaves}
-        ends = (node for node in _nodes(self.outputs) if "Accumulation" in node.name())
-        return any(node.node_ptr() not in own for node in ends)
+        nodes = list(_nodes(self.outputs))
+        ends = (node for node in nodes if "Accumulation" in node.name())
+        if all(node.node_ptr() in own for node in ends):
+            return False
+        # The leaves' gradients take one pass through the graph, and the parameters' another.
+        for node in nodes if self.leaves else ():
+            if remedy := _GOOD_FOR_ONE_PASS.get(node.name()):
+                raise unsupported(f"gradients of both arguments and own parameters {remedy}")
+        return True
 
     def backward(self, ys: list[Any], grads: list[Any]) -> None:
         paddle.autograd.backward(ys, grads, retain_graph=True)
@@ -302,6 +314,8 @@ class _Bridged(paddle.autograd.PyLayer):  # type: ignore[misc]
         if earlier.has_anchor:
             earlier.pending[:] = [(arrays, passes, earlier.record)]
             found.append(paddle.zeros([], "float32"))
-        if len(found) > 1:  # This is for the sum that `_apply` has put first.
-            found.insert(0, paddle.zeros([], "float32"))
+        # This is for the sum that `_apply` has put first. In Paddle 3.3, the second derivative of a
+        # sum crashes if the gradient that the first was given is not tracked.
+        if len(found) > 1:
+            found.insert(0, _Tape.leaf(paddle.zeros([], "float32")))
         return (found,)

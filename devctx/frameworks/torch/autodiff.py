@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -121,17 +121,30 @@ class _Tape(Tape):
 
     def backward(self, ys: list[Any], grads: list[Any]) -> None:
         if parameters := self._parameters(ys):
-            torch.autograd.backward(ys, grads, retain_graph=True, inputs=parameters)
+            with _explaining_checkpoints(ys):
+                torch.autograd.backward(ys, grads, retain_graph=True, inputs=parameters)
 
     def grad(self, ys: list[Any], xs: Sequence[Any], grads: list[Any], record: bool) -> list[Any]:
         options = {"retain_graph": True, "create_graph": record, "allow_unused": True}
-        with ExitStack() as hooks:
+        with _explaining_checkpoints(ys), ExitStack() as hooks:
             if record:
                 for node in _nodes(ys):
                     if isinstance(node, BackwardCFunction):
                         hooks.enter_context(node.register_hook(partial(_check_graph, node)))
             found = torch.autograd.grad(ys, xs, grads, **options)
         return [*map(_dense, found)]
+
+
+@contextmanager
+def _explaining_checkpoints(ys: Sequence[Any]) -> Iterator[None]:
+    """A reentrant checkpoint refuses a pass that names its inputs, in words that name no bridge."""
+    try:
+        yield
+    except RuntimeError as error:
+        if any(node.name() == "CheckpointFunctionBackward" for node in _nodes(ys)):
+            advice = "a reentrant checkpoint in its function. Pass use_reentrant=False"
+            raise unsupported(advice) from error
+        raise
 
 
 def _nodes(ys: Sequence[Any]) -> Iterator[Any]:

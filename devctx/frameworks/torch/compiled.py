@@ -192,6 +192,11 @@ _parse = functools.lru_cache(1024)(ast.literal_eval)
 def _decode(call: str, ints: Sequence[int], floats: Sequence[float]) -> Call:
     """Start the call that an operator's string describes."""
     key, inputs, results, *_ = _parse(call)
+    if key not in bridges:
+        raise DevctxError(
+            f"this program calls a bridge to {key.partition('#')[0]} that does not exist. Before "
+            "you load an exported program, make the same bridges in the same order."
+        )
     _compiled.add(bridges[key])
 
     def fill(template: Any) -> Any:
