@@ -284,7 +284,9 @@ class Adapter(Framework, cuda.Library):
         return None
 
     def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
-        """Copy into aligned memory, which JAX then shares. ``device_put`` would read later."""
+        """On the host, JAX is given an aligned copy, since ``device_put`` would read later."""
+        if (form, origin, where.kind) == ("numpy", CPU, "cuda"):
+            return functools.partial(self._plain_upload, where)
         wrap = None
         if (form, origin, where) == ("numpy", CPU, CPU):
             wrap = self.importer(CAPSULE)
@@ -300,6 +302,13 @@ class Adapter(Framework, cuda.Library):
             return wrap(aligned.__dlpack__())
 
         return copy
+
+    def _plain_upload(self, where: Location, host: Any) -> Any:
+        """The shortcut for a NumPy array of a dtype that JAX always has."""
+        if type(host) is not numpy.ndarray or host.dtype not in _NARROW_DTYPES:
+            return None
+        with cuda.on_gpu(where.index):  # JAX would leave that GPU current.
+            return _put(host, self.native(where))
 
     def _from_plain_capsule(self, to_array: Callable[..., Any], capsule: Any) -> Any:
         array = to_array(capsule, self.native(CPU), None, False)  # It raises rather than copy.
@@ -359,6 +368,7 @@ class Adapter(Framework, cuda.Library):
 
 
 _WIDE_DTYPES = frozenset(map(numpy.dtype, WIDE))
+_NARROW_DTYPES = dtypes.PLAIN - _WIDE_DTYPES
 
 
 def _has_cuda_plugin() -> bool:
