@@ -35,9 +35,11 @@ def device_of(array: Any) -> Device:
     if source := sparse_owner(array):
         return _device(_locate_sparse(array, source), source)
     root = _arrays_in(array) or array
-    if not branch_of(root) and any(each._moves_itself(root) for each in registry.frameworks()):
+    branch = branch_of(root)
+    if branch is None and any(each._moves_itself(root) for each in registry.frameworks()):
         root = list(Leftovers().arrays([root]))
-    if branch := branch_of(root):
+        branch = branch_of(root)
+    if branch:
         survey = _Survey()
         survey.run(root, branch)
         if len(survey.found) == 1:

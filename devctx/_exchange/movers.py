@@ -7,7 +7,7 @@ then compared with the original. Nothing is assumed of what it did to an array, 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +15,7 @@ from .._catalog.registry import registry
 from .._containers.kinds import PLAIN, branch_of, registered_opener, shallow_copy
 from .._containers.leftovers import Leftovers
 from .._errors import ExchangeError, warn_once
-from ..plugin import Framework, Location
+from ..plugin import Framework
 from .steps import Options, on_gpu_of, on_host
 
 
@@ -69,21 +69,17 @@ class Movers:
                 f"arrays that are not {framework.name}'s. Convert those first."
             )
         # A TensorDict waits for the current GPU after a download, and would give that a context.
-        origin = framework.locate(first)
-        origins = {origin}
-        with on_gpu_of(origin if on_host(self.where) else self.where):
+        is_to_host = on_host(self.where)
+        with on_gpu_of(framework.locate(first) if is_to_host else self.where):
             twin = _twin(node, framework)
             moved = twin.to(framework.native(self.where))
         if moved is None:  # Its method works in place.
             moved = twin
-        for entries, key, old in _changes(node, moved, self.skip):
-            if key in self.skip and isinstance(entries, dict):
-                entries[key] = old
-            elif registry.owner(type(old)) is framework:
-                origins.add(framework.locate(old))
-        self._skip_attributes(node, moved, own)
-        if on_host(self.where):
-            _wait_for(origins)
+        if self.skip or is_to_host:
+            replaced = _compare(node, moved, self.skip)
+            self._skip_attributes(node, moved, own)
+            if is_to_host:
+                _wait_for(framework, [first, *replaced])
         return with_state(moved, node)
 
     def _skip_attributes(self, node: Any, moved: Any, own: Leftovers) -> None:
@@ -103,9 +99,10 @@ class Movers:
                 ) from None
 
 
-def _wait_for(origins: set[Location]) -> None:
-    """Let the copies from these devices finish, in case the method did not wait for them."""
-    for kind, index in origins:
+def _wait_for(framework: Framework, sources: list[Any]) -> None:
+    """Let the copies of the arrays among these finish, in case the method did not wait for them."""
+    arrays = [each for each in sources if registry.owner(type(each)) is framework]
+    for kind, index in set(map(framework.locate, arrays)):
         if kind == registry.gpu.kind:
             registry.gpu.synchronize(index)
 
@@ -161,11 +158,9 @@ def _copy_of(child: Any, framework: Framework, twins: dict[int, Any], waiting: l
     return waiting[-1]
 
 
-def _changes(node: Any, moved: Any, skip: Collection[object]) -> Iterator[tuple[Any, Any, Any]]:
-    """Yield each entry of the result that is not the original's, by its holder, key and old value.
-
-    It does not look inside an entry whose key is to be skipped.
-    """
+def _compare(node: Any, moved: Any, skip: Collection[object]) -> list[Any]:
+    """Set the result's skipped entries back, and return all else that it has replaced."""
+    replaced = []
     waiting, seen = [(node, moved)], {id(moved)}
     while waiting:
         olds, news = map(_entries, waiting.pop())
@@ -174,7 +169,11 @@ def _changes(node: Any, moved: Any, skip: Collection[object]) -> Iterator[tuple[
             new = found.get(key, old)
             if new is old:
                 continue
-            yield news, key, old
-            if id(new) not in seen and not (key in skip and isinstance(news, dict)):
+            if key in skip and isinstance(news, dict):
+                news[key] = old
+                continue
+            replaced.append(old)
+            if id(new) not in seen:
                 seen.add(id(new))
                 waiting.append((old, new))
+    return replaced

@@ -12,7 +12,6 @@ import copy
 import enum
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from itertools import compress
 from typing import Any, Protocol
 
 from .._catalog.registry import registry
@@ -139,13 +138,13 @@ class Callee:
     def _call(self, *inputs: Any) -> list[Any]:
         """The function's containers are rebuilt ones, so an array that it puts there is lost."""
         args, kwargs = self.arguments(inputs)
-        if self.bridge.readonly or Tree not in map(type, (*self.args, *self.kwargs.values())):
-            return self.unpack(self.bridge.fn(*args, **kwargs), "it")
-        templates = [*self.args, *self.kwargs.values()]
-        rebuilt = list(compress([*args, *kwargs.values()], (type(x) is Tree for x in templates)))
+        rebuilt = []
+        if not self.bridge.readonly:
+            rebuilt += [args[n] for n, each in enumerate(self.args) if type(each) is Tree]
+            rebuilt += [kwargs[key] for key, each in self.kwargs.items() if type(each) is Tree]
         before = _arrays_in_plain(rebuilt)
         result = self.bridge.fn(*args, **kwargs)
-        if _arrays_in_plain(rebuilt).keys() - before.keys():
+        if rebuilt and _arrays_in_plain(rebuilt).keys() - before.keys():
             raise self.error(
                 "it put an array into a dict or a list that it was given, and the caller would not "
                 "see that. Return the array, or change a copy of the container"

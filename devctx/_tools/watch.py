@@ -162,9 +162,9 @@ class Watch:
             self._lines[device] = claim.line
         if self._report:
             self._report(self._describe(device))
-        if device not in self._strays():
+        if self._allowed is None or device in self._allowed:
             return None
-        allowed = ", ".join(sorted(self._allowed or ())) or "no device"
+        allowed = ", ".join(sorted(self._allowed)) or "no device"
         self._unraised.append(
             DevctxError(f"only {allowed} may get a context, but {self._describe(device)}")
         )

@@ -12,7 +12,7 @@ from numba.cuda.cudadrv.devicearray import DeviceNDArrayBase
 
 from .. import _cuda, cuda
 from ..plugin import Buffer, Framework, Location, Shortcut, Stream, dtype_name
-from ..plugin._internal import Hooks, confirm, private_api, require_private_apis
+from ..plugin._internal import Hooks, confirm, host_buffer, private_api, require_private_apis
 from .numpy.dtypes import PLAIN
 
 
@@ -140,8 +140,7 @@ class Adapter(Framework, cuda.Library):
     def download(self, array: Any) -> Buffer:
         """Copy after the work on the array's own stream, and wait for that."""
         if (host := self._plain_download(array)) is not None:
-            dtype = dtype_name(host.dtype)
-            return Buffer(host.ctypes.data, host.shape, host.strides, dtype, owner=host)
+            return host_buffer(host)
         stream = self.stream_of(array, self.locate(array))
         return cuda.download(self.export(array, stream), stream)
 

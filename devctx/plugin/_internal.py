@@ -1,7 +1,7 @@
 """What the core and the built-in adapters use besides `devctx.plugin`. It is not stable."""
 
 from .._errors import shorten
-from .buffer import DTYPES, HOST, PLAIN_DTYPES
+from .buffer import DTYPES, HOST, PLAIN_DTYPES, host_buffer
 from .framework import HostFramework, Unreadable
 from .hooks import Hooks
 from .library import Build, Listing, installed_version
@@ -19,6 +19,7 @@ __all__ = [
     "Resume",
     "Unreadable",
     "confirm",
+    "host_buffer",
     "in_a_new_thread",
     "installed_version",
     "private_api",

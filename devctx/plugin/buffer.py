@@ -335,6 +335,13 @@ def dtype_name(dtype: Any) -> str:
     return str(getattr(dtype, "name", dtype)).rpartition(".")[2].lower()
 
 
+def host_buffer(array: Any) -> Buffer:
+    """Describe a NumPy array that a download has just made, and that nobody else has."""
+    return Buffer(
+        array.ctypes.data, array.shape, array.strides, dtype_name(array.dtype), owner=array
+    )
+
+
 def plain_device_type(device_type: int) -> int:
     """Pinned memory counts as the host's, and managed memory as its GPU's."""
     return _PINNED_OR_MANAGED.get(device_type, device_type)

@@ -303,7 +303,7 @@ def test_a_server_keeps_its_device_as_a_child_does_and_another_gets_none(run):
     assert run(main()) == ("meta", "cpu")
 
 
-def test_an_older_task_gets_no_block_through_a_context_or_a_callback(run):
+def test_an_older_task_gets_no_block_through_a_callback(run):
     async def worker():
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.sleep(60)

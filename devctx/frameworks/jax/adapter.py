@@ -34,9 +34,8 @@ from ...plugin import (
     Shortcut,
     Step,
     Stream,
-    dtype_name,
 )
-from ...plugin._internal import confirm, private_api
+from ...plugin._internal import confirm, host_buffer, private_api
 from ..numpy import capsules, dtypes
 from . import build, default_device, gpu, start
 
@@ -252,10 +251,7 @@ class Adapter(Framework, cuda.Library):
     def download(self, array: Any) -> Buffer:
         """Make a copy of the host's copy, since JAX keeps that one and it is read-only."""
         _refuse_keys(array)
-        host = numpy.array(array)
-        return Buffer(
-            host.ctypes.data, host.shape, host.strides, dtype_name(host.dtype), owner=host
-        )
+        return host_buffer(numpy.array(array))
 
     def stream(self, where: Location) -> Stream | None:
         """Return the stream of XLA's kernels. On ROCm, only the one for imports is known."""

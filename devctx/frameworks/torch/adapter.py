@@ -29,7 +29,7 @@ from ...plugin import (
     Stream,
     dtype_name,
 )
-from ...plugin._internal import HOST
+from ...plugin._internal import HOST, host_buffer
 from . import (
     containers,
     default_device,
@@ -238,8 +238,7 @@ class Adapter(gpu.Gpu, Framework):
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
         if "numpy" in sys.modules and (host := shortcuts.downloader()(tensor)) is not None:
-            dtype = dtype_name(host.dtype)
-            return Buffer(host.ctypes.data, host.shape, host.strides, dtype, owner=host)
+            return host_buffer(host)
         return super().download(tensor)
 
     def stream_of(self, array: Any, where: Location) -> Stream:
