@@ -3,19 +3,20 @@
 Importing devctx imports no framework, starts no driver, and loads each part on its first use.
 """
 
-from ._loading import loading as _loading_block
+from ._base.loading import loading as _loading_block
 
 __version__ = "0.3.0"
 
 #: The public names, by the module that each is loaded from.
 _PARTS = {
     "._blocks.device": "Device Guard current_device device device_guard devices set_device",
-    "._catalog.registry": "register",
-    "._errors": "CopyNeeded DevctxError DevctxWarning DeviceUnavailableError ExchangeError "
+    "._base.registry": "register",
+    "._base.errors": "CopyNeeded DevctxError DevctxWarning DeviceUnavailableError ExchangeError "
     "InvalidDeviceError",
     "._exchange": "device_of register_container to",
-    "._gradients.bridge": "Bridge bridge",
-    "._sharing": "SharedMemoryPool SharedStream empty_cache shared_memory_pool stream synchronize",
+    "._bridge.bridge": "Bridge bridge",
+    "._blocks.sharing": "SharedMemoryPool SharedStream empty_cache shared_memory_pool stream "
+    "synchronize",
     "._tools.benchmark": "benchmark",
     "._tools.ipython": "load_ipython_extension",
     "._tools.report": "Report info",

@@ -53,7 +53,7 @@ def main() -> None:
         sys.exit(0 if found["ok"] else 1)
     else:
         from . import info
-        from ._catalog.registry import registry
+        from ._base.registry import registry
 
         registry.gpu.try_the_driver()  # This process will never fork, so it may as well.
         print(json.dumps(info(), indent=2) if parser.parse_args().json else info())

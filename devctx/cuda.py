@@ -16,15 +16,15 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 
-from .plugin import Hook
-from .plugin._internal import undoing
-from .runtimes.cuda import driver
-from .runtimes.cuda.interface import Allocator, Hip, Library, OwnGpu
-from .runtimes.cuda.libraries import cuda_libraries
-from .runtimes.cuda.runtime import CUDA
-from .runtimes.cuda.streams import copy, download, order, upload, wait
-from .runtimes.cuda.switch import local
-from .runtimes.cuda.wrappers import (
+from ._base.cuda_library import Allocator, Hip, Library, OwnGpu
+from ._base.hooks import Hook
+from ._base.undo import undoing
+from ._cuda import driver
+from ._cuda.libraries import cuda_libraries
+from ._cuda.runtime import CUDA
+from ._cuda.streams import copy, download, order, upload, wait
+from ._cuda.switch import local
+from ._cuda.wrappers import (
     asks_gpu,
     guard_hooks,
     knows_gpu,

@@ -15,7 +15,7 @@ import types
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, Protocol
 
-from .._errors import shorten
+from .._base.errors import shorten
 from . import tasks
 from .plan import Plan
 from .stack import SET_DEVICE, Frame, eager, local, suspended

@@ -17,12 +17,17 @@ from functools import partial
 from types import FrameType, ModuleType
 from typing import Any, NoReturn, TypeVar
 
-from .._catalog import availability
-from .._catalog.registry import registry
-from .._catalog.spelling import parse, spell
-from .._errors import DeviceUnavailableError, InvalidDeviceError, MissingFrameworkError, shorten
-from .._loading import loading
-from ..plugin import ANY, CPU, DeviceLike, Location
+from .._base import availability
+from .._base.errors import (
+    DeviceUnavailableError,
+    InvalidDeviceError,
+    MissingFrameworkError,
+    shorten,
+)
+from .._base.loading import loading
+from .._base.locations import ANY, CPU, DeviceLike, Location
+from .._base.registry import registry
+from .._base.spelling import parse, spell
 from . import late_imports, tasks
 from .plan import Plan, Request
 from .stack import Frame, eager, local, not_in_a_block

@@ -11,8 +11,9 @@ import weakref
 from types import ModuleType
 from typing import Any
 
-from .._errors import warn
-from ..plugin import Framework, Library
+from .._base.errors import warn
+from .._base.framework import Framework
+from .._base.library import Library
 from .plan import Request
 from .stack import Stack, local, stacks
 

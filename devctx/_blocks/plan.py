@@ -13,13 +13,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._catalog import availability
-from .._catalog.registry import registry
-from .._catalog.spelling import spell
-from .._errors import warn_once
-from .._loading import loading
-from ..plugin import Framework, Library, Location, Runtime, Step
-from ..plugin.runtime import selects
+from .._base import availability
+from .._base.errors import warn_once
+from .._base.framework import Framework
+from .._base.library import Library
+from .._base.loading import loading
+from .._base.locations import Location
+from .._base.registry import registry
+from .._base.runtime import Runtime, selects
+from .._base.spelling import spell
+from .._base.undo import Step
 
 
 class Request(NamedTuple):

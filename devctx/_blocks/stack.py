@@ -17,10 +17,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from .._catalog.registry import registry
-from .._errors import DevctxError
-from ..plugin import Undo
-from ..plugin._internal import Resume
+from .._base.errors import DevctxError
+from .._base.registry import registry
+from .._base.undo import Resume, Undo
 from .plan import Plan
 
 #: Opens the frames of `set_device`, which end with the block around them.

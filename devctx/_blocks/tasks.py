@@ -18,7 +18,7 @@ from functools import cache, partial
 from types import FrameType
 from typing import Any
 
-from .._errors import DevctxError
+from .._base.errors import DevctxError
 from . import generators, inheritance
 from .stack import Frame, Stack, eager, local, suspended
 

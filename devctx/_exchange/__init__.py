@@ -5,8 +5,8 @@ a list of `steps`, and keeps it. `transfer` takes any step with every check, and
 stand in for it. `batches` does all this for each array in a container.
 """
 
-from .._containers.kinds import register_container
 from .api import to
+from .containers.kinds import register_container
 from .locating import device_of
 
 __all__ = ["device_of", "register_container", "to"]

@@ -11,8 +11,8 @@ import paddle
 import torch
 from typing_extensions import Unpack
 
-from .._containers.kinds import register_container as register_container
-from ..plugin import DeviceLike
+from .._base.locations import DeviceLike
+from .containers.kinds import register_container as register_container
 from .locating import device_of as device_of
 
 _T = TypeVar("_T")

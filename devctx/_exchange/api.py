@@ -12,18 +12,19 @@ from collections.abc import Collection, Hashable, Iterable
 from types import ModuleType
 from typing import Any
 
+from .._base import availability
+from .._base.errors import InvalidDeviceError, UnknownFrameworkError, shorten
+from .._base.framework import Framework
+from .._base.locations import DeviceLike, Location
+from .._base.registry import registry
 from .._blocks.device import locate
-from .._catalog import availability
-from .._catalog.registry import registry
-from .._containers.kinds import branch_of
-from .._containers.leaves import ATOMS, sparse_owner
-from .._errors import InvalidDeviceError, UnknownFrameworkError, shorten
-from ..plugin import DeviceLike, Framework, Location
 from . import cast
-from .batches import Converting, convert_foreign
+from .containers.batches import Converting, convert_foreign
+from .containers.kinds import branch_of
 from .converter import Converter, converter_for
 from .foreign_sources import read
 from .foreign_targets import consumer_of
+from .leaves import ATOMS, sparse_owner
 from .locating import device_of
 from .steps import Options
 

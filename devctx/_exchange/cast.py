@@ -12,11 +12,11 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from .._catalog import availability
-from .._catalog.registry import registry
-from .._errors import shorten, suggest
-from ..plugin import CPU, dtype_name
-from ..plugin._internal import DTYPES
+from .._base import availability
+from .._base.buffer import DTYPES, dtype_name
+from .._base.errors import shorten, suggest
+from .._base.locations import CPU
+from .._base.registry import registry
 from .foreign_sources import host_framework
 from .steps import Casts
 

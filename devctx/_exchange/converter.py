@@ -10,8 +10,9 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from .._catalog.registry import registry
-from ..plugin import Framework, Shortcut
+from .._base.capabilities import Shortcut
+from .._base.framework import Framework
+from .._base.registry import registry
 from . import fast, plan, transfer
 from .foreign_sources import FOREIGN, read, xp_of
 from .steps import Options, Step

@@ -9,8 +9,10 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from .._catalog.registry import registry
-from ..plugin import CAPSULE, CPU, Framework, Shortcut
+from .._base.capabilities import CAPSULE, Shortcut
+from .._base.framework import Framework
+from .._base.locations import CPU
+from .._base.registry import registry
 from . import transfer
 from .foreign_sources import host_framework
 from .steps import Action, Step

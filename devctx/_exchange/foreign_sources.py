@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from .._catalog.registry import registry
-from .._catalog.spelling import spell
-from .._containers.leaves import is_array, offers_host_data
-from .._errors import ExchangeError
-from ..plugin import CPU, Buffer, Framework, Location, Stream
-from ..plugin._internal import HOST, HostFramework
-from ..plugin.buffer import plain_device_type
+from .._base.buffer import HOST, Buffer, plain_device_type
+from .._base.errors import ExchangeError
+from .._base.framework import Framework, HostFramework
+from .._base.locations import CPU, Location, Stream
+from .._base.registry import registry
+from .._base.spelling import spell
+from .leaves import is_array, offers_host_data
 
 _MANAGED = 13
 

@@ -6,7 +6,8 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from ..plugin import Buffer, Location
+from .._base.buffer import Buffer
+from .._base.locations import Location
 from .foreign_sources import Foreign
 
 

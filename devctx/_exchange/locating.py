@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._base import availability
+from .._base.capabilities import Indices
+from .._base.errors import ExchangeError, shorten
+from .._base.framework import Framework
+from .._base.locations import ANY, CPU, Location
+from .._base.registry import registry
 from .._blocks.device import Device, device_at
-from .._catalog import availability
-from .._catalog.registry import registry
-from .._containers.kinds import branch_of
-from .._containers.leaves import ATOMS, is_array, offers_host_data, sparse_owner
-from .._containers.leftovers import Leftovers
-from .._errors import ExchangeError, shorten
-from ..plugin import ANY, CPU, Framework, Indices, Location
-from .batches import ArrayWalk
+from .containers.batches import ArrayWalk
+from .containers.kinds import branch_of
+from .containers.leftovers import Leftovers
 from .foreign_sources import read
+from .leaves import ATOMS, is_array, offers_host_data, sparse_owner
 
 
 def device_of(array: Any) -> Device:

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .._catalog import availability
-from .._catalog.registry import registry
-from .._catalog.spelling import spell
-from .._errors import ExchangeError, warn_once
-from ..plugin import ANY, CPU, Framework, Location
-from ..plugin._internal import DTYPES
+from .._base import availability
+from .._base.buffer import DTYPES
+from .._base.errors import ExchangeError, warn_once
+from .._base.framework import Framework
+from .._base.locations import ANY, CPU, Location
+from .._base.registry import registry
+from .._base.spelling import spell
 from . import cast
 from .foreign_sources import FOREIGN, host_framework, xp_of
 from .foreign_targets import Consumer

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .._errors import CopyNeeded, ExchangeError
-from ..plugin import Framework
+from .._base.errors import CopyNeeded, ExchangeError
+from .._base.framework import Framework
 from . import cast, plan
 from .steps import Options, on_gpu_of, refuse_copy
 

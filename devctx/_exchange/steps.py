@@ -5,11 +5,12 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
-from .._catalog import availability
-from .._catalog.registry import registry
-from .._errors import ExchangeError
-from ..plugin import Framework, Location
-from ..plugin._internal import undoing
+from .._base import availability
+from .._base.errors import ExchangeError
+from .._base.framework import Framework
+from .._base.locations import Location
+from .._base.registry import registry
+from .._base.undo import undoing
 
 #: Pairs of an old dtype, or a kind of dtype, and a new one. None stands for any old one.
 Casts = tuple[tuple[str | None, str], ...]

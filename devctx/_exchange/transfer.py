@@ -10,11 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .._catalog.registry import registry
-from .._catalog.spelling import spell
-from .._errors import CopyNeeded, DevctxError, ExchangeError
-from ..plugin import ANY, CPU, Buffer, Framework, Location, Stream
-from ..plugin._internal import undoing
+from .._base.buffer import Buffer
+from .._base.errors import CopyNeeded, DevctxError, ExchangeError
+from .._base.framework import Framework
+from .._base.locations import ANY, CPU, Location, Stream
+from .._base.registry import registry
+from .._base.spelling import spell
+from .._base.undo import undoing
 from . import cast
 from .foreign_sources import FOREIGN, export_on_device, host_framework, source_of
 from .steps import Action, Step, on_host, refuse_copy

@@ -7,11 +7,11 @@ from contextlib import nullcontext
 from numbers import Integral
 from typing import Any, TypeVar, overload
 
+from .._base import availability
+from .._base.errors import shorten
+from .._base.locations import DeviceLike
 from .._blocks import device as blocks
 from .._blocks.device import Device
-from .._catalog import availability
-from .._errors import shorten
-from ..plugin import DeviceLike
 from .sampling import Sampler
 from .timings import Comparison, Timing  # Version 0.2's pickles look for Timing here.
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._base.errors import DevctxError
 from .._blocks.device import device, set_device
-from .._errors import DevctxError
 from .report import info
 
 

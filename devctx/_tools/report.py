@@ -6,14 +6,15 @@ import html
 import sys
 from typing import Any
 
+from .._base import availability, private
+from .._base.errors import InvalidDeviceError
+from .._base.framework import Framework
+from .._base.library import Build
+from .._base.locations import Location
+from .._base.registry import registry
+from .._base.spelling import spell
 from .._blocks.device import current_device, locate
 from .._blocks.stack import local
-from .._catalog import availability
-from .._catalog.registry import registry
-from .._catalog.spelling import spell
-from .._errors import InvalidDeviceError
-from ..plugin import Framework, Location, private
-from ..plugin._internal import Build
 from . import tables
 
 #: A header and rows.

@@ -15,15 +15,16 @@ from time import perf_counter
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
+from .._base import availability
+from .._base.errors import DevctxError
+from .._base.framework import Framework
+from .._base.locations import CPU, Location
+from .._base.registry import registry
 from .._blocks.device import current_device, device_at
+from .._blocks.sharing import synchronize
 from .._blocks.stack import local
-from .._catalog import availability
-from .._catalog.registry import registry
-from .._containers.leftovers import Leftovers
-from .._containers.template import Flattening
-from .._errors import DevctxError
-from .._sharing import synchronize
-from ..plugin import CPU, Framework, Location
+from .._bridge.template import Flattening
+from .._exchange.containers.leftovers import Leftovers
 from .timings import Timing
 
 #: Ends a measurement of memory, and gives its peak.

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
+from .._base.errors import DevctxError
 from .._blocks import device as blocks
-from .._errors import DevctxError
 from . import tables
 
 K = TypeVar("K")

@@ -16,9 +16,8 @@ from time import perf_counter
 from types import CodeType, FrameType
 from typing import Any
 
-from .._catalog.registry import registry
-from ..plugin import Hook
-from ..plugin._internal import Hooks
+from .._base.hooks import Hook, Hooks
+from .._base.registry import registry
 from .threads import in_every_thread
 
 #: How often a line runs before it counts as hot, and the seconds that make a step slow.

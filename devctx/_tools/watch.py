@@ -17,11 +17,11 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
+from .._base import availability
+from .._base.errors import DevctxError
+from .._base.locations import DeviceLike, Location
+from .._base.registry import registry
 from .._blocks.device import Device, device_at, locate
-from .._catalog import availability
-from .._catalog.registry import registry
-from .._errors import DevctxError
-from ..plugin import DeviceLike, Location
 from .tracing import Tracer, package_of, tracing
 
 #: The seconds that a thread waits for others to say that a new context is theirs.

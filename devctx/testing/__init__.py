@@ -13,11 +13,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from .._base import availability
+from .._base.library import Library
+from .._base.locations import DeviceLike
+from .._base.registry import registry
 from .._blocks.device import device, devices
-from .._catalog import availability
-from .._catalog.registry import registry
 from .._exchange import device_of
-from ..plugin import DeviceLike, Library
 from .assertions import NotTried, assert_no_new_contexts, expect
 from .frameworks import FrameworkSuite
 from .gpus import LibrarySuite, StreamOrderSuite

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .._base.locations import DeviceLike
 from .._blocks.device import device_at, locate
 from .._tools.watch import watch
-from ..plugin import DeviceLike
 
 
 class NotTried(Exception):

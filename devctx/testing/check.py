@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from .._catalog.registry import registry
+from .._base.registry import registry
 from .._tools import tables
 from .._tools.report import info
 

@@ -7,13 +7,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from .._base import availability
+from .._base.errors import ExchangeError
+from .._base.framework import Framework
+from .._base.locations import CPU
+from .._base.registry import registry
 from .._blocks.device import Device, device_at, device_guard, locate
-from .._catalog import availability
-from .._catalog.registry import registry
-from .._errors import ExchangeError
 from .._exchange import device_of, to
 from .._exchange.plan import landing_place
-from ..plugin import CPU, Framework
 from .assertions import NotTried, assert_no_new_contexts, expect
 
 

@@ -8,15 +8,18 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from .. import cuda
+from .._base.buffer import Buffer
+from .._base.cuda_library import overrides
+from .._base.framework import Framework
+from .._base.library import Library
+from .._base.locations import DeviceLike, Location, Stream
+from .._base.undo import undoing
 from .._blocks.device import device, device_guard, devices
+from .._blocks.sharing import stream
+from .._cuda import driver, streams
+from .._cuda.libraries import cuda_libraries
+from .._cuda.runtime import CUDA
 from .._exchange.api import to
-from .._sharing import stream
-from ..plugin import Buffer, DeviceLike, Framework, Library, Location, Stream
-from ..plugin._internal import undoing
-from ..runtimes.cuda import driver, streams
-from ..runtimes.cuda.interface import overrides
-from ..runtimes.cuda.libraries import cuda_libraries
-from ..runtimes.cuda.runtime import CUDA
 from .assertions import NotTried, assert_no_new_contexts, expect
 
 _SIZE = 4096

@@ -6,10 +6,10 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from .._base.errors import DeviceUnavailableError
+from .._base.locations import CPU, Location
+from .._base.runtime import Runtime, selects
 from .._blocks.device import device, device_at, device_guard
-from .._errors import DeviceUnavailableError
-from ..plugin import CPU, Location, Runtime
-from ..plugin.runtime import selects
 from .assertions import NotTried, expect
 
 

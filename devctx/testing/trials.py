@@ -16,7 +16,7 @@ from typing import Any
 
 import devctx
 
-from ..runtimes.cuda import nvml
+from .._cuda import nvml
 from . import _adapter_of, check_framework
 from .assertions import NotTried, expect
 from .gpus import LibrarySuite

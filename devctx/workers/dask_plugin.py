@@ -6,8 +6,8 @@ from typing import Any
 
 from distributed import WorkerPlugin
 
+from .._base import availability
 from .._blocks.device import device_at, locate
-from .._catalog import availability
 from . import seats
 
 

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+from .._base import availability
 from .._blocks.device import Device, locate, set_device
-from .._catalog import availability
 from . import seats
 
 _local = threading.local()

@@ -16,10 +16,10 @@ import uuid
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from .._base.locations import DeviceLike, Location
+from .._base.locks import FileLock
+from .._base.registry import registry
 from .._blocks.device import Device, device, devices
-from .._catalog.registry import registry
-from .._locks import FileLock
-from ..plugin import DeviceLike, Location
 
 Choice = DeviceLike | Iterable[DeviceLike] | None
 

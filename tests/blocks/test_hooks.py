@@ -10,8 +10,8 @@ import pytest
 
 import devctx
 from devctx import device
-from devctx.plugin import patches
-from devctx.runtimes.cuda.libraries import cuda_libraries
+from devctx._base import patches
+from devctx._cuda.libraries import cuda_libraries
 
 from ..support import driver, need
 from ..support.driver import gpu_of

@@ -201,7 +201,7 @@ def test_an_import_while_the_hooks_are_being_made_leaves_the_block_its_gpu(tmp_p
 
 
 def test_a_cpu_program_never_looks():
-    from devctx.runtimes.cuda import shared_objects
+    from devctx._cuda import shared_objects
 
     shared_objects._mapped_code = lambda: pytest.fail("it looked")
     with device("cpu"), device("meta"):
@@ -209,7 +209,7 @@ def test_a_cpu_program_never_looks():
 
 
 def test_a_gpu_block_looks_again_only_when_more_is_loaded():
-    from devctx.runtimes.cuda import shared_objects
+    from devctx._cuda import shared_objects
 
     for _ in range(2):  # The first block loads parts of devctx.
         with device(1):

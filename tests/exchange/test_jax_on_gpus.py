@@ -100,7 +100,7 @@ def test_moves_between_gpus_and_from_a_mesh():
 
 @pytest.mark.parametrize("source", ["torch", "cupy", "numba"])
 def test_a_jax_that_misreads_transposes_gets_a_copy(source):
-    from devctx.frameworks.jax import adapter
+    from devctx._adapters.jax import adapter
 
     adapter._READS_LAYOUTS = False  # As it is before JAX 0.8.1.
     with devctx.device(FAR):

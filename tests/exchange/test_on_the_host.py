@@ -396,7 +396,7 @@ def test_an_array_over_a_mesh_is_gathered(target):
 
 
 def test_the_offset_of_a_metal_array_is_kept_apart_from_its_handle():
-    from devctx.plugin import dlpack
+    from devctx._base import dlpack
 
     x = sample("float32")
     capsule, metal = x.__dlpack__(), 8

@@ -127,9 +127,9 @@ def test_the_suite_says_how_to_declare_what_a_library_lacks():
     array = careless(wrap=staticmethod(wrap))
     with pytest.raises(AssertionError, match=r"(?s)has_0d = False.*can_share = False"):
         testing.check_framework("careless")
-    adapter = devctx._catalog.registry.registry.framework("careless")
+    adapter = devctx._base.registry.registry.framework("careless")
     adapter.has_0d = adapter.can_share = False
-    devctx._catalog.registry.registry.note_change()
+    devctx._base.registry.registry.note_change()
     assert testing.check_framework("careless")
 
 

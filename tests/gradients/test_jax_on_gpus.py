@@ -77,7 +77,7 @@ def test_under_jit_the_arrays_stay_on_xlas_stream(callee, dtype):
     jax.block_until_ready(step(step(x)))  # The first calls compile, and wait.
     waits = driver.host_waits()
     y = step(step(x))
-    xlas = devctx.frameworks.jax.gpu.compute_stream(*x.devices())
+    xlas = devctx._adapters.jax.gpu.compute_stream(*x.devices())
     assert (numpy.asarray(y) == values).all()
     assert seen[2:] == [(FAR, xlas, waits)] * 2
     assert step(put(values[:0], FAR)).shape == (0, 2)
@@ -99,7 +99,7 @@ def test_under_jit_a_backward_pass_waits_only_to_find_its_record(callee, most_wa
 
 
 def test_under_jit_a_record_for_which_there_was_no_room_is_made_again(monkeypatch):
-    monkeypatch.setattr(need("devctx.frameworks.jax.records"), "MAX_RECORDS", 1)
+    monkeypatch.setattr(need("devctx._bridge.jax.records"), "MAX_RECORDS", 1)
     step = jax.jit(devctx.bridge(unchanged, "torch", out_like=unchanged))
     first, second = (jax.vjp(step, put(HOST * n, FAR))[1] for n in (1, 2))
     grad = put(HOST * 8, FAR)

@@ -64,7 +64,7 @@ class Operators(torch.utils._python_dispatch.TorchDispatchMode):
 @pytest.mark.parametrize("case", scatter.CASES)
 @pytest.mark.parametrize("callee", CALLEES)
 def test_both_operators_pass_opcheck(callee, case):
-    from devctx.frameworks.torch import compiled
+    from devctx._bridge.torch import compiled
 
     function, _, arguments, keywords = prepare(callee, case)
     with Operators() as seen:

@@ -88,7 +88,7 @@ def test_the_suite_fails_a_library_whose_hooks_miss_its_first_use():
 
 
 def test_the_suite_fails_a_framework_that_names_the_wrong_stream():
-    from devctx.frameworks.cupy.adapter import Adapter
+    from devctx._adapters.cupy.adapter import Adapter
 
     Adapter.stream_of = lambda self, array, where: None
     with pytest.raises(AssertionError, match="check_a_consumer_waits_for_it"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import operator
 import os
 import pkgutil
@@ -13,8 +14,9 @@ import pytest
 
 import devctx
 from devctx import device, testing
-from devctx.plugin import Hook, private
-from devctx.plugin._internal import Hooks
+from devctx._base import private
+from devctx._base.hooks import Hooks
+from devctx.plugin import Hook
 
 from ..support import ROOT, installed, installs, need, paddle_or_none
 from ..support.breaking import GONE, GPU_APIS, OTHER_APIS, broken, fallbacks, gives
@@ -25,8 +27,9 @@ need("torch._dynamo"), need("jax.extend.core")  # They use some of the names as 
 
 
 def load_adapters():
-    for name in filter(installed, ("torch", "jax", "paddle")):
-        package = importlib.import_module(f"devctx.frameworks.{name}")
+    names = filter(installed, ("torch", "jax", "paddle"))
+    for name, folder in itertools.product(names, ("_adapters", "_bridge")):
+        package = importlib.import_module(f"devctx.{folder}.{name}")
         for module in pkgutil.iter_modules(package.__path__):
             if module.name not in ("mode_stack", "dispatch_modes"):  # Their trials import these.
                 importlib.import_module(f"{package.__name__}.{module.name}")

@@ -7,7 +7,7 @@ import pytest
 
 import devctx
 from devctx import device
-from devctx.plugin import private
+from devctx._base import private
 
 from ..support import driver, need, streams
 from ..support.breaking import GONE, GPU_APIS, broken, fallbacks, gives
@@ -17,7 +17,7 @@ torch, cupy = need("torch"), need("cupy")
 
 @pytest.mark.isolated
 def test_cupy_can_be_imported_and_hooked_without_a_gpu():
-    from devctx.runtimes.cuda.libraries import cuda_libraries
+    from devctx._cuda.libraries import cuda_libraries
 
     with device("cpu"):
         assert device(cupy.cuda.Device(3)) is device("cuda:3")
@@ -82,7 +82,7 @@ def test_a_hand_over_to_numba_is_right_without(name, path):
 @pytest.mark.hardware  # The public constructor checks the indices with a kernel.
 def test_a_sparse_matrix_is_right_without_cupyxs_unchecked_constructors():
     need("cupyx.scipy.sparse")
-    from devctx.frameworks.cupy import sparse
+    from devctx._adapters.cupy import sparse
 
     x = need("scipy.sparse").csr_array([[0, 1.0]])
     with broken("cupyx.scipy.sparse:coo_matrix._from_parts", gives(None)):

@@ -3,7 +3,7 @@
 from unittest import mock
 
 from devctx import ExchangeError, to
-from devctx._catalog.registry import registry
+from devctx._base.registry import registry
 from devctx._exchange import fast, transfer
 
 ARGUMENTS = [

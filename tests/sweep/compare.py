@@ -76,8 +76,8 @@ def _launch_a_kernel():
 
 def _remove_the_hooks():
     """Each run is then a program before its first block, where a name still means the original."""
-    from devctx.runtimes.cuda.hook_lifetime import COLD
-    from devctx.runtimes.cuda.libraries import cuda_libraries
+    from devctx._cuda.hook_lifetime import COLD
+    from devctx._cuda.libraries import cuda_libraries
 
     cuda_libraries.block_hooks.release(COLD)
     cuda_libraries.hooks.release(COLD)

@@ -24,19 +24,19 @@ def test_every_promise_holds(tmp_path):
 
 FAULTS = {
     "a stray context": (
-        "from devctx.runtimes.cuda import driver; driver.context(0)",
+        "from devctx._cuda import driver; driver.context(0)",
         ("keeps_to_its_gpu", "had contexts"),
     ),
     "a block that does nothing": (
-        "from devctx.runtimes.cuda.runtime import CUDA; CUDA.select = lambda index: None",
+        "from devctx._cuda.runtime import CUDA; CUDA.select = lambda index: None",
         ("keeps_to_its_gpu", "was on cuda:0"),
     ),
     "a driver that starts early": (
-        "from devctx.runtimes.cuda import driver; driver.start(0)",
+        "from devctx._cuda import driver; driver.start(0)",
         ("is_thin", "driver was started"),
     ),
     "no stream order": (
-        "from devctx.runtimes.cuda import streams; streams.order = lambda first, then: None",
+        "from devctx._cuda import streams; streams.order = lambda first, then: None",
         ("conforms", "before the producer's stream"),
     ),
     "a crash": ("import os; os._exit(9)", ("is_thin", "status 9")),

@@ -1,0 +1,128 @@
+"""CuPy as a CUDA library. It has no current GPU of its own, and follows the driver's."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import cupy
+from cupy.cuda import runtime
+
+from ... import cuda
+from ..._base.locations import ANY, Location, Stream
+from ..._base.private import require_private_apis
+from ..._base.undo import Undo, entered
+from ..._cuda import internal
+from . import memos
+
+ROCM = bool(runtime.is_hip)
+#: Those that draw on another library's pool.
+borrowed_allocators: list[Callable[[int], Any]] = []
+
+
+def current_stream(index: int) -> Stream:
+    """Return CuPy's current stream on a GPU, which need not be the current one."""
+    stream = cupy.cuda.get_current_stream(index)
+    return Stream(index, stream.ptr, stream)
+
+
+class Gpu(cuda.Library):
+    """CuPy's hooks, streams and allocator."""
+
+    def lacks(self, kind: str) -> str | None:
+        if ROCM:
+            return None
+        return cuda.cannot_run("cupy", cupy.cuda.driver.get_build_version() // 1000)
+
+    def hooks(self) -> Iterable[cuda.Hook]:
+        require_private_apis()
+        from .hooks import hooks
+
+        return hooks()
+
+    note_caches = staticmethod(memos.note)
+
+    def hip(self) -> cuda.Hip | None:
+        """On ROCm, offer CuPy's runtime in the driver's place."""
+
+        def count() -> int:
+            try:
+                return int(runtime.getDeviceCount())
+            except runtime.CUDARuntimeError:
+                return 0
+
+        def synchronize(index: int) -> None:
+            cupy.cuda.Device(index).synchronize()
+
+        if not ROCM:
+            return None
+        return cuda.Hip(count, runtime.getDevice, runtime.setDevice, synchronize, lambda: False)
+
+    def stream(self, where: Location) -> Stream:
+        return current_stream(where.index)
+
+    def parse_stream(self, stream: object) -> Stream | None:
+        """CuPy gives its default streams the device -1, since they are any GPU's."""
+        if not isinstance(stream, (cupy.cuda.Stream, cupy.cuda.ExternalStream)):
+            return None
+        return Stream(ANY if stream.device_id < 0 else stream.device_id, stream.ptr, stream)
+
+    def stream_handle(self, gpu: int) -> int:
+        return cupy.cuda.get_current_stream(gpu).ptr  # type: ignore[no-any-return]
+
+    def use_stream(self, stream: Stream) -> Undo:
+        """Enter CuPy's object for the stream. Those for devctx's own streams are made once."""
+        if internal.is_permanent(stream.handle):
+            return entered(_permanent(stream.gpu, stream.handle))
+        if self.parse_stream(stream.owner):
+            return entered(stream.owner)
+        return entered(_external(stream.gpu, stream.handle))
+
+    def use_allocator(self, allocator: cuda.Allocator, *, everywhere: bool) -> Undo:
+        """CuPy has an allocator for each thread, which overrules the one for the process."""
+        allocate = _adapt(allocator)
+        if not everywhere:
+            return entered(cupy.cuda.using_allocator(allocate))
+        earlier = cupy.cuda.get_allocator()
+        cupy.cuda.set_allocator(allocate)
+
+        def undo() -> None:
+            if cupy.cuda.get_allocator() is allocate:  # If the user has set another, that stays.
+                cupy.cuda.set_allocator(earlier)
+
+        return undo
+
+
+def _external(gpu: int, handle: int) -> Any:
+    """CuPy's object for another library's stream."""
+    own = cupy.cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+    own.device_id = gpu
+    return own
+
+
+_permanent = functools.cache(_external)
+
+
+@functools.cache
+def _adapt(allocator: cuda.Allocator) -> Callable[[int], Any]:
+    """Another library's pool as an allocator of CuPy's."""
+
+    def malloc(size: int, gpu: int) -> int:
+        for last_try in (False, True):
+            try:
+                return allocator.allocate(size, current_stream(gpu))
+            except MemoryError:
+                if not last_try:  # Arrays from before the block may have been freed since.
+                    cupy.get_default_memory_pool().free_all_blocks()
+        raise cupy.cuda.memory.OutOfMemoryError(size, allocator.reserved(gpu))
+
+    pool = cupy.cuda.PythonFunctionAllocator(malloc, lambda address, gpu: allocator.free(address))
+
+    def allocate(size: int) -> Any:
+        cuda.settle()
+        return pool.malloc(size)
+
+    borrowed_allocators.append(allocate)
+    return allocate

@@ -1,0 +1,203 @@
+"""Numba's CUDA target. It has no DLPack and no current stream: each array names its own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numba.cuda
+import numpy
+from numba.cuda.cudadrv.devicearray import DeviceNDArrayBase
+
+from .. import cuda
+from .._base.buffer import Buffer, dtype_name, host_buffer
+from .._base.capabilities import Shortcut
+from .._base.framework import Framework
+from .._base.hooks import Hooks
+from .._base.locations import Location, Stream
+from .._base.private import confirm, private_api, require_private_apis
+from .._cuda import internal
+from .numpy.dtypes import PLAIN
+
+
+class Adapter(Framework, cuda.Library):
+    """Numba as a framework and as a CUDA library. Copies are made by the driver."""
+
+    api_version = 1
+    name, module = "numba", "numba.cuda"
+    kinds = {"cuda": "cuda"}
+    _checks_imports = True
+
+    def hooks(self) -> list[cuda.Hook]:
+        """Nearly all of Numba's calls begin by asking its runtime for a context."""
+        require_private_apis()
+        from numba.cuda import current_context, device_array  # `numba` may not have `cuda` yet.
+        from numba.cuda.cudadrv import devices
+
+        permanent = Hooks()  # Its guards lose a context whether or not a switch is pending.
+        permanent.add([cuda.Hook(devices._Runtime, "_activate_context_for", _keeps_the_stack)])
+        permanent.hold(self)
+        return [
+            cuda.Hook(
+                devices._Runtime,
+                "ensure_context",
+                cuda.uses_gpu,
+                reached_by=lambda: device_array(0),
+            ),
+            cuda.Hook(
+                devices._Runtime,
+                "get_or_create_context",
+                cuda.sets_gpu(_named_gpu),
+                reached_by=current_context,
+            ),
+            cuda.Hook(devices._DeviceList, "current", cuda.uses_gpu),
+            *cuda.guard_hooks(devices._DeviceContextManager, "id"),
+        ]
+
+    def owns(self, cls: type) -> bool:
+        # Mapped and managed arrays are NumPy's too.
+        return issubclass(cls, DeviceNDArrayBase) and not issubclass(cls, numpy.ndarray)
+
+    def _address(self, array: Any) -> int:
+        return int(array.device_ctypes_pointer.value or 0)
+
+    def locate(self, array: Any) -> Location:
+        """The memory's context is only the one that was current, if another library made it."""
+        if address := self._address(array):
+            return _gpu_at(cuda.gpu_of_pointer(address))
+        return _gpu_at(int(array.gpu_data.context.device.id))
+
+    def native(self, where: Location) -> Any:
+        return numba.cuda.gpus[where.index]
+
+    def current(self) -> Location:
+        return Location("cuda", cuda.current_gpu())
+
+    def stream_of(self, array: Any, where: Location) -> Stream:
+        handle = int(array.stream)
+        return Stream(where.index, 0 if handle == 1 else handle, array.stream)
+
+    def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        """Describe the array by its attributes. The loan puts it in order with the consumer."""
+        if not array.dtype.isnative:
+            raise self.lack_of(array.dtype.str)
+        if consumer is None:
+            gpu = self.locate(array).index
+        else:
+            gpu = consumer.gpu
+        layout = self._address(array), array.shape, array.strides, dtype_name(array.dtype)
+        return Buffer(*layout, owner=array, device=(2, gpu))
+
+    def wrap(self, buffer: Buffer, where: Location) -> Any:
+        """The new array names the legacy stream, which is the one that the loan has made wait."""
+        buffer.require()
+        dtype = self._dtype(buffer)
+        if construct := _constructor():
+            return construct(buffer, dtype, where.index)
+        layout = {"shape": buffer.shape, "strides": buffer.strides, "data": (buffer.pointer, False)}
+        interface = {**layout, "typestr": dtype.str, "version": 3}
+        with cuda.on_gpu(where.index):
+            return numba.cuda.from_cuda_array_interface(interface, owner=buffer.owner)
+
+    def copy(self, array: Any, where: Location) -> Any:
+        """Copy on the legacy stream of the target's GPU, in order with the array's own stream."""
+        source = self.export(array, None)
+        if not source.c_ordered:  # Numba has no kernel of its own for other layouts.
+            return self.upload(self.download(array), where)
+        with cuda.on_gpu(where.index):
+            target = numba.cuda.device_array(array.shape, array.dtype)
+        from_ = self.stream_of(array, self.locate(array))
+        cuda.copy(
+            self._address(target), Stream(where.index, 0), source.pointer, from_, array.nbytes
+        )
+        return target
+
+    def upload(self, buffer: Buffer, where: Location) -> Any:
+        source = buffer.compact_on_host()
+        with cuda.on_gpu(where.index):
+            target = self.start_upload(source, where)
+        cuda.wait(Stream(where.index, 0))
+        return target
+
+    def start_upload(self, buffer: Buffer, where: Location) -> Any:
+        """Queue a copy on the legacy stream, or decline memory that is not in C order."""
+        if not buffer.c_ordered:
+            return None
+        target = numba.cuda.device_array(buffer.shape, self._dtype(buffer))
+        cuda.upload(self._address(target), buffer, Stream(where.index, 0))
+        return target
+
+    def _downloader(self) -> Shortcut:
+        return self._plain_download
+
+    def _plain_download(self, array: Any) -> Any:
+        """The shortcut for an array in C order, of one of NumPy's own dtypes."""
+        if array.dtype not in PLAIN:
+            return None
+        host = numpy.empty(array.shape, array.dtype)
+        if not host.size or host.strides != array.strides:
+            return None
+        stream = self.stream_of(array, self.locate(array))
+        internal.read(host.ctypes.data, self._address(array), host.nbytes, stream)
+        return host
+
+    def download(self, array: Any) -> Buffer:
+        """Copy after the work on the array's own stream, and wait for that."""
+        if (host := self._plain_download(array)) is not None:
+            return host_buffer(host)
+        stream = self.stream_of(array, self.locate(array))
+        return cuda.download(self.export(array, stream), stream)
+
+    def _dtype(self, buffer: Buffer) -> Any:
+        """Numba has only NumPy's own dtypes, and none of ml_dtypes'."""
+        if not hasattr(numpy, buffer.dtype):
+            raise self.lack_of(buffer.dtype)
+        return numpy.dtype(buffer.dtype)
+
+
+_gpu_at = functools.cache(functools.partial(Location, "cuda"))
+
+
+@private_api("Numba's constructor of device arrays", fallback="hand-overs to Numba are slower")
+def _constructor() -> Callable[[Buffer, Any, int], Any]:
+    """The public way spends most of its time on looking for the current context, twice."""
+    from numba.cuda.cudadrv import devicearray, driver
+
+    @functools.cache
+    def device(index: int) -> Any:
+        with cuda.on_gpu(index):
+            return numba.cuda.current_context().device
+
+    def construct(buffer: Buffer, dtype: Any, index: int) -> Any:
+        context = device(index).get_primary_context()
+        start = driver.binding.CUdeviceptr(buffer.pointer)
+        memory = driver.MemoryPointer(context, start, size=len(buffer.span), owner=buffer.owner)
+        return devicearray.DeviceNDArray(buffer.shape, buffer.strides, dtype, gpu_data=memory)
+
+    owner = object()  # The array is only described, so any address will do.
+    made = construct(Buffer(256, (2,), (8,), "int32", owner=owner), "int32", cuda.current_gpu())
+    found = made.__cuda_array_interface__
+    confirm((found["data"][0], found["strides"]) == (256, (8,)), "it describes other memory")
+    confirm(made.gpu_data.owner is owner, "it does not keep the memory alive")
+    return construct
+
+
+def _keeps_the_stack(original: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
+    """Numba's first look at a GPU drops the thread's context, unless that GPU's is current."""
+
+    def hook(runtime: Any, index: int) -> Any:
+        gpu = runtime.gpus[index]
+        if gpu.primary_context is None and cuda.in_block() and cuda.has_context(cuda.current_gpu()):
+            with cuda.on_gpu(gpu.id):
+                gpu.get_primary_context()
+        return original(runtime, index)
+
+    return hook
+
+
+def _named_gpu(runtime: object, devnum: Any) -> int | None:
+    """Return the GPU that ``get_or_create_context`` is asked for, or None for the current one."""
+    if devnum is None:
+        return None
+    return int(devnum)

@@ -1,0 +1,39 @@
+"""NumPy's dtypes by name, which are CuPy's and JAX's too."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy
+
+from ..._base.buffer import PLAIN_DTYPES
+from ..._base.errors import ExchangeError
+
+PLAIN = frozenset(map(numpy.dtype, PLAIN_DTYPES))
+COMPLEX = frozenset(dtype for dtype in PLAIN if dtype.kind == "c")
+
+
+def exists(name: str) -> bool:
+    """Whether NumPy, or else an installed ml_dtypes, has a dtype of this name."""
+    try:
+        named(name, "numpy")
+    except ExchangeError:
+        return False
+    return True
+
+
+@functools.cache
+def named(name: str, framework: str) -> Any:
+    """NumPy's or ml_dtypes' dtype. ``framework`` is who lacks it, in the error."""
+    if hasattr(numpy, name):
+        return numpy.dtype(name)
+    try:
+        import ml_dtypes
+
+        return numpy.dtype(getattr(ml_dtypes, name))
+    except (ImportError, AttributeError):
+        raise ExchangeError(
+            f"{framework} has no dtype {name} without a recent ml_dtypes. "
+            "Install that package, or cast the array first."
+        ) from None

@@ -1,0 +1,259 @@
+"""Paddle: recognising, exporting and importing tensors.
+
+Paddle has one current place for the whole process, and runs each operation there, wherever its
+inputs are. So devctx's own operations *visit* the array's place. A build that has only the CPU
+needs none of that.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import paddle
+
+from ... import cuda
+from ..._base.buffer import Buffer, dtype_name
+from ..._base.capabilities import CAPSULE, RandomState, Shortcut
+from ..._base.errors import DeviceUnavailableError, ExchangeError, warn
+from ..._base.framework import Framework
+from ..._base.locations import CPU, Location, Stream
+from ..._base.private import confirm, private_api
+from ..._base.runtime import Runtime
+from ..._base.undo import Step
+from ..numpy import capsules
+from . import host, place
+from .runtime import runtimes
+
+if TYPE_CHECKING:
+    from ..._bridge.interface import Autodiff
+
+_HOST_ONLY = not (paddle.is_compiled_with_cuda() or runtimes())
+#: The dtypes that can have gradients. Paddle lacks kernels for some of the others.
+_CASTS = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+
+
+class Adapter(Framework, cuda.Library):
+    """Paddle as a framework, and as a CUDA library without hooks."""
+
+    api_version = 1
+    name = module = "paddle"
+    kinds = {"cpu": "cpu", "cuda": "gpu", "xpu": "xpu", "ipu": "ipu"}
+    incidental = leaves_context = _checks_imports = True
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, paddle.Tensor)
+
+    def locate(self, array: Any) -> Location:
+        if _HOST_ONLY:
+            return CPU
+        return self.parse(array.place) or CPU
+
+    def native(self, where: Location) -> Any:
+        if reason := self.lacks(where.kind):  # Paddle would end the process.
+            raise DeviceUnavailableError(f"{where.kind} is unavailable: {reason}.")
+        return place.make(self.kinds[where.kind], where.index)
+
+    def parse(self, device: object) -> Location | None:
+        if (found := place.read(device)) is None:
+            return None
+        name, index = found
+        return Location(self._kind_of(name), index)
+
+    def lacks(self, kind: str) -> str | None:
+        if kind in ("cuda", "xpu", "ipu") and not getattr(paddle, f"is_compiled_with_{kind}")():
+            return f"paddle {paddle.__version__} is a CPU-only build, without {kind}"
+        return None
+
+    def runtimes(self) -> list[Runtime]:
+        return runtimes()
+
+    def guard(self, where: Location) -> Step:
+        """With only the CPU there is no place to set, but static mode still gets its warning."""
+        if _HOST_ONLY:
+            return place.check_mode
+        return place.step(self.native(where))
+
+    def current(self) -> Location | None:
+        return self.parse(place.current())
+
+    def requires_grad(self, array: Any) -> bool:
+        return not array.stop_gradient
+
+    def detach(self, array: Any) -> Any:
+        return array.detach()
+
+    def random_state(self, where: Location) -> RandomState:
+        state = paddle.get_rng_state()
+        return RandomState(pickle.dumps(state), lambda: paddle.set_rng_state(state))
+
+    def _is_marked_as_written(self, array: Any) -> bool:
+        return bool(array.inplace_version)
+
+    def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        """Refuse a tensor that has no plain memory, before Paddle's own export sees it."""
+        if array.is_dist() or not array.is_dense():
+            raise ExchangeError(
+                "this Paddle tensor is sparse or distributed; make it dense and local first, "
+                "with to_dense() or paddle.distributed.unshard_dtensor()."
+            )
+        if array.size and not array.data_ptr():
+            raise ExchangeError("this Paddle tensor has no data yet, or no longer has.")
+        if consumer is None:
+            buffer = super().export(array, consumer)
+        else:  # Paddle records its event on the current place's stream, wherever the tensor is.
+            with place.visiting(self.native(self.locate(array))):
+                buffer = super().export(array, consumer)
+        buffer.readonly = False
+        return buffer
+
+    def _address(self, array: Any) -> int | None:
+        if not array.is_dense():
+            return None
+        return int(array.data_ptr())
+
+    def wrap(self, buffer: Buffer, where: Location) -> Any:
+        """On the host, DLPack is avoided. `host` says why."""
+        _check_eager()
+        if not hasattr(paddle, buffer.dtype):
+            raise self.lack_of(buffer.dtype)
+        buffer.require()
+        if where.kind == "cpu":
+            return host.from_buffer(buffer)
+        return paddle.from_dlpack(buffer.capsule())
+
+    def copy(self, array: Any, where: Location) -> Any:
+        origin = self.locate(array)
+        # Without a kernel, if it can be: Paddle has none for wide unsigned integers.
+        if origin.kind == where.kind == "cpu" and array.stop_gradient and array.is_dense():
+            return self.wrap(self.export(array, None).copy_on_host(), where)
+        # An operation runs on the current place, wherever its input is.
+        with place.visiting(self.native(origin)):
+            if origin == where or origin.kind == where.kind == "cpu":
+                return array.clone()
+            if origin.kind == "cuda":  # When memory is short there, Tensor.to clears its source.
+                dense = array.contiguous()
+                if where.kind == "cpu":
+                    return dense.cpu()
+                return dense.cuda(where.index)
+            return array.contiguous().to(self.native(where), blocking=True)
+
+    def can_cast(self, old: str, new: str, where: Location) -> bool:
+        return old in _CASTS and new in _CASTS
+
+    def _inherit(self, cast: Any, array: Any) -> Any:
+        """Paddle's own cast gives the graph, and then gets NumPy's values written over its own."""
+        if array.stop_gradient or (result := self.cast_array(array, self.dtype_of(cast))) is None:
+            return super()._inherit(cast, array)
+        result.detach().copy_(cast, True)
+        return result
+
+    def cast_array(self, array: Any, dtype: str) -> Any:
+        """Decline the dtypes for which Paddle may have no kernel."""
+        if not (dtype in _CASTS and dtype_name(array.dtype) in _CASTS):
+            return None
+        if _HOST_ONLY:
+            return array.astype(dtype)
+        with place.visiting(self.native(self.locate(array))):
+            return array.astype(dtype)
+
+    def stream(self, where: Location) -> Stream | None:
+        if where.kind != "cuda":
+            return None
+        stream = paddle.device.current_stream(self.native(where))
+        return Stream(where.index, stream.stream_base.raw_stream, stream)
+
+    def exporter(self, form: str) -> Shortcut | None:
+        if not paddle.in_dynamic_mode():  # The trial needs a tensor with data.
+            return None
+        return (_exporters() or {}).get(form)
+
+    def importer(self, form: str) -> Shortcut | None:
+        if form == "numpy":
+            return host.from_plain
+        return _from_plain_capsule if form == CAPSULE else None
+
+    def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
+        return _plain_copy if form == self.name and _HOST_ONLY else None
+
+    @functools.cache  # noqa: B019
+    def autodiff(self) -> Autodiff:
+        from ..._bridge.paddle.autodiff import PaddleAutodiff
+
+        return PaddleAutodiff()
+
+    def empty_cache(self) -> None:
+        """Paddle can empty only the caches of all its GPUs together, and that visits each."""
+        if self.lacks("cuda") or not (used := cuda.gpus_in_use()):
+            return
+        named = os.environ.get("FLAGS_selected_gpus")  # noqa: SIM112
+        if named:
+            selected = set(map(int, named.split(",")))
+        else:
+            selected = set(range(paddle.device.cuda.device_count()))
+        if selected <= set(used):
+            with cuda.on_gpu(used[0]):
+                paddle.device.cuda.empty_cache()
+        elif any(map(paddle.device.cuda.memory_reserved, used)):
+            warn(
+                "Paddle's cache is kept, since emptying it would give every GPU a context. "
+                "Set FLAGS_selected_gpus to those in use before Paddle is imported."
+            )
+
+
+def _check_eager() -> None:
+    """In static mode, Paddle would make a node of a program, and no tensor with data."""
+    if not paddle.in_dynamic_mode():
+        raise ExchangeError("Paddle is in static graph mode; call paddle.disable_static() first.")
+
+
+def _is_plain(x: Any) -> bool:
+    """Whether the shortcuts can take a tensor: dense, aligned, on the host and outside autograd."""
+    if x.stop_gradient and x.is_dense() and x.is_contiguous() and not x.is_dist():
+        pointer = x.data_ptr()
+        return bool(pointer and not pointer % 16 and (_HOST_ONLY or x.place.is_cpu_place()))
+    return False
+
+
+def _plain_copy(x: Any) -> Any:
+    """The shortcut for a copy on the host, for the dtypes that ``clone`` is sure to have."""
+    has_kernel = dtype_name(x.dtype) in (*_CASTS, "int32", "int64")
+    if has_kernel and paddle.in_dynamic_mode() and _is_plain(x):
+        return x.clone()
+    return None
+
+
+def _from_plain_capsule(capsule: Any) -> Any:
+    # NumPy marks it read-only, since a capsule of this form cannot say that it is not.
+    return host.from_plain(capsules.to_numpy(capsule), writable=True)
+
+
+@private_api("Paddle's bare DLPack capsules", fallback="hand-overs from Paddle are slower")
+def _exporters() -> dict[str, Shortcut]:
+    """Return the shortcuts by their form. The trial sees that each shares a tensor's memory."""
+    dense = paddle.base.core.DenseTensor
+    unversioned, versioned = dense._to_dlpack, dense._to_dlpack_versioned
+
+    def to_capsule(array: Any) -> Any:
+        if not _is_plain(array):
+            return None
+        return unversioned(array.get_tensor())
+
+    def to_numpy(array: Any) -> Any:
+        try:  # With an unversioned capsule, NumPy would make the result read-only.
+            if not _is_plain(array):
+                return None
+            return capsules.to_numpy(versioned(array.get_tensor()))
+        except (BufferError, RuntimeError):  # It has one of ml_dtypes' types.
+            return None
+
+    x = paddle.Tensor(value=numpy.arange(6).reshape(2, 3), place=paddle.CPUPlace())
+    for view in (capsules.to_numpy(to_capsule(x)), to_numpy(x)):
+        found = view.ctypes.data, view.tolist()
+        confirm(found == (x.data_ptr(), [[0, 1, 2], [3, 4, 5]]), "they do not share the tensor")
+    if capsules.KEEPS_WRITABLE:
+        return {CAPSULE: to_capsule, "numpy": to_numpy}
+    return {CAPSULE: to_capsule}

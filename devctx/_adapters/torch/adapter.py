@@ -1,0 +1,288 @@
+"""torch: recognising, exporting and importing tensors.
+
+A view never holds the user's tensor, but a new *alias* of its storage. ``.data =`` and ``set_``
+give a tensor another storage, and would otherwise free the memory under the view. torch's ``numpy``
+once had that fault: https://github.com/pytorch/pytorch/issues/51849
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ... import cuda
+from ..._base.buffer import HOST, Buffer, dtype_name, host_buffer
+from ..._base.capabilities import RandomState
+from ..._base.errors import CopyNeeded, ExchangeError
+from ..._base.framework import Framework
+from ..._base.locations import ANY, CPU, Location, Stream
+from ..._base.runtime import Runtime
+from ..._base.undo import Step
+from . import (
+    containers,
+    default_device,
+    dynamo,
+    forward_mode,
+    gpu,
+    shared_memory,
+    shortcuts,
+    storages,
+)
+from .runtime import runtimes
+
+if TYPE_CHECKING:
+    from ..._base.sparse import SparseFormats
+    from ..._bridge.interface import Autodiff
+
+
+class Adapter(gpu.Gpu, Framework):
+    """torch as a framework. The other modules of this package each have one of its capabilities."""
+
+    api_version = 1
+    name = module = "torch"
+    kinds = {kind: kind for kind in ("cpu", "cuda", "meta", "mps", "xpu")}
+    _resizable = _checks_imports = True
+
+    flatten_node = staticmethod(containers.flatten_node)
+    index_children = staticmethod(containers.index_children)
+    module_arrays = staticmethod(containers.module_arrays)
+    _moves_itself = staticmethod(containers.moves_itself)
+    _note_shared = staticmethod(storages.fix_on_host)
+    _downloader = staticmethod(shortcuts.downloader)
+    exporter = staticmethod(shortcuts.exporter)
+    importer = staticmethod(shortcuts.importer)
+    copier = staticmethod(shortcuts.copier)
+    keep_eager = staticmethod(dynamo.keep_eager)
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, torch.Tensor)
+
+    def locate(self, array: Any) -> Location:
+        """The two common cases are answered without making a ``torch.device``, which is slow."""
+        if array.is_cuda:
+            return _gpu_at(array.get_device())
+        if array.is_cpu:
+            return CPU
+        device = array.device
+        return Location(self._kind_of(device.type), device.index or 0)
+
+    def is_sparse(self, x: Any) -> bool:
+        return isinstance(x, torch.Tensor) and x.layout in _SPARSE
+
+    def sparse(self) -> SparseFormats:
+        from .sparse import TorchSparse
+
+        return TorchSparse(self.locate)
+
+    def _address(self, array: Any) -> int | None:
+        try:
+            return int(array.data_ptr())
+        except RuntimeError:  # It is sparse, or has no memory of its own.
+            return None
+
+    def native(self, where: Location) -> Any:
+        name = self.kinds[where.kind]
+        if name in ("cpu", "meta"):
+            return torch.device(name)
+        return torch.device(name, where.index)
+
+    def parse(self, device: object) -> Location | None:
+        if not isinstance(device, torch.device):
+            return None
+        return Location(self._kind_of(device.type), ANY if device.index is None else device.index)
+
+    def runtimes(self) -> Iterator[Runtime]:
+        return runtimes()
+
+    def guard(self, where: Location) -> Step:
+        return default_device.step(self.native(where))
+
+    def current(self) -> Location | None:
+        """A default device without an index means the current one of its kind."""
+        where = self.parse(default_device.current())
+        assert where is not None
+        if where.index != ANY:
+            return where
+        if where.kind == "cuda":
+            return Location("cuda", cuda.current_gpu())
+        return Location(where.kind, 0)
+
+    def requires_grad(self, array: Any) -> bool:
+        return bool(array.requires_grad or forward_mode.has_tangent(array))
+
+    def detach(self, array: Any) -> Any:
+        """A tensor may carry a tangent without requiring gradients, and that has to go too."""
+        if array.requires_grad or forward_mode.may_be_on():
+            return array.detach()
+        return array
+
+    def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        """Describe the tensor by its attributes, on the host and on NVIDIA's GPUs.
+
+        torch's DLPack is used only on other devices. On a device, ``resize_`` is first kept from
+        freeing the memory. On the host, ``share_memory_`` is.
+        """
+        tensor = _ordinary(array)
+        # As NumPy was once given wrong values: https://github.com/pytorch/pytorch/issues/59945
+        if tensor.is_conj() or tensor.is_neg() or _is_zero(tensor):
+            raise CopyNeeded("it is a lazy view, whose values are not the ones in memory")
+        on_host = tensor.is_cpu
+        if on_host:
+            shared_memory.install_hooks()
+            shared_memory.note_view(tensor)
+        else:
+            storages.fix_while_alive(tensor)
+            if not tensor.is_cuda or gpu.ROCM:
+                buffer = super().export(tensor, consumer)
+                buffer.readonly = False
+                return buffer
+        size = tensor.element_size()
+        buffer = Buffer(
+            tensor.data_ptr(),
+            tuple(tensor.shape),
+            tuple([step * size for step in tensor.stride()]),
+            dtype_name(tensor.dtype),
+            owner=tensor,
+            device=HOST if on_host else (2, tensor.get_device()),
+        )
+        if not buffer.pointer and buffer.size:
+            raise ExchangeError("this tensor's storage has been freed.")
+        return buffer
+
+    def wrap(self, buffer: Buffer, where: Location) -> Any:
+        """The layout is checked first, since torch aborts on some that it cannot take."""
+        dtype = getattr(torch, buffer.dtype, None)
+        if dtype is None:
+            raise self.lack_of(buffer.dtype)
+        buffer.require()
+        if not buffer.size:
+            return torch.empty(buffer.shape, dtype=dtype, device=self.native(where))
+        if not buffer.dtype.startswith("float8"):
+            return torch.from_dlpack(buffer.capsule())
+        # torch has had these types for longer than it has read them from DLPack.
+        return torch.from_dlpack(buffer.retyped("uint8").capsule()).view(dtype)
+
+    def copy(self, array: Any, where: Location) -> Any:
+        """Copies that involve a GPU go through `gpu.copy`, which touches no other."""
+        device = self.native(where)
+        if array.is_meta and device.type != "meta":
+            raise ExchangeError("a meta tensor has no data to copy.")
+        if array.is_cuda or device.type == "cuda":
+            return gpu.copy(array, device)
+        return array.to(device, copy=True)
+
+    def _normalize(self, array: Any) -> Any:
+        return array.detach().clone(memory_format=torch.contiguous_format)
+
+    def start_upload(self, buffer: Buffer, where: Location) -> Any:
+        """torch's own ``non_blocking`` copy, on its current stream."""
+        own = isinstance(buffer.producer, torch.Tensor)  # Its gradient is then kept.
+        if own:
+            source = buffer.producer
+        else:
+            source = self.wrap(buffer.compact_on_host(), CPU)
+        return source.to(self.native(where), non_blocking=True)
+
+    def can_cast(self, old: str, new: str, where: Location) -> bool:
+        return hasattr(torch, old) and hasattr(torch, new)
+
+    def _inherit(self, cast: Any, array: Any) -> Any:
+        """torch's own cast gives the subclass and the graph, and then gets NumPy's values."""
+        if type(array) is torch.Tensor and not self.requires_grad(array):
+            return cast
+        result = array.to(cast.dtype)
+        result.detach().copy_(cast)
+        return result
+
+    def cast_array(self, array: Any, dtype: str) -> Any:
+        try:
+            return array.to(getattr(torch, dtype))
+        except (AttributeError, NotImplementedError):  # It lacks the dtype, or the kernel.
+            return None
+
+    def _protect(self, array: Any) -> Any:
+        """Unlike `copy`, a clone lets a sparse gradient through, such as an embedding's."""
+        return array.clone()
+
+    def _is_marked_as_written(self, array: Any) -> bool:
+        """In torch 2.8 to 2.16, batch normalisation changes its statistics and no version.
+
+        See https://github.com/pytorch/pytorch/issues/13402. `marking_writes` makes up for that.
+        """
+        return not array.is_inference() and array._version > 0
+
+    def random_state(self, where: Location) -> RandomState:
+        """The CPU's generator counts on a GPU too, since a function may draw on the host."""
+        generators = [torch.default_generator]
+        if where.kind == "cuda" and torch.cuda.is_initialized():
+            generators.append(torch.cuda.default_generators[where.index])
+        states = [each.get_state() for each in generators]
+        key = b"".join(state.numpy().tobytes() for state in states)
+        return RandomState(key, lambda: list(map(torch.Generator.set_state, generators, states)))
+
+    def download(self, array: Any) -> Buffer:
+        """If NumPy is imported, copy straight into an array of its own, to save a second copy."""
+        tensor = _ordinary(array)
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
+        if "numpy" in sys.modules and (host := shortcuts.downloader()(tensor)) is not None:
+            return host_buffer(host)
+        return super().download(tensor)
+
+    def stream_of(self, array: Any, where: Location) -> Stream:
+        """Return torch's current stream, and tell its allocator that the tensor is in use there."""
+        stream = gpu.streams.current(where.index)
+        gpu.streams.record(array, stream.gpu, stream.handle)
+        return stream
+
+    @functools.cache  # noqa: B019
+    def autodiff(self) -> Autodiff:
+        from ..._bridge.torch.autodiff import TorchAutodiff
+
+        return TorchAutodiff()
+
+    def empty_cache(self) -> None:
+        for module in (torch.cuda, torch.xpu):
+            module.empty_cache()
+        if not self.lacks("mps"):
+            torch.mps.empty_cache()
+
+
+_SPARSE = {torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc}
+_gpu_at = functools.cache(functools.partial(Location, "cuda"))
+
+
+def _is_zero(tensor: Any) -> bool:
+    """Whether it is autograd's stand-in for zeros, whose storage has a size but no memory."""
+    return not tensor.data_ptr() and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
+
+
+def _ordinary(tensor: Any) -> Any:
+    """A base-class alias, which keeps the memory whatever later happens to ``tensor``."""
+    problem, plain = None, type(tensor) is torch.Tensor
+    if tensor.is_meta:
+        problem = "a meta tensor has no data"
+    elif tensor.is_nested:
+        problem = "a nested tensor is ragged; pad it with torch.nested.to_padded_tensor()"
+    elif tensor.layout != torch.strided:
+        problem = f"this tensor is sparse or opaque ({tensor.layout}); call to_dense() first"
+    elif tensor.is_quantized:
+        problem = "a quantized tensor would lose its scale; call dequantize() first"
+    elif not plain and isinstance(tensor, torch.masked.MaskedTensor):
+        problem = "a masked tensor would lose its mask; call to_tensor(value) first"
+    elif not plain and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        problem = f"a {type(tensor).__name__} decides its own values; make it a plain tensor first"
+    else:
+        try:
+            tensor.untyped_storage()
+        except (RuntimeError, NotImplementedError):
+            problem = "this tensor has no memory of its own, as inside a torch.func transform"
+    if problem:
+        raise ExchangeError(f"{problem}.")
+    if not plain:
+        tensor = tensor.as_subclass(torch.Tensor)
+    return tensor.detach()

@@ -1,0 +1,251 @@
+"""torch as a CUDA library: its own current GPU, its streams and its allocator."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from ... import cuda
+from ..._base.locations import Location, Stream
+from ..._base.private import confirm, private_api, require_private_apis
+from ..._base.undo import Undo
+from ..._cuda import internal
+from . import default_device
+
+ROCM = bool(torch.version.hip)
+
+
+class Gpu(cuda.Library):
+    """torch's hooks, its own current GPU, its streams and its allocator."""
+
+    def lacks(self, kind: str) -> str | None:
+        """A CUDA build is judged by its toolkit's version, so that the driver need not start."""
+        if kind == "cuda" and torch.backends.cuda.is_built():
+            return cuda.cannot_run("torch", int((torch.version.cuda or "0").split(".")[0]))
+        if kind == "cuda":
+            return f"torch {torch.__version__} is a CPU-only build"
+        if kind in ("mps", "xpu") and not getattr(torch, kind).device_count():
+            return f"torch {torch.__version__} is a build without {kind}"
+        return None
+
+    def hooks(self) -> Iterable[cuda.Hook]:
+        """Raise if a deferred switch would not be safe, so that blocks then switch at once."""
+        require_private_apis()
+        confirm(default_device.private_stack(), "its stack of function modes cannot be used")
+        confirm(_accessors(), "its accessors of the current GPU cannot be used")
+        if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
+            raise RuntimeError("it allocates on whichever GPU is current when it does not cache")
+        from .hooks import hooks
+
+        return hooks()
+
+    def own_gpu(self, *, start: bool) -> cuda.OwnGpu | None:
+        """Start torch's CUDA if asked to. With a context current, that creates no other."""
+        if not (start or torch.cuda.is_initialized()):
+            return None
+        torch.cuda.init()
+        # Its first call goes back into Python, and must not do so under a pending switch.
+        # The witness is not torch.cuda.current_device, for which users' tests often have a mock.
+        if (own := _accessors()) and own.get() != torch.accelerator.current_device_index():
+            _accessors.give_up("they disagree with torch.accelerator")
+        return _accessors() or _PUBLIC_ACCESSORS
+
+    def hip(self) -> cuda.Hip | None:
+        own = torch.cuda
+        functions = own.device_count, own.current_device, own.set_device, own.synchronize
+        if not ROCM:
+            return None
+        return cuda.Hip(*functions, own.is_initialized)
+
+    def stream(self, where: Location) -> Stream | None:
+        if where.kind != "cuda":
+            return None
+        return streams.current(where.index)
+
+    def parse_stream(self, stream: object) -> Stream | None:
+        """A generic ``torch.Stream`` has no handle, so it is made a ``torch.cuda.Stream`` first."""
+        if not isinstance(stream, torch.Stream) or stream.device.type != "cuda":
+            return None
+        parts = {key: getattr(stream, key) for key in ("stream_id", "device_index", "device_type")}
+        return _describe(torch.cuda.Stream(**parts))
+
+    def stream_handle(self, gpu: int) -> int:
+        if streams.raw:
+            return streams.raw(gpu)
+        return streams.current(gpu).handle
+
+    def use_stream(self, stream: Stream) -> Undo:
+        undo = functools.partial(torch.cuda.set_stream, streams.current(stream.gpu).owner)
+        torch.cuda.set_stream(streams.own(stream))
+        return undo
+
+    def meter_memory(self, where: Location) -> Callable[[], int]:
+        """Reset torch's peak, unless that would start CUDA or give the GPU a context."""
+        if torch.cuda.is_initialized() and cuda.has_context(where.index):
+            torch.cuda.reset_peak_memory_stats(where.index)
+        before = torch.cuda.memory_allocated(where.index)
+        return lambda: int(torch.cuda.max_memory_allocated(where.index) - before)
+
+    def allocator(self) -> cuda.Allocator:
+        own = torch.cuda
+        return cuda.Allocator(_allocate, own.caching_allocator_delete, own.memory_reserved)
+
+
+@private_api(
+    "torch's accessors of the current GPU", fallback="a GPU block cannot wait for its first use"
+)
+def _accessors() -> cuda.OwnGpu:
+    """Calling them needs the driver, so what they do is checked as torch starts and defers."""
+    get, set_ = torch._C._cuda_getDevice, torch._C._cuda_setDevice
+    # torch.cuda._maybe_exchange_device is no substitute: it cannot take a deferred GPU back.
+    exchange = torch._C._accelerator_maybeExchangeDevice
+    # Releases that lack this have no way to turn caching off once the process has started.
+    is_caching = getattr(torch._C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)
+    confirmed: set[int] = set()
+
+    def defer(index: int) -> bool:
+        if _accessors.failure or not is_caching():  # Only that allocator looks at the GPU.
+            return False
+        try:
+            exchange(index)
+            if index not in confirmed:
+                confirm(get() == index, "torch does not keep a GPU that has no context")
+                confirmed.add(index)
+        except (RuntimeError, TypeError) as error:
+            _accessors.give_up(str(error))
+            return False
+        return True
+
+    return cuda.OwnGpu(get, set_, defer)
+
+
+_PUBLIC_ACCESSORS = cuda.OwnGpu(torch.cuda.current_device, torch.cuda.set_device, lambda _: False)
+
+
+@private_api("torch's raw handle of a stream", fallback="hand-overs on a GPU are slower")
+def _raw_streams() -> Any:
+    """Return the function that gives the handle of a GPU's current stream.
+
+    It is tried on the current GPU, which has a context.
+    """
+    raw, stream = torch._C._cuda_getCurrentRawStream, torch.cuda.current_stream()
+    index, per_thread = stream.device_index, 2  # CUDA's fixed handle for a thread's own stream.
+    try:
+        torch.cuda.set_stream(torch.cuda.ExternalStream(per_thread, index))
+        found = raw(index)
+    finally:
+        torch.cuda.set_stream(stream)
+    confirm((found, raw(index)) == (per_thread, stream.cuda_stream), "it is not the current one")
+    return getattr(raw, "__wrapped__", raw)  # It is told its GPU, and so needs no hook.
+
+
+def _allocate(size: int, stream: Stream) -> int:
+    """Memory from torch's pool. Raises `MemoryError` if the GPU is full."""
+    try:
+        return int(torch.cuda.caching_allocator_alloc(size, stream.gpu, stream.handle))
+    except RuntimeError as error:
+        # torch asks the driver and NVML for the details of its error, and that can fail too.
+        if (
+            isinstance(error, torch.OutOfMemoryError)
+            or torch.cuda.mem_get_info(stream.gpu)[0] < size
+        ):
+            raise MemoryError(size) from error
+        raise
+
+
+def _describe(stream: Any) -> Stream:
+    return Stream(stream.device_index, stream.cuda_stream, stream)
+
+
+class _Streams:
+    """torch's current streams, and its objects for other libraries' streams."""
+
+    def __init__(self) -> None:
+        #: Gives the handle of a GPU's current stream. It is None until asking is safe.
+        self.raw: Callable[[int], int] | None = None
+        #: By GPU and handle. torch takes a long time to make its object for a stream.
+        self._known: dict[tuple[int, int], Stream] = {}
+
+    def current(self, index: int) -> Stream:
+        """Return torch's current stream on a GPU, looked up by its handle if it is known."""
+        if self.raw is None:
+            with cuda.on_gpu(index):  # torch's very first look-up of a stream needs a context.
+                self.raw = _raw_streams()
+                return _describe(torch.cuda.current_stream(index))
+        if (found := self._known.get((index, self.raw(index)))) is None:
+            found = _describe(torch.cuda.current_stream(index))
+            if _is_permanent(found):
+                self._known[index, found.handle] = found
+        return found
+
+    def own(self, stream: Stream) -> Any:
+        """torch's object for any library's stream."""
+        if isinstance(stream.owner, torch.cuda.Stream):
+            return stream.owner
+        if stream.handle in (0, 1):
+            return torch.cuda.default_stream(stream.gpu)
+        if (known := self._known.get(stream[:2])) is None:
+            known = _describe(torch.cuda.ExternalStream(stream.handle, stream.gpu))
+            if _is_permanent(known):
+                self._known[stream[:2]] = known
+        return known.owner
+
+    def record(self, tensor: Any, index: int, handle: int) -> None:
+        """Tell the allocator of the current stream: it may have the block down for another."""
+        if (stream := self._known.get((index, handle))) is None:
+            if not _is_permanent(stream := self.current(index)):
+                return
+        try:  # noqa: SIM105
+            tensor.record_stream(stream.owner)
+        except RuntimeError:  # The cudaMallocAsync backend refuses memory that is not its own.
+            pass
+
+
+def _is_permanent(stream: Stream) -> bool:
+    """A stream that is neither torch's own nor devctx's might be destroyed at any time."""
+    external = stream.handle and stream.owner.stream_id == stream.handle
+    return not external or internal.is_permanent(stream.handle)
+
+
+streams = _Streams()
+
+
+def copy(tensor: Any, device: Any) -> Any:
+    """``tensor.to(device, copy=True)``, where one end or both are on a GPU."""
+    between = tensor.is_cuda and device.type == "cuda" and tensor.device != device
+    ordinary = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    if between and ordinary and not ROCM:
+        return _PeerCopy.apply(tensor, device)
+    gpu = tensor.get_device()
+    if device.type == "cuda":
+        gpu = device.index
+    with cuda.on_gpu(gpu):
+        return tensor.to(device, copy=True)
+
+
+class _PeerCopy(torch.autograd.Function):  # type: ignore[misc]
+    """torch's own copy between two GPUs can create a context on every GPU in the machine."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Any, device: Any) -> Any:
+        """Make the source contiguous on its own GPU, and have the driver copy the bytes."""
+        ctx.devices = tensor.device, device
+        with cuda.on_gpu(tensor.get_device()):
+            source = tensor.resolve_conj().resolve_neg().contiguous()
+        with cuda.on_gpu(device.index):
+            target = torch.empty_like(source, device=device)
+        to, from_ = streams.current(device.index), streams.current(source.get_device())
+        cuda.copy(target.data_ptr(), to, source.data_ptr(), from_, source.nbytes)
+        return target
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        return _PeerCopy.apply(grad, ctx.devices[0]), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Any, _: None) -> Any:
+        return _PeerCopy.apply(tangent, ctx.devices[1])

@@ -1,0 +1,41 @@
+"""Triton. It asks its active driver for the current GPU before it loads or launches a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .. import cuda
+from .._base.private import confirm, require_private_apis
+
+
+class Adapter(cuda.Library):
+    """Triton as a library without arrays. It launches its kernels on torch's GPU and stream."""
+
+    api_version = 1
+    name = module = "triton"
+
+    def hooks(self) -> list[cuda.Hook]:
+        require_private_apis()
+        from triton import JITFunction
+        from triton.compiler import CompiledKernel
+        from triton.runtime import driver
+
+        confirm(isinstance(type(driver).active, property), "its active driver is not a property")
+        return [
+            cuda.Hook(JITFunction, "run preload", cuda.uses_gpu),
+            cuda.Hook(CompiledKernel, "_init_handles __getitem__", cuda.uses_gpu),
+            cuda.Hook(type(driver), "active", _uses_in_a_block, reached_by=lambda: driver.active),
+        ]
+
+
+def _uses_in_a_block(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Whoever else asks for the driver may want only its facts, which need no context on GPU 0."""
+    using = cuda.uses_gpu(original)
+
+    def hook(config: Any) -> Any:
+        if cuda.in_block():
+            return using(config)
+        return original(config)
+
+    return hook

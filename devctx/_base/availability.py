@@ -1,0 +1,175 @@
+"""Which devices there are, which one a name stands for now, and why one cannot be used.
+
+Nothing here creates a context. What a built-in framework can do is read from its installed `Build`,
+so that asking does not import it.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+from . import launchers
+from .errors import DeviceUnavailableError, InvalidDeviceError, warn
+from .framework import Framework
+from .locations import ANY, CPU, Location
+from .registry import registry
+from .runtime import Runtime
+from .spelling import parse, spell
+
+
+def runtime_of(kind: str, *, counted: bool = True) -> Runtime:
+    """The runtime of a kind. To be ``counted``, it may have to bring in a framework."""
+    runtime = registry.runtime(kind)
+    if runtime is None:
+        raise InvalidDeviceError(f"devctx has no runtime for {kind!r} devices; a plug-in adds one.")
+    if counted and runtime.count() is None:
+        for name in registry.framework_names():
+            if (build := registry.build(name)) and kind in build.kinds:
+                registry.framework(name)
+        registry.all_runtimes()
+    return registry.runtimes[runtime.kind]
+
+
+def locations(kinds: Iterable[str] | None = None) -> list[Location]:
+    """Every device of these kinds, or else of all that are known so far and can hold data."""
+    if kinds is None:
+        kinds = [runtime.kind for runtime in registry.all_runtimes() if runtime.kind != "meta"]
+    found = []
+    for kind in kinds:
+        try:
+            found += [Location(kind, index) for index in range(runtime_of(kind).count() or 0)]
+        except Exception as error:
+            warn(f"the runtime {kind!r} failed to count its devices: {error!r}")
+    return found
+
+
+def unavailable(name: str, reason: str) -> DeviceUnavailableError:
+    """Return the error for a device that is not there. It lists the devices that are."""
+    available = ", ".join(map(spell, locations()))
+    return DeviceUnavailableError(f"{name} is unavailable: {reason}. Available: {available}.")
+
+
+def resolve(where: Location) -> Location:
+    """Return the device that ``auto``, ``local``, ``free`` or a bare kind stands for now."""
+    if where.index != ANY:
+        return where
+    if where.kind == "auto":
+        return resolve(_auto())
+    if where.kind == "local":
+        return _local()
+    if where.kind == "free":
+        return claim_free()[0]
+    registry.imported()  # A library may have chosen the current device.
+    return Location(where.kind, registry.runtimes[where.kind].current())
+
+
+def check(where: Location) -> Runtime:
+    """The device's runtime, or an error that says why the device is not there."""
+    runtime = registry.runtimes.get(where.kind)
+    if runtime and runtime.has(where.index):
+        return runtime
+    runtime = runtime_of(where.kind)
+    if runtime.has(where.index):
+        return runtime
+    reasons = [runtime.why_missing(where.index)]
+    if not runtime.count():
+        reasons += reasons_unable(where.kind, registry.frameworks())
+    raise unavailable(spell(where), ", and ".join(reasons))
+
+
+def can_use(framework: Framework, kind: str) -> bool:
+    """Whether this build of an imported framework can have arrays on a kind of device."""
+    return kind in framework.kinds and not framework.lacks(kind)
+
+
+def can_use_as_installed(name: str, kind: str) -> bool:
+    """As `can_use`, for a framework that need not be imported."""
+    if registry.listings[name].build is None or name in registry.libraries:
+        return can_use(registry.framework(name), kind)
+    build = registry.build(name)
+    if build is None or not (kind in build.kinds or name in registry.runtimes[kind].names):
+        return False
+    return kind != registry.gpu.kind or not registry.gpu.cannot_run(name, build.kinds[kind])
+
+
+def reasons_unable(kind: str, frameworks: list[Framework]) -> list[str]:
+    """Return a clause for each framework that knows this kind, but whose build cannot use it."""
+    return [reason for each in frameworks if kind in each.kinds and (reason := each.lacks(kind))]
+
+
+def all_unable(kind: str, frameworks: list[Framework], named: bool = False) -> bool:
+    """Whether every framework that would use this kind is a build that cannot.
+
+    One that is `incidental` is excused, unless it was ``named`` by the user.
+    """
+    concerned = [each for each in frameworks if kind in each.kinds]
+    if not concerned or any(can_use(each, kind) for each in concerned):
+        return False
+    return named or not (all(each.incidental for each in concerned) and _anyone_can_use(kind))
+
+
+def _anyone_can_use(kind: str) -> bool:
+    """Whether any framework that is imported, or built in and installed, can use a kind."""
+    if any(can_use(each, kind) for each in registry.frameworks()):
+        return True
+    for name in registry.framework_names():
+        build = registry.build(name)
+        if build and build.counts_for_auto and can_use_as_installed(name, kind):
+            return True
+    return False
+
+
+def chosen_for_auto() -> Location | None:
+    """The device that DEVCTX_DEVICE names, if it is set to anything but ``auto``."""
+    setting = os.environ.get("DEVCTX_DEVICE", "").strip() or "auto"
+    try:
+        where = parse(setting)
+    except InvalidDeviceError as error:
+        raise InvalidDeviceError(f"DEVCTX_DEVICE is wrong: {error}") from None
+    if where.kind == "auto":
+        return None
+    return where
+
+
+def _auto() -> Location:
+    """DEVCTX_DEVICE if it is set, or else a device of the best kind that a framework can use."""
+    if chosen := chosen_for_auto():
+        return chosen
+    for _ in range(2):  # The second time is with all plug-ins loaded.
+        for runtime in sorted(registry.all_runtimes(), key=lambda each: -each.priority):
+            kind = runtime.kind
+            present = runtime.priority > 0 and runtime_of(kind).count()
+            if present and _anyone_can_use(kind) and not all_unable(kind, registry.frameworks()):
+                if runtime is not registry.gpu:
+                    return Location(kind, runtime.default_index)
+                if willing := registry.gpu.willing():
+                    current = resolve(Location(kind, ANY))
+                    if current.index in willing:
+                        return current
+                    return Location(kind, willing[0])
+        registry.entry_points.load_all()
+    return CPU
+
+
+def claim_free() -> tuple[Location, object]:
+    """The GPU for ``free``, and a claim that keeps other jobs off it while it is referred to."""
+    gpu = runtime_of(registry.gpu.kind)
+    if not gpu.count():
+        raise unavailable("free", f"{gpu.why_missing(0)} (auto takes the CPU in that case)")
+    if (found := registry.gpu.claim_freest()) is None:
+        raise unavailable("free", "NVML knows of no GPU that has free memory and takes a context")
+    return Location(gpu.kind, found[0]), found[1]
+
+
+def _local() -> Location:
+    """The GPU of this process's rank, which is then noted as the process's own."""
+    gpu = registry.gpu
+    visible = runtime_of(gpu.kind).count() or 0
+    try:
+        index = launchers.local_gpu(visible)
+    except ValueError as error:
+        raise unavailable("local", str(error)) from None
+    if index < visible:
+        gpu.assign(index)
+    return Location(gpu.kind, index)

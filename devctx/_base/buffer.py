@@ -1,0 +1,347 @@
+"""A description of strided memory, which can be read from and written to a DLPack capsule.
+
+Every hand-over that is not trivially safe passes through a `Buffer`, so that a layout is
+checked before a framework sees it: several abort the process on one that they do not expect.
+torch 2.12 does for a negative stride: https://github.com/pytorch/pytorch/issues/188023
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .errors import CopyNeeded, ExchangeError
+
+#: DLPack's device type and index for the host.
+HOST = (1, 0)
+#: DLPack's types for pinned and managed memory, with the plain type that can address each.
+_PINNED_OR_MANAGED = {3: 1, 11: 1, 13: 2}
+#: DLPack's types for OpenCL, Vulkan, Metal and WebGPU, whose ``data`` is a handle, and no address.
+_WITH_HANDLES = (4, 7, 8, 15)
+#: The strictest alignment that a framework asks for on the host.
+_ALIGNMENT = 64
+
+_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+#: DLPack's type code and width in bits, by the name that NumPy or ml_dtypes gives the type.
+DTYPES: dict[str, tuple[int, int]] = {
+    "bool": (6, 8),
+    **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
+    **{f"complex{bits}": (5, bits) for bits in (32, 64, 128)},
+    "bfloat16": (4, 16),
+    **{f"float8_{name}": (code, 8) for code, name in enumerate(_FLOAT8, 7)},
+}
+_NAMES = {code: name for name, code in DTYPES.items()}
+#: The types that NumPy has by itself.
+PLAIN_DTYPES = tuple(x for x in DTYPES if not x.startswith(("bfloat", "float8", "complex32")))
+
+
+class Buffer:
+    """Strided memory and whatever keeps it alive. It is a DLPack producer itself.
+
+    Describing memory creates no context.
+
+    Args:
+        pointer: The address of the first element.
+        shape: The length of each axis.
+        strides: The step along each axis in bytes, or None for C order.
+        dtype: NumPy's or ml_dtypes' name for the type, such as ``"bfloat16"``.
+        owner: An object that keeps the memory alive.
+        device: DLPack's pair of device type and index.
+        readonly: Whether the memory must not be written to, or None if nobody can say.
+
+    Example:
+        >>> import numpy
+        >>> buffer = devctx.Buffer.from_dlpack(numpy.ones((2, 3), "float32"))
+        >>> buffer.dtype, buffer.strides
+        ('float32', (12, 4))
+    """
+
+    __slots__ = (
+        *("device", "dtype", "itemsize", "owner", "pointer", "readonly", "shape", "strides"),
+        *("handle_offset", "make_ready", "producer", "for_adapter"),
+    )
+
+    def __init__(
+        self,
+        pointer: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...] | None,
+        dtype: str,
+        *,
+        owner: object,
+        device: tuple[int, int] = HOST,
+        readonly: bool | None = False,
+    ) -> None:
+        if dtype not in DTYPES:
+            raise ExchangeError(
+                f"dtype {dtype} cannot be handed to another framework. "
+                "Cast the array to a boolean, integer, floating-point or complex dtype first."
+            )
+        self.pointer, self.shape, self.dtype, self.device = pointer, shape, dtype, device
+        self.owner, self.readonly = owner, readonly
+        #: The object that this was exported from, if it was.
+        self.producer: Any = None
+        #: Given a stream as DLPack numbers them, has it wait until the memory holds its values.
+        self.make_ready: Callable[[int | None], object] | None = None
+        #: Set on what a framework's ``wrap`` gets. Its capsules are then not marked read-only,
+        #: since devctx has seen to it that nothing is written, or copies the result.
+        self.for_adapter = False
+        #: On a device whose memory is known by an opaque handle, how far ``pointer`` is past it.
+        self.handle_offset = 0
+        self.itemsize = DTYPES[dtype][1] // 8
+        if strides is None or 0 in shape:
+            strides = self._compact_strides()
+        elif 1 in shape:
+            # A stride that is never stepped along may hold anything, and producers differ:
+            # https://github.com/pytorch/pytorch/issues/99803
+            both = zip(shape, strides, self._compact_strides(), strict=True)
+            strides = tuple([given if n > 1 else compact for n, given, compact in both])
+        self.strides = strides
+
+    @classmethod
+    def from_dlpack(cls, producer: Any, **options: Any) -> Buffer:
+        """Describe any DLPack producer. ``options`` go to its ``__dlpack__``."""
+        from . import dlpack
+
+        try:
+            try:
+                capsule = producer.__dlpack__(max_version=(1, 1), **options)
+            except TypeError:  # It speaks the protocol from before version 1.
+                capsule = producer.__dlpack__(**options)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise ExchangeError(
+                f"this {type(producer).__name__} cannot be exported through DLPack: {error}"
+            ) from error
+        tensor, readonly = dlpack.read(capsule)
+        if tensor.lanes != 1 or (tensor.code, tensor.bits) not in _NAMES:
+            raise ExchangeError(
+                f"DLPack dtype {tensor.code} with {tensor.lanes} x {tensor.bits} bits cannot be "
+                "handed to another framework. Cast the array to a dtype of whole bytes first."
+            )
+        strides = None
+        if tensor.strides:
+            # CuPy 14 divides a negative stride as unsigned. Wrapping at 64 bits restores the sign:
+            # https://github.com/cupy/cupy/issues/10172
+            strides = tuple(
+                (step * (tensor.bits // 8) + 2**63) % 2**64 - 2**63
+                for step in tensor.strides[: tensor.ndim]
+            )
+        buffer = cls(
+            (tensor.data or 0) + tensor.byte_offset,
+            tuple(tensor.shape[: tensor.ndim]),
+            strides,
+            _NAMES[tensor.code, tensor.bits],
+            owner=(capsule, producer),  # A capsule that nobody consumes calls the deleter itself.
+            device=(plain_device_type(tensor.device_type), tensor.device_id),
+            readonly=readonly,
+        )
+        if tensor.device_type in _WITH_HANDLES:
+            buffer.handle_offset = tensor.byte_offset
+        if not options.get("copy") and "dl_device" not in options:
+            buffer.producer = producer
+            if buffer.device != HOST:
+                buffer.make_ready = lambda stream: producer.__dlpack__(stream=stream)
+        return buffer
+
+    def _compact_strides(self) -> tuple[int, ...]:
+        """Return the strides that the shape has in C order, without gaps."""
+        strides, step = [], self.itemsize
+        for length in reversed(self.shape):
+            strides.append(step)
+            step *= length or 1
+        return tuple(reversed(strides))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def c_ordered(self) -> bool:
+        return self.strides == self._compact_strides()
+
+    @property
+    def span(self) -> range:
+        """The addresses from the lowest byte to the highest."""
+        if 0 in self.shape:
+            return range(0)
+        low, high = self.pointer, self.pointer + self.itemsize
+        for length, step in zip(self.shape, self.strides):  # noqa: B905
+            if step < 0:
+                low += (length - 1) * step
+            else:
+                high += (length - 1) * step
+        return range(low, high)
+
+    def require(self, *, forward: bool = True, dense: bool = False, alignment: int = 0) -> None:
+        """Raise `CopyNeeded` unless the memory is aligned and is laid out as asked.
+
+        ``forward`` rules out negative strides, and ``dense`` rules out gaps and overlaps.
+        """
+        if 0 in self.shape:
+            return
+        alignment = alignment or self.itemsize
+        for step in self.strides:
+            if forward and step < 0:
+                raise CopyNeeded("it has a negative stride")
+            if step % self.itemsize:
+                raise CopyNeeded("its strides are not whole elements")
+        if dense:
+            expected = self.itemsize
+            for step, length in sorted(zip(self.strides, self.shape, strict=True)):
+                if length > 1 and step != expected:
+                    raise CopyNeeded("it is stepped or broadcast")
+                expected *= length
+        if self.pointer % alignment:
+            raise CopyNeeded(f"it is not aligned to {alignment} bytes")
+
+    def retyped(self, dtype: str) -> Buffer:
+        """The same memory, read as another dtype of the same width."""
+        options: dict[str, Any] = {"device": self.device, "readonly": self.readonly}
+        same = Buffer(self.pointer, self.shape, self.strides, dtype, owner=self.owner, **options)
+        same.make_ready, same.for_adapter = self.make_ready, self.for_adapter
+        same.handle_offset = self.handle_offset
+        return same
+
+    def capsule(self) -> Any:
+        """A writable, unversioned capsule, for a consumer that devctx has already put in order."""
+        self.for_adapter = True
+        return self._capsule(None, copied=False)
+
+    def raw(self, *, writable: bool = False) -> Any:
+        """A NumPy array over these addresses that keeps the owner alive, with a stand-in dtype.
+
+        Its elements may be read only if the memory is on the host.
+        """
+        import numpy
+
+        pointer = self.pointer if self.size else _ALIGNMENT  # NumPy allocates for a null pointer.
+        interface = {
+            "version": 3,
+            "data": (pointer, self.readonly is not False and not writable),
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": "=c16" if self.itemsize == 16 else f"=u{self.itemsize}",
+        }
+        return numpy.asarray(_Memory(interface, self.owner))
+
+    def copy_on_host(self) -> Buffer:
+        """A compact, writable, well-aligned copy of host memory."""
+        import numpy
+
+        source = self.raw()
+        block = numpy.empty(source.nbytes + _ALIGNMENT, "u1")
+        padding = -block.ctypes.data % _ALIGNMENT
+        pointer = block.ctypes.data + padding
+        copy = Buffer(pointer, self.shape, None, self.dtype, owner=block)
+        copy.raw()[...] = source
+        return copy
+
+    def compact_on_host(self) -> Buffer:
+        """Itself if it is in C order and aligned for its dtype, and otherwise a copy."""
+        if self.c_ordered and not self.pointer % self.itemsize:
+            return self
+        return self.copy_on_host()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """A capsule, as the array API standard describes."""
+        moves = dl_device is not None and tuple(dl_device) != self.device
+        if moves and copy is False:
+            raise ExchangeError(
+                f"memory on DLPack device {self.device} cannot be shared elsewhere."
+            )
+        if moves or (copy and self.device != HOST):
+            if self.producer is None:
+                raise ExchangeError("a Buffer can copy only within the host; use devctx.to.")
+            options = {"max_version": max_version, "dl_device": dl_device, "copy": copy}
+            return self.producer.__dlpack__(stream=stream, **options)
+        if self.device == HOST and stream not in (None, -1) and not self.for_adapter:
+            raise ExchangeError(f"host memory has no stream, and {stream!r} was given.")
+        if self.make_ready and stream != -1:
+            self.make_ready(stream)
+        if copy:
+            return self.copy_on_host()._capsule(max_version, copied=True)
+        return self._capsule(max_version, copied=False)
+
+    def _capsule(self, max_version: tuple[int, int] | None, copied: bool) -> Any:
+        """Have NumPy make a capsule over these addresses, and put its dtype and device right."""
+        from . import dlpack
+
+        readonly = bool(self.readonly and not self.for_adapter)
+        if readonly and (max_version is None or max_version[0] < 1):
+            raise ExchangeError("read-only memory needs DLPack 1, which can say so, or copy=True.")
+        try:
+            # NumPy lends its deleter, which is C and so is safe in any thread and at exit.
+            capsule = self.raw(writable=True).__dlpack__(max_version=max_version)
+        except ImportError:
+            if self.producer is None:
+                raise
+            if max_version is None:  # The producer may not know that argument.
+                return self.producer.__dlpack__()
+            return self.producer.__dlpack__(max_version=max_version)
+        tensor, _ = dlpack.read(capsule)
+        tensor.code, tensor.bits = DTYPES[self.dtype]
+        tensor.device_type, tensor.device_id = self.device
+        if not self.size and self.device != HOST:
+            tensor.data = None
+        elif self.handle_offset:
+            tensor.data, tensor.byte_offset = self.pointer - self.handle_offset, self.handle_offset
+        if readonly or copied:
+            dlpack.flag(capsule, readonly=readonly, copied=copied)
+        return capsule
+
+
+class Lease:
+    """Keeps borrowed memory alive, and calls ``release`` before it lets go."""
+
+    __slots__ = ("owner", "release")
+
+    def __init__(self, owner: object, release: Callable[[], object]) -> None:
+        self.owner, self.release = owner, release
+
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing():
+            self.release()
+
+
+class _Memory:
+    """Offers addresses to NumPy, which keeps this object, and so the owner, as the array's base."""
+
+    __slots__ = ("__array_interface__", "owner")
+
+    def __init__(self, interface: dict[str, object], owner: object) -> None:
+        self.__array_interface__, self.owner = interface, owner
+
+
+@functools.lru_cache(256, typed=True)
+def dtype_name(dtype: Any) -> str:
+    """Any framework's dtype by NumPy's name for it, which NumPy is slow to give."""
+    return str(getattr(dtype, "name", dtype)).rpartition(".")[2].lower()
+
+
+def host_buffer(array: Any) -> Buffer:
+    """Describe a NumPy array that a download has just made, and that nobody else has."""
+    return Buffer(
+        array.ctypes.data, array.shape, array.strides, dtype_name(array.dtype), owner=array
+    )
+
+
+def plain_device_type(device_type: int) -> int:
+    """Pinned memory counts as the host's, and managed memory as its GPU's."""
+    return _PINNED_OR_MANAGED.get(device_type, device_type)

@@ -1,0 +1,223 @@
+"""What frameworks can share on a device besides arrays: a stream, a pool, and a wait.
+
+A `stream` block is a frame on the thread's stack, as a device's block is. So it is suspended with
+its task or generator, and a library that is imported inside it joins it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .._base import availability
+from .._base.errors import DevctxError
+from .._base.locations import ANY, DeviceLike, Location, Stream
+from .._base.registry import registry
+from .._base.undo import undoing
+from . import tasks
+from .device import Device, current_device, device_at, locate
+from .plan import Plan, Request
+from .stack import local
+
+_gpu = registry.gpu
+#: The GPUs that are known to be fit for a shared stream, each with the plans of its blocks.
+_ready: dict[int, dict[tuple[int, Device], Plan]] = registry.new_cache()
+
+
+class SharedStream:
+    """What a `stream` block gives. Other libraries take it through ``__cuda_stream__``.
+
+    It has the driver's ``handle`` and the stream's ``device``. Reading them creates no context.
+
+    Example:
+        >>> import torch
+        >>> with devctx.device("cuda:0"), devctx.stream() as shared:
+        ...     shared.device
+        devctx.device('cuda:0')
+    """
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self.handle = stream.handle
+
+    @property
+    def device(self) -> Device:
+        return device_at(Location(_gpu.kind, self._stream.gpu))
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+    def __repr__(self) -> str:
+        return f"<devctx stream {self.handle:#x} on {self.device}>"
+
+
+def _current_gpu(what: str) -> int:
+    """The current GPU, or an error that says why ``what`` cannot be shared on it."""
+    where = availability.resolve(Location(_gpu.kind, ANY))
+    availability.check(where)
+    _gpu.check_shareable(what)
+    return where.index
+
+
+def _plan(shared: Stream, outer: Device) -> Plan:
+    """If new arrays were going to a GPU, they now go to the stream's."""
+    where = Location(_gpu.kind, shared.gpu)
+    request = Request(where, only=frozenset(), further=_gpu.stream_steps(shared))
+    device = outer
+    if outer.kind == where.kind:
+        device = device_at(where)
+    return Plan(request, device, entering=True)
+
+
+@contextmanager
+def stream(source: object = None) -> Iterator[SharedStream]:
+    """A block in which torch, CuPy and other CUDA libraries share one stream.
+
+    The stream waits for the earlier ones on entry, and they for it on exit. The host does not
+    wait. Its GPU is current in the block, and gets a context on entry.
+
+    Args:
+        source: A library's stream, or any object with ``__cuda_stream__``. By default, a stream
+            that no other block is using, on the current GPU.
+
+    Example:
+        >>> import cupy, torch
+        >>> with devctx.device("cuda:0"), devctx.stream():
+        ...     torch.cuda.current_stream().cuda_stream == cupy.cuda.get_current_stream().ptr
+        True
+    """
+    if isinstance(source, SharedStream):
+        source = source._stream
+    if not _ready:
+        registry.watch()
+    given = None
+    if source is not None:
+        given = _gpu.parse_stream(source)
+    current = _gpu.current()
+    if current not in _ready:
+        current = _current_gpu("a stream")
+        _ready[current] = {}
+    if given is None:
+        shared, give_back = _gpu.take_stream(current)
+        plans = _ready.get(current, {})
+    else:
+        shared, give_back = given, None
+        plans = {}  # A stream of the user's is not kept, and neither is its plan.
+        if shared.gpu == ANY:
+            shared = shared._replace(gpu=current)
+    outer, opener = current_device(), SharedStream(shared)
+    with undoing(give_back):
+        plan = plans.get((shared.handle, outer))
+        if plan is None:
+            plan = plans[shared.handle, outer] = _plan(shared, outer)
+        try:
+            local.stack.push(opener, plan, tasks.running())
+            yield opener
+            local.stack.leave(opener)
+        except BaseException:
+            local.stack.end_anyway(local.stack.find(opener))
+            raise
+
+
+class SharedMemoryPool:
+    """What `shared_memory_pool` returns: a block for this thread, or `enable` for good.
+
+    None of its methods creates a context.
+
+    Example:
+        >>> with devctx.device("cuda:0"):
+        ...     devctx.shared_memory_pool().enable()
+        >>> devctx.shared_memory_pool().disable()
+    """
+
+    def _prepare(self) -> None:
+        """Check that the pool can be shared, and have the borrowers give their idle memory back."""
+        lender, *borrowers = map(registry.framework, _gpu.pool.members)
+        current = _current_gpu("the shared pool")
+        if reason := lender.lacks(_gpu.kind):
+            raise availability.unavailable("the shared pool", reason)
+        # Their idle memory would be nobody's. But freeing it would spoil a capture.
+        if not _gpu.capturing(current):
+            for framework in borrowers:
+                framework.empty_cache()
+
+    def __enter__(self) -> SharedMemoryPool:
+        self._prepare()
+        _gpu.pool.enter()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _gpu.pool.leave()
+
+    def enable(self) -> None:
+        """Share the pool in every thread, until `disable`."""
+        self._prepare()
+        _gpu.pool.enable()
+
+    def disable(self) -> None:
+        """Bring back the allocator that CuPy had before `enable`."""
+        _gpu.pool.disable()
+
+
+def shared_memory_pool() -> SharedMemoryPool:
+    """A block in which CuPy allocates from torch's caching allocator. It creates no context.
+
+    Example:
+        >>> import cupy, torch
+        >>> with devctx.device("cuda:0"), devctx.shared_memory_pool():
+        ...     x = cupy.empty(1024, "uint8")
+        >>> torch.cuda.memory_allocated(0)
+        1024
+    """
+    return SharedMemoryPool()
+
+
+def synchronize(device: DeviceLike | None = None) -> None:
+    """Wait for every framework's work. It creates no context.
+
+    Args:
+        device: The device to wait for. By default, every one that has a context.
+
+    Example:
+        >>> devctx.synchronize("cpu")
+    """
+    if device is None:
+        places = _in_use()
+    else:
+        places = [locate(device)]
+        availability.check(places[0])
+    _refuse_in_capture("synchronize()")
+    for where in places:
+        runtime = registry.runtimes[where.kind]
+        if runtime.is_initialized(where.index):
+            for framework in registry.frameworks():
+                if availability.can_use(framework, where.kind):
+                    framework.synchronize(where)
+            runtime.synchronize(where.index)
+    _gpu.return_loans()
+
+
+def _refuse_in_capture(call: str) -> None:
+    """Raise while any library is capturing a graph, which a wait or a free would invalidate."""
+    registry.imported()
+    if any(map(_gpu.capturing, _gpu.in_use())):
+        raise DevctxError(f"{call} would spoil the graph that is being captured; call it outside.")
+
+
+def _in_use() -> list[Location]:
+    """Return the GPUs that have a context, and every device of the other kinds."""
+    others = [runtime for runtime in registry.all_runtimes() if runtime is not _gpu]
+    places = [Location(_gpu.kind, index) for index in _gpu.in_use()]
+    return places + [Location(each.kind, i) for each in others for i in range(each.count() or 0)]
+
+
+def empty_cache() -> None:
+    """Have every imported framework give its idle device memory back. It creates no context.
+
+    Example:
+        >>> devctx.empty_cache()
+    """
+    _refuse_in_capture("empty_cache()")
+    _gpu.return_loans()
+    for framework in registry.frameworks():
+        framework.empty_cache()

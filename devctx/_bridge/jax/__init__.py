@@ -1,0 +1,1 @@
+"""JAX's part in a bridge, as its caller and as its callee."""

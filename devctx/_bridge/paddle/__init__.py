@@ -1,0 +1,1 @@
+"""Paddle's part in a bridge, as its caller and as its callee."""

@@ -1,0 +1,157 @@
+"""The structure of a bridge's arguments and results, apart from their arrays.
+
+A framework's autodiff takes flat lists of arrays. So a call's arguments are split into such a list
+and a *template*, in which a `Slot` stands for each array. A container without arrays is not taken
+apart, and so reaches the function as the very same object.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from .._base.capabilities import Branch
+from .._base.errors import DevctxError, ExchangeError
+from .._exchange.containers.kinds import branch_of
+from .._exchange.containers.walk import Walk
+from .interface import Slot
+
+#: Each occurrence of an array gets a gradient of its own, so a container that occurs many times is
+#: written out as often. This many items in such repeats are the most that a call takes.
+MAX_REPEATS = 10_000
+
+
+class Tree:
+    """A container that has a `Slot` somewhere in it. In its branch, the children are templates."""
+
+    __slots__ = ("branch",)
+
+    def __init__(self, branch: Branch) -> None:
+        self.branch = branch
+
+
+class Unavailable:
+    """Stands in a compiled call's result for an object that each run makes anew."""
+
+    def __init__(self, name: str) -> None:
+        self.__dict__["_name"] = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        """Raise on any use. Probes for an array or a protocol get the usual `AttributeError`."""
+        if attribute.startswith("_") or attribute in ("shape", "dtype"):
+            raise AttributeError(attribute)
+        raise DevctxError(
+            f"a bridge's function returned a {self._name}, which compiled code cannot have. "
+            "Return the arrays in it, or describe it with devctx.register_container."
+        )
+
+
+class Flattening(Walk):
+    """One pass that makes a template, in which ``take`` has replaced the arrays with slots.
+
+    ``take`` gets each leaf, and this walk for its path. It must keep no reference to the walk:
+    that would be a cycle, in which the arrays would live until the collector ran.
+    """
+
+    reuses_results = False
+
+    def __init__(self, take: Callable[[Any, Walk], Any]) -> None:
+        super().__init__()
+        self.take = take
+        #: By its id, each container that has slots, with its template.
+        self.trees: dict[int, tuple[object, Tree]] = {}
+        self.repeats = 0
+
+    def template(self, node: Any) -> Any:
+        """Return the template of an object, which is the object itself if it has no arrays."""
+        if id(node) in self.done:
+            return node
+        return self.visit(node)
+
+    def leaf(self, node: Any) -> Any:
+        return self.take(node, self)
+
+    def container(self, node: Any, branch: Branch) -> Any:
+        """Count a repeated container's items, since nested repeats can grow exponentially."""
+        if id(node) in self.trees:
+            self.repeats += len(branch.children)
+            if self.repeats > MAX_REPEATS:
+                raise ExchangeError(
+                    f"containers that occur more than once hold over {MAX_REPEATS:,} items in "
+                    "all, which is the most that a bridge takes. Pass each of them once."
+                )
+        return super().container(node, branch)
+
+    def combine(self, node: Any, branch: Branch, results: list[Any]) -> Any:
+        if all(map(operator.is_, branch.children, results)):
+            return node
+        tree = Tree(branch._replace(children=results))
+        self.trees[id(node)] = node, tree
+        return tree
+
+
+def slots(template: Any) -> Iterator[Slot]:
+    """A template's slots, from left to right."""
+    if type(template) is Slot:
+        yield template
+    elif type(template) is Tree:
+        for child in template.branch.children:
+            yield from slots(child)
+
+
+def fill(template: Any, arrays: Sequence[Any], through: Callable[[Any], Any] | None = None) -> Any:
+    """The template with its slots' arrays, each passed ``through`` a function if there is one."""
+    if type(template) is Slot:
+        x = arrays[template.position]
+        if through and x is not None:
+            return through(x)
+        return x
+    if type(template) is Tree:
+        branch = template.branch
+        return branch.rebuild([fill(child, arrays, through) for child in branch.children])
+    return template
+
+
+class Mismatch(Exception):
+    """Its arguments are a path, what differs there, and the template's and the tree's."""
+
+
+def pairs(template: Any, tree: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Yield each leaf of the template, with its path and what the tree has there.
+
+    Children are matched by key, or else by position. None matches any container, since a backward
+    function may give one None for a whole argument.
+    """
+    if type(template) is not Tree:
+        if type(template) is Slot and (branch := branch_of(tree)):
+            raise Mismatch(path, "count", 1, len(branch.children))
+        yield path, template, tree
+        return
+    own = template.branch
+    if tree is None:
+        values = [None] * len(own.children)
+    else:
+        values = _children_like(own, tree, path)
+    for position, child in enumerate(own.children):
+        yield from pairs(child, values[position], path + own.step(position))
+
+
+def _children_like(own: Branch, tree: Any, path: str) -> list[Any]:
+    """The tree's children, in the order of the template's."""
+    branch = branch_of(tree)
+    if branch is None:
+        raise Mismatch(path, "count", len(own.children), "a single value")
+    if own.keys == branch.keys and len(own.children) == len(branch.children):
+        return branch.children
+    keys = list(own.keys or range(len(own.children)))
+    found = dict(zip(branch.keys or range(len(branch.children)), branch.children, strict=True))
+    # A Hugging Face model has a cache in a dry run, and none under gradient checkpointing.
+    for key, child in zip(own.keys or (), own.children, strict=False):
+        if type(child) is Unavailable:
+            found.setdefault(key, child)
+    if len(found) != len(keys):
+        raise Mismatch(path, "count", len(keys), len(branch.children))
+    if found.keys() != set(keys):
+        raise Mismatch(path, "keys", keys, list(found))
+    return [found[key] for key in keys]

@@ -1,1 +1,0 @@
-"""Which devices and libraries there are, and what a name stands for."""

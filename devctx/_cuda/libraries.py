@@ -1,0 +1,156 @@
+"""The CUDA libraries that are imported, and what each means for a switch that waits.
+
+A library that follows the current GPU is in one of three groups. One with *hooks* lets a switch
+wait. One that is *unhooked* could use the GPU unseen, so a block switches on entry. One whose hooks
+are *broken* makes even the way back immediate.
+
+Apart from that, a library may keep a current GPU of its own, as torch does, or may leave another
+context current, as JAX does.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+
+from .._base.cuda_library import Library, OwnGpu, overrides
+from .._base.hooks import Hook, Hooks, patches_for
+from .._base.library import Library as AnyLibrary
+from .._base.loading import loading
+from .._base.private import describe
+from . import driver
+
+
+class CudaLibraries:
+    """Nothing is asked of a library until a GPU is first named, so a CPU program pays nothing."""
+
+    def __init__(self) -> None:
+        #: The hooks that any waiting switch needs, and those that are `Hook.only_in_blocks`.
+        self.hooks, self.block_hooks = Hooks(), Hooks()
+        #: Those that can use the GPUs.
+        self.libraries: list[AnyLibrary] = []
+        #: The names of those that have no hooks. Blocks switch on entry.
+        self.unhooked: list[str] = []
+        #: Those whose hooks did not fit, each with the reason. Blocks switch on exit too.
+        self.broken: dict[str, str] = {}
+        #: Those that can leave another GPU current.
+        self.leaving_contexts: list[Library] = []
+        #: Of those that keep a current GPU of their own and have started.
+        self.own_gpus: tuple[OwnGpu, ...] = ()
+        #: Of those that can capture a graph, what gives the handle of their stream on a GPU.
+        self.stream_handles: list[Callable[[int], int]] = []
+        #: Whether `update` has anything to do.
+        self.outdated = False
+        self._imported: list[AnyLibrary] = []
+        self._examined: list[AnyLibrary] | None = None
+        self.started: dict[str, OwnGpu] = {}
+        self._by_method: dict[str, list[Library]] = {}
+        self._hooked: set[str] = set()
+        #: The threads that are in `_examine`.
+        self._examining: set[int] = set()
+
+    def set_imported(self, libraries: Iterable[AnyLibrary]) -> None:
+        """Take note of all the libraries that are imported now. They are examined when needed."""
+        self._imported, self.outdated = list(libraries), True
+        if self._examined is not None:  # A switch may be waiting in some thread.
+            self.update(start=False)
+
+    def update(self, *, start: bool) -> None:
+        """Examine new libraries. With ``start``, start those that keep a GPU, if CUDA is running.
+
+        Such a library can then be told of a waiting switch, and gets all its own calls right.
+        """
+        if not self.examine():
+            return
+        keepers = self.with_method("own_gpu")
+        for each in keepers:
+            if each.name not in self.started:
+                if own := each.own_gpu(start=start and driver.started()):
+                    self.started[each.name] = own
+        if len(self.own_gpus) != len(self.started):  # It also mends an interrupted update.
+            self.own_gpus = tuple(self.started.values())
+        self.outdated = len(self.started) < len(keepers)
+        if self._examined is not self._imported:  # Another thread has imported one meanwhile.
+            self.outdated = True
+
+    def examine(self) -> bool:
+        """Make the hooks of new libraries. Returns False if this thread is in the midst of that.
+
+        It can be, since making them may import another library, or call this one.
+        """
+        if self._examined is self._imported:
+            return True
+        if (thread := threading.get_ident()) in self._examining:
+            return False
+        try:
+            self._examining.add(thread)
+            with loading:
+                while self._examined is not self._imported:
+                    self._examine(self._imported)
+        finally:
+            self._examining.discard(thread)
+        return True
+
+    def add_hooks(self, hooks: Iterable[Hook]) -> None:
+        """Add all or none. Of two hooks on one attribute, the first counts."""
+        first: dict[tuple[int, str], Hook] = {}
+        for hook in hooks:
+            for name in hook.names.split():
+                first.setdefault((id(hook.owner), name), hook._replace(names=name))
+                hook = hook._replace(reached_by=None)
+        general = patches_for(each for each in first.values() if not each.only_in_blocks)
+        in_blocks = patches_for(each for each in first.values() if each.only_in_blocks)
+        self.hooks.add_patches(general)
+        self.block_hooks.add_patches(in_blocks)
+
+    def _examine(self, imported: list[AnyLibrary]) -> None:
+        """Sort the libraries by what they can do, and make the hooks of those that are new."""
+        libraries = []
+        for each in imported:
+            if ("cuda" in each.follows or isinstance(each, Library)) and not each.lacks("cuda"):
+                libraries.append(each)
+        adapters = [each for each in libraries if isinstance(each, Library)]
+        self.leaving_contexts = [each for each in adapters if each.leaves_context]
+        for adapter in adapters:
+            if adapter.name in self._hooked or adapter.name in self.broken:
+                continue
+            try:
+                if (hooks := adapter.hooks()) is not None:
+                    self.add_hooks(hooks)
+                    self._hooked.add(adapter.name)
+            except Exception as error:
+                self.broken[adapter.name] = describe(error)
+        tried = {*self._hooked, *self.broken}
+        self.unhooked = [x.name for x in libraries if "cuda" in x.follows and x.name not in tried]
+        self.stream_handles = [x.stream_handle for x in adapters if overrides(x, "use_stream")]
+        self.libraries = libraries
+        self._by_method = {}
+        self._examined = imported
+
+    def defer(self, index: int) -> bool:
+        """Pass a GPU without a context on to the libraries. Returns whether all could take it."""
+        for own in self.own_gpus:  # noqa: SIM110
+            if not own.defer(index):
+                return False
+        return True
+
+    def forget_started(self) -> None:
+        """For a forked child, in which no library can use CUDA."""
+        self.started, self.own_gpus, self.outdated = {}, (), True
+
+    def with_method(self, method: str) -> list[Library]:
+        """The libraries that have taken up an optional method."""
+        if self._examined is not self._imported:
+            self.update(start=False)
+        known = self._by_method  # Another thread may replace it meanwhile.
+        if method not in known:
+            adapters = [each for each in self.libraries if isinstance(each, Library)]
+            known[method] = [each for each in adapters if overrides(each, method)]
+        return known[method]
+
+    def may_have_left_a_context(self) -> bool:
+        """Whether a library that changes the current GPU as it works, such as JAX, has started."""
+        return any(each.has_started() for each in self.leaving_contexts)
+
+
+cuda_libraries = CudaLibraries()

@@ -1,0 +1,338 @@
+"""The runtime of ``cuda`` devices: all that the core knows of GPUs. Plug-ins use `devctx.cuda`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from .._base.buffer import Buffer
+from .._base.cuda_library import Hip, Library, overrides
+from .._base.errors import DeviceUnavailableError, InvalidDeviceError, shorten
+from .._base.framework import Framework
+from .._base.library import Library as AnyLibrary
+from .._base.locations import ANY, Stream
+from .._base.runtime import Runtime
+from .._base.undo import Undo
+from . import array_interface, diagnosis, driver, loans, moves, nvml, shared_stream, streams, switch
+from .hook_lifetime import LAZY_BLOCK
+from .libraries import cuda_libraries
+from .pool import pool
+from .shared_objects import shared_objects
+
+
+class Cuda(Runtime):
+    """NVIDIA's GPUs, which are counted through NVML and switched through the driver."""
+
+    api_version = 1
+    kind = "cuda"
+    aliases = ("gpu", "dcu")
+    #: Further spellings of the kind, which a plug-in may take for a kind of its own.
+    other_names = ("rocm", "hip")
+    default_index = ANY
+    dlpack_types = (2, 10)
+    array_framework = "cupy"
+    priority = 100
+    pool = pool
+
+    def __init__(self) -> None:
+        self._libraries: list[Library] = []
+        self._counted: tuple[object, int] = None, 0
+        #: The one GPU that this process has been given, as a rank or a worker.
+        self._assigned: int | None = None
+
+    # The libraries
+
+    def expect(self, modules: Callable[[], Iterable[str]]) -> None:
+        """Take note of the modules that devctx knows, whether or not they are imported."""
+        shared_objects.known_modules = modules
+
+    def set_imported(self, libraries: Iterable[AnyLibrary]) -> None:
+        """Take note of all the libraries that are imported now."""
+        libraries = list(libraries)
+        self._libraries = [each for each in libraries if isinstance(each, Library)]
+        if hip := next(filter(None, (each.hip() for each in self._libraries)), None):
+            Rocm.take_over(self, hip)
+            libraries = []
+        shared_objects.look_again()
+        cuda_libraries.set_imported(libraries)
+        self._prepare_starts()
+
+    def assign(self, index: int) -> None:
+        """Take note that this GPU is the process's own, so that no library starts on the others."""
+        if self._assigned is None:
+            self._assigned = index
+            self._prepare_starts()
+
+    def _prepare_starts(self) -> None:
+        """Tell each library of the others and of the process's GPU, in case it is yet to start."""
+        for library in self._libraries:
+            others = [each for each in self._libraries if each is not library]
+            library.prepare_start(others, self._assigned)
+
+    # The current GPU
+
+    select = staticmethod(moves.select)
+    #: As `select`, for a block with ``lazy=True``.
+    select_lazily = staticmethod(partial(moves.select, block=LAZY_BLOCK))
+    #: Makes a GPU current for real, for the length of one of devctx's own calls.
+    visit = staticmethod(moves.visit)
+    #: Gives the GPU of the context that is really current in this thread, if it has one.
+    bound = staticmethod(driver.current)
+
+    def current(self) -> int:
+        return switch.local.switch.current()
+
+    def catch_up(self) -> None:
+        """Bring this thread's current GPU up to date with the libraries."""
+        switch.local.switch.refresh()
+
+    def activate(self, index: int) -> None:
+        self.visit(index)()
+
+    # The GPUs
+
+    is_initialized = staticmethod(driver.is_active)
+    synchronize = staticmethod(driver.synchronize)
+    describe = staticmethod(nvml.describe)
+
+    def count(self) -> int | None:
+        """Return how many GPUs are visible, or None if only a framework can count them."""
+        if driver.Fork.too_late or driver.Start.failure:
+            return 0
+        if not driver.api():
+            # On a machine with AMD's GPUs, a framework has to be imported to count them.
+            return None if os.path.exists("/dev/kfd") else 0
+        # Once the driver has started, it no longer reads CUDA_VISIBLE_DEVICES.
+        if not driver.started() and (visible := nvml.visible()) is not None:
+            return len(visible)
+        return driver.count()  # With MIG, or without NVML, the driver has to be started.
+
+    def has(self, index: int) -> bool:
+        """Whether there is a GPU with this index.
+
+        Each block asks, so the count is kept for as long as nothing can have changed it. A program
+        may still set ``CUDA_VISIBLE_DEVICES`` until the driver has started.
+        """
+        if index in driver.live:
+            return True
+        basis = os.environ.get("CUDA_VISIBLE_DEVICES"), driver.Start.failure, driver.Fork.too_late
+        if self._counted[0] != basis or index >= self._counted[1]:
+            self._counted = basis, self.count() or 0
+        return index < self._counted[1]
+
+    def in_use(self) -> list[int]:
+        """The GPUs that have a context."""
+        if not driver.started():
+            return []
+        return list(filter(driver.has_context, range(driver.count())))
+
+    def willing(self) -> list[int]:
+        """The GPUs that are not known to refuse a context. It does not start the driver."""
+        if driver.started():
+            uuids = _uuids()
+        else:
+            uuids = nvml.uuids_in_cudas_order() or []
+        refusing = {index for index, uuid in enumerate(uuids) if nvml.refuses(uuid)}
+        refusing |= driver.refused
+        return [i for i in range(self.count() or 0) if i not in refusing or self.is_initialized(i)]
+
+    def try_the_driver(self) -> None:
+        """Start it, which is the only way to find out whether it works."""
+        if not driver.api() or driver.Fork.too_late:
+            return
+        if not (driver.count() or driver.Start.failure) and nvml.visible():
+            driver.Start.failure = "the NVIDIA driver found no GPU, though NVML lists some"
+
+    def index_of(self, serial: str) -> int | None:
+        """The GPU that has this UUID, or None if the text does not look like one."""
+        if "-" not in serial or not re.fullmatch(_UUID, serial):
+            return None
+        uuids = _uuids()
+        wanted = "gpu-" + serial.removeprefix("gpu-").removeprefix("mig-")
+        found = [index for index, uuid in enumerate(uuids) if uuid.lower().startswith(wanted)]
+        if len(found) != 1:
+            raise InvalidDeviceError(
+                f"{shorten(serial)} is the UUID of {len(found) or 'none'} of the visible "
+                f"GPUs, which are: {', '.join(uuids) or 'none'}. See CUDA_VISIBLE_DEVICES."
+            )
+        return found[0]
+
+    def claim_freest(self) -> tuple[int, object] | None:
+        """The GPU for ``free``, and a claim on it that lasts while it is referred to.
+
+        It is None if NVML cannot tell how much memory is free.
+        """
+        from .claims import claim
+
+        if self.count() == 1:
+            return 0, None
+        if not nvml.visible():
+            return None
+        uuids = _uuids()
+        if not uuids:
+            return None
+        free = {index: nvml.free_memory(uuids[index]) for index in self.willing()}
+        if not any(free.values()):
+            return None
+        freest_first = sorted(free, key=lambda index: -free[index])
+        position, lock = claim([uuids[index] for index in freest_first])
+        return freest_first[position], lock
+
+    # What is wrong
+
+    def why_missing(self, index: int) -> str:
+        visible = self.count() or 0
+        plural = "s" if visible > 1 else ""
+        return diagnosis.why_missing(visible) or f"this machine has {visible} GPU{plural}"
+
+    def cannot_run(self, library: str, toolkit: int | None) -> str | None:
+        """Why a library that was built with this major version of the toolkit cannot run."""
+        if not toolkit:
+            return None
+        newest = driver.version()
+        if not newest or toolkit <= newest:
+            return None
+        return f"{library} is built for CUDA {toolkit}, and the driver runs CUDA {newest} at most"
+
+    def problems(self) -> list[str]:
+        """Sentences for `devctx.info`."""
+        if visible := self.count():
+            return diagnosis.problems(visible)
+        return [f"No GPU is usable: {self.why_missing(0)}."]
+
+    # Streams and memory
+
+    parse_stream = staticmethod(shared_stream.parse)
+    stream_steps = staticmethod(shared_stream.steps)
+    capturing = staticmethod(shared_stream.capturing)
+    take_stream = staticmethod(streams.take)
+    lend = staticmethod(loans.lend)
+    keep_until_done = staticmethod(loans.keep_until_done)
+    has_interface = staticmethod(array_interface.offered)
+    read_interface = staticmethod(array_interface.read)
+    is_pinned = staticmethod(driver.is_pinned)
+    gpu_of_pointer = staticmethod(driver.gpu_of)
+
+    def shares_streams(self, library: object) -> bool:
+        return overrides(library, "use_stream")
+
+    def check_shareable(self, what: str) -> None:
+        """Raise unless libraries can share a stream or a pool here."""
+        if not cuda_libraries.with_method("use_stream"):
+            raise DeviceUnavailableError(
+                f"{what} is unavailable: no CUDA build of torch or CuPy has been imported."
+            )
+
+    def ready_check(self, index: int) -> Callable[[], bool]:
+        """Return a check that is true when this GPU has a context and no graph is being captured.
+
+        A library's own copy on that GPU then disturbs nothing.
+        """
+        get_context, local = driver.api().cuCtxGetCurrent, switch.local
+        context = object()  # It equals nothing that the driver gives, until the first full check.
+
+        def is_ready() -> bool:
+            nonlocal context
+            if get_context()[1] != context or local.switch.reason is not None:
+                here = driver.bound()
+                if here is None or index not in driver.live:
+                    return False
+                if here != index and shared_stream.capturing(here):
+                    return False
+                context = driver.context(index)
+            for handle_on in cuda_libraries.stream_handles:
+                if (handle := handle_on(index)) and streams.is_captured(handle):
+                    return False
+            return True
+
+        return is_ready
+
+    def return_loans(self) -> None:
+        """Give back any lent memory that could not be given back when it was dropped."""
+        loans.return_dropped()
+        loans.release_uploaded()
+
+    def download(self, buffer: Buffer) -> Buffer:
+        """A copy on the host, of memory that is in order with the legacy stream."""
+        return streams.download(buffer, Stream(buffer.device[1], 0))
+
+
+class Rocm(Cuda):
+    """AMD's GPUs, reached through a library's ROCm build. Nothing waits, and nothing is shared."""
+
+    hip: Hip
+    _selected: set[int]
+
+    @classmethod
+    def take_over(cls, runtime: Any, hip: Hip) -> None:
+        """The runtime has been handed out by the time a library's import shows that it is ROCm."""
+        if type(runtime) is not cls:
+            runtime.hip, runtime._selected = hip, set()
+            runtime.__class__ = cls
+
+    def select(self, index: int) -> Undo:  # type: ignore[override]
+        """Switch at once, through the library's own setter."""
+        undo = partial(self.hip.set, self.hip.get())
+        self.hip.set(index)
+        self._selected.add(index)
+        return undo
+
+    visit = select_lazily = select
+
+    def current(self) -> int:
+        return self.hip.get()
+
+    def count(self) -> int:
+        return self.hip.count()
+
+    def is_initialized(self, index: int) -> bool:
+        """HIP does not say, so this is whether the GPU has been current."""
+        return index in self._selected or (self.hip.started() and index == self.hip.get())
+
+    def in_use(self) -> list[int]:
+        return list(filter(self.is_initialized, range(self.count())))
+
+    def synchronize(self, index: int) -> None:
+        self.hip.synchronize(index)
+
+    def why_missing(self, index: int) -> str:
+        return f"ROCm found {self.count() or 'no'} GPUs"
+
+    def problems(self) -> list[str]:
+        if self.count():
+            return []
+        return [f"No GPU is usable: {self.why_missing(0)}."]
+
+    def check_shareable(self, what: str) -> None:
+        raise DeviceUnavailableError(
+            f"{what} is unavailable: it needs NVIDIA's driver, and this is ROCm."
+        )
+
+    def lend(self, source: Framework, array: Any, consumer: Stream) -> Buffer:
+        return source.export(array, consumer)
+
+    def capturing(self, gpu: int) -> Mapping[str, Stream]:  # type: ignore[override]
+        return {}
+
+    def ready_check(self, index: int) -> Callable[[], bool]:
+        return lambda: False
+
+
+def _uuids() -> list[str]:
+    """Return the visible GPUs' UUIDs, by index.
+
+    If NVML cannot tell their order, this starts the driver.
+    """
+    if not driver.started() and (found := nvml.uuids_in_cudas_order()) is not None:
+        return found
+    if not driver.api():
+        return []
+    return driver.uuids()
+
+
+#: NVIDIA's form, of which the start will do, or the bare one that torch prints.
+_UUID = r"(gpu|mig)-[0-9a-f]{4}[0-9a-f-]*|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+CUDA = Cuda()

@@ -1,0 +1,240 @@
+"""Streams in the CUDA driver: making them, ordering one after another, and copying on them.
+
+One stream waits for another through an event, so the host never has to. An event has to be recorded
+in its stream's own context, and a default stream's handle means that of the current context. So
+most functions here push a context for a moment, and leave the thread's own as it was.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from .._base.buffer import Buffer
+from .._base.locations import Stream
+from .._base.undo import Undo
+from . import driver
+
+#: The handles of the default streams, which are on any GPU. The driver is never given 0, which
+#: means the second of them under CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM=1.
+_LEGACY, _PER_THREAD = 1, 2
+_NON_BLOCKING, _DISABLE_TIMING = 1, 2
+
+#: The handles of the streams that devctx has made. None is ever destroyed: autograd, allocators
+#: and graphs all go on using a stream long after its block.
+permanent: set[int] = set()
+_idle: defaultdict[int, list[Stream]] = defaultdict(list)
+#: By GPU. An event can be recorded again as soon as a wait for it has been queued.
+_events: defaultdict[int, list[Any]] = defaultdict(list)
+
+
+def take(gpu: int) -> tuple[Stream, Undo]:
+    """A stream that no block has, and what gives it back.
+
+    The last one given back comes first, because allocators reuse memory only within a stream.
+    """
+    idle, in_a_capture = _idle[gpu], []
+    try:
+        stream = idle.pop()
+        while is_captured(stream.handle):  # It stays in the capture until that ends.
+            in_a_capture.append(stream)
+            stream = idle.pop()
+    except IndexError:
+        with driver.Pushed(driver.context(gpu)):
+            stream = Stream(gpu, int(driver.call("cuStreamCreate", _NON_BLOCKING)))
+        permanent.add(stream.handle)
+    idle += in_a_capture
+    return stream, partial(idle.append, stream)
+
+
+def from_protocol(gpu: int, handle: int | None) -> Stream:
+    """DLPack and the CUDA array interface call the legacy stream None or 1."""
+    return Stream(gpu, 0 if handle is None or handle == 1 else handle)
+
+
+def _context(stream: Stream) -> Any:
+    """The stream's own context, which need not be a primary one."""
+    if stream.handle > _PER_THREAD and stream.handle not in permanent:
+        return driver.call("cuStreamGetCtx", stream.handle)
+    return driver.context(stream.gpu)
+
+
+def gpu_of(handle: int) -> int | None:
+    """The GPU that a stream was made on, or None for a default stream."""
+    if handle <= _PER_THREAD:
+        return None
+    with driver.Pushed(driver.call("cuStreamGetCtx", handle)):
+        return int(driver.call("cuCtxGetDevice"))
+
+
+def is_captured(handle: int) -> bool:
+    """Whether a stream's work is being recorded in a graph. The legacy stream's never is."""
+    if handle <= _LEGACY:
+        return False
+    status, capture = driver.api().cuStreamIsCapturing(handle)
+    if status and handle == _PER_THREAD:  # No context is current, so the thread has no such stream.
+        return False
+    if status:
+        raise driver.refusal("cuStreamIsCapturing", status)
+    return bool(capture)
+
+
+def touches_capture(stream: Stream) -> bool:
+    """Also true of the legacy stream, while a stream that would wait for it is being captured."""
+    if stream.handle > _PER_THREAD:
+        return is_captured(stream.handle)
+    if driver.bound() == stream.gpu:
+        return bool(driver.api().cuStreamIsCapturing(_LEGACY)[0])
+    with driver.Pushed(driver.context(stream.gpu)):
+        return bool(driver.api().cuStreamIsCapturing(_LEGACY)[0])
+
+
+def _anywhere(stream: Stream) -> int:
+    """A handle that serves in any thread. The legacy stream is ordered with each per-thread one."""
+    if stream.handle > _PER_THREAD or is_captured(stream.handle):
+        return stream.handle
+    return _LEGACY
+
+
+def order(first: Stream, then: Stream) -> None:
+    """Make ``then`` wait for what is queued on ``first``. The host does not wait."""
+    if driver.Fork.too_late or (first.handle == then.handle and first.gpu == then.gpu):
+        return
+    context = _context(first)
+    primary = context == driver.context(first.gpu)
+    if context == driver.api().cuCtxGetCurrent()[1]:
+        return _signal(first, then, primary)
+    with driver.Pushed(context):
+        return _signal(first, then, primary)
+
+
+def _signal(first: Stream, then: Stream, primary: bool) -> None:
+    """The context of ``first`` is current. Unless it is a primary one, it may yet be destroyed."""
+    api, waiter = driver.api(), _anywhere(then)
+    if primary:
+        spare = _events[first.gpu]
+    else:
+        spare = []
+    try:
+        event = spare.pop()
+    except IndexError:
+        event = driver.call("cuEventCreate", _DISABLE_TIMING)
+    if status := api.cuEventRecord(event, _anywhere(first))[0]:
+        raise driver.refusal("cuEventRecord", status)
+    if waiter <= _PER_THREAD and not (primary and then.gpu == first.gpu):
+        with driver.Pushed(driver.context(then.gpu)):  # A default stream is the current context's.
+            driver.call("cuStreamWaitEvent", waiter, event, 0)
+    elif status := api.cuStreamWaitEvent(waiter, event, 0)[0]:
+        raise driver.refusal("cuStreamWaitEvent", status)
+    if primary:
+        spare.append(event)
+    else:
+        driver.call("cuEventDestroy", event)
+
+
+def wait(stream: Stream) -> None:
+    """Have the host wait for a stream, without harm to the capture of some other."""
+    with driver.Pushed(_context(stream)):
+        _synchronize(stream)
+
+
+def _synchronize(stream: Stream) -> None:
+    """Wait for a stream whose context is current."""
+    if status := _call_relaxed(driver.api().cuStreamSynchronize, _anywhere(stream)):
+        raise driver.refusal("cuStreamSynchronize", status)
+
+
+def _call_relaxed(function: Callable[[Any], Any], handle: object) -> Any:
+    """Return a driver call's status. It is made in the mode that spoils no stream's capture."""
+    earlier = driver.call("cuThreadExchangeStreamCaptureMode", _relaxed_mode())
+    try:
+        return function(handle)[0]
+    finally:
+        driver.call("cuThreadExchangeStreamCaptureMode", earlier)
+
+
+@cache
+def _relaxed_mode() -> Any:
+    return driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+def copy(target: int, to: Stream, source: int, from_: Stream, size: int) -> None:
+    """Copy bytes within a GPU or to another, in order with both streams, touching no third GPU."""
+    if not size:
+        return
+    order(from_, to)
+    with driver.Pushed(_context(to)):
+        if to.gpu == from_.gpu:  # A peer copy could not be captured.
+            driver.call("cuMemcpyDtoDAsync", target, source, size, to.handle or _LEGACY)
+        else:
+            _connect(to.gpu, from_.gpu)
+            _connect(from_.gpu, to.gpu)
+            ends = (target, driver.context(to.gpu), source, driver.context(from_.gpu))
+            driver.call("cuMemcpyPeerAsync", *ends, size, to.handle or _LEGACY)
+    order(to, from_)
+
+
+def upload(target: int, buffer: Buffer, stream: Stream) -> None:
+    """Queue a copy of compact host memory to a GPU."""
+    if buffer.size:
+        with driver.Pushed(_context(stream)):
+            size = buffer.size * buffer.itemsize
+            driver.call("cuMemcpyHtoDAsync", target, buffer.pointer, size, stream.handle or _LEGACY)
+
+
+def fill(target: int, value: int, count: int, stream: Stream, *, width: int = 1) -> None:
+    """Queue the writing of ``count`` equal integers, which are each 1, 2 or 4 bytes wide."""
+    if count:
+        with driver.Pushed(_context(stream)):
+            driver.call(
+                f"cuMemsetD{8 * width}Async", target, value, count, stream.handle or _LEGACY
+            )
+
+
+def read(target: int, source: int, size: int, stream: Stream) -> None:
+    """Copy bytes to the host after the work on a stream, and wait for that."""
+    if not size:
+        return
+    with driver.Pushed(_context(stream)):
+        driver.call("cuMemcpyDtoHAsync", target, source, size, stream.handle or _LEGACY)
+        _synchronize(stream)
+
+
+def download(buffer: Buffer, stream: Stream) -> Buffer:
+    """A compact copy on the host, of GPU memory in any layout, after the work on a stream."""
+    import numpy
+
+    span = buffer.span
+    block = numpy.empty(len(span), "u1")
+    read(block.ctypes.data, span.start, len(span), stream)
+    start = block.ctypes.data
+    if span:  # With a negative stride, the first element is not the lowest.
+        start += buffer.pointer - span.start
+    return Buffer(start, buffer.shape, buffer.strides, buffer.dtype, owner=block).copy_on_host()
+
+
+def mark(stream: Stream) -> Callable[[], bool]:
+    """A function that says whether the work queued now has run. Once it has, ask no more."""
+    with driver.Pushed(_context(stream)):
+        event = driver.call("cuEventCreate", _DISABLE_TIMING)
+        driver.call("cuEventRecord", event, _anywhere(stream))
+
+    def done() -> bool:
+        with driver.Pushed(driver.context(stream.gpu)):
+            if _call_relaxed(driver.api().cuEventQuery, event):  # It is not ready.
+                return False
+            driver.call("cuEventDestroy", event)
+            return True
+
+    return done
+
+
+@cache
+def _connect(gpu: int, peer: int) -> bool:
+    """Let one GPU reach another directly, if it can. Without that, a copy goes through the host."""
+    if not driver.call("cuDeviceCanAccessPeer", gpu, peer):
+        return False
+    with driver.Pushed(driver.context(gpu)):  # It may be enabled already, or have too many peers.
+        return not driver.api().cuCtxEnablePeerAccess(driver.context(peer), 0)[0]

@@ -1,0 +1,256 @@
+"""The ways to wrap a library's function, by what it does with the current GPU.
+
+Each takes the original function and returns its stand-in, or makes something that does. While
+the thread's switch is neither pending nor held, a stand-in only calls the original.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .._base.hooks import Hook
+from .._base.undo import undoing
+from . import driver
+from .hook_lifetime import OpenGuard
+from .libraries import cuda_libraries
+from .moves import visit
+from .switch import ARRIVED, HELD, PROMISED, WAITING, Switch, local
+
+Function = Callable[..., Any]
+Wrap = Callable[[Function], Function]
+
+
+def settle() -> None:
+    """Carry out this thread's pending switch, if it has one. That creates the GPU's context."""
+    local.switch.settle()
+
+
+def pending_gpu() -> int | None:
+    """The GPU that this thread is yet to switch to, or None once the right one is current."""
+    switch = local.switch
+    if switch.state is ARRIVED:
+        return None
+    switch.review()
+    if switch.reason is None:
+        return None
+    switch.note_caches()
+    return switch.current()
+
+
+def uses_gpu(original: Function) -> Function:
+    """For a function that works on the current GPU. The switch is carried out first."""
+
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        switch = local.switch
+        if switch.state is ARRIVED:
+            return original(*args, **kwargs)
+        return _use(switch, original, args, kwargs)
+
+    return hook
+
+
+def _use(switch: Switch, function: Function, args: Any, kwargs: Any) -> Any:
+    """Call a function on the right GPU. It is free to leave a held one for a while."""
+    switch.settle()
+    if (held := switch.wanted) is None:
+        return function(*args, **kwargs)
+    try:
+        switch.state, switch.wanted = ARRIVED, None
+        return function(*args, **kwargs)
+    finally:
+        switch.state, switch.wanted = HELD, held
+
+
+def asks_gpu(answer: Callable[[int], object]) -> Wrap:
+    """For a function that only asks. ``answer(index)`` stands in while that GPU has no context."""
+
+    def wrap(original: Function) -> Function:
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            index = pending_gpu()
+            if index is None:
+                return original(*args, **kwargs)
+            return answer(index)
+
+        return hook
+
+    return wrap
+
+
+def sets_gpu(gpu_of: Function) -> Wrap:
+    """For a function that changes the current GPU, and so overrules a pending switch.
+
+    ``gpu_of`` takes the same arguments. It gives the new GPU, or None for a use of the current one.
+    """
+
+    def wrap(original: Function) -> Function:
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            switch = local.switch
+            if switch.state is ARRIVED and not switch.cache_cleanups:
+                return original(*args, **kwargs)
+            index = _gpu(gpu_of, args, kwargs)
+            if index is None:
+                switch.settle()
+            elif index >= 0:
+                return _set(switch, index, lambda: original(*args, **kwargs))
+            return original(*args, **kwargs)
+
+        return hook
+
+    return wrap
+
+
+def may_set_gpu(original: Function) -> Function:
+    """For a function of a library with an `OwnGpu`, which says afterwards where it has gone."""
+
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        if local.switch.state is ARRIVED:
+            return original(*args, **kwargs)
+        return _set(local.switch, None, lambda: original(*args, **kwargs))
+
+    return hook
+
+
+def _set(switch: Switch, index: int | None, setter: Callable[[], Any]) -> Any:
+    """Call a library's own setter with no hook in its way, and follow it if it succeeds.
+
+    ``index`` is the GPU that it sets, or None if its library is to be asked afterwards.
+    """
+    switch.review()
+    target, block = switch.current(), switch.block
+    is_pending = switch.reason is not None
+    if is_pending:
+        driver.start(target)
+    try:
+        switch.clear()
+        if is_pending:  # A setter may return the earlier GPU, so its library has to know it.
+            cuda_libraries.update(start=True)
+            cuda_libraries.defer(target)
+        result = setter()
+        if index is None:
+            index = switch.current()
+        target = index
+        return result
+    finally:
+        switch.go(target, block)
+
+
+def visits_gpu(gpu_of: Function) -> Wrap:
+    """For a function that works on an array's or a stream's own GPU. The switch stays pending.
+
+    ``gpu_of`` takes the same arguments. It gives that GPU, or None for the current one.
+    """
+
+    def wrap(original: Function) -> Function:
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            switch = local.switch
+            if switch.state is ARRIVED:
+                return original(*args, **kwargs)
+            index = _gpu(gpu_of, args, kwargs)
+            if index is None or (index == switch.wanted and switch.state is HELD):
+                return _use(switch, original, args, kwargs)
+            if index < 0:
+                return original(*args, **kwargs)
+            with undoing(visit(index)):
+                return original(*args, **kwargs)
+
+        return hook
+
+    return wrap
+
+
+def _gpu(gpu_of: Function, args: Any, kwargs: Any) -> int | None:
+    """A negative number if the arguments name no GPU. The library then has its own say."""
+    try:
+        index = gpu_of(*args, **kwargs)
+        return index if index is None or index < driver.count() else -1
+    except (TypeError, ValueError, AttributeError):
+        return -1
+
+
+def knows_gpu(*, starts: bool = False) -> Wrap:
+    """For a function of a library with an `OwnGpu`, which needs only to know the pending GPU.
+
+    With ``starts``, the function would start CUDA, and so must not run before the library knows.
+    """
+
+    def wrap(original: Function) -> Function:
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            switch = local.switch
+            if switch.state is ARRIVED:
+                return original(*args, **kwargs)
+            # With no context current, a runtime's first call makes one on GPU 0.
+            if starts and driver.current() is None:
+                switch.settle()
+            else:
+                switch.review()
+            try:
+                return original(*args, **kwargs)
+            finally:
+                # The call may have visited a GPU of its own, which is no sign of unseen work.
+                if switch.state is WAITING and driver.current() is not None:
+                    switch.state = PROMISED
+                    switch.refresh()
+
+        return hook
+
+    return wrap
+
+
+def guard_hooks(cls: type, attribute: str) -> list[Hook]:
+    """The hooks for a library's own guard, which keeps its GPU in ``attribute``.
+
+    Left to itself, it would go back to the GPU that is really current, and not the pending one.
+    So the hooks take its place.
+
+    CuPy's guard, for one, goes back by ``cudaSetDevice``, which creates that GPU's context. Its
+    behaviour is discussed in https://github.com/cupy/cupy/issues/6965.
+    """
+
+    def names_a_gpu(guard: Any) -> bool:
+        index = _gpu(getattr, (guard, attribute), {})
+        return index is not None and index >= 0
+
+    def wrap_enter(original: Function) -> Function:
+        def hook(guard: Any) -> Any:
+            switch = local.switch
+            is_idle = switch.state is ARRIVED and not (switch.cache_cleanups or switch.guards)
+            if is_idle or not names_a_gpu(guard):
+                return original(guard)
+            switch.review()
+            switch.guards.append(OpenGuard(guard, switch.blocks_entered, switch.way_back()))
+            try:
+                switch.activate(getattr(guard, attribute))
+                return guard
+            except BaseException:
+                _leave(switch, guard)
+                raise
+
+        return hook
+
+    def wrap_exit(original: Function) -> Function:
+        def hook(guard: Any, *error: Any) -> Any:
+            if local.switch.guards and _leave(local.switch, guard):
+                return False
+            return original(guard, *error)
+
+        return hook
+
+    return [Hook(cls, "__enter__", wrap_enter), Hook(cls, "__exit__", wrap_exit)]
+
+
+def _leave(switch: Switch, guard: object) -> bool:
+    """End a guard's latest entry through a hook, and return whether it had one.
+
+    Guards that end out of order take their ways back from one stack, as CuPy's own do. But a block
+    between two of them may be another task's or generator's, so then each keeps its own.
+    """
+    guards = switch.guards
+    own = [n for n, each in enumerate(guards) if each.guard is guard]
+    if not own:
+        return False
+    position = own[-1]
+    last = max(n for n, each in enumerate(guards) if each.after == guards[position].after)
+    guards[position] = guards[position]._replace(guard=guards[last].guard)
+    guards.pop(last).way_back()
+    return True

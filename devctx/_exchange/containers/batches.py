@@ -1,0 +1,230 @@
+"""The arrays in a container: telling them from labels, and converting them all.
+
+A *label* is anything in a batch that is not to be converted: a scalar, a string, or an array of
+text, dates or objects. Arrays that are the same view of the same memory, such as tied weights, are
+converted once, so that they stay tied.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from abc import abstractmethod
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ..._base.capabilities import Branch, Indices
+from ..._base.errors import ExchangeError
+from ..._base.framework import Framework, Unreadable
+from ..._base.registry import registry
+from .. import cast
+from ..converter import Converter, converter_for
+from ..foreign_sources import FOREIGN, read, source_of
+from ..leaves import ATOMS, is_array, is_scalar, offers_host_data, sparse_owner
+from .kinds import PLAIN, branch_of
+from .leftovers import Leftovers
+from .movers import Movers, with_state
+from .walk import Walk
+
+#: The keys and fields that say that they hold an index, such as a graph's ``edge_index``.
+_INDEX = re.compile(r".*(index|indices|indptr)", re.IGNORECASE)
+#: How many different views that start at one address are compared, so that cost stays linear.
+_MOST_VIEWS = 32
+
+
+class ArrayWalk(Walk):
+    """A walk that passes over labels, and warns of the arrays that it cannot reach."""
+
+    #: Whether the arrays have to be read without a copy.
+    copy: bool | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.leftovers = Leftovers()
+
+    @abstractmethod
+    def array(self, x: Any, source: Framework) -> Any:
+        """The result for an array of that framework."""
+
+    @abstractmethod
+    def sparse(self, x: Any, source: Framework) -> Any:
+        """The result for a sparse matrix that is not an array itself."""
+
+    def leaf(self, node: Any) -> Any:
+        """Sort a leaf: an array, a label, a sparse matrix, or an object with a protocol."""
+        if source := registry.owner(type(node)):
+            if source._is_label(node):
+                return node
+            return self.array(node, source)
+        if type(node) in ATOMS or is_scalar(type(node)):
+            return node
+        if source := sparse_owner(node):
+            return self.sparse(node, source)
+        try:
+            found = read(node, self.copy)
+        except Unreadable:
+            found = None
+        if found is None:
+            self.leftovers.check(node, self.path)
+            return node
+        if found[1]._is_label(found[0]):
+            return node
+        return self.foreign(node, *found)
+
+    def foreign(self, node: Any, x: Any, source: Framework) -> Any:
+        """The result for an object that has been read as the array ``x``."""
+        self.array(x, source)
+        return node
+
+    def is_wanted(self, leaf: object) -> bool:
+        if source := registry.owner(type(leaf)):
+            return not source._is_label(leaf)
+        if is_scalar(type(leaf)):
+            return False
+        return is_array(leaf) or offers_host_data(leaf) or sparse_owner(leaf) is not None
+
+    def combine(self, node: Any, branch: Branch, results: list[Any]) -> Any:
+        """Rebuild a container only if a child has changed, so that one of labels stays itself."""
+        if any(map(operator.is_not, branch.children, results)):
+            node = with_state(branch.rebuild(results), node)
+        if type(node) not in PLAIN:
+            self.leftovers.check_beside(node, results, self.path)
+        return node
+
+
+class Converting(ArrayWalk):
+    """The walk of one container that `to` was given."""
+
+    def __init__(self, converter: Converter, skip: Collection[object]) -> None:
+        super().__init__()
+        options = converter.options
+        self.has_one_dtype = bool(options.casts) and options.casts[0][0] is None
+        if self.has_one_dtype:
+            converter = converter_for(options._replace(exact=True))
+        self.converter = converter
+        if not options.copy:  # Copies have to go by way of `array`, which keeps ties.
+            self.shortcuts = converter.shortcuts
+        self.skip, self.copy = skip, options.copy
+        #: By their address, the arrays that have been converted, each with its result.
+        self.by_address: dict[int, tuple[tuple[Any, Any], ...]] = {}
+        self.movers: Movers | None = None
+
+    def visit(self, node: Any) -> Any:
+        """Convert an array at once, and let an object move itself before it is taken apart."""
+        cls = type(node)
+        if source := registry.owners.get(cls):
+            if source._is_label(node):
+                return node
+            return self.array(node, source)
+        if cls not in ATOMS and cls not in PLAIN and (moved := self.by_itself(node)) is not None:
+            return moved
+        return super().visit(node)
+
+    def by_itself(self, node: Any) -> Any:
+        """The result of the object's own ``to``, or None if that is not the way."""
+        if self.converter.options.where is None or not hasattr(type(node), "to"):
+            return None
+        if self.movers is None:
+            self.movers = Movers(self.converter.options, self.skip)
+        moved = self.movers.move(node)
+        # A mapping's method may move only its top level, as that of a tokenizer's batch does.
+        if isinstance(moved, Mapping) and (branch := branch_of(moved)):
+            # What it has left at that level is left on purpose, such as lengths on the host.
+            top = {id(x): x for x in branch.children if registry.owner(type(x))}
+            earlier = {key: self.done[key] for key in top.keys() & self.done.keys()}
+            self.done.update(top)
+            moved = self.container(moved, branch)
+            for key in top:
+                del self.done[key]
+            self.done.update(earlier)
+        return moved
+
+    def array(self, x: Any, source: Framework) -> Any:
+        """Convert an array, or give it the result of an earlier one to which it is tied."""
+        if self.has_one_dtype:
+            self._refuse_to_cast_an_index(x, source)
+        address = source._address(x)
+        if not address:
+            return self.converter.array(x, source)
+        alike = self.by_address.get(address, ())
+        for earlier, result in alike:
+            if _is_same_view(source, x, earlier):
+                return x if result is earlier else result
+        result = self.converter.array(x, source)
+        if len(alike) < _MOST_VIEWS:
+            self.by_address[address] = (*alike, (x, result))
+        return result
+
+    def sparse(self, x: Any, source: Framework) -> Any:
+        from .. import sparse
+
+        return sparse.convert(x, source, self.converter.options, converter_for)
+
+    def foreign(self, node: Any, x: Any, source: Framework) -> Any:
+        return convert_foreign(self.converter, node, x, source, self.array)
+
+    def container(self, node: Any, branch: Branch) -> Any:
+        """Refuse a pytree that only its own framework can use, such as JAX's sparse matrices."""
+        indices, target = branch.indices, self.converter.options.target
+        if indices and indices.is_bound and target and target.name != indices.framework:
+            raise ExchangeError(
+                f"this {type(node).__name__} is a sparse matrix that only {indices.framework} can "
+                "use. Call todense() first."
+            )
+        return super().container(node, branch)
+
+    def index(self, child: Any, indices: Indices, position: int) -> Any:
+        """An index is never cast to another kind, nor at all for its own framework's use."""
+        options, source = self.converter.options, source_of(child)
+        assert source is not None
+        if (options.target or source).name == indices.framework:
+            options = options._replace(casts=(), where=indices.places[position] or options.where)
+        else:
+            casts = tuple(pair for pair in options.casts if cast.kind_of(pair[1]) == "integer")
+            options = options._replace(casts=casts)
+        return converter_for(options).convert(child)
+
+    def _refuse_to_cast_an_index(self, x: Any, source: Framework) -> None:
+        """Raise if one dtype for a whole container would turn an index into floats.
+
+        An index is told by the nearest key that is a string, such as ``edge_index``.
+        """
+        name = next((each for each in self.names() if isinstance(each, str)), "")
+        new = self.converter.options.casts[0][1]
+        if _INDEX.fullmatch(name) and cast.kind_of(new) != "integer":
+            if cast.kind_of(source.dtype_of(x)) == "integer":
+                raise ExchangeError(
+                    f"this is an index, and dtype={new!r} would cast it too. To cast only "
+                    f'floating-point arrays, pass dtype={{"floating": {new!r}}}.'
+                )
+
+
+def convert_foreign(converter: Converter, node: Any, x: Any, source: Framework, array: Any) -> Any:
+    """``node`` has been read as ``x``, which ``array`` converts."""
+    options = converter.options
+    if converter.is_idle and options.target is None:
+        return node
+    if x is not node and FOREIGN.requires_grad(node) and not options.detach:
+        raise ExchangeError(
+            f"this {type(node).__name__} requires gradients, which would be lost. Pass detach=True."
+        )
+    result = array(x, source)
+    return node if result is x and source is FOREIGN else result
+
+
+def _is_same_view(source: Framework, x: Any, other: Any) -> bool:
+    """Whether two arrays at one address are tied, so that one result can serve for both."""
+    if type(x) is not type(other):
+        return False
+    for each in (x, other):
+        # An array with attributes, or with a graph, has more to it than its memory.
+        if getattr(each, "__dict__", None) or source.requires_grad(each):
+            return False
+    if x.shape != other.shape:
+        return False
+    try:
+        first, second = source.export(x, None), source.export(other, None)
+    except ExchangeError:
+        return False
+    layout = operator.attrgetter("strides", "dtype", "device", "readonly")
+    return bool(layout(first) == layout(second))

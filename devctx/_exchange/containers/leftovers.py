@@ -1,0 +1,88 @@
+"""Finding, and warning of, the arrays in objects that a walk cannot enter."""
+
+from __future__ import annotations
+
+import gc
+import types
+from collections.abc import Callable, Collection, Iterator
+
+from ..._base.errors import warn_once
+from ..._base.framework import Framework
+from ..._base.registry import registry
+from ..leaves import ATOMS, has_host_protocol, is_scalar
+from .kinds import PLAIN
+
+#: Through these, any object leads to the whole program.
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+_CODE += (types.FrameType, types.TracebackType, types.GeneratorType)  # type: ignore[assignment]
+#: The search through one object ends after this many others, the nearest first.
+_REACH = 10_000
+
+
+class Leftovers:
+    """One walk's. It warns once for each type, and searches no object twice in vain.
+
+    Each method is given a function for the object's path, and does not keep it. To keep it would
+    make a cycle with the walk, and the walk's arrays would then live until the collector ran.
+
+    Args:
+        counts: Whether a framework's arrays count. It gets None for any other DLPack producer.
+    """
+
+    def __init__(self, counts: Callable[[Framework | None], bool] = lambda _: True) -> None:
+        self.counts = counts
+        self.reported: set[type] = set()
+        self.searched: dict[int, object] = {}
+
+    def check(self, leaf: object, path: Callable[[], str]) -> None:
+        """Warn if an object that cannot be entered holds arrays."""
+        if type(leaf) not in self.reported and self.finds_array([leaf]):
+            self.report(leaf, path, "holds arrays, and devctx cannot enter it")
+
+    def check_beside(self, node: object, children: list[object], path: Callable[[], str]) -> None:
+        """A container can have attributes besides its children."""
+        try:  # A wrapper with slots may pass the look-up on to its array.
+            roots = [*object.__getattribute__(node, "__dict__").values()]
+        except AttributeError:
+            roots = [] if isinstance(node, PLAIN) else [node]
+        if roots and type(node) not in self.reported:
+            if self.finds_array(roots, set(map(id, children))):
+                self.report(node, path, "holds arrays besides its items")
+
+    def report(self, node: object, path: Callable[[], str], what: str) -> None:
+        """Warn that an object's arrays are left behind, once for each type."""
+        if type(node) not in self.reported:
+            self.reported.add(type(node))
+            warn_once(
+                f"the {type(node).__name__} at {path() or 'the top'} {what}, so its arrays "
+                "are left as they are. Take them out, or use devctx.register_container."
+            )
+
+    def finds_array(self, level: list[object], apart_from: Collection[int] = ()) -> bool:
+        """Whether any array that counts can be reached from these objects."""
+        return any(True for _ in self.arrays(level, apart_from))
+
+    def arrays(self, level: list[object], apart_from: Collection[int] = ()) -> Iterator[object]:
+        """Search breadth first, through the references that the garbage collector knows of.
+
+        A search that is taken to its end is not made again, so only the last may take every array.
+        """
+        seen: dict[int, object] = {}
+        while level and len(seen) < _REACH:
+            holders = []
+            for each in level:
+                cls, key = type(each), id(each)
+                if cls in ATOMS or key in apart_from or key in seen or key in self.searched:
+                    continue
+                seen[key] = each
+                if owner := registry.owner(cls):
+                    if self.counts(owner) and not owner._is_label(each):
+                        yield each
+                elif hasattr(cls, "__dlpack__"):
+                    if self.counts(None) and not is_scalar(cls):
+                        yield each
+                # The arrays that a column keeps its own data in do not count.
+                elif not (issubclass(cls, _CODE) or (has_host_protocol(cls) and len(seen) > 1)):
+                    holders.append(each)
+            level = gc.get_referents(*holders)
+        self.searched |= seen

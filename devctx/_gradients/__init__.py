@@ -1,1 +1,0 @@
-"""Calling and differentiating a function of one framework from another."""
