@@ -10,10 +10,17 @@ __version__ = "0.3.0"
 #: The public names, by the module that each is loaded from.
 _PARTS = {
     "._blocks.device": "Device Guard current_device device device_guard devices set_device",
+    "._base.buffer": "Buffer",
+    "._base.framework": "Framework",
+    "._base.library": "API_VERSION",
+    "._base.locations": "DeviceLike Location Stream",
     "._base.registry": "register",
+    "._base.runtime": "Runtime",
     "._base.errors": "CopyNeeded DevctxError DevctxWarning DeviceUnavailableError ExchangeError "
     "InvalidDeviceError",
-    "._exchange": "device_of register_container to",
+    "._exchange": "to",
+    "._exchange.containers.kinds": "register_container",
+    "._exchange.locating": "device_of",
     "._bridge.bridge": "Bridge bridge",
     "._blocks.sharing": "SharedMemoryPool SharedStream empty_cache shared_memory_pool stream "
     "synchronize",
@@ -22,7 +29,6 @@ _PARTS = {
     "._tools.report": "Report info",
     "._tools.timings": "Comparison Timing",
     "._tools.watch": "Watch watch",
-    ".plugin": "API_VERSION Buffer DeviceLike Framework Location Runtime Stream",
 }
 
 TYPE_CHECKING = False  # Importing typing would take longer than all the rest.

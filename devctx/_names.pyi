@@ -33,9 +33,9 @@ from ._blocks.sharing import stream as stream
 from ._blocks.sharing import synchronize as synchronize
 from ._bridge.bridge import Bridge as Bridge
 from ._bridge.bridge import bridge as bridge
-from ._exchange import device_of as device_of
-from ._exchange import register_container as register_container
 from ._exchange import to as to
+from ._exchange.containers.kinds import register_container as register_container
+from ._exchange.locating import device_of as device_of
 from ._tools.benchmark import benchmark as benchmark
 from ._tools.ipython import load_ipython_extension as load_ipython_extension
 from ._tools.report import Report as Report

@@ -1,7 +1,6 @@
 """Several frameworks on one device: python examples/mixed.py [DEVICE]"""
 
 import sys
-from importlib.util import find_spec
 
 import torch
 
@@ -21,8 +20,7 @@ def contexts():
 
 with devctx.device(sys.argv[1] if len(sys.argv) > 1 else "auto") as device:
     print(f"entered {device}, with contexts so far: {contexts()}")
-    # CuPy on an NVIDIA GPU, and NumPy anywhere else
-    xp = (device if device.kind == "cuda" and find_spec("cupy") else devctx.device("cpu")).xp
+    xp = device.xp  # NumPy on the CPU and CuPy on a GPU, or else torch
     tensor = torch.tensor([1.0, 2.0, 3.0])
     array = xp.asarray([4.0, 5.0, 6.0])
 

@@ -126,7 +126,8 @@ def frameworks_in(releases):
 
 def rehearse(*arguments):
     """As on a rented machine: other releases, JAX's plug-in, one GPU, and no devctx installed."""
-    pins = ["torch==2.11.*", "jax==0.11.*", "jax-cuda13-plugin==0.11.*", "jax-cuda13-pjrt==0.11.*"]
+    pins = ["torch==2.11.*", "cupy-cuda13x==14.2.*", "jax==0.11.*"]
+    pins += ["jax-cuda13-plugin==0.11.*", "jax-cuda13-pjrt==0.11.*"]
     runner = ["filelock", "hypothesis", "pip", "pytest", "pytest-xdist", "setuptools"]
     wanted = {"frameworks": pins, "runner": runner} | parts("numpy", "simulator")
     python = environment(".venv-rehearse", wanted, python_of(12), with_devctx=False).python

@@ -17,7 +17,7 @@ from .._base.framework import Framework
 from .._base.hooks import Hooks
 from .._base.locations import Location, Stream
 from .._base.private import confirm, private_api, require_private_apis
-from .._cuda import internal
+from .._cuda import streams
 from .numpy.dtypes import PLAIN
 
 
@@ -139,7 +139,7 @@ class Adapter(Framework, cuda.Library):
         if not host.size or host.strides != array.strides:
             return None
         stream = self.stream_of(array, self.locate(array))
-        internal.read(host.ctypes.data, self._address(array), host.nbytes, stream)
+        streams.read(host.ctypes.data, self._address(array), host.nbytes, stream)
         return host
 
     def download(self, array: Any) -> Buffer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,12 @@ class Adapter(cuda.Library):
             cuda.Hook(CompiledKernel, "_init_handles __getitem__", cuda.uses_gpu),
             cuda.Hook(type(driver), "active", _uses_in_a_block, reached_by=lambda: driver.active),
         ]
+
+    def helpers(self) -> list[str]:
+        """Triton compiles its own module for the driver, and its launchers, into its cache."""
+        from triton import knobs
+
+        return [os.path.join(os.path.normpath(knobs.cache.dir), "")]
 
 
 def _uses_in_a_block(original: Callable[..., Any]) -> Callable[..., Any]:

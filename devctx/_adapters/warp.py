@@ -9,7 +9,7 @@ from typing import Any
 
 import warp
 
-from .. import cuda
+from .._base import cuda_library
 from .._base.buffer import Buffer
 from .._base.framework import Framework
 from .._base.locations import CPU, Location, Stream
@@ -17,7 +17,7 @@ from .._base.private import confirm, private_api
 from .._base.undo import Step, Undo, entered
 
 
-class Adapter(Framework, cuda.Library):
+class Adapter(Framework, cuda_library.Library):
     """Warp as a framework, and as a CUDA library that does not follow the current GPU."""
 
     api_version = 1

@@ -7,12 +7,13 @@ so that asking does not import it.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from . import launchers
-from .errors import DeviceUnavailableError, InvalidDeviceError, warn
+from .errors import DeviceUnavailableError, InvalidDeviceError, OldFrameworkError, warn
 from .framework import Framework
-from .locations import ANY, CPU, Location
+from .listings import too_old
+from .locations import ANY, CPU, GPU, DeviceLike, Location
 from .registry import registry
 from .runtime import Runtime
 from .spelling import parse, spell
@@ -25,7 +26,7 @@ def runtime_of(kind: str, *, counted: bool = True) -> Runtime:
         raise InvalidDeviceError(f"devctx has no runtime for {kind!r} devices; a plug-in adds one.")
     if counted and runtime.count() is None:
         for name in registry.framework_names():
-            if (build := registry.build(name)) and kind in build.kinds:
+            if (build := registry.build(name)) and kind in build.enumerates:
                 registry.framework(name)
         registry.all_runtimes()
     return registry.runtimes[runtime.kind]
@@ -48,6 +49,26 @@ def unavailable(name: str, reason: str) -> DeviceUnavailableError:
     """Return the error for a device that is not there. It lists the devices that are."""
     available = ", ".join(map(spell, locations()))
     return DeviceUnavailableError(f"{name} is unavailable: {reason}. Available: {available}.")
+
+
+#: By type and value, the names whose spelling has been checked.
+_parsed: dict[tuple[type, object], Location] = {}
+
+
+def locate(spec: DeviceLike) -> Location:
+    """Return the location that a device's name stands for now.
+
+    A name is parsed once and then looked up, since `to` asks for every hand-over.
+    """
+    try:
+        return resolve(_parsed[type(spec), spec])
+    except (KeyError, TypeError):
+        where = parse(spec)
+    # An object that is hashed by its identity may be mutable, and only a UUID has a hyphen.
+    by_value = type(spec).__hash__ not in (None, object.__hash__)
+    if by_value and len(_parsed) < 1024 and "-" not in str(spec):
+        _parsed[type(spec), spec] = where
+    return resolve(where)
 
 
 def resolve(where: Location) -> Location:
@@ -78,6 +99,15 @@ def check(where: Location) -> Runtime:
     raise unavailable(spell(where), ", and ".join(reasons))
 
 
+def refuse_outdated(kind: str, only: Collection[str] | None = None) -> None:
+    """Raise if an imported framework that would use this kind of device is too old to be driven."""
+    for name, message in registry.outdated.items():
+        build = registry.build(name)
+        is_concerned = name != "numpy" and (build is None or kind in build.kinds)
+        if is_concerned and (only is None or name in only):
+            raise OldFrameworkError(message)
+
+
 def can_use(framework: Framework, kind: str) -> bool:
     """Whether this build of an imported framework can have arrays on a kind of device."""
     return kind in framework.kinds and not framework.lacks(kind)
@@ -88,9 +118,28 @@ def can_use_as_installed(name: str, kind: str) -> bool:
     if registry.listings[name].build is None or name in registry.libraries:
         return can_use(registry.framework(name), kind)
     build = registry.build(name)
-    if build is None or not (kind in build.kinds or name in registry.runtimes[kind].names):
+    if build is None or too_old(name, build.version):
         return False
-    return kind != registry.gpu.kind or not registry.gpu.cannot_run(name, build.kinds[kind])
+    if not (kind in build.kinds or name in registry.runtimes[kind].names):
+        return False
+    return kind != GPU or not registry.gpu.cannot_run(name, build.kinds[kind])
+
+
+_xps: dict[str, Framework | None] = registry.new_cache()
+
+
+def xp_of(kind: str) -> Framework | None:
+    """Return the NumPy-like framework of a kind of device, which is imported if need be.
+
+    On a GPU that is CuPy, or else torch if only that can use it.
+    """
+    if kind not in _xps:
+        name = registry.runtimes[kind].array_framework
+        if kind == GPU and not can_use_as_installed("cupy", kind):
+            if can_use_as_installed("torch", kind):
+                name = "torch"
+        _xps[kind] = registry.framework(name) if name else None
+    return _xps[kind]
 
 
 def reasons_unable(kind: str, frameworks: list[Framework]) -> list[str]:
@@ -141,7 +190,7 @@ def _auto() -> Location:
             kind = runtime.kind
             present = runtime.priority > 0 and runtime_of(kind).count()
             if present and _anyone_can_use(kind) and not all_unable(kind, registry.frameworks()):
-                if runtime is not registry.gpu:
+                if kind != GPU:
                     return Location(kind, runtime.default_index)
                 if willing := registry.gpu.willing():
                     current = resolve(Location(kind, ANY))
@@ -154,7 +203,7 @@ def _auto() -> Location:
 
 def claim_free() -> tuple[Location, object]:
     """The GPU for ``free``, and a claim that keeps other jobs off it while it is referred to."""
-    gpu = runtime_of(registry.gpu.kind)
+    gpu = runtime_of(GPU)
     if not gpu.count():
         raise unavailable("free", f"{gpu.why_missing(0)} (auto takes the CPU in that case)")
     if (found := registry.gpu.claim_freest()) is None:

@@ -158,6 +158,10 @@ class Containers:
         """Whether the framework's users would move this object by its own ``to(device)``."""
         return False
 
+    def _watch_memory(self, arrays: list[Any]) -> Callable[[], bool]:
+        """Return a function that undoes any move of these in place, and says if there was one."""
+        return lambda: False
+
     def index_children(self, node: tuple[Any, ...]) -> Indices | None:
         """For one of its own kinds of tuple, the children that are indices."""
         return None

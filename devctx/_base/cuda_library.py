@@ -75,6 +75,14 @@ class Library(library.Library):
         """
         return None
 
+    def helpers(self) -> Iterable[str]:
+        """The CUDA code that it has loaded for its own use, and calls only from behind its hooks.
+
+        Each is the name of a library, or the path of a folder with a separator at its end. Any
+        other CUDA code without hooks makes blocks switch on entry.
+        """
+        return ()
+
     def stream_handle(self, gpu: int) -> int:
         """The handle of `stream` on a GPU that has a context, if there is a quicker way to it."""
         stream = self.stream(Location("cuda", gpu))

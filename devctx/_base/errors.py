@@ -73,6 +73,10 @@ class MissingFrameworkError(DevctxError, ImportError):
     """The framework is known, but cannot be imported."""
 
 
+class OldFrameworkError(MissingFrameworkError):
+    """The framework is older than any release that devctx supports."""
+
+
 class DevctxWarning(RuntimeWarning):
     """The program goes on, but not everything follows the device that was asked for.
 

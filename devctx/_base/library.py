@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from .locations import Location, Stream
@@ -30,6 +30,10 @@ class Library:
         """This thread's current stream on a GPU. None stands for the legacy default stream."""
         return None
 
+    def _on_gpus(self) -> Library:
+        """The object that has its methods as a CUDA library. They may be loaded only for a GPU."""
+        return self
+
 
 class Build(NamedTuple):
     """What an installed framework was built for, found without importing it."""
@@ -39,23 +43,8 @@ class Build(NamedTuple):
     kinds: Mapping[str, int | None]
     #: Whether ``auto`` may choose one of those for it, before it has been imported.
     counts_for_auto: bool = True
-
-
-class Listing(NamedTuple):
-    """A library that devctx has heard of, and that may not have been imported."""
-
-    name: str
-    module: str
-    #: Makes the adapter. It is called only once the module has been imported.
-    load: Callable[[], Library]
-    has_arrays: bool = True
-    build: Callable[[], Build | None] | None = None
-    #: Whether a plug-in of the same name or module takes its place.
-    replaceable: bool = False
-    #: The other packages that hold its compiled code.
-    packages: tuple[str, ...] = ()
-    #: A part of the module that is watched for in its place, if its own import cannot be.
-    sign: str | None = None
+    #: The kinds whose devices devctx can count only by importing this build, as with ROCm's.
+    enumerates: Collection[str] = ()
 
 
 def installed_version(distribution: str) -> str | None:

@@ -22,6 +22,8 @@ class Location(NamedTuple):
 
 
 CPU = Location("cpu", 0)
+#: The kind that a bare number means, and the other names of that kind.
+GPU, GPU_ALIASES = "cuda", ("gpu", "dcu")
 #: The index of an array that is spread over several devices, or of a device named without one.
 ANY = -1
 

@@ -10,28 +10,47 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from .. import _adapters as frameworks
-from . import plugins, runtimes
+from . import listings, plugins, simple_runtimes
 from .entry_points import EntryPoints, half_imported, when_imported
 from .errors import (
     DevctxError,
     MissingFrameworkError,
+    OldFrameworkError,
     UnknownFrameworkError,
     shorten,
     suggest,
     warn,
 )
 from .framework import Framework
-from .library import Build, Library, Listing
+from .library import Build, Library
+from .listings import Listing
 from .loading import loading
+from .locations import GPU, GPU_ALIASES
 from .runtime import Runtime
+from .simple_runtimes import Placeholder
+
+if TYPE_CHECKING:
+    from .._cuda.runtime import Cuda
 
 T = TypeVar("T")
+
+
+class _Runtimes(dict[str, Runtime]):
+    """The runtimes by kind and by alias. That of the GPUs is loaded when it is first looked up."""
+
+    def __missing__(self, kind: str) -> Runtime:
+        if kind != GPU:
+            raise KeyError(kind)
+        with loading:
+            gpu: Cuda = importlib.import_module("devctx._cuda.runtime").CUDA
+            self.update(dict.fromkeys(plugins.names_of(gpu), gpu))
+            gpu.note_imports()
+        return gpu
 
 
 class Registry:
@@ -43,11 +62,11 @@ class Registry:
     """
 
     def __init__(self) -> None:
-        self.gpu, built_in = runtimes.built_in()
-        #: By kind and by alias.
-        self.runtimes = {name: each for each in built_in for name in plugins.names_of(each)}
+        self.runtimes = _Runtimes(
+            (name, each) for each in simple_runtimes.built_in() for name in plugins.names_of(each)
+        )
         #: Every library that has a name, imported or not.
-        self.listings = {each.name: each for each in frameworks.built_in()}
+        self.listings = {each.name: each for each in listings.built_in()}
         #: The adapters of those that are imported.
         self.libraries: dict[str, Library] = {}
         self.entry_points = EntryPoints(self.add)
@@ -59,11 +78,17 @@ class Registry:
         self._plugged: dict[str, Library] = {}
         self._watched: set[str] = set()
         self._broken: set[str] = set()
+        #: The imported frameworks that are too old, each with the message that says so.
+        self.outdated: dict[str, str] = {}
         self._caches: list[dict[Any, Any]] = []
         #: The answers of `owner` so far.
         self.owners: dict[type, Framework | None] = self.new_cache()
         self._eager: list[Any] = []
-        self.gpu.expect(self._modules)
+
+    @property
+    def gpu(self) -> Cuda:
+        """The runtime of the GPUs. Asking for it loads all of devctx's code for CUDA."""
+        return self.runtimes[GPU]  # type: ignore[return-value]
 
     # Adding
 
@@ -89,10 +114,10 @@ class Registry:
     def _holder(self, name: str, new: Runtime | Library) -> object:
         """Return whatever has this name already, or None if the plug-in may take it."""
         if isinstance(new, Runtime):
-            if name in plugins.RESOLVED_ON_ENTRY:
+            if name in (*plugins.RESOLVED_ON_ENTRY, GPU, *GPU_ALIASES):
                 return name
             runtime = self.runtimes.get(name)
-            return None if isinstance(runtime, runtimes.Placeholder) else runtime
+            return None if isinstance(runtime, Placeholder) else runtime
         listing = self.listings.get(name)
         if listing is None or listing.replaceable:
             return None
@@ -101,7 +126,7 @@ class Registry:
     def _add_runtime(self, runtime: Runtime) -> None:
         """A runtime that takes a placeholder's kind also takes its spellings and its priority."""
         placeholder = self.runtimes.get(runtime.kind)
-        if isinstance(placeholder, runtimes.Placeholder):
+        if isinstance(placeholder, Placeholder):
             runtime.aliases = placeholder.aliases
             runtime.bare = placeholder.bare
             runtime.priority = placeholder.priority
@@ -111,21 +136,22 @@ class Registry:
 
     def _add_library(self, library: Library) -> None:
         """List a plugged-in library, in place of any replaceable listing of its name or module."""
-        listings = dict(self.listings)  # Other threads may be reading the old one.
+        new = dict(self.listings)  # Other threads may be reading the old one.
         for old in self.listings.values():
             if old.replaceable and (old.name == library.name or old.module == library.module):
-                del listings[old.name]
+                del new[old.name]
                 self.libraries.pop(old.name, None)
                 self._watched.discard(old.name)
         has_arrays = isinstance(library, Framework)
-        listings[library.name] = Listing(
+        new[library.name] = Listing(
             library.name,
             library.module,
             lambda: library,
             has_arrays,
+            replaceable=False,
             packages=(library.module.partition(".")[0],),
         )
-        self.listings, self._plugged[library.name] = listings, library
+        self.listings, self._plugged[library.name] = new, library
 
     def note_change(self) -> None:
         """Put all that has been worked out from the registry out of date."""
@@ -146,15 +172,21 @@ class Registry:
             for runtime in framework.runtimes():
                 with self._lock:
                     existing, kinds = self.runtimes.get(runtime.kind), framework.kinds
-                    if existing is None or isinstance(existing, runtimes.Placeholder):
+                    if existing is None or isinstance(existing, Placeholder):
                         self._add_runtime(runtime)
                     _add_kind_to(framework, runtime)
                 if framework.kinds is not kinds:
                     self.note_change()
-        return list(dict.fromkeys(self.runtimes.values()))
+        return list(dict.fromkeys([self.runtimes["cpu"], self.gpu, *self.runtimes.values()]))
+
+    def kinds(self) -> list[str]:
+        """Return every kind and alias that is known so far."""
+        return [name for each in self.all_runtimes() for name in plugins.names_of(each)]
 
     def runtime(self, name: str) -> Runtime | None:
         """The runtime with this kind or alias. If none is known, plug-ins are loaded first."""
+        if name == GPU or name in GPU_ALIASES:
+            return self.gpu
         if name not in self.runtimes:
             self.all_runtimes()
         if name not in self.runtimes:
@@ -165,32 +197,35 @@ class Registry:
 
     # Libraries
 
-    def _modules(self) -> list[str]:
-        return [name for each in self.listings.values() for name in (each.module, *each.packages)]
+    def imported(self, packages: Collection[str] | None = None) -> list[Library]:
+        """The libraries that the program has imported.
 
-    def imported(self) -> list[Library]:
-        """The libraries that the program has imported."""
+        Given some packages, it loads the adapters for those only.
+        """
         for name, listing in self.listings.items():
             if name not in self.libraries and sys.modules.get(listing.module):
+                is_wanted = packages is None or any(
+                    each.partition(".")[0] in packages
+                    for each in (listing.module, *listing.packages)
+                )
                 # If its import is under way and is being watched, that is about to load it.
-                sign = listing.sign or listing.module
-                is_under_way = half_imported(sign) or sign not in sys.modules
-                if not (name in self._watched and is_under_way):
+                if is_wanted and _has_come(listing, whole=name in self._watched):
                     self._load_or_warn(name)
         return list(self.libraries.values())
 
-    def frameworks(self) -> list[Framework]:
+    def frameworks(self, packages: Collection[str] | None = None) -> list[Framework]:
         """Return the imported libraries that have arrays."""
-        return [each for each in self.imported() if isinstance(each, Framework)]
+        return [each for each in self.imported(packages) if isinstance(each, Framework)]
 
     def watch(self) -> list[Library]:
         """As `imported`, and from now on the subscribers hear of each library's import."""
         for name, listing in self.listings.items():
             if name not in self._watched:
-                if sys.modules.get(listing.module):
+                if _has_come(listing, whole=False):
                     self._load_or_warn(name)
                 else:
-                    when_imported(listing.sign or listing.module, partial(self._load_or_warn, name))
+                    for sign in listing.signs or [listing.module]:
+                        when_imported(sign, partial(self._load_or_warn, name))
                 self._watched.add(name)
         self.entry_points.watch()
         return self.imported()
@@ -202,14 +237,20 @@ class Registry:
                 self._load(name)
             except Exception as error:
                 self._broken.add(name)
-                warn(f"devctx cannot drive this {name}, and leaves it alone: {error!r}")
+                if name not in self.outdated:  # That is said by whatever needs the framework.
+                    warn(f"devctx cannot drive this {name}, and leaves it alone: {error!r}")
 
     def _load(self, name: str) -> Library:
         """Import a library, make its adapter, and tell the subscribers."""
         if name in self.libraries:
             return self.libraries[name]
         listing = self.listings[name]
-        importlib.import_module(listing.module)  # This waits, if another thread is importing it.
+        module = importlib.import_module(listing.module)  # It waits for another thread's import.
+        version = str(getattr(module, "__version__", ""))
+        if listing.build and (message := listings.too_old(name, version)):
+            self.outdated[name] = message
+            self.note_change()
+            raise OldFrameworkError(message)
         with loading:
             library = listing.load()
         with self._lock:
@@ -220,7 +261,8 @@ class Registry:
             for function in self._eager:
                 _keep_eager(library, function)
             self.libraries[name] = library
-        self.gpu.set_imported(self.libraries.values())
+        if GPU in self.runtimes:
+            self.gpu.note_imports()
         self.note_change()
         for subscriber in self.subscribers.copy():
             subscriber(library)
@@ -230,17 +272,14 @@ class Registry:
         """Mark a function that no framework's compiler should trace."""
 
         def mark(function: Any) -> Any:
-            frameworks.keep_eager(function, reason)  # A compiler may see it before any adapter.
+            # torch's compiler looks for these, and may see the function before any adapter does.
+            function._torchdynamo_disable, function._torchdynamo_disable_msg = True, reason
             self._eager.append(function)
             for library in list(self.libraries.values()):
                 _keep_eager(library, function)
             return function
 
         return mark
-
-    def allow_in_checkpoints(self, function: Callable[..., Any]) -> None:
-        """Have the imported frameworks' loaders accept a pickle that calls this function."""
-        frameworks.allow_in_checkpoints(function)
 
     def build(self, name: str) -> Build | None:
         """Return what a built-in framework is installed as, or None if it is not installed.
@@ -282,6 +321,8 @@ class Registry:
         name = self.name_of(spec)
         try:
             return self._load(name)  # type: ignore[return-value]
+        except OldFrameworkError:
+            raise
         except ImportError as error:
             raise MissingFrameworkError(
                 f"{name} cannot be imported; install it: {error}"
@@ -292,7 +333,11 @@ class Registry:
         try:
             return self.owners[cls]
         except KeyError:
-            found = next((each for each in self.frameworks() if _owns(each, cls)), None)
+            # Its own package's adapter is asked first, so that as a rule no other is loaded.
+            packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
+        found = _owner_among(self.frameworks(packages), cls) or _owner_among(self.frameworks(), cls)
+        if found is None and (old := packages & self.outdated.keys()):
+            raise OldFrameworkError(self.outdated[old.pop()])
         if found is None and cls.__module__ != "builtins" and not self.entry_points.all_loaded:
             self.entry_points.load_all()
             return self.owner(cls)
@@ -314,13 +359,21 @@ def _keep_eager(library: Library, function: Callable[..., Any]) -> None:
         library.keep_eager(function)
 
 
-def _owns(framework: Framework, cls: type) -> bool:
-    """Ask a framework whether a type is its array's. A failing plug-in must not stop the rest."""
-    try:
-        return framework.owns(cls)
-    except Exception as error:
-        warn(f"the plug-in {plugins.label(framework)} failed on {cls.__name__}: {error!r}")
-        return False
+def _has_come(listing: Listing, *, whole: bool) -> bool:
+    """Whether a library's import has begun, or with ``whole``, has ended."""
+    signs = filter(sys.modules.get, listing.signs or [listing.module])
+    return any(not (whole and half_imported(sign)) for sign in signs)
+
+
+def _owner_among(frameworks: list[Framework], cls: type) -> Framework | None:
+    """Ask each whether a type is its array's. A failing plug-in must not stop the rest."""
+    for each in frameworks:
+        try:
+            if each.owns(cls):
+                return each
+        except Exception as error:
+            warn(f"the plug-in {plugins.label(each)} failed on {cls.__name__}: {error!r}")
+    return None
 
 
 registry = Registry()

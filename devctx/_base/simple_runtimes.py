@@ -46,10 +46,18 @@ class Placeholder(_AlwaysReady):
     """Holds a name, so that it can be spelled, until a framework brings the real runtime."""
 
     def __init__(
-        self, kind: str, *, aliases: tuple[str, ...] = (), bare: bool = False, priority: int = 0
+        self,
+        kind: str,
+        drivers: str,
+        *,
+        aliases: tuple[str, ...] = (),
+        bare: bool = False,
+        priority: int = 0,
     ) -> None:
         self.kind, self.aliases, self.bare, self.priority = kind, aliases, bare, priority
-        if kind in ("mps", "xpu"):
+        #: The frameworks that can bring it, as words for a message.
+        self.drivers = drivers
+        if "torch" in drivers:
             self.array_framework = "torch"
 
     def count(self) -> None:
@@ -59,4 +67,15 @@ class Placeholder(_AlwaysReady):
         return False
 
     def why_missing(self, index: int) -> str:
-        return f"no installed framework is built for {self.kind}"
+        return f"devctx needs a build of {self.drivers} for {self.kind}, and none is installed"
+
+
+def built_in() -> list[Runtime]:
+    """Return all the built-in runtimes but that of the GPUs, which is loaded when it is needed."""
+    return [
+        Cpu(),
+        Meta(),
+        Placeholder("mps", "torch", aliases=("metal",), bare=True, priority=50),
+        Placeholder("xpu", "torch or Paddle", priority=60),
+        Placeholder("ipu", "Paddle", bare=True),
+    ]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from .errors import InvalidDeviceError, shorten, suggest
-from .locations import ANY, Location
+from .locations import ANY, GPU, Location
 from .plugins import RESOLVED_ON_ENTRY
 from .registry import registry
 
@@ -23,7 +23,7 @@ def parse(spec: object) -> Location:
 
     if isinstance(spec, numbers.Integral) and not isinstance(spec, bool):
         if 0 <= int(spec) < 10**_MAX_DIGITS:
-            return Location(registry.gpu.kind, int(spec))
+            return Location(GPU, int(spec))
         raise InvalidDeviceError(
             f"{shorten(int(spec))} is not the index of a GPU, such as 0. The CPU is 'cpu'."
         )
@@ -56,9 +56,9 @@ def _parse_text(spec: str) -> Location:
     if name in RESOLVED_ON_ENTRY and not colon:
         return Location(name, ANY)
     if _is_index(spec.strip()):
-        return Location(registry.gpu.kind, int(text))
-    if (found := registry.gpu.index_of(text)) is not None:
-        return Location(registry.gpu.kind, found)
+        return Location(GPU, int(text))
+    if "-" in text and (found := registry.gpu.index_of(text)) is not None:
+        return Location(GPU, found)
     if (not colon or _is_index(index)) and (runtime := registry.runtime(name)):
         return Location(runtime.kind, int(index) if colon else runtime.default_index)
     raise InvalidDeviceError(f"{shorten(spec)} does not name a device.{_advice(text[:40])}")
@@ -75,7 +75,7 @@ def _advice(text: str) -> str:
         return " No GPU has a negative index; the CPU is 'cpu'."
     if re.search(r"\w *, *\w", text):
         return " A block has one device; open a block for each."
-    kinds = [*registry.runtimes, *RESOLVED_ON_ENTRY]
+    kinds = [*registry.kinds(), *RESOLVED_ON_ENTRY]
     return (
         f"{_nearest(text, kinds)} Write kind or kind:index; "
         f"the kinds are {', '.join(kinds)}.{registry.entry_points.faults()}"
@@ -87,7 +87,7 @@ def _nearest(text: str, kinds: Iterable[str]) -> str:
     word = re.sub("[^a-z_]", "", text).strip("_")
     number = re.search("[0-9]{1,6}", text)
     if number and word not in RESOLVED_ON_ENTRY:
-        return suggest(word or registry.gpu.kind, registry.runtimes, f":{int(number[0])}")
+        return suggest(word or GPU, registry.kinds(), f":{int(number[0])}")
     return suggest(word, kinds)
 
 

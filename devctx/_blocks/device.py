@@ -10,7 +10,6 @@ Guards are interned by their request. A `Device` is the guard for a request with
 from __future__ import annotations
 
 import contextlib
-import importlib
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -18,6 +17,7 @@ from types import FrameType, ModuleType
 from typing import Any, NoReturn, TypeVar
 
 from .._base import availability
+from .._base.availability import locate
 from .._base.errors import (
     DeviceUnavailableError,
     InvalidDeviceError,
@@ -36,8 +36,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _guards: dict[Request, Guard] = {}
 _by_text: dict[str, Device] = {}
-#: By type and value, the names whose meaning cannot change.
-_fixed: dict[tuple[type, object], Location] = {}
 registry.subscribers.add(late_imports.on_import)
 
 #: The flags of the code of a generator, a coroutine and an async generator.
@@ -213,12 +211,12 @@ class Device(Guard, str):
 
     @property
     def xp(self) -> ModuleType:
-        """The NumPy-like module for this device: ``cupy``, ``numpy``, or else ``torch``."""
+        """The NumPy-like module for this device: ``numpy``, ``cupy``, or else ``torch``."""
         where = locate(self)
-        name = registry.runtimes[where.kind].array_framework
-        if name is None:
+        framework = availability.xp_of(where.kind)
+        if framework is None:
             raise DeviceUnavailableError(f"{spell(where)} has no NumPy-like module.")
-        return importlib.import_module(registry.framework(name).module)
+        return sys.modules[framework.module]
 
     @property
     def initialized(self) -> bool:
@@ -247,32 +245,13 @@ def _intern(request: Request) -> Guard:
         object.__setattr__(guard, "_last", None)
         object.__setattr__(guard, "_natives", {})
         _guards.setdefault(request, guard)  # This is atomic, so racing threads get the same one.
-        registry.allow_in_checkpoints(device)
+        _allow_in_checkpoints()
     return _guards[request]
 
 
 def device_at(where: Location) -> Device:
     """The `Device` for a location."""
     return _intern(Request(where))  # type: ignore[return-value]
-
-
-def locate(spec: DeviceLike) -> Location:
-    """Return the location that a device's name stands for now.
-
-    A name such as ``auto`` is resolved on each call. Any other is parsed once and then looked up,
-    since `to` asks for every hand-over.
-    """
-    try:
-        return _fixed[type(spec), spec]
-    except (KeyError, TypeError):
-        where = device(spec)._request.where
-    if where.index == ANY:
-        return availability.resolve(where)
-    # An object that is hashed by its identity may be mutable, and only a UUID has a hyphen.
-    by_value = type(spec).__hash__ not in (None, object.__hash__)
-    if by_value and len(_fixed) < 1024 and "-" not in str(spec):
-        _fixed[type(spec), spec] = where
-    return where
 
 
 @eager
@@ -406,11 +385,21 @@ def devices(kind: str | None = None) -> list[Device]:
     if isinstance(kind, str):
         runtime = registry.runtime(kind.strip().lower())
     if runtime is None:
-        kinds = ", ".join(registry.runtimes)
+        kinds = ", ".join(registry.kinds())
         raise InvalidDeviceError(f"{shorten(kind)} is not a kind of device. There are: {kinds}.")
     return list(map(device_at, availability.locations([runtime.kind])))
 
 
-registry.subscribers.add(lambda _: registry.allow_in_checkpoints(device))
+def _allow_in_checkpoints(_: object = None) -> None:
+    """If torch is imported, let ``torch.load`` call `device` where a pickle names it.
+
+    From torch 2.6, it calls only the functions on its list, unless ``weights_only=False``.
+    """
+    serialization = sys.modules.get("torch.serialization")
+    if allow := getattr(serialization, "add_safe_globals", None):
+        allow([device])
+
+
+registry.subscribers.add(_allow_in_checkpoints)
 # Pickles name these, so they must not follow this file around.
 device.__module__ = device_guard.__module__ = set_device.__module__ = "devctx"

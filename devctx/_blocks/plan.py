@@ -18,7 +18,7 @@ from .._base.errors import warn_once
 from .._base.framework import Framework
 from .._base.library import Library
 from .._base.loading import loading
-from .._base.locations import Location
+from .._base.locations import GPU, Location
 from .._base.registry import registry
 from .._base.runtime import Runtime, selects
 from .._base.spelling import spell
@@ -69,6 +69,7 @@ class Plan:
             else:
                 runtime = registry.runtimes[where.kind]
             self.generation = registry.generation
+            availability.refuse_outdated(where.kind, only)
             libraries = [each for each in registry.imported() if only is None or each.name in only]
             frameworks = [each for each in libraries if isinstance(each, Framework)]
             reasons = availability.reasons_unable(where.kind, frameworks)
@@ -116,7 +117,7 @@ def _steps(request: Request, runtime: Runtime, libraries: list[Library]) -> dict
         steps[f"activate {kind}"] = lambda: runtime.activate(index)
     followed = any(kind in each.follows and not each.lacks(kind) for each in libraries)
     if selects(runtime) and (request.only is None or request.further or followed):
-        is_promised = request.lazy and runtime is registry.gpu
+        is_promised = request.lazy and kind == GPU
         select = registry.gpu.select_lazily if is_promised else runtime.select
         steps[f"select {kind}"] = partial(select, index)
     for each in libraries:

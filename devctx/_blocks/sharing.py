@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .._base import availability
+from .._base.availability import locate
 from .._base.errors import DevctxError
 from .._base.locations import ANY, DeviceLike, Location, Stream
 from .._base.registry import registry
 from .._base.undo import undoing
 from . import tasks
-from .device import Device, current_device, device_at, locate
+from .device import Device, current_device, device_at
 from .plan import Plan, Request
 from .stack import local
 
@@ -55,6 +56,7 @@ def _current_gpu(what: str) -> int:
     """The current GPU, or an error that says why ``what`` cannot be shared on it."""
     where = availability.resolve(Location(_gpu.kind, ANY))
     availability.check(where)
+    availability.refuse_outdated(where.kind)
     _gpu.check_shareable(what)
     return where.index
 

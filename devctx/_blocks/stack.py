@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any
 
 from .._base.errors import DevctxError
+from .._base.locations import GPU
 from .._base.registry import registry
 from .._base.undo import Resume, Undo
 from .plan import Plan
@@ -253,7 +254,8 @@ class Stack:
             frame[:] = map(undos.get, plan.names)
         for name, depth in first.items():
             self._retake([name], depth)
-        registry.gpu.catch_up()
+        if GPU in registry.runtimes:
+            registry.gpu.catch_up()
 
     def _lift(self, names: Collection[str], depth: int) -> None:
         """Undo only these steps, in the frames from ``depth`` up, to make room beneath them."""

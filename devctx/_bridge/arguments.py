@@ -13,6 +13,7 @@ from .._exchange.containers.leftovers import Leftovers
 from .._exchange.containers.walk import Walk
 from .._exchange.foreign_sources import FOREIGN, source_of
 from .._exchange.leaves import ATOMS
+from .autodiffs import autodiff_of
 from .interface import Slot
 from .template import Flattening, slots
 
@@ -73,8 +74,8 @@ def _walk(
             return _walk(callee, args, kwargs, own)
     owners = dict.fromkeys([source for _, _, source in found if source is not FOREIGN])
     # A framework with autodiff comes first as the caller, and then any but the callee.
-    caller = max(owners, key=lambda x: (x.autodiff() is not None, x is not callee), default=None)
-    if caller and caller is not callee and caller.autodiff():
+    caller = max(owners, key=lambda x: (autodiff_of(x) is not None, x is not callee), default=None)
+    if caller and caller is not callee and autodiff_of(caller):
         # No gradient can reach the caller's arrays in an argument that cannot be entered.
         leftovers = Leftovers(lambda owner: owner is caller)
         for path, leaf in opaque:

@@ -20,6 +20,7 @@ from .._base.registry import registry
 from .._exchange.foreign_sources import source_of
 from .._exchange.leaves import ATOMS
 from . import arguments, reruns
+from .autodiffs import autodiff_of
 from .call import Call
 from .callee import Callee
 from .carry import carrier
@@ -85,7 +86,7 @@ def _note_compiler(library: Library) -> None:
     """A compiler cannot trace an import, so its support is loaded before the first call."""
     autodiff = None
     if isinstance(library, Framework):
-        autodiff = library.autodiff()
+        autodiff = autodiff_of(library)
     if autodiff and autodiff.compiles and autodiff not in _compilers:
         _compilers.append(autodiff)
 
@@ -159,7 +160,7 @@ class Bridge:
 def _staging() -> Framework | None:
     """The framework that is recording this thread's operations in a program, if any."""
     for framework in registry.frameworks():
-        if (autodiff := framework.autodiff()) and autodiff.staging():
+        if (autodiff := autodiff_of(framework)) and autodiff.staging():
             return framework
     return None
 
@@ -171,11 +172,11 @@ def _call_eagerly(bridge: Bridge, args: tuple[Any, ...], kwargs: dict[str, Any])
     caller, arrays, constants, positional, keywords = arguments.take_apart(callee, args, kwargs)
     if caller is None:
         raise TypeError(f"{bridge.__name__} needs an array argument, to tell who is calling it")
-    autodiff = caller.autodiff()
+    autodiff = autodiff_of(caller)
     if caller is callee and (bridge.backward is None or autodiff is None):
         return bridge.fn(*args, **kwargs)
     if autodiff is None and (stager := _staging()):  # Its result would be a constant there.
-        caller, autodiff = stager, stager.autodiff()
+        caller, autodiff = stager, autodiff_of(stager)
         carry = carrier(caller, caller, caller.narrowed(), None, copy=True, readonly=False)
         arrays = list(map(carry, arrays))
     call = Call(Callee(bridge, callee, positional, keywords), caller, constants)

@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from .._base.framework import Framework
-from .._base.locations import CPU, Location, Stream
+from .._base.locations import CPU, GPU, Location, Stream
 from .._base.registry import registry
 from .._blocks.device import device_at, device_guard
 from .._blocks.sharing import stream
@@ -25,6 +25,7 @@ from .._blocks.stack import local
 from .._exchange.foreign_sources import host_framework, source_of
 from .._exchange.plan import landing_place, one_device
 from . import reruns, template
+from .autodiffs import autodiff_of
 from .callee import Callee
 from .carry import Carrier, carrier
 from .interface import Pass, Record, Spec, count_inputs, wanted_of
@@ -42,7 +43,7 @@ class _Crossing:
         self.guard = device_guard(device_at(site), frameworks=[callee.name])
         #: The framework whose graph capture the callee has to join, if there could be one.
         self.capturer = None
-        if origin.kind == registry.gpu.kind and origin == site:
+        if origin.kind == GPU and origin == site:
             self.capturer = caller.name
         #: Outside all blocks, one on the CPU changes nothing for a callee with no default device.
         self.idle = site == CPU and type(callee).guard is Framework.guard
@@ -92,7 +93,7 @@ class Call:
         self.casts_there = _casts_for(callee.framework, self.casts_here)
         autodiff = None
         if not callee.bridge.backward:
-            autodiff = callee.framework.autodiff()
+            autodiff = autodiff_of(callee.framework)
         self.needs_record = autodiff is not None
         self.may_have_parameters = autodiff is not None and autodiff.has_parameters
         self.vectorizes = callee.bridge.vectorize
@@ -295,6 +296,6 @@ def _casts_for(callee: Framework, narrowed_by_caller: Mapping[str, str]) -> Mapp
     """A caller without 64-bit integers means those, which torch and Paddle need as indices."""
     if casts := callee.narrowed():
         return casts
-    if narrowed_by_caller and callee.autodiff():
+    if narrowed_by_caller and autodiff_of(callee):
         return {"int32": "int64"}
     return {}

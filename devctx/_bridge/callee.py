@@ -17,11 +17,12 @@ from typing import Any, Protocol
 from .._base.buffer import dtype_name
 from .._base.errors import DevctxError, shorten
 from .._base.framework import Framework
-from .._base.locations import CPU
+from .._base.locations import CPU, GPU
 from .._base.registry import registry
 from .._exchange.containers.kinds import PLAIN
 from .._exchange.leaves import ATOMS
 from . import interface, template
+from .autodiffs import autodiff_of
 from .interface import Pass, Pullback, Record, Slot, Spec, Tape, unsupported, wanted_of
 from .reruns import Log
 from .template import Tree, Unavailable
@@ -91,7 +92,7 @@ class Callee:
         given = [*map(self.protect, inputs)]
         if not self.watches_writes:
             return self._call_on_batch(given)
-        own = self.framework.autodiff()
+        own = autodiff_of(self.framework)
         marking = None
         if own is not None:
             marking = own.marking_writes(given)
@@ -116,7 +117,7 @@ class Callee:
         if where.kind != CPU.kind:
             if is_marked is False or not self.may_wait:
                 return False
-            if where.kind == registry.gpu.kind and registry.gpu.capturing(where.index):
+            if where.kind == GPU and registry.gpu.capturing(where.index):
                 return False  # Nothing has run yet, and a wait would spoil the capture.
         return framework._differ(protected, original)
 
@@ -124,7 +125,7 @@ class Callee:
         """A callee without a ``vmap`` of its own gets the batch axis, and has to give it back."""
         if not self.batched:
             return self._call(*inputs)
-        if own := self.framework.autodiff():
+        if own := autodiff_of(self.framework):
             outputs = own.vmap(self._call, inputs, self.batched)
         else:
             outputs = self._call(*inputs)
@@ -170,7 +171,7 @@ class Callee:
             return outputs
 
         try:
-            if (own := self.framework.autodiff()) is None:
+            if (own := autodiff_of(self.framework)) is None:
                 raise NotImplementedError(f"{self.framework.name} has no abstract arrays")
             return own.outline(function, specs)
         except Exception as error:
@@ -218,7 +219,7 @@ class Callee:
         """As `pull`, through ``backward=``. Any further pass is by autodiff of that function."""
         if len(passes) == 1:
             return self._by_hand(inputs, count, passes[0])
-        if self.framework.autodiff() is None:
+        if autodiff_of(self.framework) is None:
             name = self.framework.name
             raise unsupported(
                 f"forward mode or second-order gradients through {name}, which has no autodiff"
@@ -240,7 +241,7 @@ class Callee:
                 merged[position] = primal
             return function(merged)
 
-        own = self.framework.autodiff()
+        own = autodiff_of(self.framework)
         assert own
         return own.vjp(of_primals, [inputs[position] for position in wanted])
 
@@ -297,7 +298,7 @@ class Callee:
         """`_hand_written`, through the callee's ``vmap`` if this call is for a batch."""
         own = None
         if self.batched:
-            own = self.framework.autodiff()
+            own = autodiff_of(self.framework)
         if own is None:
             return self._hand_written(inputs, count, of)
         batched = [*self.batched, *[True] * sum(of.given)]

@@ -26,6 +26,7 @@ from .._exchange.converter import converter_for
 from .._exchange.foreign_sources import host_framework
 from .._exchange.leaves import sparse_owner
 from .._exchange.steps import Options
+from .autodiffs import autodiff_of
 from .interface import Notice, Record, unrepeatable
 
 T = TypeVar("T")
@@ -206,7 +207,7 @@ def _if_pure(callee: Framework, function: Run[T]) -> tuple[list[Any], T]:
 
 def _watching(callee: Framework, draws: Notice, changes: Notice) -> AbstractContextManager[object]:
     """Return a block in which the callee's framework reports its draws and changes, if it can."""
-    autodiff = callee.autodiff()
+    autodiff = autodiff_of(callee)
     if autodiff:
         return autodiff.watching(draws, changes)
     return nullcontext()

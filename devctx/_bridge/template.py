@@ -12,14 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .._base.capabilities import Branch
-from .._base.errors import DevctxError, ExchangeError
+from .._base.errors import DevctxError
 from .._exchange.containers.kinds import branch_of
 from .._exchange.containers.walk import Walk
 from .interface import Slot
-
-#: Each occurrence of an array gets a gradient of its own, so a container that occurs many times is
-#: written out as often. This many items in such repeats are the most that a call takes.
-MAX_REPEATS = 10_000
 
 
 class Tree:
@@ -54,14 +50,15 @@ class Flattening(Walk):
     that would be a cycle, in which the arrays would live until the collector ran.
     """
 
+    #: Each occurrence of an array gets a gradient of its own.
     reuses_results = False
+    max_repeats = 10_000
 
     def __init__(self, take: Callable[[Any, Walk], Any]) -> None:
         super().__init__()
         self.take = take
         #: By its id, each container that has slots, with its template.
         self.trees: dict[int, tuple[object, Tree]] = {}
-        self.repeats = 0
 
     def template(self, node: Any) -> Any:
         """Return the template of an object, which is the object itself if it has no arrays."""
@@ -71,17 +68,6 @@ class Flattening(Walk):
 
     def leaf(self, node: Any) -> Any:
         return self.take(node, self)
-
-    def container(self, node: Any, branch: Branch) -> Any:
-        """Count a repeated container's items, since nested repeats can grow exponentially."""
-        if id(node) in self.trees:
-            self.repeats += len(branch.children)
-            if self.repeats > MAX_REPEATS:
-                raise ExchangeError(
-                    f"containers that occur more than once hold over {MAX_REPEATS:,} items in "
-                    "all, which is the most that a bridge takes. Pass each of them once."
-                )
-        return super().container(node, branch)
 
     def combine(self, node: Any, branch: Branch, results: list[Any]) -> Any:
         if all(map(operator.is_, branch.children, results)):

@@ -13,14 +13,6 @@ from .switch import local
 _KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 
 
-def offered(x: object) -> bool:
-    """Whether an object has the interface."""
-    try:
-        return isinstance(x.__cuda_array_interface__, dict)  # type: ignore[attr-defined]
-    except Exception:  # A column of text, for one, has a property that raises.
-        return False
-
-
 def read(x: Any) -> Buffer:
     """Describe the memory, and the stream that a consumer has to wait for."""
     facts, what = x.__cuda_array_interface__, f"this {type(x).__name__}"

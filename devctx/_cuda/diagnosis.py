@@ -11,11 +11,21 @@ from .shared_objects import shared_objects
 from .switch import local
 
 
+def has_amd_gpus() -> bool:
+    """Whether ROCm's kernel driver is loaded. It is for a processor's own graphics too."""
+    return os.path.exists("/dev/kfd")
+
+
 def why_missing(visible: int) -> str | None:
     """Why there are no more GPUs, unless the machine simply has no more."""
     if driver.Fork.too_late:
         return driver.FORKED
     if not driver.api():
+        if nvml.gpus() is None and has_amd_gpus():
+            return (
+                "no NVIDIA driver is installed, and for AMD's GPUs devctx needs a ROCm build of "
+                "torch or CuPy"
+            )
         if nvml.gpus() is None:
             return "no NVIDIA driver is installed"
         if installed_version("cuda-bindings") is None:

@@ -12,6 +12,8 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from .._base.errors import DeviceUnavailableError
@@ -231,6 +233,20 @@ class Pushed:
     def __exit__(self, *_: object) -> None:
         if self.needed:
             call("cuCtxPopCurrent")
+
+
+@contextmanager
+def called_back() -> Iterator[int]:
+    """A block for a library's callback. It gives the GPU that the library has made current.
+
+    That one is current again afterwards, whatever blocks are open, since the library relies on it.
+    """
+    index = current()
+    try:
+        yield index or 0
+    finally:
+        if index is not None and current() != index:
+            bind(index)
 
 
 def synchronize(index: int) -> None:

@@ -46,6 +46,7 @@ class CudaLibraries:
         self.started: dict[str, OwnGpu] = {}
         self._by_method: dict[str, list[Library]] = {}
         self._hooked: set[str] = set()
+        self._with_hooks: list[Library] = []
         #: The threads that are in `_examine`.
         self._examining: set[int] = set()
 
@@ -120,12 +121,18 @@ class CudaLibraries:
                     self._hooked.add(adapter.name)
             except Exception as error:
                 self.broken[adapter.name] = describe(error)
-        tried = {*self._hooked, *self.broken}
-        self.unhooked = [x.name for x in libraries if "cuda" in x.follows and x.name not in tried]
+        self._with_hooks = [each for each in adapters if each.name in self._hooked]
+        # One that the program had imported first stays its own, if it becomes a helper too.
+        excused = {*self._hooked, *self.broken} | ({*self.helpers()} - {*self.unhooked})
+        self.unhooked = [x.name for x in libraries if "cuda" in x.follows and x.name not in excused]
         self.stream_handles = [x.stream_handle for x in adapters if overrides(x, "use_stream")]
         self.libraries = libraries
         self._by_method = {}
         self._examined = imported
+
+    def helpers(self) -> list[str]:
+        """Return the libraries and the folders that the hooked libraries have for their own use."""
+        return [helper for each in self._with_hooks for helper in each.helpers()]
 
     def defer(self, index: int) -> bool:
         """Pass a GPU without a context on to the libraries. Returns whether all could take it."""

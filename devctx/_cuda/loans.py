@@ -13,6 +13,7 @@ from typing import Any
 
 from .._base.buffer import Buffer, Lease
 from .._base.cuda_library import Library
+from .._base.errors import DeviceUnavailableError
 from .._base.framework import Framework
 from .._base.locations import Location, Stream
 from . import driver, streams
@@ -46,8 +47,8 @@ def lend(source: Framework, array: Any, consumer: Stream) -> Buffer:
     # With its stream's object, the default export would add a wait of its own.
     buffer = source.export(array, _bare_stream(consumer.gpu, consumer.handle))
     producer = None
-    if isinstance(source, Library):
-        producer = source.stream_of(array, _gpu_at(consumer.gpu)) or Stream(consumer.gpu, 0)
+    if isinstance(library := source._on_gpus(), Library):
+        producer = library.stream_of(array, _gpu_at(consumer.gpu)) or Stream(consumer.gpu, 0)
         streams.order(producer, consumer)
     # The consumer's importer may name yet another stream.
     buffer.make_ready = lambda to: streams.order(consumer, streams.from_protocol(consumer.gpu, to))
@@ -95,12 +96,24 @@ def return_dropped() -> None:
             loan = _dropped.popleft()
         except IndexError:  # Another thread has seen to it.
             return
-        touches = streams.touches_capture
-        if touches(loan.consumer) or (loan.producer and touches(loan.producer)):
-            _dropped.append(loan)
-            continue
-        if loan.producer:
-            streams.order(loan.consumer, loan.producer)
-        else:
-            streams.wait(loan.consumer)
-        _loans.discard(loan)
+        is_returned = False
+        try:
+            is_returned = _give_back(loan)
+        except DeviceUnavailableError:  # The driver has refused this thread, so another will try.
+            pass
+        finally:
+            if not is_returned:
+                _dropped.append(loan)
+
+
+def _give_back(loan: _Loan) -> bool:
+    """Put a loan's streams in order and let go of its memory, unless that touches a capture."""
+    touches = streams.touches_capture
+    if touches(loan.consumer) or (loan.producer and touches(loan.producer)):
+        return False
+    if loan.producer:
+        streams.order(loan.consumer, loan.producer)
+    else:
+        streams.wait(loan.consumer)
+    _loans.discard(loan)
+    return True

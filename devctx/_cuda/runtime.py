@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,8 @@ from .._base.cuda_library import Hip, Library, overrides
 from .._base.errors import DeviceUnavailableError, InvalidDeviceError, shorten
 from .._base.framework import Framework
 from .._base.library import Library as AnyLibrary
-from .._base.locations import ANY, Stream
+from .._base.locations import ANY, GPU, GPU_ALIASES, Stream
+from .._base.registry import registry
 from .._base.runtime import Runtime
 from .._base.undo import Undo
 from . import array_interface, diagnosis, driver, loans, moves, nvml, shared_stream, streams, switch
@@ -27,8 +28,7 @@ class Cuda(Runtime):
     """NVIDIA's GPUs, which are counted through NVML and switched through the driver."""
 
     api_version = 1
-    kind = "cuda"
-    aliases = ("gpu", "dcu")
+    kind, aliases = GPU, GPU_ALIASES
     #: Further spellings of the kind, which a plug-in may take for a kind of its own.
     other_names = ("rocm", "hip")
     default_index = ANY
@@ -45,13 +45,9 @@ class Cuda(Runtime):
 
     # The libraries
 
-    def expect(self, modules: Callable[[], Iterable[str]]) -> None:
-        """Take note of the modules that devctx knows, whether or not they are imported."""
-        shared_objects.known_modules = modules
-
-    def set_imported(self, libraries: Iterable[AnyLibrary]) -> None:
+    def note_imports(self) -> None:
         """Take note of all the libraries that are imported now."""
-        libraries = list(libraries)
+        libraries = [each._on_gpus() for each in list(registry.libraries.values())]
         self._libraries = [each for each in libraries if isinstance(each, Library)]
         if hip := next(filter(None, (each.hip() for each in self._libraries)), None):
             Rocm.take_over(self, hip)
@@ -81,6 +77,7 @@ class Cuda(Runtime):
     visit = staticmethod(moves.visit)
     #: Gives the GPU of the context that is really current in this thread, if it has one.
     bound = staticmethod(driver.current)
+    called_back = staticmethod(driver.called_back)
 
     def current(self) -> int:
         return switch.local.switch.current()
@@ -104,7 +101,9 @@ class Cuda(Runtime):
             return 0
         if not driver.api():
             # On a machine with AMD's GPUs, a framework has to be imported to count them.
-            return None if os.path.exists("/dev/kfd") else 0
+            builds = filter(None, map(registry.build, registry.listings))
+            is_rocm = diagnosis.has_amd_gpus() and any(GPU in each.enumerates for each in builds)
+            return None if is_rocm else 0
         # Once the driver has started, it no longer reads CUDA_VISIBLE_DEVICES.
         if not driver.started() and (visible := nvml.visible()) is not None:
             return len(visible)
@@ -148,7 +147,7 @@ class Cuda(Runtime):
 
     def index_of(self, serial: str) -> int | None:
         """The GPU that has this UUID, or None if the text does not look like one."""
-        if "-" not in serial or not re.fullmatch(_UUID, serial):
+        if not re.fullmatch(_UUID, serial):
             return None
         uuids = _uuids()
         wanted = "gpu-" + serial.removeprefix("gpu-").removeprefix("mig-")
@@ -211,13 +210,12 @@ class Cuda(Runtime):
     take_stream = staticmethod(streams.take)
     lend = staticmethod(loans.lend)
     keep_until_done = staticmethod(loans.keep_until_done)
-    has_interface = staticmethod(array_interface.offered)
     read_interface = staticmethod(array_interface.read)
     is_pinned = staticmethod(driver.is_pinned)
     gpu_of_pointer = staticmethod(driver.gpu_of)
 
-    def shares_streams(self, library: object) -> bool:
-        return overrides(library, "use_stream")
+    def shares_streams(self, library: AnyLibrary) -> bool:
+        return overrides(library._on_gpus(), "use_stream")
 
     def check_shareable(self, what: str) -> None:
         """Raise unless libraries can share a stream or a pool here."""

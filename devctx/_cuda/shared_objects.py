@@ -1,8 +1,8 @@
 """Finding compiled CUDA code that devctx has no hooks for, among the loaded shared objects.
 
 An object counts if it carries GPU code or links to CUDA. Three kinds are excused: those of a
-library that devctx knows, torch's extensions, which torch's own guards serve, and NVIDIA's
-libraries, which only do what their callers ask. So is whatever an excused one links to.
+library that devctx knows or of its helpers, torch's extensions, which torch's own guards serve, and
+NVIDIA's libraries, which only do what their callers ask. So is whatever an excused one links to.
 """
 
 from __future__ import annotations
@@ -12,10 +12,12 @@ import os
 import re
 import struct
 import sys
-from collections.abc import Callable, Iterable
 from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
+
+from .._base.registry import registry
+from .libraries import cuda_libraries
 
 _CUDA = re.compile(
     r"lib(cuda|cudart|cu(blas|fft|rand|solver|sparse|dnn|tensor|file|dss)\w*|nccl|npp\w+|nvjpeg\w*"
@@ -53,8 +55,6 @@ class SharedObjects:
     """It reads each file once, and looks again only when the loader's list has grown."""
 
     def __init__(self) -> None:
-        #: Gives the names of the modules that devctx knows.
-        self.known_modules: Callable[[], Iterable[str]] = tuple
         self._read: dict[str, _Object | None] = {}
         self._unhooked: list[str] = []
         #: The last entry at the last look. Any later one is appended to it.
@@ -91,7 +91,7 @@ class SharedObjects:
                 _libdl().dlclose(handle)
             else:
                 last = entry.contents
-        self._unhooked = _not_excused(list(filter(None, loaded)), _folders(self.known_modules()))
+        self._unhooked = _not_excused(list(filter(None, loaded)), _folders())
         self._last = last
 
 
@@ -113,9 +113,11 @@ def _not_excused(loaded: list[_Object], folders: tuple[str, ...]) -> list[str]:
     return [each.path for alike in others.values() for each in alike if each.uses_cuda()]
 
 
-def _folders(modules: Iterable[str]) -> tuple[str, ...]:
-    """Where the files of these modules and of their compiled parts are."""
-    found, names = [], set(modules)
+def _folders() -> tuple[str, ...]:
+    """Where the compiled code is of the libraries that devctx knows, and of their helpers."""
+    listings = registry.listings.values()
+    found = cuda_libraries.helpers()
+    names = {name for each in listings for name in (each.module, *each.packages)}
     for name, module in sys.modules.copy().items():
         is_known = name in names or name.partition(".")[0] in names
         if is_known and issubclass(type(module), ModuleType):

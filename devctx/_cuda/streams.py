@@ -83,12 +83,12 @@ def is_captured(handle: int) -> bool:
 
 def touches_capture(stream: Stream) -> bool:
     """Also true of the legacy stream, while a stream that would wait for it is being captured."""
+    if driver.bound() != stream.gpu:  # A finaliser may run in a thread that has no context.
+        with driver.Pushed(driver.context(stream.gpu)):
+            return touches_capture(stream)
     if stream.handle > _PER_THREAD:
         return is_captured(stream.handle)
-    if driver.bound() == stream.gpu:
-        return bool(driver.api().cuStreamIsCapturing(_LEGACY)[0])
-    with driver.Pushed(driver.context(stream.gpu)):
-        return bool(driver.api().cuStreamIsCapturing(_LEGACY)[0])
+    return bool(driver.api().cuStreamIsCapturing(_LEGACY)[0])
 
 
 def _anywhere(stream: Stream) -> int:

@@ -2,11 +2,10 @@
 
 For each set of options, `api` finds a `converter`. For each sort of array, that has `plan` work out
 a list of `steps`, and keeps it. `transfer` takes any step with every check, and `fast` has what may
-stand in for it. `batches` does all this for each array in a container.
+stand in for it. `containers` does all this for each array in a container. That, `cast` and `sparse`
+are each loaded at their first use.
 """
 
 from .api import to
-from .containers.kinds import register_container
-from .locating import device_of
 
-__all__ = ["device_of", "register_container", "to"]
+__all__ = ["to"]

@@ -12,8 +12,6 @@ import torch
 from typing_extensions import Unpack
 
 from .._base.locations import DeviceLike
-from .containers.kinds import register_container as register_container
-from .locating import device_of as device_of
 
 _T = TypeVar("_T")
 _Container = Mapping[Any, Any] | Sequence[Any]

@@ -8,31 +8,25 @@ have passed once are mapped straight to their `Converter`, and only new ones go 
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from types import ModuleType
 from typing import Any
 
 from .._base import availability
+from .._base.availability import locate
 from .._base.errors import InvalidDeviceError, UnknownFrameworkError, shorten
 from .._base.framework import Framework
 from .._base.locations import DeviceLike, Location
 from .._base.registry import registry
-from .._blocks.device import locate
-from . import cast
-from .containers.batches import Converting, convert_foreign
-from .containers.kinds import branch_of
 from .converter import Converter, converter_for
-from .foreign_sources import read
 from .foreign_targets import consumer_of
-from .leaves import ATOMS, sparse_owner
-from .locating import device_of
-from .steps import Options
+from .leaves import sparse_owner
+from .steps import Casts, Options
 
 #: By the ``framework`` argument if it is the only one, and otherwise by all of them.
 _known: dict[object, Converter] = registry.new_cache()
 _known_in_full: dict[object, Converter] = registry.new_cache()
 _owners = registry.owners
-_NO_KEYS = ()
 
 
 @registry.eager("devctx.to needs real memory: in compiled code, use devctx.bridge")
@@ -47,7 +41,7 @@ def to(
     non_blocking: bool = False,
     readonly: bool = False,
     detach: bool = False,
-    skip: Hashable | Iterable[Hashable] = _NO_KEYS,
+    skip: Hashable | Iterable[Hashable] = (),
 ) -> Any:
     """``x`` as an array of another framework, or on another device, sharing memory where safe.
 
@@ -89,7 +83,7 @@ def to(
                 None if device is None else locate(device),
                 owner,
                 None if like is None else owner.locate(like),  # type: ignore[union-attr]
-                None if dtype is None else cast.parse(dtype),
+                None if dtype is None else _casts(dtype),
                 copy if copy is None or type(copy) is bool else "",  # 1 must not pass for True.
                 non_blocking,
                 readonly,
@@ -104,49 +98,17 @@ def to(
     shortcut = converter.shortcuts.get(type(x))
     if shortcut is not None and (result := shortcut(x)) is not None:
         return result
-    if source := _owners.get(type(x)):
+    if source := _owners.get(type(x)) or registry.owner(type(x)):
         return converter.array(x, source)
-    return _anything(x, converter, skip)
+    from .containers.batches import convert_anything
+
+    return convert_anything(x, converter, skip)
 
 
-def _anything(x: Any, converter: Converter, skip: object) -> Any:
-    """Convert whatever is not yet known to be an array: a container, a column or a new type."""
-    if source := registry.owner(type(x)):
-        return converter.array(x, source)
-    if x is None:
-        return None
-    walk = Converting(converter, _keys(skip))
-    if (moved := walk.by_itself(x)) is not None:
-        return moved
-    if branch := branch_of(x):
-        return walk.run(x, branch)
-    if source := sparse_owner(x):
-        from . import sparse
+def _casts(dtype: Any) -> Casts:
+    from .cast import parse
 
-        return sparse.convert(x, source, converter.options, converter_for)
-    is_plain_value = type(x) in ATOMS and type(x) is not bytes
-    if is_plain_value or (found := read(x, converter.options.copy)) is None:
-        hint = ""
-        if hasattr(type(x), "to"):
-            hint = " An object's own to() is used only for a move, without dtype, copy or detach."
-        raise TypeError(
-            "to() takes an array, an object with an array protocol such as __dlpack__, or a "
-            f"container of them, not {shorten(x)}. devctx.register_container adds a container."
-            f"{hint}"
-        )
-    return convert_foreign(converter, x, *found, converter.array)
-
-
-def _keys(skip: Any) -> Collection[object]:
-    """``skip`` as a set. It may be one key, or several."""
-    if skip is _NO_KEYS or skip is None:
-        return _NO_KEYS
-    try:
-        if isinstance(skip, (str, bytes)) or not isinstance(skip, Iterable):
-            return frozenset([skip])
-        return frozenset(skip)
-    except TypeError:
-        raise TypeError(f"skip is a key or a collection of keys, not {shorten(skip)}") from None
+    return parse(dtype)
 
 
 def _parse_options(
@@ -157,7 +119,7 @@ def _parse_options(
         raise TypeError(f"copy is True, False or None, not {shorten(copy)}")
     wanted = None
     if dtype is not None:
-        wanted = cast.parse(dtype)
+        wanted = _casts(dtype)
     if like is None:
         where = None
         if device is not None:
@@ -205,6 +167,8 @@ def _target(spec: object) -> Framework:
 
 def _like(like: Any) -> tuple[Framework, Location]:
     """The framework and the device of an array."""
+    from .locating import device_of
+
     target = registry.owner(type(like)) or sparse_owner(like)
     if target is None and hasattr(like, "__array_namespace__"):
         target = _target(like.__array_namespace__())

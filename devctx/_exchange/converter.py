@@ -51,8 +51,8 @@ class Converter:
         #: If arrays go to the target's current device, what says which that is.
         self.current = None
         if options.target and not options.where:
-            if runtime := registry.runtimes.get(plan.lands_on_current(options.target) or ""):
-                self.current = partial(_current, runtime.kind)
+            if kind := plan.lands_on_current(options.target):
+                self.current = partial(_current, kind)
 
     def convert(self, x: Any) -> Any:
         """Anything that has an array protocol."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._base.capabilities import CAPSULE, Shortcut
 from .._base.framework import Framework
-from .._base.locations import CPU
+from .._base.locations import CPU, GPU
 from .._base.registry import registry
 from . import transfer
 from .foreign_sources import host_framework
@@ -30,7 +30,7 @@ def stand_ins(step: Step) -> list[Shortcut]:
     own = _by_the_frameworks(step)
     if device is None:
         return [own] if own else []
-    if device.kind != registry.gpu.kind or {step.origin, step.where} - {CPU, device}:
+    if device.kind != GPU or {step.origin, step.where} - {CPU, device}:
         return []
     found = []
     is_ready = registry.gpu.ready_check(device.index)

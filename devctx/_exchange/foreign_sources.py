@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+from .._base import availability
 from .._base.buffer import HOST, Buffer, plain_device_type
 from .._base.errors import ExchangeError
 from .._base.framework import Framework, HostFramework
-from .._base.locations import CPU, Location, Stream
+from .._base.locations import CPU, GPU, Location, Stream
 from .._base.registry import registry
 from .._base.spelling import spell
 from .leaves import is_array, offers_host_data
@@ -22,15 +23,15 @@ def host_framework() -> HostFramework:
 
 def xp_of(where: Location) -> Framework:
     """The NumPy-like framework of a device."""
-    if name := registry.runtimes[where.kind].array_framework:
-        return registry.framework(name)
+    if framework := availability.xp_of(where.kind):
+        return framework
     raise TypeError(f"name the framework that this array is to have on {spell(where)}")
 
 
 def export_on_device(source: Framework, array: Any, target: Framework, where: Location) -> Buffer:
     """The array's memory, in order with the target's current stream."""
     stream = target.stream(where)
-    if where.kind == registry.gpu.kind:
+    if where.kind == GPU:
         buffer = registry.gpu.lend(source, array, stream or Stream(where.index, 0))
     else:
         buffer = source.export(array, stream)
@@ -71,11 +72,11 @@ class Foreign(Framework):
             if buffer.size:
                 index = registry.gpu.gpu_of_pointer(buffer.pointer)
         device_type = plain_device_type(int(device_type))
-        if device_type == HOST[0] or index is None:
-            index = 0
-        for runtime in registry.runtimes.values():
+        if device_type == HOST[0]:
+            return CPU
+        for runtime in registry.all_runtimes():
             if device_type in runtime.dlpack_types:
-                return Location(runtime.kind, index)
+                return Location(runtime.kind, index or 0)
         raise ExchangeError(f"no runtime knows DLPack's device type {device_type}.")
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
@@ -94,10 +95,9 @@ class Foreign(Framework):
     def carry(self, array: Any) -> tuple[Framework, Any]:
         """The array in its device's NumPy-like framework, which can copy any layout."""
         where = self.locate(array)
-        name = registry.runtimes[where.kind].array_framework
-        if name is None:
+        carrier = availability.xp_of(where.kind)
+        if carrier is None:
             raise ExchangeError(f"no framework can copy this {type(array).__name__} on its device.")
-        carrier = registry.framework(name)
         return carrier, carrier.wrap(export_on_device(self, array, carrier, where), where)
 
     def copy(self, array: Any, where: Location) -> Any:

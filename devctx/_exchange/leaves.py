@@ -18,7 +18,10 @@ def is_array(x: object) -> bool:
         return False
     if hasattr(x, "__dlpack__"):
         return not is_scalar(type(x))
-    return registry.gpu.has_interface(x)
+    try:
+        return isinstance(x.__cuda_array_interface__, dict)  # type: ignore[attr-defined]
+    except Exception:  # A column of text, for one, has a property that raises.
+        return False
 
 
 def is_scalar(cls: type) -> bool:

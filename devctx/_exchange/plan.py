@@ -16,7 +16,6 @@ from .._base.framework import Framework
 from .._base.locations import ANY, CPU, Location
 from .._base.registry import registry
 from .._base.spelling import spell
-from . import cast
 from .foreign_sources import FOREIGN, host_framework, xp_of
 from .foreign_targets import Consumer
 from .steps import Action, Options, Step, on_host, refuse_copy
@@ -35,7 +34,11 @@ def steps_for(source: Framework, origin: Location, dtype: str, options: Options)
         if options.where in (None, origin):
             return []
     start, goal = End(source, origin), destination(source, origin, options)
-    new = cast.new_dtype(options.casts, dtype)
+    new = dtype
+    if options.casts:
+        from .cast import new_dtype
+
+        new = new_dtype(options.casts, dtype)
     steps = []
     if new != dtype:
         if dtype not in DTYPES:
@@ -128,6 +131,8 @@ def one_device(where: Location) -> Location:
 
 def _caster(start: End, goal: End, old: str, new: str) -> End:
     """Who casts, and where. If either end is the host, it is there."""
+    from .cast import rounds_alike
+
     where = start.where
     if on_host(goal.where) and not on_host(where):
         where = goal.where
@@ -135,7 +140,7 @@ def _caster(start: End, goal: End, old: str, new: str) -> End:
     if start.where.kind == "meta" or (stays and where.index == ANY):
         return start
     where = one_device(where)
-    if cast.rounds_alike(old, new):
+    if rounds_alike(old, new):
         for framework in (goal.framework, start.framework, _imported_xp(where)):
             if framework and availability.can_use(framework, where.kind):
                 if framework.can_cast(old, new, where):
@@ -148,6 +153,7 @@ def _caster(start: End, goal: End, old: str, new: str) -> End:
 
 def _imported_xp(where: Location) -> Framework | None:
     """The device's NumPy-like framework, if the program has imported it."""
+    registry.imported()
     found = registry.libraries.get(registry.runtimes[where.kind].array_framework or "")
     return found if isinstance(found, Framework) else None
 

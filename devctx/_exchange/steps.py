@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .._base import availability
 from .._base.errors import ExchangeError
 from .._base.framework import Framework
-from .._base.locations import Location
+from .._base.locations import GPU, Location
 from .._base.registry import registry
 from .._base.undo import undoing
 
@@ -74,7 +74,7 @@ def on_host(where: Location) -> bool:
 
 def on_gpu_of(where: Location) -> undoing:
     """Return a block in which the device is current if it is a GPU, and that else does nothing."""
-    if where.kind != registry.gpu.kind:
+    if where.kind != GPU:
         return undoing(None)
     return undoing(registry.gpu.visit(where.index))
 

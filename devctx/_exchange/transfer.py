@@ -13,11 +13,10 @@ from typing import Any
 from .._base.buffer import Buffer
 from .._base.errors import CopyNeeded, DevctxError, ExchangeError
 from .._base.framework import Framework
-from .._base.locations import ANY, CPU, Location, Stream
+from .._base.locations import ANY, CPU, GPU, Location, Stream
 from .._base.registry import registry
 from .._base.spelling import spell
 from .._base.undo import undoing
-from . import cast
 from .foreign_sources import FOREIGN, export_on_device, host_framework, source_of
 from .steps import Action, Step, on_host, refuse_copy
 
@@ -29,7 +28,7 @@ def take(step: Step, x: Any) -> Any:
         return ACTIONS[step.action](step, x)
     _refuse_to_spoil_a_capture(step)
     # Producers export from the current device only, and some libraries leave another current.
-    if device.kind == registry.gpu.kind:
+    if device.kind == GPU:
         undo = registry.gpu.visit(device.index)
     else:
         undo = registry.runtimes[device.kind].select(device.index)  # type: ignore[assignment]
@@ -48,10 +47,11 @@ def device_of_step(step: Step) -> Location | None:
 
 def _refuse_to_spoil_a_capture(step: Step) -> None:
     """While a graph is being captured, only what stays on its GPU and in its streams is safe."""
-    gpu, origin, where = registry.gpu, step.origin, step.where
-    indices = {each.index for each in (origin, where) if each.kind == gpu.kind} - {ANY}
+    origin, where = step.origin, step.where
+    indices = {each.index for each in (origin, where) if each.kind == GPU} - {ANY}
     if not indices:
         return
+    gpu = registry.gpu
     for index in indices | {gpu.current()}:
         if not (captured := gpu.capturing(index)):
             continue
@@ -230,8 +230,8 @@ def _upload(step: Step, x: Any) -> Any:
 
 def _start_upload(step: Step, x: Any) -> Any:
     """A copy from pinned memory that the host does not wait for, or None if there can be none."""
-    gpu, source, target, where = registry.gpu, step.source, step.target, step.where
-    if not (step.options.non_blocking and step.origin == CPU and where.kind == gpu.kind):
+    source, target, where = step.source, step.target, step.where
+    if not (step.options.non_blocking and step.origin == CPU and where.kind == GPU):
         return None
     if source is FOREIGN:  # Some producers can be exported only once.
         return None
@@ -239,11 +239,11 @@ def _start_upload(step: Step, x: Any) -> Any:
         buffer = source.export(source.detach(x), None)
     except ExchangeError:
         return None
-    if not (buffer.size and gpu.is_pinned(buffer.pointer)):
+    if not (buffer.size and registry.gpu.is_pinned(buffer.pointer)):
         return None
     buffer.for_adapter, buffer.producer = True, x
     result = target.start_upload(buffer, where)
-    gpu.keep_until_done(buffer.owner, target.stream(where) or Stream(where.index, 0))
+    registry.gpu.keep_until_done(buffer.owner, target.stream(where) or Stream(where.index, 0))
     return result
 
 
@@ -270,6 +270,8 @@ def _own(step: Step, buffer: Buffer) -> Any:
 
 def is_native(step: Step) -> bool:
     """Whether a cast can be left to its framework, with no look at the values."""
+    from . import cast
+
     old, new = step.dtypes
     if step.where.kind == "meta":
         return True
@@ -283,6 +285,8 @@ def _cast(step: Step, x: Any) -> Any:
     framework, host, (old, new) = step.source, host_framework, step.dtypes
     if is_native(step) and (result := framework.cast_array(x, new)) is not None:
         return result
+    from . import cast
+
     exact = step.options.exact and cast.may_round(old, new)
     if framework is host():
         return host().cast_checked(x, new, exact=exact)

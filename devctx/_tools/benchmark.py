@@ -127,7 +127,7 @@ def _resolve(specs: Devices) -> list[Device]:
     """Return each device once. A missing one is refused before any function has run."""
     if not specs:
         raise ValueError("benchmark() was given an empty list of devices")
-    places = dict.fromkeys(map(blocks.locate, specs))
+    places = dict.fromkeys(map(availability.locate, specs))
     for where in places:
         availability.check(where)
     return list(map(blocks.device_at, places))

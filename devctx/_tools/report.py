@@ -7,13 +7,15 @@ import sys
 from typing import Any
 
 from .._base import availability, private
+from .._base.availability import locate
 from .._base.errors import InvalidDeviceError
 from .._base.framework import Framework
 from .._base.library import Build
+from .._base.listings import too_old
 from .._base.locations import Location
 from .._base.registry import registry
 from .._base.spelling import spell
-from .._blocks.device import current_device, locate
+from .._blocks.device import current_device
 from .._blocks.stack import local
 from . import tables
 
@@ -110,6 +112,7 @@ def info() -> Report:
             *registry.gpu.problems(),
             *_bad_setting(),
             *_unable(),
+            *_too_old(),
             *_disagreements(),
             *private.fallbacks(),
         ],
@@ -176,6 +179,13 @@ def _unable() -> list[str]:
         elif build and name != registry.runtimes["cpu"].array_framework:
             reasons.append(f"{name} {build.version} is a CPU-only build")
     return [f"{reason}." for reason in reasons]
+
+
+def _too_old() -> list[str]:
+    """Which of the installed frameworks devctx does not support."""
+    builds = {name: registry.build(name) for name in registry.framework_names()}
+    messages = [too_old(name, build.version) for name, build in builds.items() if build]
+    return list(filter(None, messages))
 
 
 def _disagreements() -> list[str]:

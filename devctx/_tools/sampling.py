@@ -18,13 +18,13 @@ from typing import Any
 from .._base import availability
 from .._base.errors import DevctxError
 from .._base.framework import Framework
-from .._base.locations import CPU, Location
+from .._base.locations import CPU, GPU, Location
 from .._base.registry import registry
 from .._blocks.device import current_device, device_at
 from .._blocks.sharing import synchronize
 from .._blocks.stack import local
-from .._bridge.template import Flattening
 from .._exchange.containers.leftovers import Leftovers
+from .._exchange.containers.walk import Walk
 from .timings import Timing
 
 #: Ends a measurement of memory, and gives its peak.
@@ -124,7 +124,7 @@ class Sampler:
         used_gpus = [gpu for gpu, taken in readings if taken != 0]
         device = _where_it_ran(arrays, used_gpus) or block_device
         self.device = str(device)
-        on_gpu = bool(used_gpus) or device.kind == registry.gpu.kind
+        on_gpu = bool(used_gpus) or device.kind == GPU
         if on_gpu:
             self.peak_memory = _total([taken for _, taken in readings], unmetered, arrays)
         else:
@@ -179,19 +179,28 @@ def _arrays_in(result: object) -> list[tuple[Framework, Any]]:
     return [(owner, array) for owner, array in owned if owner is not None]
 
 
+class _Listing(Walk):
+    """Notes each leaf, and changes nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.leaves: list[Any] = []
+
+    def leaf(self, node: Any) -> None:
+        self.leaves.append(node)
+
+    def combine(self, *_: Any) -> None:
+        pass
+
+
 def _leaves(result: object) -> list[Any]:
     """Return all that a result's containers hold. One that is cyclic counts as a leaf itself."""
-    found = []
-
-    def note(leaf: object, _: object) -> object:
-        found.append(leaf)
-        return leaf
-
+    walk = _Listing()
     try:
-        Flattening(note).template(result)
+        walk.visit(result)
     except DevctxError:
-        found.append(result)
-    return found
+        return [*walk.leaves, result]
+    return walk.leaves
 
 
 def _tasks_in(result: object) -> list[Any]:
@@ -227,9 +236,9 @@ def _start_meters() -> tuple[list[tuple[Location, Meter]], set[Framework]]:
     """Start each framework's meter on each GPU. Return those, and the frameworks that have none."""
     meters, unmetered = [], set()
     for framework in registry.frameworks():
-        if not availability.can_use(framework, registry.gpu.kind):
+        if not availability.can_use(framework, GPU):
             continue
-        for gpu in availability.locations([registry.gpu.kind]):
+        for gpu in availability.locations([GPU]):
             if meter := framework.meter_memory(gpu):
                 meters.append((gpu, meter))
             else:

@@ -18,10 +18,11 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from .._base import availability
+from .._base.availability import locate
 from .._base.errors import DevctxError
-from .._base.locations import DeviceLike, Location
+from .._base.locations import GPU, DeviceLike, Location
 from .._base.registry import registry
-from .._blocks.device import Device, device_at, locate
+from .._blocks.device import Device, device_at
 from .tracing import Tracer, package_of, tracing
 
 #: The seconds that a thread waits for others to say that a new context is theirs.
@@ -108,7 +109,7 @@ class Watch:
         index = registry.gpu.bound()
         if index is None:
             return None
-        return Location(registry.gpu.kind, index)
+        return Location(GPU, index)
 
     def _look(self, tracer: Tracer, frame: FrameType, line: int) -> None:
         """After a step of some thread: if a device has gained a context, claim it for this line."""

@@ -18,7 +18,8 @@ from .._base.library import Library
 from .._base.locations import DeviceLike
 from .._base.registry import registry
 from .._blocks.device import device, devices
-from .._exchange import device_of
+from .._cuda import driver
+from .._exchange.locating import device_of
 from .assertions import NotTried, assert_no_new_contexts, expect
 from .frameworks import FrameworkSuite
 from .gpus import LibrarySuite, StreamOrderSuite
@@ -86,7 +87,7 @@ def check_framework(framework: str | ModuleType, make: Callable[[], Any] | None 
     """
     adapter = registry.framework(framework)
     suites: list[object] = [FrameworkSuite(adapter, make)]
-    if availability.can_use(adapter, "cuda") and devices("cuda"):
+    if availability.can_use(adapter, "cuda") and devices("cuda") and driver.api():
         suites.append(StreamOrderSuite(adapter))
         if make and "cuda" in adapter.follows:
             suites.insert(0, LibrarySuite(adapter, lambda: device_of(make())))

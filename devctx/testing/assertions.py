@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from .._base.availability import locate
 from .._base.locations import DeviceLike
-from .._blocks.device import device_at, locate
+from .._blocks.device import device_at
 from .._tools.watch import watch
 
 
@@ -18,6 +19,14 @@ def expect(condition: object, otherwise: str) -> None:
     """Fail a check. Unlike ``assert``, this is not removed by ``python -O``."""
     if not condition:
         raise AssertionError(otherwise)
+
+
+@contextmanager
+def control(what: str) -> Iterator[None]:
+    """A block that repeats a check where it has to fail. If it passes, it has shown nothing."""
+    with suppress(AssertionError):
+        yield
+        raise NotTried(f"its control passed too, which was {what}")
 
 
 @contextmanager

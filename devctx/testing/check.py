@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from .._base.locations import GPU
 from .._base.registry import registry
 from .._tools import tables
 from .._tools.report import info
@@ -26,8 +27,8 @@ def _trials() -> Iterator[tuple[str, str, list[str]]]:
     yield "imports no framework and starts no driver", "is_thin", []
     for name in registry.framework_names():
         if registry.listings[name].build:
-            yield "an empty block starts nothing", "starts_nothing", [name]
-            if name != registry.runtimes["cpu"].array_framework:
+            if name not in ("numpy", "mlx"):  # These cannot use a CUDA GPU.
+                yield "an empty block starts nothing", "starts_nothing", [name]
                 yield "arrays and contexts only on the block's GPU", "keeps_to_its_gpu", [name]
             yield "exchange gives right values, in stream order", "conforms", [name]
     yield "all agree on the GPU, and share memory", "share_a_gpu", ["torch", "cupy"]
@@ -60,7 +61,7 @@ def run() -> dict[str, Any]:
     """Every trial's result, with the facts of the machine."""
     report = info()
     versions = {row["name"]: row["version"] for row in report["frameworks"] if row["version"]}
-    gpus = [row for row in report["devices"] if row["device"].startswith(registry.gpu.kind)]
+    gpus = [row for row in report["devices"] if row["device"].startswith(GPU)]
     trials = list(_trials())
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         outcomes = pool.map(lambda trial: _try(trial[1], trial[2], [*versions]), trials)

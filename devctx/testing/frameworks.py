@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base import availability
+from .._base.availability import locate
 from .._base.errors import ExchangeError
 from .._base.framework import Framework
 from .._base.locations import CPU
 from .._base.registry import registry
-from .._blocks.device import Device, device_at, device_guard, locate
-from .._exchange import device_of, to
+from .._blocks.device import Device, device_at, device_guard
+from .._exchange import to
+from .._exchange.locating import device_of
 from .._exchange.plan import landing_place
 from .assertions import NotTried, assert_no_new_contexts, expect
 
@@ -36,6 +38,10 @@ class FrameworkSuite:
     def may_start(self, named: Device) -> list[Device]:
         """A library that leaves other GPUs current may also start them all."""
         return self.devices if getattr(self.framework, "leaves_context", False) else [named]
+
+    def is_on(self, found: Device, named: Device) -> bool:
+        """MLX's arrays are in unified memory, and count as the host's on any of its devices."""
+        return found is named or (self.framework.name, found) == ("mlx", "cpu")
 
     def sample(self) -> Any:
         """Twelve floats, aligned well enough for any framework to share."""
@@ -71,14 +77,15 @@ class FrameworkSuite:
         for each in self.devices:
             with assert_no_new_contexts(*self.may_start(each)), each:
                 found = device_of(self.make())
-            expect(found is each, f"an array made in a block of {each} is on {found}")
+            expect(self.is_on(found, each), f"an array made in a block of {each} is on {found}")
 
     def check_arrays_and_devices_are_recognised(self) -> None:
         expect(not self.framework.owns(object), "it owns objects that are not arrays")
         for each in self.devices:
             array = to(self.sample(), self.framework.name, device=each)
             expect(self.framework.owns(type(array)), "it does not own its own array")
-            expect(device_of(array) is each, f"an array sent to {each} is on {device_of(array)}")
+            found = device_of(array)
+            expect(self.is_on(found, each), f"an array sent to {each} is on {found}")
             parsed = self.framework.parse(each.native(self.framework.name))
             expect(parsed is None or parsed.kind == each.kind, f"{each} is parsed as {parsed}")
 

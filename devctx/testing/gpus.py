@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -13,17 +14,17 @@ from .._base.cuda_library import overrides
 from .._base.framework import Framework
 from .._base.library import Library
 from .._base.locations import DeviceLike, Location, Stream
+from .._base.registry import registry
 from .._base.undo import undoing
 from .._blocks.device import device, device_guard, devices
 from .._blocks.sharing import stream
 from .._cuda import driver, streams
 from .._cuda.libraries import cuda_libraries
-from .._cuda.runtime import CUDA
 from .._exchange.api import to
-from .assertions import NotTried, assert_no_new_contexts, expect
+from .assertions import NotTried, assert_no_new_contexts, control, expect
 
 _SIZE = 4096
-_PAUSE_US = 50_000
+_PAUSE_MS = 200
 
 
 class LibrarySuite:
@@ -38,11 +39,12 @@ class LibrarySuite:
     def __init__(
         self, library: Library, use: Callable[[], DeviceLike], gpus: Iterable[int] | None = None
     ) -> None:
-        self.library, self.use = library, use
+        self.library, self.use = library._on_gpus(), use
         if gpus is None:
             gpus = range(len(devices("cuda")))
         self.gpus = sorted(set(gpus), reverse=True)
         expect(self.gpus, "there is no GPU to check it on")
+        registry.gpu.note_imports()
         cuda_libraries.update(start=False)
         #: For each first use during which some other GPU had no context, those that gained one.
         self.strays: list[set[int]] = []
@@ -136,9 +138,10 @@ class StreamOrderSuite:
     def array_and_other_stream(self) -> Iterator[tuple[Any, Stream]]:
         """Zeros in the framework, which is on a stream of its own if it can be."""
         own: Any = nullcontext()
-        if overrides(self.framework, "use_stream"):
+        if registry.gpu.shares_streams(self.framework):
             own = stream()
         with device(self.where.index), own:
+            self.zeros[:] = 0
             array = to(self.zeros, self.framework.name, device=self.where.index)
             driver.synchronize(self.where.index)
             other, give_back = streams.take(self.where.index)
@@ -146,11 +149,14 @@ class StreamOrderSuite:
                 yield array, other
 
     def write_late(self, address: int, on: Stream) -> None:
-        """Queue a pause and then a write, so that a reader that does not wait sees zeros."""
-        pause = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
-        with cuda.on_gpu(self.where.index):
-            driver.call("cuLaunchHostFunc", on.handle or 1, driver.api().CUhostFn(pause), _PAUSE_US)
-            driver.call("cuMemsetD8Async", address, 7, _SIZE, on.handle or 1)
+        """Queue a pause and then a write, and show that a reader that does not wait sees zeros."""
+        reader, give_back = streams.take(on.gpu)
+        with undoing(give_back), cuda.on_gpu(on.gpu):
+            _queue_a_pause(on)
+            streams.fill(address, 7, _SIZE, on)
+            streams.read(self.zeros.ctypes.data, address, _SIZE, reader)
+        with control("a read that did not wait for the write"):
+            expect(self.zeros.all(), "it is stale")
 
     def check_it_waits_for_a_producer(self) -> None:
         """As a target, the framework reads only after the producer's stream has written."""
@@ -158,6 +164,7 @@ class StreamOrderSuite:
             own = self.framework.export(array, None)
             producer = Buffer(own.pointer, own.shape, None, own.dtype, owner=own, device=own.device)
             producer.make_ready = lambda handle: cuda.order(other, Stream(other.gpu, handle or 0))
+            to(to(producer, self.framework.name), "numpy")  # A first time could outlast the pause.
             self.write_late(own.pointer, other)
             seen = to(to(producer, self.framework.name), "numpy")
         expect((seen == 7).all(), "it read an array before the producer's stream had written it")
@@ -167,5 +174,22 @@ class StreamOrderSuite:
         with self.array_and_other_stream() as (array, other):
             own = self.framework.stream(self.where) or Stream(other.gpu, 0)
             self.write_late(self.framework.export(array, None).pointer, own)
-            seen = to(cuda.download(CUDA.lend(self.framework, array, other), other), "numpy")
+            lent = registry.gpu.lend(self.framework, array, other)
+            seen = to(cuda.download(lent, other), "numpy")
         expect((seen == 7).all(), "a consumer read its array before its stream had written it")
+
+
+def load_driver() -> ctypes.CDLL:
+    """Return the CUDA driver itself, past devctx and NVIDIA's bindings."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _queue_a_pause(on: Stream) -> None:
+    """Have the driver call the system's sleep. Some releases of the bindings would hold the GIL."""
+    if sys.platform == "win32":
+        sleep, length = ctypes.CDLL("kernel32").Sleep, _PAUSE_MS
+    else:
+        sleep, length = ctypes.CDLL(None).usleep, 1000 * _PAUSE_MS
+    handle = ctypes.c_void_p(on.handle or 1)
+    status = load_driver().cuLaunchHostFunc(handle, sleep, ctypes.c_void_p(length))
+    expect(not status, f"the driver refused a pause, with status {status}")

@@ -2,6 +2,8 @@
 
 Placement and exchange are tried by the conformance suites. Where an array is, and which GPUs have
 contexts, is asked of the CUDA driver here, so that devctx's word is not taken for it.
+
+Each trial ends with a *control*: the same observation, of something that is wrong on purpose.
 """
 
 from __future__ import annotations
@@ -16,10 +18,13 @@ from typing import Any
 
 import devctx
 
+from .._base.errors import OldFrameworkError
+from .._base.registry import registry
 from .._cuda import nvml
 from . import _adapter_of, check_framework
-from .assertions import NotTried, expect
-from .gpus import LibrarySuite
+from .assertions import NotTried, control, expect
+from .frameworks import FrameworkSuite
+from .gpus import LibrarySuite, load_driver
 
 _VALUES = [1.0, 2.0, 3.0]
 #: For each framework, its module, and how to make an array on its default device.
@@ -38,9 +43,12 @@ _MAKERS = {
 def _import(name: str) -> Any:
     module, _ = _MAKERS[name]
     try:
+        registry.framework(name)
         return importlib.import_module(module)
+    except OldFrameworkError as error:
+        raise NotTried(str(error)) from None
     except Exception as error:
-        raise NotTried(f"{name} cannot be imported: {error}") from None
+        raise NotTried(f"{name} cannot be imported: {error.__cause__ or error}") from None
 
 
 def _make(name: str) -> Any:
@@ -50,8 +58,8 @@ def _make(name: str) -> Any:
 def _ask(function: str, *before: object, after: tuple[object, ...] = ()) -> int | None:
     """The integer that a function of the driver's writes, or None if it fails."""
     with suppress(OSError):
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        if not getattr(driver, function)(*before, ctypes.byref(answer := ctypes.c_int()), *after):
+        answer = ctypes.c_int()
+        if not getattr(load_driver(), function)(*before, ctypes.byref(answer), *after):
             return answer.value
     return None
 
@@ -107,35 +115,62 @@ def _expect_contexts(wanted: list[int], when: str) -> None:
     expect(_contexts() == wanted, f"{when}, GPUs {_contexts()} had contexts, and not {wanted}")
 
 
-def is_thin() -> None:
-    """An empty block on each device imports no framework, and does not start the driver."""
-    for each in [devctx.device("cpu"), *devctx.devices("cuda")]:
+def _expect_unimported(*names: str) -> None:
+    imported = [name for name in names if name in sys.modules]
+    expect(not imported, f"it imported {', '.join(imported)}")
+
+
+def _expect_no_start(started: bool, contexts: list[int]) -> None:
+    _expect_contexts(contexts, "after an empty block on each device")
+    expect(started or not _driver_has_started(), "the driver was started")
+
+
+def _open_blocks(devices: list[devctx.Device]) -> None:
+    """Fail if an empty block on any of these creates a context, or starts the driver."""
+    # With MIG, or without NVML, only the driver can count the GPUs.
+    before = _driver_has_started() or nvml.visible() is None, _contexts()
+    for each in devices:
         with each:
             pass
-    imported = [name for name in ("torch", "cupy", "jax", "paddle", "numba") if name in sys.modules]
-    expect(not imported, f"it imported {', '.join(imported)}")
-    _expect_contexts([], "after an empty block")
-    if _driver_has_started() and nvml.visible() is None:
-        raise NotTried("with MIG, or without NVML, only the driver can count the GPUs")
-    expect(not _driver_has_started(), "the driver was started")
+    _expect_no_start(*before)
+    unused = [x for x in devices if x.kind == "cuda" and x.index not in before[1]]
+    if unused and nvml.gpus() is not None:
+        with control("a block with lazy=False"), devctx.device_guard(unused[0], lazy=False):
+            _expect_no_start(*before)
+
+
+def is_thin() -> None:
+    """An empty block on each device imports no framework, and does not start the driver."""
+    gpus = []
+    if registry.gpu.count() is not None:  # AMD's are counted by importing a framework.
+        gpus = devctx.devices("cuda")
+    expect(not _driver_has_started() or nvml.visible() is None, "the driver was started")
+    _open_blocks([devctx.device("cpu"), *gpus])
+    _expect_unimported(*(module for module, _ in _MAKERS.values()))
+    with control("a module that is imported"):
+        _expect_unimported("json")
+
+
+def _expect_jax_unstarted(cpus: int) -> None:
+    try:  # JAX refuses to change this once it has started.
+        _import("jax").config.update("jax_num_cpu_devices", cpus)
+    except RuntimeError:
+        expect(False, "an empty block started JAX")
 
 
 def starts_nothing(name: str) -> None:
     """With a framework imported, an empty block creates no context and does not start JAX."""
-    _import(name)
-    started, contexts = _driver_has_started() or nvml.visible() is None, _contexts()
-    for each in _devices_of(name):
-        with each:
-            pass
-    if name == "paddle" and _import(name).is_compiled_with_cuda():
+    module = _import(name)
+    if name == "paddle" and module.is_compiled_with_cuda():
         raise NotTried("Paddle's GPU build has no hooks, so each block makes its context")
-    _expect_contexts(contexts, "after an empty block on each device")
-    expect(started or not _driver_has_started(), "an empty block started the driver")
+    if name != "jax":
+        _last_gpu(name)  # Without one, there is nothing that could be started.
+    _open_blocks(_devices_of(name))
     if name == "jax":
-        try:  # JAX refuses this once it has started.
-            _import(name).config.update("jax_num_cpu_devices", 17)
-        except RuntimeError:
-            expect(False, "an empty block started JAX")
+        _expect_jax_unstarted(17)
+        module.devices()
+        with control("JAX's own start"):
+            _expect_jax_unstarted(18)
 
 
 def keeps_to_its_gpu(name: str) -> None:
@@ -151,11 +186,13 @@ def keeps_to_its_gpu(name: str) -> None:
         return "cpu" if found is None else found
 
     suite = LibrarySuite(_adapter_of(name), use, [0, gpu])
-    suite.check_its_first_use_is_on_the_blocks_gpu()
+    suite.check_its_first_use_is_on_the_blocks_gpu()  # With one GPU, the trial ends here.
     if not getattr(suite.library, "leaves_context", False):  # Those start on every GPU.
         _expect_contexts([gpu], f"after one array on GPU {gpu}")
     if "cuda" in suite.library.follows:
         suite.check_it_comes_back_from_a_block()
+    with control("an array in another GPU's block"), devctx.device(0):
+        suite.expect_use_on(gpu, "there")
 
 
 def conforms(name: str) -> None:
@@ -163,7 +200,12 @@ def conforms(name: str) -> None:
     _import("numpy"), _import(name)
     if any(each.kind == "cuda" for each in _devices_of(name)) and name == "jax":
         _last_gpu(name)
-    check_framework(name)
+    for reason in check_framework(name).skipped.values():
+        if "control" in reason:
+            raise NotTried(reason)
+    suite = FrameworkSuite(registry.framework(name), None)
+    with control("an array of other values"):
+        suite.expect_same(devctx.to(-suite.sample(), name), suite.sample(), name)
 
 
 def share_a_gpu(*names: str) -> None:
@@ -177,6 +219,8 @@ def share_a_gpu(*names: str) -> None:
     expect([*map(_address, views)] == [*map(_address, arrays)], "the memory was copied")
     expect(all(devctx.to(x, "numpy").tolist() == _VALUES for x in views), "the values are wrong")
     _expect_contexts([gpu], "at the end")
+    with control("a copy"):
+        expect(_address(devctx.to(arrays[0], names[1], copy=True)) == _address(arrays[0]), "shared")
 
 
 def copies_between_gpus(name: str) -> None:
@@ -186,19 +230,28 @@ def copies_between_gpus(name: str) -> None:
         moved = devctx.to(_make(name), device=gpu - 1)
     expect(_gpu_of(moved) == gpu - 1 and moved.tolist() == _VALUES, "the copy is wrong")
     _expect_contexts([gpu - 1, gpu], "after a copy between those two")
+    if gpu == 1:
+        raise NotTried("the copy was right, but there is no third GPU to touch")
+    with control("a block on a third GPU"), devctx.device(0):
+        _expect_contexts([gpu - 1, gpu], "in it")
 
 
 def bridges(caller: str, callee: str) -> None:
     """A gradient crosses a bridge on the CPU, and has the right values."""
     own, _ = _import(caller), _import(callee)
-    square = devctx.bridge(lambda x: x * x, callee)
-    with devctx.device("cpu"):
-        x = _make(caller)
+
+    def expect_gradient_of_square(**options: Any) -> None:
+        square, x = devctx.bridge(lambda x: x * x, callee, **options), _make(caller)
         if caller == "jax":
             gradient = own.grad(lambda x: square(x).sum())(x)
         else:
             (gradient,) = own.autograd.grad(square(x.requires_grad_()).sum(), x)
-    expect(gradient.tolist() == [2 * each for each in _VALUES], f"the gradient is {gradient}")
+        expect(gradient.tolist() == [2 * each for each in _VALUES], f"the gradient is {gradient}")
+
+    with devctx.device("cpu"):
+        expect_gradient_of_square()
+        with control("a wrong backward pass"):
+            expect_gradient_of_square(backward=lambda grad, x: grad)
 
 
 def main(trial: str, *names: str) -> None:

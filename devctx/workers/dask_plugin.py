@@ -7,7 +7,8 @@ from typing import Any
 from distributed import WorkerPlugin
 
 from .._base import availability
-from .._blocks.device import device_at, locate
+from .._base.availability import locate
+from .._blocks.device import device_at
 from . import seats
 
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from functools import partial
 
 from .._base import availability
-from .._blocks.device import Device, locate, set_device
+from .._base.availability import locate
+from .._blocks.device import Device, set_device
 from . import seats
 
 _local = threading.local()

@@ -16,7 +16,7 @@ import uuid
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .._base.locations import DeviceLike, Location
+from .._base.locations import GPU, DeviceLike, Location
 from .._base.locks import FileLock
 from .._base.registry import registry
 from .._blocks.device import Device, device, devices
@@ -71,7 +71,7 @@ def named(choice: Choice) -> list[Device] | None:
 
 def assign(where: Location) -> None:
     """In a worker's own process, keep the libraries that start on every GPU to this one."""
-    if where.kind == registry.gpu.kind:
+    if where.kind == GPU:
         registry.gpu.assign(where.index)
 
 

@@ -5,6 +5,7 @@ import copy
 import io
 import json
 import pickle
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,8 +14,9 @@ import pytest
 
 import devctx
 from devctx import DeviceUnavailableError, InvalidDeviceError, device
+from devctx._base import listings
 
-from ..support import need, paddle_or_none, python
+from ..support import ROOT, need, paddle_or_none, python
 
 torch, jax, paddle = need("torch"), need("jax"), paddle_or_none()
 
@@ -209,7 +211,7 @@ def test_local_without_a_rank(rank, message, monkeypatch):
 
 
 def test_a_kind_that_no_framework_has():
-    with pytest.raises(DeviceUnavailableError, match="no installed framework"), device("ipu"):
+    with pytest.raises(DeviceUnavailableError, match="a build of Paddle for ipu"), device("ipu"):
         pass
     assert not device("ipu").initialized
 
@@ -231,3 +233,45 @@ def test_no_driver(tmp_path):
     assert first.startswith("cuda:0 is unavailable: no NVIDIA driver is installed")
     assert first.endswith(" cpu cpu")
     assert second == "False No GPU is usable: no NVIDIA driver is installed."
+
+
+def test_a_mac_with_mlx_and_no_torch_is_told_what_mps_needs():
+    program = """if True:
+        import sys, devctx
+        from devctx._adapters import builds
+        sys.modules["torch"], builds.sys = None, type("sys", (), {"platform": "darwin"})
+        print(devctx.device("auto").resolve(), "mlx.core" in sys.modules)
+        devctx.set_device("mps")
+    """
+    done = python("-c", program, check=False, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert done.stdout == "cpu False\n" and "needs a build of torch for mps" in done.stderr
+
+
+def test_amds_kernel_driver_brings_in_no_build_for_cuda(tmp_path):
+    for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
+        (tmp_path / name).touch()  # shadows a real one
+    program = """if True:
+        import os, sys, devctx
+        os.path.exists = lambda path, real=os.path.exists: path == "/dev/kfd" or real(path)
+        print(devctx.devices(), devctx.device("auto").resolve(), devctx.device(0).supports("torch"))
+        print(devctx.info()["problems"][0])
+        from devctx.testing import trials
+        trials.main("is_thin")
+    """
+    said = python("-c", program, env={"LD_LIBRARY_PATH": str(tmp_path)}).stdout
+    assert "[devctx.device('cpu')] cpu False" in said and '"passed"' in said
+    assert "for AMD's GPUs devctx needs a ROCm build of torch or CuPy" in said
+
+
+@pytest.mark.parametrize(
+    ("version", "is_old"),
+    [("2.6.0+cu124", True), ("2.8.0a0+git1", False), ("2.10", False), ("0.0.0", False)],
+)
+def test_which_releases_are_too_old(version, is_old):
+    assert bool(listings.too_old("torch", version)) == is_old
+
+
+def test_the_oldest_releases_are_those_of_the_extras():
+    extras = (ROOT / "setup.cfg").read_text()
+    for name, version in listings.OLDEST.items():
+        assert re.search(rf"^    {name}[\w-]*>={version}\b(?!\.)", extras, re.M), name

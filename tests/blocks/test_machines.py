@@ -1,14 +1,18 @@
 """Which GPUs a process can use, and what it is told on a machine that is set up wrong."""
 
+import importlib
 import os
+import re
 import sys
 import tempfile
+import warnings
 
 import pytest
 
 import devctx
+from devctx._base import listings
 
-from ..support import driver, installs, python
+from ..support import ROOT, driver, installs, python
 
 pytestmark = pytest.mark.gpu
 
@@ -245,3 +249,69 @@ def test_a_gpu_whose_name_is_not_text():
     pynvml.nvmlDeviceGetName = lambda handle: b"\xf8".decode()
     with devctx.device_guard(0, lazy=False) as entered:
         assert entered.initialized and devctx.info()["devices"][1]["name"] == "NVIDIA GPU"
+
+
+@pytest.mark.parametrize("cupy", ["is missing", "is too old"])
+def test_xp_is_torch_if_only_that_can_use_the_gpu(cupy):
+    import torch
+
+    if cupy == "is missing":
+        sys.modules["cupy"] = None
+    else:
+        listings.OLDEST["cupy"] = "99"
+    readme = (ROOT / "README.md").read_text()
+    (example,) = re.findall(r'```python\n(import[^`]*"auto"[^`]*)```', readme)
+    exec(example, names := {"print": slice})  # Showing a tensor needs kernels that really run.
+    assert names["device"].xp is torch and driver.gpu_of(names["x"]) == 0
+    assert devctx.to(torch.ones(1).numpy(), device=0).is_cuda
+
+
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+def test_a_framework_that_is_too_old_gets_one_message(name):
+    listings.OLDEST[name] = "99"
+    module = importlib.import_module(name)
+    message = f"devctx needs {name} 99 or later, and this is {module.__version__}. Upgrade it."
+    calls = [
+        devctx.device("auto").__enter__,
+        devctx.stream().__enter__,
+        lambda: devctx.to(module.zeros(0), "numpy"),
+        lambda: devctx.to(b"1", name),
+    ]
+    for call in calls:
+        with pytest.raises(devctx.DevctxError) as caught:
+            call()
+        assert str(caught.value) == message
+    assert devctx.current_device() == "cpu" and not devctx.device(0).supports(name)
+    assert message in devctx.info()["problems"]
+    with devctx.device_guard(0, frameworks=["numpy"]):
+        pass
+
+
+def allocator(setting):
+    return pytest.mark.isolated(env=lambda: {"PYTORCH_CUDA_ALLOC_CONF": setting})
+
+
+SETTINGS = "backend:cudaMallocAsync", "expandable_segments:True"
+
+
+@pytest.mark.parametrize("setting", [pytest.param(x, marks=allocator(x)) for x in SETTINGS])
+@pytest.mark.usefixtures("forgetful")
+def test_torchs_other_allocators(setting):
+    import cupy
+    import torch
+
+    warnings.simplefilter("error")
+    with devctx.device(0):
+        assert not driver.started()
+    with devctx.device(driver.FAR):
+        t = torch.tensor([1.0, 2.0])
+        assert (torch.cuda.get_allocator_backend() in setting) == ("backend" in setting)
+        for _ in range(2):  # The second time is by the shortcut.
+            assert devctx.to(t, "cupy").data.ptr == t.data_ptr()
+            assert devctx.to(devctx.to(cupy.asarray([3]), "torch"), "cupy").tolist() == [3]
+        with devctx.stream(), devctx.shared_memory_pool():
+            cupy.copyto(c := cupy.empty(2, "f"), devctx.to(t, "cupy"))
+        assert c.tolist() == [1, 2] and driver.gpu_of(t) == driver.gpu_of(c) == driver.FAR
+    devctx.empty_cache()
+    assert driver.contexts() == [driver.FAR]
+    assert driver.gpu_of(torch.empty(1, device="cuda")) == 0

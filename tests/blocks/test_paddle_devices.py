@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -135,3 +136,31 @@ def test_exchange_touches_only_the_devices_involved():
 def test_conformance():
     assert testing.check_runtime("fakedev")
     assert testing.check_framework("paddle", lambda: paddle.to_tensor([1.0]))
+
+
+@pytest.mark.parametrize("main", ["has set the device", "is in a block"])
+def test_a_copy_in_one_thread_leaves_the_others_place_alone(main):
+    values, seen = numpy.arange(6, dtype="f").reshape(2, 3), set()
+
+    def work():
+        sys.setprofile(lambda *_: seen.add(paddle.base.framework._global_expected_place_))
+        for source in (values, values.T, devctx.to(values, "paddle").T):
+            there = devctx.to(source, "paddle", device="fakedev:0")
+            assert devctx.to(there, "numpy").tolist() == source.tolist()
+            assert devctx.device_of(devctx.to(there, device="fakedev:1")) == "fakedev:1"
+            devctx.to(source, "paddle", copy=True), devctx.to(source, "paddle", dtype="float64")
+        sys.setprofile(None)
+
+    paddle.set_device("fakedev:0")
+    block = device("fakedev:0") if main == "is in a block" else contextlib.nullcontext()
+    with block, ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
+    assert set(map(str, seen)) == {"Place(fakedev:0)"}
+
+
+def test_a_kernel_on_another_device_raises_and_does_not_move_other_threads():
+    there = paddle.to_tensor([1.0], place="fakedev:1")
+    with ThreadPoolExecutor(1) as pool:
+        error = pool.submit(devctx.to, there, copy=True).exception()
+    assert "would move the work of MainThread" in str(error) and place() == "fakedev:0"
+    assert devctx.device_of(devctx.to(there, copy=True)) == "fakedev:1"

@@ -1,12 +1,17 @@
 """Code that no hook sees is on the block's GPU, apart from the two known limits."""
 
+import contextlib
 import ctypes
 import importlib
 import os
+import pathlib
+import pkgutil
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +19,7 @@ import pytest
 import devctx
 from devctx import device
 
-from ..support import driver, installs, missing, need
+from ..support import driver, installed, installs, missing, need
 from ..support.driver import gpu_of
 
 torch, cupy = need("torch"), need("cupy")
@@ -170,6 +175,63 @@ def test_an_extension_of_torchs_and_the_hooked_libraries_leave_blocks_waiting(tm
         for name in ("numba.cuda", "cuda.core", "triton", "cupyx.scipy.sparse", "scipy.linalg"):
             need(name)
     with device(1):
+        assert not driver.started()
+
+
+def test_no_part_of_a_hooked_library_ends_the_waiting():
+    """Some bring other CUDA code for their own use, as CuPy does nvmath."""
+    warnings.simplefilter("ignore")
+    for package in map(need, ("cupy", "cupyx", "cuda.core", "numba.cuda", "triton.runtime")):
+        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}.", lambda _: 0):
+            if not re.search(r"\._|test|simulator", found.name):
+                with contextlib.suppress(Exception):
+                    importlib.import_module(found.name)
+    assert "cupyx.scipy.linalg" in sys.modules
+    with device(1), devctx.device_guard(2, lazy=True):
+        assert driver.contexts() == []
+
+
+@pytest.mark.parametrize("when", ["before", "after a block"])
+def test_tritons_helper_leaves_blocks_waiting(when):
+    triton = need("triton")
+    if when == "after a block":
+        with device(1):
+            pass
+    assert triton.runtime.driver.active.utils
+    assert any("cuda_utils" in line for line in pathlib.Path("/proc/self/maps").read_text().split())
+    with device(2):
+        assert driver.contexts() == []
+
+
+@pytest.mark.parametrize("first", ["cupy", "the program"])
+def test_nvmath_counts_only_if_the_program_has_it_too(first):
+    if not installed("nvmath"):
+        pytest.skip("CuPy brings nvmath from 14.3")
+    if first == "cupy":
+        need("cupy.fft._fft_nvmath")
+    with devctx.device_guard(1, lazy=True):
+        need("cupyx.scipy.linalg")
+        assert driver.contexts() == []
+        need("nvmath.bindings.cufft"), need("cupy.fft._fft_nvmath")
+        assert driver.contexts() == ([] if first == "cupy" else [1])
+
+
+def test_each_of_nvmaths_bindings_is_watched_for():
+    from devctx._base.registry import registry
+
+    if not installed("nvmath"):
+        pytest.skip("CuPy brings nvmath from 14.3")
+    names = [x.name for x in pkgutil.iter_modules(need("nvmath.bindings").__path__)]
+    for_python = {f"nvmath.bindings.{x}" for x in names if not x.startswith(("_", "cy", "nvpl"))}
+    assert for_python and for_python <= set(registry.listings["nvmath"].signs)
+
+
+def test_a_plug_in_can_name_its_helpers(tmp_path):
+    ctypes.CDLL(build(tmp_path, "links to CUDA"))
+    members = {"api_version": 1, "name": "host", "module": "os", "hooks": lambda self: []}
+    members["helpers"] = lambda self: [f"{tmp_path}{os.sep}"]
+    devctx.register(type("Host", (devctx.cuda.Library,), members))
+    with device(2):
         assert not driver.started()
 
 

@@ -97,7 +97,7 @@ def test_none_passes():
 
 @pytest.mark.parametrize(
     "options",
-    [{"dtype": "float16"}, {"copy": True}, {"device": "meta"}, {"framework": "jax"}],
+    [{"dtype": "float16"}, {"device": "meta"}, {"framework": "jax"}],
     ids=str,
 )
 def test_tied_weights_stay_tied_and_other_views_stay_apart(options):
@@ -108,7 +108,7 @@ def test_tied_weights_stay_tied_and_other_views_stay_apart(options):
     found = to(state, **options)
     assert found["0.weight"] is found["1.weight"] and len({*map(id, found.values())}) == 5
     x = sample("float32")
-    first, second = to([x, x[:]], **{"framework": "torch", "copy": True} | options)
+    first, second = to([x, x[:]], **{"framework": "torch"} | options)
     assert first is second
 
 
@@ -305,3 +305,92 @@ def test_what_an_own_method_makes_of_an_array_is_given_to_no_other():
     x = torch.ones(1)
     first, own, last = to([x, Own(x), x.detach()], device="cpu")
     assert (first.item(), own.x.item(), last.item()) == (1, 0.5, 1)
+
+
+@pytest.mark.parametrize("framework", [None, "numpy"])
+def test_with_copy_each_place_gets_its_own(framework):
+    ids = torch.zeros(2)
+    inner = [ids]
+    batch = to(
+        {"a": ids, "b": ids.detach(), "c": ids, "d": inner, "e": inner}, framework, copy=True
+    )
+    places = [batch["a"], batch["b"], batch["c"], batch["d"][0], batch["e"][0], ids]
+    assert len(set(map(address, places))) == 6
+    tied = to([ids, ids.detach()], framework, dtype="float64")
+    assert tied[0] is tied[1]
+
+
+def test_copies_of_containers_that_repeat_without_end_are_refused():
+    node = [numpy.zeros(0)]
+    for _ in range(60):
+        node = [node, node]
+    with pytest.raises(ExchangeError, match="over 100,000 items"):
+        to(node, copy=True)
+
+
+@dataclasses.dataclass
+class Inner:
+    x: object
+
+
+class Slotted:
+    __slots__ = ("unset", "x")
+
+    def __init__(self, x):
+        self.x = x
+
+
+@dataclasses.dataclass
+class Outer:
+    parts: object
+
+    def to(self, device):
+        for part in self.parts:
+            part.x = part.x.to(device)
+        return self
+
+
+@pytest.mark.parametrize("part", [Inner, Slotted, Box])
+@pytest.mark.parametrize(
+    "hold", [list, tuple, collections.deque, lambda xs: collections.namedtuple("Pair", "a")(*xs)]
+)
+def test_an_own_method_that_moves_a_part_in_place_leaves_the_original_alone(part, hold):
+    original = Outer(hold([part(x := torch.ones(1))]))
+    moved = to(original, device="meta")
+    assert moved.parts[0].x.is_meta and type(moved.parts) is type(original.parts)
+    assert original.parts[0].x is x
+
+
+def test_where_the_original_would_change_it_is_put_back_and_to_raises():
+    class Closing(Box):
+        def __del__(self):
+            pass
+
+    class WithAModule(Box):
+        def to(self, device):
+            self.x.double()  # As a move to a GPU does, this sets each parameter's data.
+
+    class WithALabel(Box):
+        def to(self, device):
+            self.label.device = device
+
+    closing, layer = Closing(torch.ones(1)), torch.nn.Linear(1, 1)
+    layer(torch.ones(1)).backward()
+    labelled = WithALabel(torch.ones(1))
+    labelled.label = Box("text")
+    for original in (Outer([closing]), WithAModule(layer), labelled):
+        with pytest.raises(ExchangeError, match="changes a part of the original"):
+            to(original, device="meta")
+    assert closing.x.is_cpu and vars(labelled.label) == {"x": "text"}
+    assert layer.weight.dtype == layer.weight.grad.dtype == torch.float32
+
+
+def test_a_method_that_needs_more_than_a_device_is_not_used():
+    @dataclasses.dataclass
+    class Batch:
+        x: object
+
+        def to(self, device, dtype):
+            pytest.fail("it was called")
+
+    assert to(Batch(torch.ones(1)), device="meta").x.is_meta

@@ -80,24 +80,33 @@ def halve(t):
     module.half()
 
 
+CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # An older torch has to refuse.
+FIXED, UNSHARED = "not resizable", None if CAN_SWAP else "would free"
+#: What frees or replaces an array's memory, with the words of its refusal if it has to refuse.
 UPSETS = {
     "torch": [
-        lambda t: setattr(t, "data", torch.zeros(1)),
-        lambda t: t.set_(),
-        lambda t: t.resize_(10 * t.numel()),
-        lambda t: t.untyped_storage().resize_(0),
-        lambda t: torch.add(torch.ones(10 * t.numel()), 1, out=t.resize_(0)),
-        lambda t: torch.utils.swap_tensors(t, torch.nn.Parameter(torch.zeros(1), False)),
-        halve,
-        lambda t: t.share_memory_(),
-        lambda t: ForkingPickler.dumps(t),
+        (lambda t: setattr(t, "data", torch.zeros(1)), None),
+        (lambda t: t.set_(), None),
+        (lambda t: t.resize_(10 * t.numel()), FIXED),
+        (lambda t: t.untyped_storage().resize_(0), FIXED),
+        (
+            lambda t: torch.add(t.repeat(10), 1, out=t.resize_(0)),
+            FIXED,
+        ),
+        (lambda t: torch.utils.swap_tensors(t, torch.nn.Parameter(torch.zeros(1), False)), None),
+        (halve, None),
+        (lambda t: t.share_memory_(), UNSHARED),
+        (lambda t: ForkingPickler.dumps(t), UNSHARED),
     ],
-    "numpy": [lambda x: x.resize(10 * x.size)],
-    "jax": [lambda x: x.delete(), lambda x: jax.jit(lambda x: x * 0, donate_argnums=0)(x)],
+    "numpy": [(id, None)],  # A call would add a reference, at which `resize` always refuses.
+    "jax": [
+        (lambda x: x.delete(), None),
+        (lambda x: jax.jit(lambda x: x * 0, donate_argnums=0)(x), None),
+    ],
     "paddle": [
-        lambda p: p._clear_data(),
-        lambda p: setattr(p, "data", paddle.zeros([1])),
-        lambda p: p.resize_([10 * p.size]),
+        (lambda p: p._clear_data(), None),
+        (lambda p: setattr(p, "data", paddle.zeros([1])), None),
+        (lambda p: p.resize_([10 * p.size]), None),
     ],
 }
 
@@ -110,7 +119,7 @@ def test_the_memory_from_before_share_memory_lives_as_long_as_its_views(strategy
     t, old = torch.from_numpy(block), weakref.ref(block)
     del block
     views = [to(t, "numpy"), to(t[1:], "numpy")]
-    if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+    if CAN_SWAP:
         t.share_memory_()[0] = 7
         assert t.is_shared() and t.tolist() == [7, 1, 2, 3] and views[0][0] == 0
         assert to(t, "numpy").ctypes.data == t.share_memory_().data_ptr()
@@ -133,8 +142,11 @@ def test_a_view_of_shared_memory_outlives_a_move_by_the_other_strategy(order):
     assert t.share_memory_().data_ptr() == view.ctypes.data
     for other in others:
         torch.multiprocessing.set_sharing_strategy(other)
-        with contextlib.suppress(devctx.ExchangeError):  # An older torch has to refuse.
-            t.share_memory_()
+        if CAN_SWAP:
+            assert t.share_memory_().data_ptr() != view.ctypes.data
+        else:
+            with pytest.raises(ExchangeError, match="would free"):
+                t.share_memory_()
     others = [torch.zeros(1 << 18).share_memory_() for _ in range(4)]
     assert view.all() and t.all()
 
@@ -145,7 +157,7 @@ def test_a_view_of_shared_memory_outlives_a_move_by_the_other_strategy(order):
 @pytest.mark.parametrize(("source", "target"), CROSSINGS)
 def test_a_view_outlives_whatever_frees_or_replaces_its_sources_memory(source, target, dtype):
     values = (numpy.arange(2**18) % 100).astype(dtype)
-    for upset in UPSETS[source] * 2:
+    for upset, refusal in UPSETS[source] * 2:
         x = to(values, source, copy=True)
         if source == "paddle":
             x = x.clone()
@@ -153,7 +165,8 @@ def test_a_view_outlives_whatever_frees_or_replaces_its_sources_memory(source, t
             x = torch.nn.Parameter(x, requires_grad=False)
         view = to(x, target, readonly=True)
         assert address(view) == address(x) or (source, target) == ("numpy", "jax")
-        with contextlib.suppress(RuntimeError, ValueError, devctx.ExchangeError):  # It may refuse.
+        is_refused = refusal and address(view) == address(x)
+        with pytest.raises(Exception, match=refusal) if is_refused else contextlib.nullcontext():
             upset(x)
         del x
         others = [to(numpy.full_like(values, 7), source, copy=True) for _ in range(4)]
@@ -228,3 +241,14 @@ def test_a_foreign_source_with_gradients_is_refused():
             with pytest.raises(ExchangeError, match="detach=True"):
                 to(given, "torch", **options)
         assert to(x, "torch", detach=True).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("target", [x for x in HOST_FRAMEWORKS if x != "numpy"])
+def test_numpys_resize_refuses_only_while_a_view_lives(target):
+    x = numpy.zeros(1 << 18, "f")
+    view = to(x[-x.ctypes.data % 64 // 4 :], target, copy=False)
+    with pytest.raises(ValueError, match="cannot resize"):
+        x.resize(1 << 20)
+    del view
+    gc.collect()
+    x.resize(1 << 20)

@@ -130,7 +130,7 @@ def test_the_same_input_twice_in_a_checkpoint_is_right_or_raises():
 
 @pytest.mark.parametrize("callee", ["paddle", "numpy", "own generator"])
 @pytest.mark.parametrize("how", ["jax", "jit", "compiled torch"])
-def test_a_staged_checkpoint_of_a_random_function_is_right_or_raises(how, callee):
+def test_a_staged_checkpoint_of_a_random_function_is_right_in_jax_and_raises_in_torch(how, callee):
     dropout = DROPOUTS[callee]()
     try:
         if how == "compiled torch":
@@ -146,8 +146,9 @@ def test_a_staged_checkpoint_of_a_random_function_is_right_or_raises(how, callee
                 (jax.jit(step) if how == "jit" else step)(jnp.ones(256))
             )
     except Exception as error:
-        assert "run a second time" in str(error)
+        assert "run a second time" in str(error) and how == "compiled torch"
     else:
+        assert how != "compiled torch"
         assert_array_equal(read(grad), 2 * read(y))
 
 

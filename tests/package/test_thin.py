@@ -22,7 +22,7 @@ def test_importing_and_naming_import_nothing_else():
 def test_a_program_that_only_opens_blocks_loads_no_other_part():
     with device("cpu"), device("meta"):
         need("torch").ones(1), need("jax")
-    parts = "_gradients", "_tools", "_exchange", "_sharing", "autodiff", "compiled", "testing"
+    parts = "_bridge", "_tools", "_exchange", "sharing", "testing"
     assert not [x for x in sys.modules if x.startswith("devctx.") and set(x.split(".")) & {*parts}]
 
 

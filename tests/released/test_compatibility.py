@@ -111,3 +111,8 @@ def test_the_released_example_plug_in_passes_unchanged():
     with devctx.device("custom_cpu:1") as entered:
         x = devctx.to(t, "custom_cpu")
     assert devctx.device_of(x) is entered and x.data.ctypes.data == t.data_ptr()
+
+
+@pytest.mark.parametrize("part", ["autodiff import Autodiff, Tape", "sparse import SparseFormats"])
+def test_the_modules_within_devctx_plugin_can_be_imported(part):
+    python("-c", f"from devctx.plugin.{part}")

@@ -2,6 +2,8 @@
 
 import gc
 import os
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy
 import pytest
@@ -217,3 +219,19 @@ def test_the_legacy_stream_is_never_given_to_the_driver_as_0():
         with streams.side("torch"):
             to(streams.empty("torch"), "cupy"), to(streams.empty("cupy"), "torch")
     assert 1 in handles and 0 not in handles
+
+
+def test_a_loan_that_the_driver_refuses_to_end_is_kept_until_it_can_be():
+    from devctx._cuda import loans
+    from devctx._cuda import streams as own
+
+    def refuse(*_):
+        raise devctx.DeviceUnavailableError("the CUDA driver refused")
+
+    with devctx.device(FAR), cupy.cuda.Stream(non_blocking=True):
+        views = [to(filled(1), "cupy")]
+    with mock.patch.object(own, "is_captured", refuse), ThreadPoolExecutor(1) as pool:
+        pool.submit(views.clear).result()
+    assert torch.cuda.memory_allocated(FAR) and len(loans._dropped) == 1
+    devctx.synchronize()
+    assert not torch.cuda.memory_allocated(FAR) and driver.contexts() == [FAR]

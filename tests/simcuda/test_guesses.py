@@ -135,6 +135,15 @@ def event_calls():
 
 
 @probe
+def finaliser_without_a_context():
+    use(0)
+    stream = new_stream()
+    ok(cu.cuCtxSetCurrent(0))
+    asked = cu.cuStreamIsCapturing(stream), cu.cuStreamGetCtx(stream)
+    return yes_or_no({*map(status, asked)} == {Result.CUDA_SUCCESS})
+
+
+@probe
 def asking_before_the_start():
     import pynvml
 

@@ -15,7 +15,7 @@ from cupy.cuda import memory
 
 from ... import cuda
 from ..._base.private import confirm
-from ..._cuda import internal
+from ..._cuda import services
 
 Function = Callable[..., Any]
 
@@ -65,8 +65,8 @@ def _arm_first(original: Function) -> Function:
     """For ``ndarray.__new__``: have the allocation that follows carry out the switch."""
 
     def hook(*args: Any, **kwargs: Any) -> Any:
-        if internal.is_watched() and type(_get_local()) is not _Armed:
-            internal.when_settled(_disarm)
+        if services.is_watched() and type(_get_local()) is not _Armed:
+            services.when_settled(_disarm)
             _set_local(_Armed())
         return original(*args, **kwargs)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,7 +15,7 @@ from ... import cuda
 from ..._base.locations import ANY, Location, Stream
 from ..._base.private import require_private_apis
 from ..._base.undo import Undo, entered
-from ..._cuda import internal
+from ..._cuda import services
 from . import memos
 
 ROCM = bool(runtime.is_hip)
@@ -41,6 +42,10 @@ class Gpu(cuda.Library):
         from .hooks import hooks
 
         return hooks()
+
+    def helpers(self) -> list[str]:
+        """From 14.3, CuPy's first FFT imports nvmath. A GPU is in use by then."""
+        return ["nvmath"] if "cupy.fft._fft_nvmath" in sys.modules else []
 
     note_caches = staticmethod(memos.note)
 
@@ -74,7 +79,7 @@ class Gpu(cuda.Library):
 
     def use_stream(self, stream: Stream) -> Undo:
         """Enter CuPy's object for the stream. Those for devctx's own streams are made once."""
-        if internal.is_permanent(stream.handle):
+        if services.is_permanent(stream.handle):
             return entered(_permanent(stream.gpu, stream.handle))
         if self.parse_stream(stream.owner):
             return entered(stream.owner)

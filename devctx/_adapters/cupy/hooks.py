@@ -26,7 +26,7 @@ from cupy.cuda import device, memory, stream
 from cupy_backends.cuda.api import runtime
 
 from ... import cuda
-from ..._cuda import internal
+from ..._cuda import services
 from ...cuda import Hook, asks_gpu, sets_gpu, uses_gpu, visits_gpu
 from . import allocation
 
@@ -200,9 +200,9 @@ def _handle_of_pending_gpu(original: Function) -> Function:
     visiting = visits_gpu(_own_id)(original)
 
     def hook(self: Any, *args: Any) -> Any:
-        if internal.is_watched():
+        if services.is_watched():
             kept = device._get_device()
-            kept.id = internal.bound_gpu() or 0  # If it is new, it was given the pending GPU.
+            kept.id = services.bound_gpu() or 0  # If it is new, it was given the pending GPU.
             if self is kept:
                 cuda.settle()
                 self = device._get_device()

@@ -13,25 +13,23 @@ import itertools
 import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy
 
-from ... import cuda
+from ..._base import cuda_library
 from ..._base.buffer import Buffer, host_buffer
 from ..._base.capabilities import CAPSULE, Branch, Indices, Shortcut
 from ..._base.errors import CopyNeeded, DeviceUnavailableError, ExchangeError
 from ..._base.framework import Framework
 from ..._base.locations import ANY, CPU, Location, Stream
 from ..._base.private import confirm, private_api
-from ..._base.undo import Step
-from ..._cuda import internal
+from ..._base.registry import registry
+from ..._base.undo import Step, undoing
+from .. import builds
 from ..numpy import capsules, dtypes
-from . import build, default_device, gpu, start
-
-if TYPE_CHECKING:
-    from ..._bridge.interface import Autodiff
+from . import default_device, gpu, start
 
 WIDE = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 # On the CPU, XLA copies memory that is less aligned: https://github.com/jax-ml/jax/issues/29810
@@ -39,10 +37,9 @@ _ALIGNMENT = 64
 # Earlier releases take a transposed buffer for a C-ordered one. Nor can they be told not to copy,
 # which came with https://github.com/jax-ml/jax/pull/29963.
 _READS_LAYOUTS = jax.__version_info__ >= (0, 8, 1)
-_build = functools.cache(build)
 
 
-class Adapter(Framework, cuda.Library):
+class Adapter(Framework, cuda_library.Library):
     """JAX as a framework and as a CUDA library."""
 
     api_version = 1
@@ -108,7 +105,7 @@ class Adapter(Framework, cuda.Library):
 
     def lacks(self, kind: str) -> str | None:
         """Go by the installed plug-ins and JAX's options, since asking JAX would start it."""
-        built, platforms = _build(), jax.config.jax_platforms
+        built, platforms = builds.jax(), jax.config.jax_platforms
         if kind == "cpu" and platforms and "cpu" not in platforms.split(","):
             return "jax is kept off the CPU by JAX_PLATFORMS"
         if kind == "cpu" or kind not in Adapter.kinds or built is None:
@@ -119,9 +116,9 @@ class Adapter(Framework, cuda.Library):
             return "jax is kept to the CPU by JAX_PLATFORMS"
         if kind != "cuda":
             return None
-        return cuda.cannot_run(self.name, built.kinds[kind])
+        return registry.gpu.cannot_run(self.name, built.kinds[kind])
 
-    def prepare_start(self, others: list[cuda.Library], gpu: int | None) -> None:
+    def prepare_start(self, others: list[cuda_library.Library], gpu: int | None) -> None:
         """Keep JAX from taking most of the memory, or every GPU, if it is yet to start."""
         if not default_device.is_known_to_have_started() and _has_cuda_plugin():
             is_shared = any(each.name in ("torch", "cupy") for each in others)
@@ -133,6 +130,8 @@ class Adapter(Framework, cuda.Library):
         return start.problems()
 
     def guard(self, where: Location) -> Step:
+        if _has_cuda_plugin():  # That runtime calls `prepare_start`, also for a block on the CPU.
+            registry.runtime("cuda")
         return default_device.step(where, self.kinds[where.kind], self.native)
 
     def current(self) -> Location | None:
@@ -294,18 +293,12 @@ class Adapter(Framework, cuda.Library):
         """The shortcut for a NumPy array of a dtype that JAX always has."""
         if type(host) is not numpy.ndarray or host.dtype not in _NARROW_DTYPES:
             return None
-        with cuda.on_gpu(where.index):  # JAX would leave that GPU current.
+        with undoing(registry.gpu.visit(where.index)):  # JAX would leave that GPU current.
             return _put(host, self.native(where))
 
     def _from_plain_capsule(self, to_array: Callable[..., Any], capsule: Any) -> Any:
         array = to_array(capsule, self.native(CPU), None, False)  # It raises rather than copy.
         return array if array.dtype not in _WIDE_DTYPES or jax.config.jax_enable_x64 else None
-
-    @functools.cache  # noqa: B019
-    def autodiff(self) -> Autodiff:
-        from ..._bridge.jax.autodiff import JaxAutodiff
-
-        return JaxAutodiff()
 
     def narrowed(self) -> Mapping[str, str]:
         if jax.config.jax_enable_x64:
@@ -359,7 +352,7 @@ _NARROW_DTYPES = dtypes.PLAIN - _WIDE_DTYPES
 
 
 def _has_cuda_plugin() -> bool:
-    built = _build()
+    built = builds.jax()
     return built is not None and "cuda" in built.kinds
 
 
@@ -367,7 +360,7 @@ def _devices(platform: str) -> Any:
     """If this starts JAX on the GPUs, the one that was current stays so."""
     with contextlib.ExitStack() as stack:
         if _has_cuda_plugin():
-            stack.enter_context(internal.called_back())
+            stack.enter_context(registry.gpu.called_back())
         found = jax.local_devices(backend=platform)
     default_device.note_start()
     return found

@@ -13,7 +13,7 @@ from ..._base.capabilities import CAPSULE, RandomState, Shortcut
 from ..._base.errors import CopyNeeded, ExchangeError
 from ..._base.framework import HostFramework
 from ..._base.locations import CPU, Location, Stream
-from . import capsules, dtypes, values
+from . import capsules, dtypes
 
 if TYPE_CHECKING:
     from ..._base.sparse import SparseFormats
@@ -103,12 +103,18 @@ class Adapter(HostFramework):
         return dtypes.exists(old) and dtypes.exists(new)
 
     def cast_array(self, array: Any, dtype: str) -> Any:
+        from . import values
+
         return values.cast(array, dtype)
 
     def cast_checked(self, array: Any, dtype: str, *, exact: bool) -> Any:
+        from . import values
+
         return values.cast_checked(array, dtype, exact)
 
     def view_of(self, data: object, *, copy: bool | None) -> Any:
+        from . import values
+
         return values.view_of(data, copy)
 
     def random_state(self, where: Location) -> RandomState:

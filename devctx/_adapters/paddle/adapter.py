@@ -1,42 +1,38 @@
 """Paddle: recognising, exporting and importing tensors.
 
-Paddle has one current place for the whole process, and runs each operation there, wherever its
-inputs are. So devctx's own operations *visit* the array's place. A build that has only the CPU
-needs none of that.
+Paddle has one current place for the whole process, and runs a device's kernels there, wherever
+their inputs are. So devctx's own operations *visit* the array's place.
 """
 
 from __future__ import annotations
 
-import functools
 import os
 import pickle
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 import paddle
 
-from ... import cuda
+from ..._base import cuda_library
 from ..._base.buffer import Buffer, dtype_name
 from ..._base.capabilities import CAPSULE, RandomState, Shortcut
 from ..._base.errors import DeviceUnavailableError, ExchangeError, warn
 from ..._base.framework import Framework
 from ..._base.locations import CPU, Location, Stream
 from ..._base.private import confirm, private_api
+from ..._base.registry import registry
 from ..._base.runtime import Runtime
-from ..._base.undo import Step
+from ..._base.undo import Step, undoing
 from ..numpy import capsules
 from . import host, place
 from .runtime import runtimes
-
-if TYPE_CHECKING:
-    from ..._bridge.interface import Autodiff
 
 _HOST_ONLY = not (paddle.is_compiled_with_cuda() or runtimes())
 #: The dtypes that can have gradients. Paddle lacks kernels for some of the others.
 _CASTS = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
 
-class Adapter(Framework, cuda.Library):
+class Adapter(Framework, cuda_library.Library):
     """Paddle as a framework, and as a CUDA library without hooks."""
 
     api_version = 1
@@ -130,16 +126,18 @@ class Adapter(Framework, cuda.Library):
         # Without a kernel, if it can be: Paddle has none for wide unsigned integers.
         if origin.kind == where.kind == "cpu" and array.stop_gradient and array.is_dense():
             return self.wrap(self.export(array, None).copy_on_host(), where)
-        # An operation runs on the current place, wherever its input is.
-        with place.visiting(self.native(origin)):
-            if origin == where or origin.kind == where.kind == "cpu":
+        if origin == where or origin.kind == where.kind == "cpu":
+            with place.visiting(self.native(origin)):
                 return array.clone()
-            if origin.kind == "cuda":  # When memory is short there, Tensor.to clears its source.
-                dense = array.contiguous()
-                if where.kind == "cpu":
-                    return dense.cpu()
-                return dense.cuda(where.index)
-            return array.contiguous().to(self.native(where), blocking=True)
+        if not array.is_contiguous():
+            with place.visiting(self.native(origin)):
+                array = array.contiguous()
+        # A copy between places runs no kernel, so neither has to be current.
+        if origin.kind != "cuda":
+            return array.to(self.native(where), blocking=True)
+        if where.kind == "cpu":  # When memory is short on a GPU, Tensor.to clears its source.
+            return array.cpu()
+        return array.cuda(where.index)
 
     def can_cast(self, old: str, new: str, where: Location) -> bool:
         return old in _CASTS and new in _CASTS
@@ -179,15 +177,9 @@ class Adapter(Framework, cuda.Library):
     def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
         return _plain_copy if form == self.name and _HOST_ONLY else None
 
-    @functools.cache  # noqa: B019
-    def autodiff(self) -> Autodiff:
-        from ..._bridge.paddle.autodiff import PaddleAutodiff
-
-        return PaddleAutodiff()
-
     def empty_cache(self) -> None:
         """Paddle can empty only the caches of all its GPUs together, and that visits each."""
-        if self.lacks("cuda") or not (used := cuda.gpus_in_use()):
+        if self.lacks("cuda") or not (used := registry.gpu.in_use()):
             return
         named = os.environ.get("FLAGS_selected_gpus")  # noqa: SIM112
         if named:
@@ -195,7 +187,7 @@ class Adapter(Framework, cuda.Library):
         else:
             selected = set(range(paddle.device.cuda.device_count()))
         if selected <= set(used):
-            with cuda.on_gpu(used[0]):
+            with undoing(registry.gpu.visit(used[0])):
                 paddle.device.cuda.empty_cache()
         elif any(map(paddle.device.cuda.memory_reserved, used)):
             warn(

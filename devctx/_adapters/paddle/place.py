@@ -59,7 +59,19 @@ def current() -> Any:
 
 
 def visiting(place: Any) -> AbstractContextManager[None]:
-    """For one of devctx's own operations, which must not disturb another thread either."""
+    """A block for a kernel that devctx runs on a tensor of this place.
+
+    On the host, an operation follows its inputs. Elsewhere the place has to be current, and to
+    change it would move the new tensors of every other thread.
+    """
+    if read(place) in (("cpu", 0), read(current())):
+        return undoing(None)
+    for thread in threading.enumerate():
+        if not (thread.daemon or thread is threading.current_thread()):
+            raise DeviceUnavailableError(
+                f"Paddle has one device for the whole process: this needs {place} to be current, "
+                f"which would move the work of {thread.name} too. Do it in a block of that device."
+            )
     return undoing(_claims.enter(place))
 
 

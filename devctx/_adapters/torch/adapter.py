@@ -9,54 +9,89 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ... import cuda
 from ..._base.buffer import HOST, Buffer, dtype_name, host_buffer
-from ..._base.capabilities import RandomState
+from ..._base.capabilities import Branch, Indices, RandomState
 from ..._base.errors import CopyNeeded, ExchangeError
 from ..._base.framework import Framework
+from ..._base.library import Library
 from ..._base.locations import ANY, CPU, Location, Stream
+from ..._base.registry import registry
 from ..._base.runtime import Runtime
 from ..._base.undo import Step
-from . import (
-    containers,
-    default_device,
-    dynamo,
-    forward_mode,
-    gpu,
-    shared_memory,
-    shortcuts,
-    storages,
-)
-from .runtime import runtimes
+from . import dynamo, forward_mode, shared_memory, shortcuts, storages
 
 if TYPE_CHECKING:
     from ..._base.sparse import SparseFormats
-    from ..._bridge.interface import Autodiff
 
 
-class Adapter(gpu.Gpu, Framework):
-    """torch as a framework. The other modules of this package each have one of its capabilities."""
+class Adapter(Framework):
+    """torch as a framework. Each other module here has one capability, and is loaded for it."""
 
     api_version = 1
     name = module = "torch"
     kinds = {kind: kind for kind in ("cpu", "cuda", "meta", "mps", "xpu")}
+    follows = ("cuda",)
     _resizable = _checks_imports = True
 
-    flatten_node = staticmethod(containers.flatten_node)
-    index_children = staticmethod(containers.index_children)
-    module_arrays = staticmethod(containers.module_arrays)
-    _moves_itself = staticmethod(containers.moves_itself)
     _note_shared = staticmethod(storages.fix_on_host)
     _downloader = staticmethod(shortcuts.downloader)
     exporter = staticmethod(shortcuts.exporter)
     importer = staticmethod(shortcuts.importer)
     copier = staticmethod(shortcuts.copier)
     keep_eager = staticmethod(dynamo.keep_eager)
+
+    @functools.cache  # noqa: B019
+    def _on_gpus(self) -> Library:
+        from .gpu import Gpu
+
+        return Gpu()
+
+    def lacks(self, kind: str) -> str | None:
+        if kind == "cuda":
+            return self._on_gpus().lacks(kind)
+        if kind in ("mps", "xpu") and not getattr(torch, kind).device_count():
+            return f"torch {torch.__version__} is a build without {kind}"
+        return None
+
+    def stream(self, where: Location) -> Stream | None:
+        if where.kind != "cuda":
+            return None
+        return self._on_gpus().stream(where)
+
+    def meter_memory(self, where: Location) -> Callable[[], int]:
+        from .gpu import meter_memory
+
+        return meter_memory(where)
+
+    def flatten_node(self, node: object) -> Branch | None:
+        from .containers import flatten_node
+
+        return flatten_node(node)
+
+    def index_children(self, node: tuple[Any, ...]) -> Indices | None:
+        """As in ``PackedSequence.to``, the batch sizes stay on the host, and only data is cast."""
+        if isinstance(node, torch.nn.utils.rnn.PackedSequence):
+            return Indices(self.name, {1: CPU, 2: None, 3: None})
+        return None
+
+    def module_arrays(self, node: object) -> dict[str, Any] | None:
+        from .containers import module_arrays
+
+        return module_arrays(node)
+
+    def _moves_itself(self, node: object) -> bool:
+        """A module's ``to`` moves its parameters in place, which an optimiser relies on."""
+        return callable(getattr(node, "to", None)) and not isinstance(node, torch.nn.Module)
+
+    def _watch_memory(self, arrays: list[Any]) -> Callable[[], bool]:
+        from .containers import watch_memory
+
+        return watch_memory(arrays)
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, torch.Tensor)
@@ -96,19 +131,25 @@ class Adapter(gpu.Gpu, Framework):
         return Location(self._kind_of(device.type), ANY if device.index is None else device.index)
 
     def runtimes(self) -> Iterator[Runtime]:
+        from .runtime import runtimes
+
         return runtimes()
 
     def guard(self, where: Location) -> Step:
+        from . import default_device
+
         return default_device.step(self.native(where))
 
     def current(self) -> Location | None:
         """A default device without an index means the current one of its kind."""
+        from . import default_device
+
         where = self.parse(default_device.current())
         assert where is not None
         if where.index != ANY:
             return where
         if where.kind == "cuda":
-            return Location("cuda", cuda.current_gpu())
+            return Location("cuda", registry.gpu.current())
         return Location(where.kind, 0)
 
     def requires_grad(self, array: Any) -> bool:
@@ -136,7 +177,7 @@ class Adapter(gpu.Gpu, Framework):
             shared_memory.note_view(tensor)
         else:
             storages.fix_while_alive(tensor)
-            if not tensor.is_cuda or gpu.ROCM:
+            if not tensor.is_cuda or torch.version.hip:
                 buffer = super().export(tensor, consumer)
                 buffer.readonly = False
                 return buffer
@@ -172,6 +213,8 @@ class Adapter(gpu.Gpu, Framework):
         if array.is_meta and device.type != "meta":
             raise ExchangeError("a meta tensor has no data to copy.")
         if array.is_cuda or device.type == "cuda":
+            from . import gpu
+
             return gpu.copy(array, device)
         return array.to(device, copy=True)
 
@@ -232,18 +275,6 @@ class Adapter(gpu.Gpu, Framework):
         if "numpy" in sys.modules and (host := shortcuts.downloader()(tensor)) is not None:
             return host_buffer(host)
         return super().download(tensor)
-
-    def stream_of(self, array: Any, where: Location) -> Stream:
-        """Return torch's current stream, and tell its allocator that the tensor is in use there."""
-        stream = gpu.streams.current(where.index)
-        gpu.streams.record(array, stream.gpu, stream.handle)
-        return stream
-
-    @functools.cache  # noqa: B019
-    def autodiff(self) -> Autodiff:
-        from ..._bridge.torch.autodiff import TorchAutodiff
-
-        return TorchAutodiff()
 
     def empty_cache(self) -> None:
         for module in (torch.cuda, torch.xpu):

@@ -1,17 +1,14 @@
-"""The containers that torch knows: its pytrees, packed sequences and modules."""
+"""The containers that torch knows: its pytrees and its modules."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..._base.capabilities import Branch, Indices
-from ..._base.locations import CPU
+from ..._base.capabilities import Branch
 from ..._base.private import confirm, private_api
-
-#: As ``PackedSequence.to`` has it: the batch sizes stay on the host, and only the data is cast.
-_PACKED = Indices("torch", {1: CPU, 2: None, 3: None})
 
 
 @private_api(
@@ -46,20 +43,27 @@ def _branch(node: object, entry: Any) -> Branch:
     return Branch([*children], lambda new: entry.unflatten_fn(new, context), keys, attributes)
 
 
-def index_children(node: tuple[Any, ...]) -> Indices | None:
-    """A packed sequence is the one tuple of torch's that has indices."""
-    return _PACKED if isinstance(node, torch.nn.utils.rnn.PackedSequence) else None
-
-
-def moves_itself(node: object) -> bool:
-    """A module's ``to`` would move its parameters in place, also on a shallow copy."""
-    return callable(getattr(node, "to", None)) and not isinstance(node, torch.nn.Module)
-
-
 def module_arrays(node: Any) -> dict[str, Any] | None:
     """Return a module's parameters and buffers, or a graph's tensors, by their names."""
     if isinstance(node, torch.nn.Module):
         return dict([*node.named_parameters(), *node.named_buffers()])
-    if moves_itself(node) and hasattr(node, "stores") and hasattr(node, "to_dict"):
+    if all(hasattr(node, name) for name in ("to", "stores", "to_dict")):
         return dict(node.to_dict())  # It is a graph of PyTorch Geometric's.
     return None
+
+
+def watch_memory(tensors: list[Any]) -> Callable[[], bool]:
+    """Return a function that undoes any move by ``tensor.data =``, and says if there was one.
+
+    That is how a module moves its parameters and their gradients.
+    """
+    grads = [each.grad for each in tensors if each.is_leaf and each.grad is not None]
+    saved = [(each, each.data) for each in tensors + grads]
+
+    def undo() -> bool:
+        moved = [(x, old) for x, old in saved if (x.device, x.dtype) != (old.device, old.dtype)]
+        for tensor, old in moved:
+            tensor.data = old
+        return bool(moved)
+
+    return undo

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,7 +14,7 @@ from ... import cuda
 from ..._base.locations import Location, Stream
 from ..._base.private import confirm, private_api, require_private_apis
 from ..._base.undo import Undo
-from ..._cuda import internal
+from ..._cuda import services
 from . import default_device
 
 ROCM = bool(torch.version.hip)
@@ -22,15 +23,13 @@ ROCM = bool(torch.version.hip)
 class Gpu(cuda.Library):
     """torch's hooks, its own current GPU, its streams and its allocator."""
 
+    name = module = "torch"
+
     def lacks(self, kind: str) -> str | None:
         """A CUDA build is judged by its toolkit's version, so that the driver need not start."""
-        if kind == "cuda" and torch.backends.cuda.is_built():
-            return cuda.cannot_run("torch", int((torch.version.cuda or "0").split(".")[0]))
-        if kind == "cuda":
+        if not torch.backends.cuda.is_built():
             return f"torch {torch.__version__} is a CPU-only build"
-        if kind in ("mps", "xpu") and not getattr(torch, kind).device_count():
-            return f"torch {torch.__version__} is a build without {kind}"
-        return None
+        return cuda.cannot_run("torch", int((torch.version.cuda or "0").split(".")[0]))
 
     def hooks(self) -> Iterable[cuda.Hook]:
         """Raise if a deferred switch would not be safe, so that blocks then switch at once."""
@@ -61,10 +60,14 @@ class Gpu(cuda.Library):
             return None
         return cuda.Hip(*functions, own.is_initialized)
 
-    def stream(self, where: Location) -> Stream | None:
-        if where.kind != "cuda":
-            return None
+    def stream(self, where: Location) -> Stream:
         return streams.current(where.index)
+
+    def stream_of(self, array: Any, where: Location) -> Stream:
+        """Return torch's current stream, and tell its allocator that the tensor is in use there."""
+        stream = streams.current(where.index)
+        streams.record(array, stream.gpu, stream.handle)
+        return stream
 
     def parse_stream(self, stream: object) -> Stream | None:
         """A generic ``torch.Stream`` has no handle, so it is made a ``torch.cuda.Stream`` first."""
@@ -82,13 +85,6 @@ class Gpu(cuda.Library):
         undo = functools.partial(torch.cuda.set_stream, streams.current(stream.gpu).owner)
         torch.cuda.set_stream(streams.own(stream))
         return undo
-
-    def meter_memory(self, where: Location) -> Callable[[], int]:
-        """Reset torch's peak, unless that would start CUDA or give the GPU a context."""
-        if torch.cuda.is_initialized() and cuda.has_context(where.index):
-            torch.cuda.reset_peak_memory_stats(where.index)
-        before = torch.cuda.memory_allocated(where.index)
-        return lambda: int(torch.cuda.max_memory_allocated(where.index) - before)
 
     def allocator(self) -> cuda.Allocator:
         own = torch.cuda
@@ -161,6 +157,14 @@ def _describe(stream: Any) -> Stream:
     return Stream(stream.device_index, stream.cuda_stream, stream)
 
 
+def meter_memory(where: Location) -> Callable[[], int]:
+    """Reset torch's peak, unless that would start CUDA or give the GPU a context."""
+    if torch.cuda.is_initialized() and cuda.has_context(where.index):
+        torch.cuda.reset_peak_memory_stats(where.index)
+    before = torch.cuda.memory_allocated(where.index)
+    return lambda: int(torch.cuda.max_memory_allocated(where.index) - before)
+
+
 class _Streams:
     """torch's current streams, and its objects for other libraries' streams."""
 
@@ -175,6 +179,7 @@ class _Streams:
         if self.raw is None:
             with cuda.on_gpu(index):  # torch's very first look-up of a stream needs a context.
                 self.raw = _raw_streams()
+                _use_up_a_warning(index)
                 return _describe(torch.cuda.current_stream(index))
         if (found := self._known.get((index, self.raw(index)))) is None:
             found = _describe(torch.cuda.current_stream(index))
@@ -205,10 +210,22 @@ class _Streams:
             pass
 
 
+@functools.cache
+def _use_up_a_warning(index: int) -> None:
+    """The cudaMallocAsync backend warns, once, of a tensor that is recorded on its own stream.
+
+    Nothing tells devctx which stream that is.
+    """
+    if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+        with warnings.catch_warnings(record=True):
+            warnings.simplefilter("always")
+            torch.empty(1, device=index).record_stream(torch.cuda.current_stream(index))
+
+
 def _is_permanent(stream: Stream) -> bool:
     """A stream that is neither torch's own nor devctx's might be destroyed at any time."""
     external = stream.handle and stream.owner.stream_id == stream.handle
-    return not external or internal.is_permanent(stream.handle)
+    return not external or services.is_permanent(stream.handle)
 
 
 streams = _Streams()

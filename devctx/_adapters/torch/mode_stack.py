@@ -24,7 +24,7 @@ from torch.utils._device import _device_constructors as _constructors
 from ... import cuda
 from ..._base.private import confirm
 from ..._base.undo import Resume, Step, Undo, undoing
-from ..._cuda import internal
+from ..._cuda import services
 from . import data_loading, hooks
 
 # Whether set_default_device takes over from a mode that it finds. If not, it has to exit ours.
@@ -32,7 +32,7 @@ _SUPERSEDES = hasattr(_DeviceContext("cpu"), "prev_mode")
 
 _FACTORIES = _constructors()
 _SAMPLING = data_loading.SAMPLING
-_holders = internal.block_hook_holders
+_holders = services.block_hook_holders
 
 
 class _Mode(_DeviceContext):  # type: ignore[misc]
@@ -194,7 +194,7 @@ def step(device: Any) -> Step:
         if not _depth():
             return _restore
         # In a GPU block, a mode still has to see the calls that name that GPU.
-        if cuda.in_block() and internal.is_watched():
+        if cuda.in_block() and services.is_watched():
             return _replace(mode)
         return _replace(None)
 

@@ -15,7 +15,6 @@ from ..._base.buffer import PLAIN_DTYPES
 from ..._base.capabilities import CAPSULE, Shortcut
 from ..._base.locations import CPU, Location
 from . import forward_mode, shared_memory, storages
-from .gpu import streams
 
 _PLAIN = frozenset(getattr(torch, name) for name in (*PLAIN_DTYPES, "bfloat16"))
 _COMPLEX = frozenset(dtype for dtype in _PLAIN if dtype.is_complex)
@@ -158,6 +157,8 @@ def _to_cupy() -> Shortcut:
     from cupy import from_dlpack
     from cupy.cuda import get_current_stream
 
+    from .gpu import streams
+
     def shortcut(x: Any) -> Any:
         if x.is_cuda and (raw := streams.raw) is not None:
             handle = raw(index := x.get_device())
@@ -179,6 +180,7 @@ def _from_cupy() -> Shortcut:
     from cupy.cuda import get_current_stream
 
     from ..numpy.dtypes import PLAIN
+    from .gpu import streams
 
     def shortcut(x: Any) -> Any:
         if type(x) is ndarray and x.dtype in PLAIN and streams.raw is not None:

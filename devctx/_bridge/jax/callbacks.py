@@ -21,7 +21,8 @@ from ..._base.errors import CopyNeeded, DevctxError
 from ..._base.framework import Framework
 from ..._base.locations import Location, Stream
 from ..._base.private import confirm, in_a_new_thread, private_api
-from ..._cuda import internal
+from ..._base.registry import registry
+from ..._cuda import streams
 from ..interface import Call, Spec
 from .primitive import Job, Ticket, primitive, result_specs
 
@@ -101,7 +102,7 @@ def _with_copies(job: Job, shapes: Sequence[Any], on_gpu: bool) -> Callable[...,
 
     def function(*arrays: Any) -> list[Any]:
         if on_gpu:
-            with internal.called_back() as gpu:
+            with registry.gpu.called_back() as gpu:
                 results = _on_host(job, through_host(Location("cuda", gpu)), arrays)
         else:
             results = _on_host(job, through_host(job.site.cpu), arrays)
@@ -121,7 +122,7 @@ def _on_gpu(
     job: Job, in_place: Callable[[Location], Call], context: Any, outs: Sequence[Any], *buffers: Any
 ) -> None:
     """Everything is queued on XLA's stream. The host waits only to read a ticket."""
-    with internal.called_back() as gpu:
+    with registry.gpu.called_back() as gpu:
         where, stream = Location("cuda", gpu), Stream(gpu, context.stream)
         call = in_place(where)
         framework = call.framework
@@ -155,21 +156,21 @@ def _describe(lent: Any) -> Buffer:
 def _read_ticket(buffer: Buffer, stream: Stream) -> Ticket:
     """Copy a ticket to the host. This is the one wait of a backward pass."""
     numbers = numpy.empty(buffer.shape, "uint32")
-    internal.read(numbers.ctypes.data, buffer.pointer, numbers.nbytes, stream)
+    streams.read(numbers.ctypes.data, buffer.pointer, numbers.nbytes, stream)
     return Ticket(*numbers.tolist())
 
 
 def _write_ticket(target: Buffer, ticket: Ticket, stream: Stream) -> None:
     """Write a ticket by two fills, which unlike a copy need no memory on the host."""
     for position, number in enumerate(ticket):
-        internal.fill(target.pointer + 4 * position, number, 1, stream, width=4)
+        streams.fill(target.pointer + 4 * position, number, 1, stream, width=4)
 
 
 def _write(target: Buffer, stream: Stream, framework: Framework, array: Any, own: Stream) -> None:
     """Queue a copy of the array, or zeros for None, into one of XLA's results."""
     size = target.size * target.itemsize
     if array is None:
-        internal.fill(target.pointer, 0, size, stream)
+        streams.fill(target.pointer, 0, size, stream)
         return
     try:
         source = framework.export(array, Stream(own.gpu, own.handle))

@@ -17,9 +17,10 @@ from typing import Any
 
 import torch
 
-from ..._adapters.torch import dynamo, forward_mode, keep_eager
+from ..._adapters.torch import forward_mode
 from ..._base.errors import DevctxError
 from ..._base.private import confirm, in_a_new_thread, private_api
+from ..._base.registry import registry
 from ..interface import (
     Call,
     Pass,
@@ -332,5 +333,4 @@ def _all_at_once(job: Job, mask: Sequence[bool], size: int, axes: Any, tensors: 
 
 # A backward pass that compiled code starts would otherwise be compiled, with the callee in it.
 for _function in (_Bridged.backward, _Transformed.backward):
-    keep_eager(_function, "the backward pass of an eager bridge runs eagerly")
-    dynamo.keep_eager(_function)
+    registry.eager("the backward pass of an eager bridge runs eagerly")(_function)

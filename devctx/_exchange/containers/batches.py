@@ -2,7 +2,7 @@
 
 A *label* is anything in a batch that is not to be converted: a scalar, a string, or an array of
 text, dates or objects. Arrays that are the same view of the same memory, such as tied weights, are
-converted once, so that they stay tied.
+converted once, so that they stay tied. Under ``copy=True``, each place gets a copy of its own.
 """
 
 from __future__ import annotations
@@ -10,11 +10,11 @@ from __future__ import annotations
 import operator
 import re
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ..._base.capabilities import Branch, Indices
-from ..._base.errors import ExchangeError
+from ..._base.errors import ExchangeError, shorten
 from ..._base.framework import Framework, Unreadable
 from ..._base.registry import registry
 from .. import cast
@@ -23,7 +23,8 @@ from ..foreign_sources import FOREIGN, read, source_of
 from ..leaves import ATOMS, is_array, is_scalar, offers_host_data, sparse_owner
 from .kinds import PLAIN, branch_of
 from .leftovers import Leftovers
-from .movers import Movers, with_state
+from .movers import Movers
+from .twins import with_state
 from .walk import Walk
 
 #: The keys and fields that say that they hold an index, such as a graph's ``edge_index``.
@@ -102,8 +103,7 @@ class Converting(ArrayWalk):
         if self.has_one_dtype:
             converter = converter_for(options._replace(exact=True))
         self.converter = converter
-        if not options.copy:  # Copies have to go by way of `array`, which keeps ties.
-            self.shortcuts = converter.shortcuts
+        self.shortcuts, self.reuses_results = converter.shortcuts, not options.copy
         self.skip, self.copy = skip, options.copy
         #: By their address, the arrays that have been converted, each with its result.
         self.by_address: dict[int, tuple[tuple[Any, Any], ...]] = {}
@@ -144,7 +144,7 @@ class Converting(ArrayWalk):
         if self.has_one_dtype:
             self._refuse_to_cast_an_index(x, source)
         address = source._address(x)
-        if not address:
+        if self.copy or not address:
             return self.converter.array(x, source)
         alike = self.by_address.get(address, ())
         for earlier, result in alike:
@@ -197,6 +197,42 @@ class Converting(ArrayWalk):
                     f"this is an index, and dtype={new!r} would cast it too. To cast only "
                     f'floating-point arrays, pass dtype={{"floating": {new!r}}}.'
                 )
+
+
+def convert_anything(x: Any, converter: Converter, skip: object) -> Any:
+    """Convert whatever is no framework's array: a container, a sparse matrix or a column."""
+    if x is None:
+        return None
+    walk = Converting(converter, _keys(skip))
+    if (moved := walk.by_itself(x)) is not None:
+        return moved
+    if branch := branch_of(x):
+        return walk.run(x, branch)
+    if source := sparse_owner(x):
+        return walk.sparse(x, source)
+    is_plain_value = type(x) in ATOMS and type(x) is not bytes
+    if is_plain_value or (found := read(x, converter.options.copy)) is None:
+        hint = ""
+        if hasattr(type(x), "to"):
+            hint = " An object's own to() is used only for a move, without dtype, copy or detach."
+        raise TypeError(
+            "to() takes an array, an object with an array protocol such as __dlpack__, or a "
+            f"container of them, not {shorten(x)}. devctx.register_container adds a container."
+            f"{hint}"
+        )
+    return convert_foreign(converter, x, *found, converter.array)
+
+
+def _keys(skip: Any) -> Collection[object]:
+    """``skip`` as a set. It may be one key, or several."""
+    if skip is None:
+        return ()
+    try:
+        if isinstance(skip, (str, bytes)) or not isinstance(skip, Iterable):
+            return frozenset([skip])
+        return frozenset(skip)
+    except TypeError:
+        raise TypeError(f"skip is a key or a collection of keys, not {shorten(skip)}") from None
 
 
 def convert_foreign(converter: Converter, node: Any, x: Any, source: Framework, array: Any) -> Any:

@@ -135,10 +135,10 @@ def _subclass(node: Any) -> Branch:
         return Branch([*list.__iter__(node)], partial(_assigned, node, range(len(node))))
     roles = (each.index_children(node) for each in registry.frameworks())
     indices = next(filter(None, roles), None)
-    return Branch([*tuple.__iter__(node)], partial(_tuple, node), indices=indices)
+    return Branch([*tuple.__iter__(node)], partial(rebuild_tuple, node), indices=indices)
 
 
-def _tuple(node: Any, children: list[Any]) -> Any:
+def rebuild_tuple(node: Any, children: list[Any]) -> Any:
     """Rebuild an instance of a subclass of tuple, with its attributes."""
     try:
         new = tuple.__new__(type(node), children)  # The subclass may take other arguments.

@@ -13,8 +13,8 @@ from ..leaves import ATOMS, has_host_protocol, is_scalar
 from .kinds import PLAIN
 
 #: Through these, any object leads to the whole program.
-_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
-_CODE += (types.FrameType, types.TracebackType, types.GeneratorType)  # type: ignore[assignment]
+CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+CODE += (types.FrameType, types.TracebackType, types.GeneratorType)  # type: ignore[assignment]
 #: The search through one object ends after this many others, the nearest first.
 _REACH = 10_000
 
@@ -82,7 +82,7 @@ class Leftovers:
                     if self.counts(None) and not is_scalar(cls):
                         yield each
                 # The arrays that a column keeps its own data in do not count.
-                elif not (issubclass(cls, _CODE) or (has_host_protocol(cls) and len(seen) > 1)):
+                elif not (issubclass(cls, CODE) or (has_host_protocol(cls) and len(seen) > 1)):
                     holders.append(each)
             level = gc.get_referents(*holders)
         self.searched |= seen

@@ -7,23 +7,19 @@ then compared with the original. Nothing is assumed of what it did to an array, 
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Collection
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ..._base.errors import ExchangeError, warn_once
 from ..._base.framework import Framework
+from ..._base.locations import GPU
 from ..._base.registry import registry
 from ..steps import Options, on_gpu_of, on_host
-from .kinds import PLAIN, branch_of, registered_opener, shallow_copy
+from .kinds import PLAIN, branch_of, registered_opener
 from .leftovers import Leftovers
-
-
-def with_state(new: Any, old: Any) -> Any:
-    """A ``TensorDict`` loses its lock when it is rebuilt."""
-    if getattr(type(old), "lock_", None) and old.is_locked:
-        new.lock_()
-    return new
+from .twins import Twin, with_state
 
 
 class Movers:
@@ -46,6 +42,8 @@ class Movers:
         """The moved object, or None if no framework's users would move it by its own method."""
         if registry.owner(type(node)) or registered_opener(type(node)):
             return None
+        if not (self.frameworks and _takes_a_device(node.to)):
+            return None
         for framework in self.frameworks:
             if self.where.kind in framework.kinds and framework._moves_itself(node):
                 return self._move(node, framework)
@@ -53,13 +51,13 @@ class Movers:
 
     def _move(self, node: Any, framework: Framework) -> Any:
         """Call the method on a twin, if the object has this framework's arrays."""
+        own = partial(Leftovers, lambda owner: owner is framework)
         if framework not in self.searches:
-            own = Leftovers(lambda owner: owner is framework)
-            self.searches[framework] = own, Leftovers(lambda owner: owner is not framework)
-        own, others = self.searches[framework]
-        first = next(own.arrays([node]), None)
-        if first is None:
+            self.searches[framework] = own(), Leftovers(lambda owner: owner is not framework)
+        quick, others = self.searches[framework]
+        if not quick.finds_array([node]):
             return None
+        arrays = list(own().arrays([node]))
         has_others = others.finds_array([node])
         if (self.skip or has_others) and branch_of(node):  # The walk can do better.
             return None
@@ -70,16 +68,27 @@ class Movers:
             )
         # A TensorDict waits for the current GPU after a download, and would give that a context.
         is_to_host = on_host(self.where)
-        with on_gpu_of(framework.locate(first) if is_to_host else self.where):
-            twin = _twin(node, framework)
-            moved = twin.to(framework.native(self.where))
+        with on_gpu_of(framework.locate(arrays[0]) if is_to_host else self.where):
+            twin = Twin(node)
+            undo_moves = framework._watch_memory(arrays)
+            try:
+                moved = twin.root.to(framework.native(self.where))
+            finally:
+                has_changed = any([undo_moves(), twin.restore_shared()])
+        if has_changed:
+            raise ExchangeError(
+                f"this {type(node).__name__}'s own to() changes a part of the original, such as a "
+                "module, and that has been undone. Call the method yourself if you mean that."
+            )
         if moved is None:  # Its method works in place.
-            moved = twin
-        if self.skip or is_to_host:
-            replaced = _compare(node, moved, self.skip)
-            self._skip_attributes(node, moved, own)
-            if is_to_host:
-                _wait_for(framework, [first, *replaced])
+            moved = twin.root
+        if self.skip:
+            _skip_entries(node, moved, self.skip)
+            self._skip_attributes(node, moved, quick)
+        if is_to_host:  # The method may not have waited for its copies.
+            for kind, index in set(map(framework.locate, arrays)):
+                if kind == GPU:
+                    registry.gpu.synchronize(index)
         return with_state(moved, node)
 
     def _skip_attributes(self, node: Any, moved: Any, own: Leftovers) -> None:
@@ -99,12 +108,15 @@ class Movers:
                 ) from None
 
 
-def _wait_for(framework: Framework, sources: list[Any]) -> None:
-    """Let the copies of the arrays among these finish, in case the method did not wait for them."""
-    arrays = [each for each in sources if registry.owner(type(each)) is framework]
-    for kind, index in set(map(framework.locate, arrays)):
-        if kind == registry.gpu.kind:
-            registry.gpu.synchronize(index)
+def _takes_a_device(method: Any) -> bool:
+    """Whether an object's ``to`` can be called with one argument."""
+    try:
+        inspect.signature(method).bind("device")
+    except TypeError:
+        return False
+    except ValueError:  # It is compiled, and has no signature.
+        pass
+    return True
 
 
 def _entries(holder: Any) -> Any:
@@ -122,45 +134,8 @@ def _items(entries: Any) -> list[tuple[Any, Any]]:
     return list(enumerate(entries or ()))
 
 
-def _twin(node: Any, framework: Framework) -> Any:
-    """Return a shallow copy that has its own dicts, lists and objects that move themselves."""
-    root = shallow_copy(node)
-    #: By the id of each object that has been copied, that object and its copy.
-    twins = {id(node): (node, root)}
-    waiting = [root]
-    while waiting:
-        holder = waiting.pop()
-        # A subclass of dict has both items and attributes.
-        for entries in (holder, getattr(holder, "__dict__", None)):
-            if isinstance(entries, (dict, list)):
-                for key, child in _items(entries):
-                    with suppress(Exception):  # What cannot be copied or replaced is shared.
-                        if (own := _copy_of(child, framework, twins, waiting)) is not child:
-                            entries[key] = own
-    return root
-
-
-def _copy_of(child: Any, framework: Framework, twins: dict[int, Any], waiting: list[Any]) -> Any:
-    """Return what takes a child's place in a twin. A new copy is added to ``waiting``."""
-    if id(child) in twins:
-        return twins[id(child)][1]
-    if type(child) is tuple:
-        items = tuple([_copy_of(each, framework, twins, waiting) for each in child])
-        twins[id(child)] = child, items
-        return items
-    can_change = isinstance(child, (dict, list)) or (
-        _entries(child) and framework._moves_itself(child)
-    )
-    if not can_change or hasattr(child, "__del__"):  # A copy would close what the original holds.
-        return child
-    twins[id(child)] = child, with_state(shallow_copy(child), child)
-    waiting.append(twins[id(child)][1])
-    return waiting[-1]
-
-
-def _compare(node: Any, moved: Any, skip: Collection[object]) -> list[Any]:
-    """Set the result's skipped entries back, and return all else that it has replaced."""
-    replaced = []
+def _skip_entries(node: Any, moved: Any, skip: Collection[object]) -> None:
+    """Set the result's skipped entries back."""
     waiting, seen = [(node, moved)], {id(moved)}
     while waiting:
         olds, news = map(_entries, waiting.pop())
@@ -171,9 +146,6 @@ def _compare(node: Any, moved: Any, skip: Collection[object]) -> list[Any]:
                 continue
             if key in skip and isinstance(news, dict):
                 news[key] = old
-                continue
-            replaced.append(old)
-            if id(new) not in seen:
+            elif id(new) not in seen:
                 seen.add(id(new))
                 waiting.append((old, new))
-    return replaced

@@ -35,6 +35,9 @@ class Walk(ABC):
 
     #: Whether an object that occurs twice has one result. One that is left as it is always has.
     reuses_results = True
+    #: If not, a container is written out as often as it occurs. These repeats, which can grow
+    #: exponentially, may hold this many items in all.
+    max_repeats = 100_000
     #: By a child's type, what to try before `visit`. It gives the child's result, or None.
     shortcuts: Mapping[type, Shortcut] = {}
     #: The keys and field names whose values are left alone.
@@ -46,6 +49,8 @@ class Walk(ABC):
         #: By the id of each object that has been visited, its result.
         self.done: dict[int, Any] = {}
         self._alive: list[list[Any]] = []  # No id may be reused while it is in `done`.
+        self._entered: set[int] = set()
+        self._repeats = 0
 
     @abstractmethod
     def leaf(self, node: Any) -> Any:
@@ -93,6 +98,13 @@ class Walk(ABC):
             raise Endless(f"the {type(node).__name__} is cyclic: it contains itself.")
         if len(self.open) == MAX_DEPTH:
             raise Endless(f"containers are nested more than {MAX_DEPTH} deep.")
+        if id(node) in self._entered:
+            self._repeats += len(branch.children)
+            if self._repeats > self.max_repeats:
+                raise ExchangeError(
+                    f"containers that occur more than once hold over {self.max_repeats:,} items "
+                    "in all, which is the most that devctx writes out. Pass each of them once."
+                )
         results: list[Any] = []
         self.open[id(node)] = node, branch, results
         self._alive.append(branch.children)
@@ -113,6 +125,7 @@ class Walk(ABC):
                     done[key] = result
             results.append(result)
         del self.open[id(node)]
+        self._entered.add(id(node))
         return self.combine(node, branch, results)
 
     def _pass_as_labels(self, node: object) -> bool:
