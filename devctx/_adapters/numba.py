@@ -14,7 +14,7 @@ from .. import cuda
 from .._base.buffer import Buffer, dtype_name, host_buffer
 from .._base.capabilities import Shortcut
 from .._base.framework import Framework
-from .._base.hooks import Hooks
+from .._base.hooks import lasting
 from .._base.locations import Location, Stream
 from .._base.private import confirm, private_api, require_private_apis
 from .._cuda import streams
@@ -35,9 +35,8 @@ class Adapter(Framework, cuda.Library):
         from numba.cuda import current_context, device_array  # `numba` may not have `cuda` yet.
         from numba.cuda.cudadrv import devices
 
-        permanent = Hooks()  # Its guards lose a context whether or not a switch is pending.
-        permanent.add([cuda.Hook(devices._Runtime, "_activate_context_for", _keeps_the_stack)])
-        permanent.hold(self)
+        # Its guards lose a context whether or not a switch is pending.
+        lasting.add([cuda.Hook(devices._Runtime, "_activate_context_for", _keeps_the_stack)])
         return [
             cuda.Hook(
                 devices._Runtime,

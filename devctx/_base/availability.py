@@ -17,6 +17,7 @@ from .locations import ANY, CPU, GPU, DeviceLike, Location
 from .registry import registry
 from .runtime import Runtime
 from .spelling import parse, spell
+from .undo import Undo
 
 
 def runtime_of(kind: str, *, counted: bool = True) -> Runtime:
@@ -201,8 +202,8 @@ def _auto() -> Location:
     return CPU
 
 
-def claim_free() -> tuple[Location, object]:
-    """The GPU for ``free``, and a claim that keeps other jobs off it while it is referred to."""
+def claim_free() -> tuple[Location, Undo | None]:
+    """The GPU for ``free``, and what gives up the claim that keeps other jobs off it."""
     gpu = runtime_of(GPU)
     if not gpu.count():
         raise unavailable("free", f"{gpu.why_missing(0)} (auto takes the CPU in that case)")

@@ -12,6 +12,7 @@ from .undo import Step
 
 if TYPE_CHECKING:
     from .._bridge.interface import Autodiff
+    from .settings import State
     from .sparse import SparseFormats
 
 #: Takes an array, and returns the result, or None to decline.
@@ -28,10 +29,11 @@ class DefaultDevice:
     #: and does not make a device unavailable, as long as another installed framework can use it.
     incidental = False
 
-    def guard(self, where: Location) -> Step | None:
+    def guard(self, where: Location) -> Step | State | None:
         """Prepare the step that sends this thread's new arrays to ``where``.
 
-        The step runs on every entry, must nest, and should not initialise the device.
+        The step runs on every entry, must nest, and should not initialise the device. The built-in
+        adapters give values for settings instead, which are quicker.
         """
         return None
 

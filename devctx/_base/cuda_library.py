@@ -115,13 +115,16 @@ class Library(library.Library):
         """
         return None
 
-    def note_caches(self, gpu: int) -> Undo:
+    def note_caches(self, gpu: int) -> Undo | None:
         """For a library with caches for each GPU, which it looks up in past every hook.
 
         A call is under way that may have taken this GPU for the current one. Return a function
         that drops whatever has been filed under it since. That is called at the next switch.
         """
-        return lambda: None
+        return None
+
+    def _gate(self, is_on_another: bool | None) -> None:
+        """Hear that this thread wants a GPU, and whether it is on another. None ends that."""
 
     def prepare_start(self, others: list[Library], gpu: int | None) -> None:
         """For a library that takes every GPU, or most of its memory, when it starts.
@@ -141,5 +144,6 @@ class Library(library.Library):
 
 def overrides(adapter: object, method: str) -> bool:
     """Whether this is a CUDA library with a method of its own by that name."""
-    inherited = getattr(Library, method)
-    return isinstance(adapter, Library) and getattr(type(adapter), method) is not inherited
+    if not isinstance(adapter, Library):
+        return False
+    return getattr(getattr(adapter, method), "__func__", None) is not getattr(Library, method)

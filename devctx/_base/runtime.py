@@ -81,8 +81,3 @@ class Runtime(ABC):
     def describe(self, index: int) -> Mapping[str, object]:
         """Any of ``name``, ``memory_used`` and ``memory_total`` (bytes), for `devctx.info`."""
         return {}
-
-
-def selects(runtime: Runtime) -> bool:
-    """Whether a runtime has the notion of a current device."""
-    return getattr(runtime.select, "__func__", None) is not Runtime.select

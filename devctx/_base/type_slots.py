@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_IMMUTABLE_TYPE, _HAVE_VECTORCALL = 1 << 8, 1 << 11
+_IMMUTABLE_TYPE, _BASE_TYPE, _HAVE_VECTORCALL = 1 << 8, 1 << 10, 1 << 11
 #: Positions in PyTypeObject, in words after the object's header.
 _VECTORCALL_OFFSET, _FLAGS, _NEW = 5, 19, 37
 _PY_TP_NEW = 65
@@ -28,27 +28,27 @@ def flags_of(cls: type) -> ctypes.c_ulong:
     """A type's ``tp_flags``, as a writable integer, once it is seen to be where it should."""
     if sys.implementation.name == "cpython":
         flags = ctypes.c_ulong.from_address(_member(cls, _FLAGS))
-        if flags.value == cls.__flags__:
+        if cls.__flags__ == flags.value:  # The look-up itself can change a flag.
             return flags
     raise AttributeError(f"the methods of {cls.__name__} cannot be replaced in this interpreter")
 
 
 @contextmanager
-def mutable(cls: type) -> Iterator[None]:
-    """Let an extension type's attributes be set, for the length of a block.
+def mutable(cls: Any) -> Iterator[None]:
+    """Let an extension type be changed and derived from, for the length of a block.
 
-    One bit of ``tp_flags`` is all that makes CPython refuse. With it cleared, the interpreter
-    updates the type's slots and caches as for any class.
+    Two bits of ``tp_flags`` are all that makes CPython refuse. Without them, the interpreter makes
+    its usual checks, and updates the type's slots and caches as for any class.
     """
-    if not cls.__flags__ & _IMMUTABLE_TYPE:
+    if not (isinstance(cls, type) and cls.__flags__ & _IMMUTABLE_TYPE):
         yield
         return
-    flags = flags_of(cls)
+    flags, base = flags_of(cls), cls.__flags__ & _BASE_TYPE
     try:
-        flags.value &= ~_IMMUTABLE_TYPE
+        flags.value = flags.value & ~_IMMUTABLE_TYPE | _BASE_TYPE
         yield
     finally:
-        flags.value |= _IMMUTABLE_TYPE
+        flags.value = flags.value & ~_BASE_TYPE | _IMMUTABLE_TYPE | base
 
 
 def is_bypassed(cls: type, name: str) -> bool:

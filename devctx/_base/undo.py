@@ -2,26 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import NamedTuple
 
 #: Puts back what was there before. If it is interrupted, as by Ctrl-C, it is called once more.
 Undo = Callable[[], object]
 #: Makes one change, or none if it fails. It returns its `Undo`, or None if there is nothing to do.
 Step = Callable[[], Undo | None]
-
-
-class Resume(NamedTuple):
-    """An `Undo` may return one, for state that the block's body set up and still needs.
-
-    Both lists are called, last to first, once the block is entered again after a suspension.
-    """
-
-    #: For what outlives the block. If that has ended, these are called at once.
-    lasting: list[Undo]
-    #: For what ends with the block.
-    in_the_block: list[Undo]
 
 
 def entered(guard: AbstractContextManager[object]) -> Undo:
@@ -34,6 +21,24 @@ def entered(guard: AbstractContextManager[object]) -> Undo:
             to_leave.pop().__exit__(None, None, None)
 
     return leave
+
+
+def together(undos: Iterable[Undo | None]) -> Undo:
+    """Make the changes that a generator makes, all or none, and return one `Undo` for them."""
+    left: list[Undo | None] = []
+
+    def undo() -> None:
+        while left:
+            if last := left[-1]:
+                last()
+            left.pop()
+
+    try:
+        left.extend(undos)
+        return undo
+    except BaseException:
+        undo()
+        raise
 
 
 class undoing:

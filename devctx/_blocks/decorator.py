@@ -13,62 +13,55 @@ import operator
 import sys
 import types
 from collections.abc import AsyncGenerator, Callable, Generator
-from typing import Any, Protocol
+from typing import Any
 
 from .._base.errors import shorten
-from . import tasks
+from .opener import Opener, eager
 from .plan import Plan
-from .stack import SET_DEVICE, Frame, eager, local, suspended
+from .stack import SET_DEVICE, Block, local
 
 
-class _Guard(Protocol):
-    """The part of `Guard` that a decorator needs. Importing the class itself would be circular."""
+class Body:
+    """Code that runs in steps, in a block and in any others that it holds from step to step."""
 
-    def __call__(self, function: Any) -> Any: ...
-    def _plan(self) -> Plan: ...
-
-
-class _Body:
-    """One call's blocks: the decorator's, and any that the body holds open while suspended."""
-
-    @eager
     def __init__(self, plan: Callable[[], Plan]) -> None:
         self.plan = plan
-        self.frames: list[Frame] = []
+        self.blocks: list[Block] = []
 
-    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Enter the blocks, call the function, and suspend them again."""
-        suspended.pop(self, None)
+    def run(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        """Bring the blocks into force, call the function, and suspend them again."""
         try:
-            task = tasks.running()
-            if self.frames:
-                local.stack.rewind(self.frames, task)
-            else:
-                local.stack.push(self, self.plan(), task)
-            return function(*args, **kwargs)
+            self._resume()
+            return function(*args)
         finally:
-            self.suspend()
+            self._suspend()
 
-    def suspend(self) -> None:
-        """Take the blocks off the thread's stack, if they are on it."""
-        frames = local.stack.frames
-        for depth in reversed(range(len(frames))):
-            if frames[depth].opener is self:
-                self.frames = local.stack.unwind(depth)
-                if len(self.frames) > 1:
-                    suspended[self] = self.frames
-                return
+    @eager
+    def _resume(self) -> None:
+        if self.blocks:
+            _take_over(self.blocks)
+        else:
+            self.blocks = [Block(self, self.plan())]
+            local.stack.open(self.blocks[0])
 
-    def __enter__(self) -> _Body:
+    @eager
+    def _suspend(self) -> None:
+        stack = local.stack
+        if self.blocks and (first := self.blocks[0]) in stack.blocks:
+            self.blocks = stack.suspend(stack.blocks.index(first))
+            if first.owner:
+                stack.publish()
+
+    def __enter__(self) -> Body:
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
+    @eager
+    def __exit__(self, *_: object) -> None:
         """Blocks that are still open belong to generators that the body was stepping."""
-        if kind:  # An interrupt may have cut the last suspension short.
-            self.suspend()
-        frames, self.frames = self.frames, []  # A cycle would keep their claims alive.
-        if suspended.pop(self, None):
-            local.stack.rewind([each for each in frames[1:] if each.opener is not SET_DEVICE])
+        if self.blocks:
+            local.stack.end(self.blocks[0])
+        if left := [block for block in self.blocks[1:] if block.opener is not SET_DEVICE]:
+            _take_over(left)
 
     def generator(self, inner: Any) -> Generator[Any, Any, Any]:
         """``yield from inner``, with each resumption inside the blocks."""
@@ -91,7 +84,18 @@ class _Body:
         return (yield from self.generator(inner))
 
 
-def decorate(function: Any, guard: _Guard) -> Any:
+def _take_over(blocks: list[Block]) -> None:
+    """Resume blocks in whichever thread or task is running."""
+    stack = local.stack
+    owner = stack.running()
+    for block in blocks:
+        block.owner = owner
+    stack.resume(blocks)
+    if owner:
+        stack.publish()
+
+
+def decorate(function: Any, guard: Opener[Any]) -> Any:
     """Return what ``@guard`` makes of a function, a static method or a class method.
 
     pickle writes a function by its name. Under ``@guard`` that name comes to mean the wrapper, and
@@ -102,7 +106,7 @@ def decorate(function: Any, guard: _Guard) -> Any:
         return type(function)(decorate(function.__func__, guard))
     if not callable(function) or isinstance(function, type):
         raise TypeError(f"a device decorates a function, not {shorten(function)}")
-    wrapper = functools.wraps(function)(_wrap(function, function, guard._plan))
+    wrapper = functools.wraps(function)(_wrap(function, function, guard))
     named = hasattr(function, "__qualname__") and not hasattr(function, "__self__")
     if named and type(function) is not _Portable and not _has_its_name(function):
         return wrapper  # It is being defined, so the wrapper is about to be what its name means.
@@ -120,11 +124,11 @@ def _has_its_name(function: Any) -> bool:
 class _Portable(functools.partial[Any]):
     """A wrapper whose name belongs to the function within, so that it pickles as its two parts."""
 
-    _guard: _Guard
+    _guard: Opener[Any]
     __name__: str
     __qualname__: str
 
-    def __new__(cls, wrapper: Any, guard: _Guard) -> _Portable:
+    def __new__(cls, wrapper: Any, guard: Opener[Any]) -> _Portable:
         self = super().__new__(cls, wrapper)
         functools.update_wrapper(self, wrapper.__wrapped__)
         self.__name__, self.__qualname__ = wrapper.__name__, wrapper.__qualname__
@@ -158,19 +162,19 @@ class _Portable(functools.partial[Any]):
         return operator.getitem, ([self.func], 0)
 
 
-def _wrap(function: Any, like: Any, plan: Callable[[], Plan]) -> Any:
+def _wrap(function: Any, like: Any, guard: Opener[Any]) -> Any:
     """A function of the same sort as ``like``, which is a function or what one returned."""
 
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        with _Body(plan) as body:
+        with Body(guard._plan) as body:
             return (yield from body.generator(function(*args, **kwargs)))
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        with _Body(plan) as body:
+        with Body(guard._plan) as body:
             return await body.awaitable(function(*args, **kwargs))
 
     async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        with _Body(plan) as body:
+        with Body(guard._plan) as body:
             inner = function(*args, **kwargs)
             step = _first_step(inner)
             while True:
@@ -187,12 +191,11 @@ def _wrap(function: Any, like: Any, plan: Callable[[], Plan]) -> Any:
                     step = inner.athrow(error)
 
     def plain(*args: Any, **kwargs: Any) -> Any:
-        with _Body(plan) as body:
-            result = body.run(function, *args, **kwargs)
-            frames = body.frames
+        with guard:
+            result = function(*args, **kwargs)
         # Behind another decorator, a coroutine function looks like any other until it is called.
         if isinstance(result, (types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType)):
-            return _wrap(lambda: result, result, lambda: frames[0].plan)()
+            return _wrap(lambda: result, result, guard)()
         return result
 
     if inspect.isgeneratorfunction(like) or inspect.isgenerator(like):

@@ -1,7 +1,7 @@
 """Devices and guards, as users hold them.
 
 A `Guard` holds a `Request`, which says what was asked for, and the `Plan` that was last worked out
-for it. Entering one pushes that plan on the thread's stack. So a guard has no state of its own
+for it. Entering one opens a block with that plan. So a guard has no state of its own
 entries, and one object can serve every thread and every level of nesting.
 
 Guards are interned by their request. A `Device` is the guard for a request without options.
@@ -9,12 +9,13 @@ Guards are interned by their request. A `Device` is the guard for a request with
 
 from __future__ import annotations
 
-import contextlib
+import copy
+import itertools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
-from types import FrameType, ModuleType
-from typing import Any, NoReturn, TypeVar
+from types import ModuleType
+from typing import Any, NoReturn
 
 from .._base import availability
 from .._base.availability import locate
@@ -24,40 +25,20 @@ from .._base.errors import (
     MissingFrameworkError,
     shorten,
 )
-from .._base.loading import loading
 from .._base.locations import ANY, CPU, DeviceLike, Location
 from .._base.registry import registry
 from .._base.spelling import parse, spell
-from . import late_imports, tasks
+from . import late_imports
+from .opener import Opener, eager
 from .plan import Plan, Request
-from .stack import Frame, eager, local, not_in_a_block
-
-F = TypeVar("F", bound=Callable[..., Any])
+from .stack import SET_DEVICE, Block, local
 
 _guards: dict[Request, Guard] = {}
 _by_text: dict[str, Device] = {}
 registry.subscribers.add(late_imports.on_import)
 
-#: The flags of the code of a generator, a coroutine and an async generator.
-_RESUMABLE = 0x20 | 0x80 | 0x200
-_CONTEXTLIB = vars(contextlib)
 
-
-def _entry(frame: FrameType) -> object:
-    """Return a key for the frame that opens a block, or None if that is a plain function's.
-
-    A generator or a coroutine can hold a block while its caller opens and ends others of the same
-    device. The key lets ``__exit__`` find the block that this very frame opened.
-    """
-    while frame.f_globals is _CONTEXTLIB and frame.f_back:  # It is an ExitStack's.
-        frame = frame.f_back
-    code = frame.f_code
-    if code.co_flags & _RESUMABLE:
-        return id(frame), code
-    return None
-
-
-class Guard:
+class Guard(Opener["Device"]):
     """A context manager and a decorator for a device. Get one from `device_guard`.
 
     It is immutable, so it can be reused, nested and shared between threads. ``with`` gives the
@@ -74,53 +55,22 @@ class Guard:
     _request: Request
     _last: Plan | None
 
-    @eager
-    def __enter__(self) -> Device:
-        plan, entry = self._plan(), _entry(sys._getframe(1))
-        return local.stack.push(self, plan, tasks.running(), entry)  # type: ignore[no-any-return]
-
-    @eager
-    def __exit__(
-        self, kind: object, error: object, trace: object, _own: Frame | None = None
-    ) -> None:
-        # `_own` is an argument only so that it is bound before the first line can be interrupted.
-        try:
-            # A coroutine that the collector closes has lost its blocks, and must take no other's.
-            stack = local.stack
-            is_closing = kind is GeneratorExit
-            _own = stack.find(self, _entry(sys._getframe(1)), is_closing)
-            if _own is not None:
-                stack.end(_own)
-            elif not is_closing:
-                raise not_in_a_block(self)
-        except BaseException:
-            if _own is None:
-                _own = local.stack.find(self, _entry(sys._getframe(1)))
-            local.stack.end_anyway(_own)
-            raise
-
-    def __call__(self, function: F) -> F:
-        """Run a function, generator, coroutine or async generator on the device."""
-        with loading:
-            from .decorator import decorate
-
-        decorated: F = decorate(function, self)
-        return decorated
-
-    @eager
     def _plan(self) -> Plan:
-        """The steps for entering now. They are kept, unless the name is resolved on each entry."""
+        """The plan is kept, unless the name is resolved on each entry."""
         plan = self._last
         if plan is not None and plan.generation == registry.generation:
             if plan.is_in_use or plan.runtime.has(plan.request.where.index):
                 return plan
         request = self._request
         if request.where.kind == "free":
-            where, claim = availability.claim_free()
-            return _intern(request._replace(where=where))._plan().with_claim(claim)
+            where, give_up = availability.claim_free()
+            plan = copy.copy(_intern(request._replace(where=where))._plan())
+            plan.release = give_up
+            return plan
         if request.where.index == ANY:
             return _intern(request._replace(where=availability.resolve(request.where)))._plan()
-        plan = Plan(request, device_at(request.where), entering=True)
+        resolved = device_at(request.where)
+        plan = Plan(request, resolved, resolved)
         object.__setattr__(self, "_last", plan)
         return plan
 
@@ -342,7 +292,17 @@ def set_device(spec: DeviceLike) -> Device:
         >>> devctx.set_device("cpu")
         devctx.device('cpu')
     """
-    local.stack.set_device(device(spec)._plan())
+    stack, new = local.stack, Block(SET_DEVICE, device(spec)._plan())
+    earlier = list(itertools.takewhile(lambda x: x.opener is SET_DEVICE, reversed(stack.blocks)))
+    new.owner = stack.blocks[-1].owner if stack.blocks else None
+    try:
+        stack.open(new)
+    except BaseException:
+        stack.end(new)
+        raise
+    for block in earlier:  # They would otherwise pile up in a loop.
+        if block.plan.device.kind == new.plan.device.kind:
+            stack.end(block)
     return current_device()
 
 
@@ -358,14 +318,13 @@ def current_device() -> Device:
         ...     devctx.current_device()
         devctx.device('meta')
     """
-    if not local.stack.frames:
+    plan = local.stack.innermost()
+    if plan is None:
         return device_at(CPU)
-    plan = local.stack.frames[-1].plan
-    named: Device = plan.device
-    # A stream's block inside a CPU block has a plan for a GPU, and yet leaves the device alone.
-    if named.kind == plan.request.where.kind and (index := plan.moved_to()) is not None:
-        return device_at(Location(named.kind, index))
-    return named
+    kind, named = plan.request.where
+    if plan.can_move and (index := plan.runtime.current()) != named and plan.runtime.has(index):
+        return device_at(Location(kind, index))
+    return plan.device  # type: ignore[no-any-return]
 
 
 def devices(kind: str | None = None) -> list[Device]:

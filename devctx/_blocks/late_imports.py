@@ -14,31 +14,23 @@ from typing import Any
 from .._base.errors import warn
 from .._base.framework import Framework
 from .._base.library import Library
-from .plan import Request
 from .stack import Stack, local, stacks
 
 
 def on_import(library: Library) -> None:
     """Bring a library into this thread's blocks now, and into other threads' at their next use."""
-    behind = []
+    behind, kinds = [], library.follows
+    if isinstance(library, Framework) and type(library).guard is not Framework.guard:
+        kinds += tuple(library.kinds)
     for reference in stacks.valuerefs():
         stack = reference()
         if stack is not None and stack is not local.stack:
-            if any(_concerns(library, frame.plan.request) for frame in stack.frames.copy()):
+            if any(block.plan.request.where.kind in kinds for block in stack.blocks.copy()):
                 stack.behind = True
                 behind.append(weakref.ref(stack))
     if behind:
         _trap(library, behind)
     _catch_up_or_warn(library)
-
-
-def _concerns(library: Library, request: Request) -> bool:
-    """Whether a block may have something to do for the library."""
-    kind = request.where.kind
-    if kind in library.follows:
-        return True
-    guards = isinstance(library, Framework) and type(library).guard is not Framework.guard
-    return guards and kind in library.kinds  # type: ignore[attr-defined]
 
 
 def _catch_up_or_warn(library: Library) -> None:
@@ -62,7 +54,7 @@ def _trap(library: Library, behind: list[weakref.ref[Stack]]) -> None:
         if local.stack.behind:
             _catch_up_or_warn(library)
         plain = classes[id(module)]
-        if not any((stack := each()) and stack.behind and stack.frames for each in behind):
+        if not any((stack := each()) and stack.behind and stack.blocks for each in behind):
             for each in modules:
                 each.__class__ = classes[id(each)]
         return plain.__getattribute__(module, attribute)

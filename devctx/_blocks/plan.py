@@ -1,8 +1,6 @@
-"""The steps that entering a device takes, worked out once and then reused.
+"""The values that a block writes, worked out once and then reused.
 
-A block does three things, in this order: it creates a context if ``lazy=False`` asks for one, has
-the runtime select its current device, and enters each framework's own guard. Which of them apply
-depends on the libraries that are imported. So a plan carries the registry's generation, and is
+They depend on the libraries that are imported. So a plan carries the registry's generation, and is
 worked out again once that has moved on.
 """
 
@@ -10,19 +8,19 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from .._base import availability
 from .._base.errors import warn_once
 from .._base.framework import Framework
-from .._base.library import Library
 from .._base.loading import loading
 from .._base.locations import GPU, Location
 from .._base.registry import registry
-from .._base.runtime import Runtime, selects
+from .._base.runtime import Runtime
+from .._base.settings import Setting, State, stepwise
 from .._base.spelling import spell
-from .._base.undo import Step
+from .._base.undo import Undo
 
 
 class Request(NamedTuple):
@@ -32,98 +30,79 @@ class Request(NamedTuple):
     lazy: bool | None = None
     #: The names of the libraries to guard, or None for all.
     only: frozenset[str] | None = None
-    #: Gives further steps by name. They follow the choice of the runtime's current device.
-    further: Callable[[], dict[str, Step]] | None = None
+    #: Gives further values, which are written after the runtime's current device.
+    further: Callable[[], State] | None = None
 
 
 class Plan:
-    """The ``steps`` of a request, in order, with ``names`` that say whom each one is for."""
+    """The ``state`` that a request comes to."""
 
-    __slots__ = (
-        "claim",
-        "device",
-        "generation",
-        "is_in_use",
-        "names",
-        "request",
-        "runtime",
-        "steps",
-    )
+    #: Called as the block ends, to give back a stream or a claim on a GPU.
+    release: Undo | None = None
 
-    def __init__(self, request: Request, device: Any, *, entering: bool) -> None:
-        """A block that is already open is not ``entering``, and gets warnings for errors."""
-        self.request, self.device, self.generation = request, device, -1
-        #: For the device ``free``, what keeps other jobs off the GPU while this plan is in use.
-        self.claim: object = None
-        with loading:
-            self._work_out(entering)
+    def __init__(self, request: Request, device: Any, result: Any) -> None:
+        """``device`` is None for a block that names none. ``with`` gives the ``result``."""
+        self.request, self.device, self.result, self.generation = request, device, result, -1
+        self._work_out(entering=True)
 
     def _work_out(self, entering: bool) -> None:
-        """Check the device, and list the steps for the libraries that are imported now."""
-        request = self.request
-        where, only = request.where, request.only
-        while self.generation != registry.generation:  # A thread may import a library meanwhile.
-            registry.watch()
-            if entering:
-                runtime = availability.check(where)
-            else:
-                runtime = registry.runtimes[where.kind]
-            self.generation = registry.generation
-            availability.refuse_outdated(where.kind, only)
-            libraries = [each for each in registry.imported() if only is None or each.name in only]
-            frameworks = [each for each in libraries if isinstance(each, Framework)]
-            reasons = availability.reasons_unable(where.kind, frameworks)
-            if entering and availability.all_unable(where.kind, frameworks, only is not None):
-                raise availability.unavailable(spell(where), ", and ".join(reasons))
-            for reason in reasons:
-                warn_once(f"{reason}, so it does not follow {where.kind} blocks.")
-            steps = _steps(request, runtime, libraries)
+        """A block that is already open is not ``entering``, and gets warnings for errors."""
+        where, lazy, only, further = self.request
+        kind = where.kind
+        with loading:
+            while self.generation != registry.generation:  # A thread may import a library.
+                registry.watch()
+                runtime = availability.check(where) if entering else registry.runtimes[kind]
+                self.generation = registry.generation
+                availability.refuse_outdated(kind, only)
+                libraries = [x for x in registry.imported() if only is None or x.name in only]
+                frameworks = [each for each in libraries if isinstance(each, Framework)]
+                reasons = availability.reasons_unable(kind, frameworks)
+                if entering and availability.all_unable(kind, frameworks, only is not None):
+                    raise availability.unavailable(spell(where), ", and ".join(reasons))
+                for reason in reasons:
+                    warn_once(f"{reason}, so it does not follow {kind} blocks.")
+                state: State = {}
+                if lazy is False:
+                    state[stepwise("activate")] = partial(runtime.activate, where.index)
+                followed = any(kind in each.follows and not each.lacks(kind) for each in libraries)
+                selection: State = {}
+                if only is None or further or followed:
+                    selection = _selection(runtime, self.request)
+                state |= selection
+                for each in frameworks:
+                    if availability.can_use(each, kind) and (guard := each.guard(where)):
+                        state |= {stepwise(each.name): guard} if callable(guard) else guard
+                self.state = state | (further() if further else {})
+        self.runtime: Runtime = runtime
+        #: Whether a library's own setter can choose another device of the kind in the block.
+        self.can_move = bool(selection) and type(runtime).current is not Runtime.current
         #: A device that is in use stays there. One that is not may yet be hidden.
         self.is_in_use = runtime.is_initialized(where.index)
-        self.runtime = runtime
-        self.names, self.steps = tuple(steps), tuple(steps.values())
-
-    def moved_to(self) -> int | None:
-        """Return the device that a library's own setter has chosen inside the block, or None.
-
-        This is meaningful only for the innermost block, since it asks the runtime where the thread
-        is now.
-        """
-        runtime, (kind, named) = self.runtime, self.request.where
-        # A plug-in's runtime may choose a device and yet be unable to say which.
-        if f"select {kind}" not in self.names or type(runtime).current is Runtime.current:
-            return None
-        index = runtime.current()
-        return index if index != named and runtime.has(index) else None
-
-    def with_claim(self, claim: object) -> Plan:
-        """A copy that keeps a GPU claimed for as long as it lives."""
-        plan = copy.copy(self)
-        plan.claim = claim
-        return plan
 
     def refreshed(self) -> Plan:
-        """Return this plan, or a new one if a library has been imported since it was made."""
-        if self.generation == registry.generation:
-            return self
-        return Plan(self.request, self.device, entering=False).with_claim(self.claim)
+        """Return a copy that has the libraries which were imported since this was made."""
+        plan = copy.copy(self)
+        plan._work_out(entering=False)
+        return plan
 
 
-def _steps(request: Request, runtime: Runtime, libraries: list[Library]) -> dict[str, Step]:
-    """The runtime's steps come first, and then each framework's guard."""
-    kind, index = request.where
-    steps: dict[str, Step] = {}
-    if request.lazy is False:
-        steps[f"activate {kind}"] = lambda: runtime.activate(index)
-    followed = any(kind in each.follows and not each.lacks(kind) for each in libraries)
-    if selects(runtime) and (request.only is None or request.further or followed):
-        is_promised = request.lazy and kind == GPU
-        select = registry.gpu.select_lazily if is_promised else runtime.select
-        steps[f"select {kind}"] = partial(select, index)
-    for each in libraries:
-        able = isinstance(each, Framework) and availability.can_use(each, kind)
-        if able and (step := each.guard(request.where)):  # type: ignore[attr-defined]
-            steps[each.name] = step
-    if request.further:
-        steps |= request.further()
-    return steps
+def _selection(runtime: Runtime, request: Request) -> State:
+    """Return the values that make a device its runtime's current one, if that has such a notion."""
+    (kind, index), lazy, only, _ = request
+    if kind == GPU:
+        return registry.gpu.state(index, lazy, only)
+    if type(runtime).select is Runtime.select:
+        return {}
+    state: State = {stepwise(f"select {kind}"): partial(runtime.select, index)}
+    if type(runtime).current is not Runtime.current:
+        state[_choice(runtime)] = index
+    return state
+
+
+@cache
+def _choice(runtime: Runtime) -> Setting:
+    """With this, a block resumes on any device that a library's own setter has chosen in it."""
+    return Setting(
+        runtime.current, lambda index: index == runtime.current() or runtime.select(index)
+    )

@@ -1,28 +1,24 @@
 """What frameworks can share on a device besides arrays: a stream, a pool, and a wait.
 
-A `stream` block is a frame on the thread's stack, as a device's block is. So it is suspended with
-its task or generator, and a library that is imported inside it joins it.
+A stream's or a pool's block is on the thread's stack, as a device's is. So it is suspended with its
+task or generator, and a library that is imported inside it joins it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from .._base import availability
 from .._base.availability import locate
 from .._base.errors import DevctxError
-from .._base.locations import ANY, DeviceLike, Location, Stream
+from .._base.locations import ANY, CPU, DeviceLike, Location, Stream
 from .._base.registry import registry
-from .._base.undo import undoing
-from . import tasks
-from .device import Device, current_device, device_at
+from .._base.undo import Undo
+from .device import Device, device_at
+from .opener import Opener, eager
 from .plan import Plan, Request
-from .stack import local
 
 _gpu = registry.gpu
-#: The GPUs that are known to be fit for a shared stream, each with the plans of its blocks.
-_ready: dict[int, dict[tuple[int, Device], Plan]] = registry.new_cache()
+#: The GPUs that are known to be fit for a shared stream, each with the plans of its own streams.
+_ready: dict[int, dict[int, Plan]] = registry.new_cache()
 
 
 class SharedStream:
@@ -61,18 +57,40 @@ def _current_gpu(what: str) -> int:
     return where.index
 
 
-def _plan(shared: Stream, outer: Device) -> Plan:
-    """If new arrays were going to a GPU, they now go to the stream's."""
-    where = Location(_gpu.kind, shared.gpu)
-    request = Request(where, only=frozenset(), further=_gpu.stream_steps(shared))
-    device = outer
-    if outer.kind == where.kind:
-        device = device_at(where)
-    return Plan(request, device, entering=True)
+class _StreamBlock(Opener[SharedStream]):
+    """What `stream` returns."""
+
+    def __init__(self, source: object) -> None:
+        self._source = source._stream if isinstance(source, SharedStream) else source
+
+    def _plan(self) -> Plan:
+        if not _ready:
+            registry.watch()
+        given = None if self._source is None else _gpu.parse_stream(self._source)
+        current = _gpu.current()
+        if current not in _ready:
+            current = _current_gpu("a stream")
+        plans = _ready.setdefault(current, {})
+        if given:  # A stream of the user's is not kept, and neither is its plan.
+            return _plan_for(given._replace(gpu=current) if given.gpu == ANY else given, None)
+        shared, give_back = _gpu.take_stream(current)
+        if shared.handle not in plans:
+            plans[shared.handle] = _plan_for(shared, give_back)
+        return plans[shared.handle]
+
+    def __repr__(self) -> str:
+        return "devctx.stream()"
 
 
-@contextmanager
-def stream(source: object = None) -> Iterator[SharedStream]:
+def _plan_for(shared: Stream, give_back: Undo | None) -> Plan:
+    request = Request(Location(_gpu.kind, shared.gpu), None, frozenset(), _gpu.stream_state(shared))
+    plan = Plan(request, None, SharedStream(shared))
+    plan.release = give_back
+    return plan
+
+
+@eager
+def stream(source: object = None) -> Opener[SharedStream]:
     """A block in which torch, CuPy and other CUDA libraries share one stream.
 
     The stream waits for the earlier ones on entry, and they for it on exit. The host does not
@@ -88,40 +106,10 @@ def stream(source: object = None) -> Iterator[SharedStream]:
         ...     torch.cuda.current_stream().cuda_stream == cupy.cuda.get_current_stream().ptr
         True
     """
-    if isinstance(source, SharedStream):
-        source = source._stream
-    if not _ready:
-        registry.watch()
-    given = None
-    if source is not None:
-        given = _gpu.parse_stream(source)
-    current = _gpu.current()
-    if current not in _ready:
-        current = _current_gpu("a stream")
-        _ready[current] = {}
-    if given is None:
-        shared, give_back = _gpu.take_stream(current)
-        plans = _ready.get(current, {})
-    else:
-        shared, give_back = given, None
-        plans = {}  # A stream of the user's is not kept, and neither is its plan.
-        if shared.gpu == ANY:
-            shared = shared._replace(gpu=current)
-    outer, opener = current_device(), SharedStream(shared)
-    with undoing(give_back):
-        plan = plans.get((shared.handle, outer))
-        if plan is None:
-            plan = plans[shared.handle, outer] = _plan(shared, outer)
-        try:
-            local.stack.push(opener, plan, tasks.running())
-            yield opener
-            local.stack.leave(opener)
-        except BaseException:
-            local.stack.end_anyway(local.stack.find(opener))
-            raise
+    return _StreamBlock(source)
 
 
-class SharedMemoryPool:
+class SharedMemoryPool(Opener["SharedMemoryPool"]):
     """What `shared_memory_pool` returns: a block for this thread, or `enable` for good.
 
     None of its methods creates a context.
@@ -143,13 +131,9 @@ class SharedMemoryPool:
             for framework in borrowers:
                 framework.empty_cache()
 
-    def __enter__(self) -> SharedMemoryPool:
+    def _plan(self) -> Plan:
         self._prepare()
-        _gpu.pool.enter()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _gpu.pool.leave()
+        return Plan(Request(CPU, None, frozenset(), _gpu.pool.state), None, self)
 
     def enable(self) -> None:
         """Share the pool in every thread, until `disable`."""
@@ -161,6 +145,7 @@ class SharedMemoryPool:
         _gpu.pool.disable()
 
 
+@eager
 def shared_memory_pool() -> SharedMemoryPool:
     """A block in which CuPy allocates from torch's caching allocator. It creates no context.
 
@@ -174,6 +159,7 @@ def shared_memory_pool() -> SharedMemoryPool:
     return SharedMemoryPool()
 
 
+@eager
 def synchronize(device: DeviceLike | None = None) -> None:
     """Wait for every framework's work. It creates no context.
 
@@ -213,6 +199,7 @@ def _in_use() -> list[Location]:
     return places + [Location(each.kind, i) for each in others for i in range(each.count() or 0)]
 
 
+@eager
 def empty_cache() -> None:
     """Have every imported framework give its idle device memory back. It creates no context.
 

@@ -1,249 +1,261 @@
 """Blocks that belong to their asyncio task.
 
-The frameworks keep their device for each thread. So a task's blocks are suspended whenever the task
-is, and entered again when it goes on. From the first block in one of its tasks, some of a loop's
-methods are wrapped: ``call_soon``, through which each step of a task comes, and those that make a
-task or a server, which pass the running task's devices on.
+The frameworks keep their device for each thread. So each callback of a loop, such as a step of a
+task, is run by `_run`, inside the blocks that its `contextvars` context has.
 
-The step that opens that first block was scheduled too early to be wrapped, and an eager task's
-first step is not scheduled at all. `_catch_next_suspension` sees to those.
+The step that opens the process's first such block began too early for that, and an eager task's
+first step is no callback at all. Their blocks are suspended before another task goes on.
 """
 
 from __future__ import annotations
 
+import asyncio
+import copy
+import gc
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
-from functools import cache, partial
-from types import FrameType
+from contextvars import Context, copy_context
+from functools import cache
+from types import CodeType, FrameType
 from typing import Any
 
-from .._base.errors import DevctxError
-from . import generators, inheritance
-from .stack import Frame, Stack, eager, local, suspended
+from .._base.hooks import Hook, Hooks, lasting
+from .stack import Block, Stack, held, in_context, local
+
+Function = Callable[..., Any]
+
+_monitoring: Any = getattr(sys, "monitoring", None)
+#: The frames of generators whose task has ended while they held a block.
+_parked: set[FrameType] = set()
 
 
-@eager
-def running() -> Any:
-    """The task that a block which is opened now belongs to, or None for the thread."""
-    loops = sys.modules.get("_asyncio")  # A program that has not imported it has no task.
-    if loops is None or (loop := loops._get_running_loop()) is None:
-        return None
-    task = sys.modules["asyncio"].current_task(loop)
-    if task is not None and task is not local.stack.followed:
-        _follow(loop, task, local.stack)
-    return task
+def follow(loop: Any, stack: Stack, entry: FrameType | None) -> Any:
+    """Return the owner of a block that the running callback opens."""
+    task = asyncio.current_task(loop)
+    if task is None or task is not getattr(stack.callback, "__self__", None):
+        _wrap(loop.__class__)
+        _suspend_idle(stack, running=task)
+        if task is None:
+            return stack.blocks[-1].owner if stack.blocks else None
+        is_heard = _monitor(getattr(task.get_coro(), "cr_frame", entry))
+        if not (is_heard or isinstance(loop, asyncio.BaseEventLoop)):
+            _hear_of_queued_steps(loop)
+    if entry and not entry.f_code.co_flags & inspect.CO_COROUTINE:
+        _monitor(entry)
+    return weakref.ref(task)
 
 
-def _follow(loop: Any, task: Any, stack: Stack) -> None:
-    """See to it that this task's blocks are suspended whenever the task is."""
-    if stack.frames and (other := stack.frames[-1].task) not in (None, task):
-        if not (other.done() or _is_running(other)):
-            raise DevctxError(
-                f"one task opens a block while another holds {stack.frames[-1].plan.device} across "
-                f"an await, and devctx cannot keep them apart on a {type(loop).__module__} loop in "
-                "this version of Python. Use the device as a decorator on each coroutine."
-            )
-    _suspend_idle_tasks()
-    if hasattr(loop, "__dict__"):
-        is_alone = False
-        if "_devctx_follows" not in vars(loop):
-            earlier = sys.modules["asyncio"].all_tasks(loop)
-            inheritance.settled.update(earlier)
-            is_alone = len(earlier) == 1
-            _wrap(loop)
-        stack.followed = task
-        _catch_next_suspension(loop, task, is_alone)
+@cache
+def _wrap(loop_type: Any) -> None:
+    """Have `_run` run this sort of loop's callbacks. On uvloop, that leaves out queued ones."""
+    if issubclass(loop_type, asyncio.BaseEventLoop):
+        lasting.add([Hook(asyncio.Handle, "_run", _for_a_handle)])
+    else:
+        lasting.add([Hook(loop_type, "call_soon call_soon_threadsafe", _for_scheduling)])
+        lasting.add([Hook(loop_type, "call_later", _for_a_timer)])
 
 
-def _wrap(loop: Any) -> None:
-    """Put stand-ins in front of this one loop's methods, for as long as it lives."""
-    loop.call_soon = partial(_call_soon, loop.call_soon)
-    loop.create_task = partial(_create_task, loop, loop.create_task)
-    for name in ("create_server", "create_unix_server"):
-        setattr(loop, name, partial(inheritance.start_server, getattr(loop, name)))
-    loop._devctx_follows = True
+_between_steps = Hooks()
+#: The loops that may have steps in their queue from before `_wrap`, by their ids.
+_with_queued_steps: list[int] = []
 
 
-def _is_running(task: Any) -> bool:
-    """An eager task, or a nested loop, runs inside the step of another task."""
-    # In Python 3.12.1, get_coro crashes for an eager task that has ended without a suspension.
-    return not task.done() and bool(getattr(task.get_coro(), "cr_running", False))
+def _hear_of_queued_steps(loop: Any) -> None:
+    """Before Python 3.12, the one sign of such a step is that asyncio hashes the loop around it."""
+
+    def suspend_first(original: Function) -> Function:
+        def hook(loop: Any) -> Any:
+            if local.stack.callback is None:
+                _suspend_idle(local.stack)
+            return original(loop)
+
+        return hook
+
+    def stop() -> None:
+        _with_queued_steps.remove(id(loop))
+        _between_steps.reduce(lambda: len(_with_queued_steps))
+
+    _with_queued_steps.append(id(loop))
+    _between_steps.add([Hook(type(loop), "__hash__", suspend_first)])
+    _between_steps.install()
+    loop.call_soon(stop)
 
 
-def _suspend(task: Any, stack: Stack) -> None:
-    """Take a task's blocks off the thread's stack, and keep them for its next step."""
-    if stack.followed is task:
-        stack.followed = None
-    depth = next((n for n, frame in enumerate(stack.frames) if frame.task is task), None)
-    if depth is None:
-        return
-    frames = stack.unwind(depth)
-    for frame in frames:
-        frame.task = None  # The table would otherwise keep its own key alive.
-    if not task.done():
-        suspended[task] = frames
-        return
-    codes = generators.park(frames, task.get_loop(), stack)
-    if sys.version_info >= (3, 12) and codes and (tool := _monitoring_tool()) is not None:
-        sys.monitoring.set_events(tool, sys.monitoring.events.PY_THROW)  # It cannot be local.
-        for code in codes:
-            sys.monitoring.set_local_events(tool, code, sys.monitoring.events.PY_RESUME)
+def _for_a_handle(original: Function) -> Function:
+    return lambda handle: _run(handle._context, handle._callback, original, (handle,))
 
 
-def _suspend_idle_tasks() -> None:
-    """Take the blocks of every task that is not running off this thread's stack.
+def _for_scheduling(original: Function) -> Function:
+    def hook(loop: Any, callback: Any, *args: Any, context: Context | None = None) -> Any:
+        if context is None:
+            context = copy_context()
+        return original(loop, _run, context, callback, context.run, (callback, *args))
 
-    It finds any only after a step that `_step` did not wrap.
-    """
+    return hook
+
+
+def _for_a_timer(original: Function) -> Function:
+    schedule = _for_scheduling(lambda timer, *args: original(*timer, *args))
+    return lambda loop, delay, *args, **kwargs: schedule((loop, delay), *args, **kwargs)
+
+
+def _run(context: Context, callback: object, function: Function, args: Any) -> None:
+    """Call a function that runs a loop's callback, inside the blocks of that one's context."""
     stack = local.stack
-    for task in [stack.followed, *(frame.task for frame in reversed(stack.frames))]:
-        if task is not None and not _is_running(task):
-            _suspend(task, stack)
-
-
-def _call_soon(original: Any, callback: Any, *args: Any, context: Any = None) -> Any:
-    """Stands in for the loop's method. A step of a task is run by way of `_step`."""
-    task: Any = getattr(callback, "__self__", None)
-    if not hasattr(type(task), "get_coro"):
-        return original(callback, *args, context=context)
-    # A task can be made without the loop's `create_task`, as anyio's are under an eager factory.
-    if task not in inheritance.settled and _is_new(task):
-        inheritance.pass_on(_for_a_new_task(task.get_loop()), task)
-    return original(_step, task, callback, *args, context=context)
-
-
-def _for_a_new_task(loop: Any) -> list[Frame]:
-    """Return the blocks that a task starts with, if the running task or callback makes it now."""
-    if sys.modules["asyncio"].current_task(loop) is None:
-        return inheritance.of_server()
-    return inheritance.of_running_task(local.stack)
-
-
-def _is_new(task: Any) -> bool:
-    """Whether a task is yet to take its first step."""
-    if task.done() or not inspect.iscoroutine(coroutine := task.get_coro()):
-        return False
-    return inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED
-
-
-def _step(task: Any, callback: Callable[..., object], *args: Any) -> None:
-    """Run one step of a task inside its blocks, and outside those of any other."""
-    stack = local.stack
-    set_aside: list[Frame] = []
-    if stack.frames:
-        _suspend_idle_tasks()
-        # What is left is of a task that is running a nested loop, as with nest_asyncio.
-        set_aside = stack.unwind(_first_of_a_task(stack.frames))
-    outer, stop_listening = stack.followed, None
+    outer, stack.callback, blocks = stack.callback, callback, stack.blocks
+    set_aside = None
     try:
-        stack.followed = task
-        _resume(task, stack)
-        if sys.version_info < (3, 12):
-            stop_listening = generators.listen(task, stack)
-        callback(*args)
+        if blocks and blocks[-1].owner:
+            _suspend_idle(stack)
+            # What is left is of a task that runs a nested loop, as with nest_asyncio.
+            set_aside = stack.suspend(_depth_of_the_thread(blocks))
+        if in_context in context or _parked:
+            _resume(context, callback, stack)
+        function(*args)
     finally:
-        if stop_listening:
-            stop_listening()
-        if stack.frames:
-            _suspend(task, stack)
-        stack.followed = outer
+        stack.callback = outer
+        if blocks and blocks[-1].owner:
+            _suspend(stack, _depth_of_the_thread(blocks))
         if set_aside:
-            stack.rewind(set_aside)
+            stack.resume(set_aside)
 
 
-def _first_of_a_task(frames: list[Frame]) -> int:
-    """Return the depth of the outermost block that is a task's, and not the thread's own."""
-    return next((n for n, frame in enumerate(frames) if frame.task is not None), len(frames))
+def _depth_of_the_thread(blocks: list[Block]) -> int:
+    """Return how many of the outermost blocks are the thread's own."""
+    depth = len(blocks)
+    while depth and blocks[depth - 1].owner:
+        depth -= 1
+    return depth
 
 
-def _resume(task: Any, stack: Stack) -> None:
-    """Enter a task's blocks again. If that fails, the task is cancelled."""
-    if task not in inheritance.settled:  # Its class has started it eagerly, as aiohttp's are.
-        inheritance.pass_on(inheritance.of_server(), task)
-    frames = suspended.pop(task, None)
-    if not frames:
-        return
+def _resume(context: Context, callback: Any, stack: Stack) -> None:
+    """Bring a context's blocks into force. If that fails, the task is cancelled."""
+    task: Any = getattr(callback, "__self__", None)
+    is_a_task = hasattr(type(task), "get_coro")
+    owner = weakref.ref(task if is_a_task else stack)
+    blocks = context.get(in_context) or ()
+    if blocks and not (is_a_task and blocks[0].owner is owner):
+        blocks = _inherit(blocks, owner)
+        if is_a_task:
+            context.run(in_context.set, blocks)
     try:
-        stack.rewind(frames, task)
+        stack.resume(blocks)
+        if _parked and is_a_task:
+            for frame in _generators_given_to(task):
+                context.run(_adopt, frame, stack, owner)
     except Exception as error:  # The task must neither go on without its device, nor hang.
-        suspended.setdefault(stack, []).extend(frames)
+        if not is_a_task:
+            raise
         message = f"devctx cannot enter the task's blocks again: {error}"
         task.get_loop().call_exception_handler({"message": message, "exception": error})
         task.cancel(message)
 
 
-def _create_task(loop: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for the loop's method. The new task starts with its maker's devices."""
-    stack, handlers = local.stack, []
-    if sys.modules["asyncio"].current_task(loop) is None:
-        _suspend_idle_tasks()
-        handlers = inheritance.of_server()
-    depth, followed, inherited = len(stack.frames), stack.followed, _for_a_new_task(loop)
-    stack.rewind(handlers)  # An eager task takes its first step in its maker's blocks.
-    try:
-        task = original(*args, **kwargs)
-        # The end of that step goes unheard if it is a generator's step.
-        _suspend(task, stack)
-    finally:
-        stack.followed = followed
-        if handlers:
-            stack.abandon(depth)
-    if not task.done():
-        inheritance.pass_on(inherited, task)
-    return task
+def _inherit(blocks: tuple[Block, ...], owner: Any) -> tuple[Block, ...]:
+    """Copy the blocks that are another task's, and leave out those that a later one overrules."""
+    latest: dict[object, Block] = {}
+    for block in blocks:
+        key: object = block
+        if block.owner is not owner:
+            where, _, only, further = block.plan.request
+            key, block = (where.kind, only, further), _copy(block, owner)
+            latest.pop(key, None)
+        latest[key] = block
+    return tuple(latest.values())
 
 
-def _catch_next_suspension(loop: Any, task: Any, is_alone: bool) -> None:
-    """Have the running task's blocks suspended before another task runs, if there is a way.
+def _copy(block: Block, owner: Any) -> Block:
+    twin = copy.copy(block)
+    twin.origin, twin.owner = block.origin or block, owner
+    return twin
 
-    A yield of the task's outermost coroutine is that moment. From Python 3.12, `sys.monitoring` can
-    report it for that one code object. Before then, a callback at the front of the loop's queue
-    runs next. uvloop's queue cannot be reached, so there a profiler watches the rest of this step,
-    unless the loop has no other task. Failing all that, `_follow` raises if another gets in first.
+
+def _suspend(stack: Stack, depth: int) -> None:
+    """Take a task's blocks off the thread. Its context keeps them for its next step."""
+    for block in stack.suspend(depth):
+        if block.entry and not _monitoring and _has_ended(block.owner()):
+            _parked.add(block.entry)
+
+
+def _has_ended(task: Any) -> bool:
+    return not hasattr(task, "get_coro") or task.done()
+
+
+def _suspend_idle(stack: Stack, running: object = None, yielding: object = None) -> None:
+    """Suspend the blocks of each task that is not running, or is just yielding."""
+    while stack.blocks and (block := stack.blocks[-1]).owner:
+        task = block.owner()
+        if task is stack or (task is not yielding and _is_running(task, running, block)):
+            return
+        _suspend(stack, len(stack.blocks) - 1)
+
+
+def _is_running(task: Any, current: object, block: Block) -> bool:
+    """An eager task, or a nested loop, runs inside the step of another task."""
+    if _has_ended(task):
+        return False
+    # The step of an async generator does not say, but the generator's frame does.
+    is_in_a_frame = block.entry and block.entry.f_back
+    return task is current or bool(getattr(task.get_coro(), "cr_running", is_in_a_frame))
+
+
+def _generators_given_to(task: Any) -> list[FrameType]:
+    """Return the frames of the parked generators that a new task is made to step.
+
+    Before Python 3.12, ``wait_for(anext(generator))`` runs each step in a task of its own.
     """
-    handle = loop.call_soon(_suspend_idle_tasks)
-    outermost = getattr(task.get_coro(), "cr_frame", None)
+    _parked.intersection_update(held)
+    coroutine = task.get_coro()
+    if inspect.iscoroutine(coroutine) and inspect.getcoroutinestate(coroutine) != "CORO_CREATED":
+        return []
+    near = gc.get_referents(coroutine)
+    near += gc.get_referents(*near)
+    return [each.ag_frame for each in near if inspect.isasyncgen(each) and each.ag_frame in _parked]
 
-    def on_event(frame: FrameType, event: str, _: object) -> None:
-        if frame is outermost and event == "return":
-            sys.setprofile(None)
-            _suspend(task, local.stack)
 
-    if sys.version_info >= (3, 12) and outermost and (tool := _monitoring_tool()) is not None:
-        sys.monitoring.set_local_events(tool, outermost.f_code, sys.monitoring.events.PY_YIELD)
-    elif handle in getattr(loop, "_ready", ()):  # This is the queue of asyncio's own loop.
-        loop._ready.remove(handle)
-        loop._ready.appendleft(handle)
-    elif outermost and not is_alone and sys.getprofile() is None:
-        sys.setprofile(on_event)
+def _adopt(generator: FrameType, stack: Stack, owner: Any) -> None:
+    """Give the running task those blocks of a generator that it does not have."""
+    present = [block.origin or block for block in stack.blocks]
+    if missing := [_copy(block, owner) for block in held[generator] if block not in present]:
+        stack.resume(missing)
+        stack.publish()
+
+
+def _monitor(frame: FrameType | None) -> bool:
+    """Ask to hear when a frame's code yields or resumes, and return whether that can be had."""
+    if not frame or (tool := _monitoring_tool()) is None:
+        return False
+    events = _monitoring.events
+    _monitoring.set_local_events(tool, frame.f_code, events.PY_YIELD | events.PY_RESUME)
+    return True
 
 
 @cache
 def _monitoring_tool() -> int | None:
-    """Return an id of `sys.monitoring`'s, which hears of tasks' yields and generators' steps."""
-    monitoring = vars(sys)["monitoring"]
+    if not _monitoring:
+        return None
 
     def current_task() -> Any:
-        loop = sys.modules["_asyncio"]._get_running_loop()
-        if loop is None:
-            return None
-        return sys.modules["asyncio"].current_task(loop)
+        return asyncio._get_running_loop() and asyncio.current_task()
 
     def on_yield(*_: object) -> None:
-        if local.stack.frames and (task := current_task()):
-            if getattr(task.get_coro(), "cr_frame", None) is sys._getframe(1):
-                _suspend(task, local.stack)
+        stack, frame = local.stack, sys._getframe(1)
+        task = stack.blocks and current_task()
+        if task and task is not getattr(stack.callback, "__self__", None):
+            if getattr(task.get_coro(), "cr_frame", frame) is frame:
+                _suspend_idle(stack, yielding=task)
 
-    def on_resume(*_: object) -> None:
-        if suspended.get(local.stack) and (task := current_task()):
-            generators.adopt(sys._getframe(1), task, local.stack)
+    def on_resume(code: CodeType, _: int) -> None:
+        frame = sys._getframe(1)
+        if frame in held and not code.co_flags & inspect.CO_COROUTINE and (task := current_task()):
+            _adopt(frame, local.stack, weakref.ref(task))
 
     for tool in (3, 4):  # The others are meant for debuggers, coverage, profilers and optimisers.
-        if monitoring.get_tool(tool) is None:
-            monitoring.use_tool_id(tool, "devctx")
-            monitoring.register_callback(tool, monitoring.events.PY_YIELD, on_yield)
-            monitoring.register_callback(tool, monitoring.events.PY_RESUME, on_resume)
-            monitoring.register_callback(tool, monitoring.events.PY_THROW, on_resume)
+        if _monitoring.get_tool(tool) is None:
+            _monitoring.use_tool_id(tool, "devctx")
+            _monitoring.register_callback(tool, _monitoring.events.PY_YIELD, on_yield)
+            _monitoring.register_callback(tool, _monitoring.events.PY_RESUME, on_resume)
             return tool
     return None

@@ -57,7 +57,7 @@ class _Crossing:
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         """Call in the callee's block. Its work joins any graph that the caller is capturing."""
-        if self.idle and not local.stack.frames:
+        if self.idle and not local.stack.blocks:
             return function(*args)
         captured = self.capturer and registry.gpu.capturing(self.origin.index).get(self.capturer)
         with self.guard:

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Iterable
 
 from .._base.cuda_library import Library, OwnGpu, overrides
-from .._base.hooks import Hook, Hooks, patches_for
+from .._base.hooks import Hooks
 from .._base.library import Library as AnyLibrary
 from .._base.loading import loading
 from .._base.private import describe
@@ -25,8 +25,9 @@ class CudaLibraries:
     """Nothing is asked of a library until a GPU is first named, so a CPU program pays nothing."""
 
     def __init__(self) -> None:
-        #: The hooks that any waiting switch needs, and those that are `Hook.only_in_blocks`.
-        self.hooks, self.block_hooks = Hooks(), Hooks()
+        self.hooks = Hooks()
+        #: Of those whose hooks need to hear when a thread wants a GPU, and when no longer.
+        self.gates: list[Callable[[bool | None], None]] = []
         #: Those that can use the GPUs.
         self.libraries: list[AnyLibrary] = []
         #: The names of those that have no hooks. Blocks switch on entry.
@@ -92,18 +93,6 @@ class CudaLibraries:
             self._examining.discard(thread)
         return True
 
-    def add_hooks(self, hooks: Iterable[Hook]) -> None:
-        """Add all or none. Of two hooks on one attribute, the first counts."""
-        first: dict[tuple[int, str], Hook] = {}
-        for hook in hooks:
-            for name in hook.names.split():
-                first.setdefault((id(hook.owner), name), hook._replace(names=name))
-                hook = hook._replace(reached_by=None)
-        general = patches_for(each for each in first.values() if not each.only_in_blocks)
-        in_blocks = patches_for(each for each in first.values() if each.only_in_blocks)
-        self.hooks.add_patches(general)
-        self.block_hooks.add_patches(in_blocks)
-
     def _examine(self, imported: list[AnyLibrary]) -> None:
         """Sort the libraries by what they can do, and make the hooks of those that are new."""
         libraries = []
@@ -117,11 +106,12 @@ class CudaLibraries:
                 continue
             try:
                 if (hooks := adapter.hooks()) is not None:
-                    self.add_hooks(hooks)
+                    self.hooks.add(hooks)
                     self._hooked.add(adapter.name)
             except Exception as error:
                 self.broken[adapter.name] = describe(error)
         self._with_hooks = [each for each in adapters if each.name in self._hooked]
+        self.gates = [each._gate for each in self._with_hooks if overrides(each, "_gate")]
         # One that the program had imported first stays its own, if it becomes a helper too.
         excused = {*self._hooked, *self.broken} | ({*self.helpers()} - {*self.unhooked})
         self.unhooked = [x.name for x in libraries if "cuda" in x.follows and x.name not in excused]

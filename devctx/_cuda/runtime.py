@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,10 @@ from .._base.library import Library as AnyLibrary
 from .._base.locations import ANY, GPU, GPU_ALIASES, Stream
 from .._base.registry import registry
 from .._base.runtime import Runtime
-from .._base.undo import Undo
-from . import array_interface, diagnosis, driver, loans, moves, nvml, shared_stream, streams, switch
-from .hook_lifetime import LAZY_BLOCK
+from .._base.settings import Setting, State
+from .._base.undo import Undo, undoing
+from . import array_interface, diagnosis, driver, loans, nvml, pool, shared_stream, streams, switch
 from .libraries import cuda_libraries
-from .pool import pool
 from .shared_objects import shared_objects
 
 
@@ -70,11 +69,13 @@ class Cuda(Runtime):
 
     # The current GPU
 
-    select = staticmethod(moves.select)
-    #: As `select`, for a block with ``lazy=True``.
-    select_lazily = staticmethod(partial(moves.select, block=LAZY_BLOCK))
+    def state(self, index: int, lazy: bool | None, only: Collection[str] | None) -> State:
+        """Return the values of a block on this GPU."""
+        block = switch.LAZY_BLOCK if lazy else switch.BLOCK
+        return {switch.GPU: (index, block, None, None)} | shared_stream.of_the_caller(index, only)
+
     #: Makes a GPU current for real, for the length of one of devctx's own calls.
-    visit = staticmethod(moves.visit)
+    visit = staticmethod(switch.visit)
     #: Gives the GPU of the context that is really current in this thread, if it has one.
     bound = staticmethod(driver.current)
     called_back = staticmethod(driver.called_back)
@@ -87,7 +88,8 @@ class Cuda(Runtime):
         switch.local.switch.refresh()
 
     def activate(self, index: int) -> None:
-        self.visit(index)()
+        with undoing(self.visit(index)):
+            pass
 
     # The GPUs
 
@@ -117,7 +119,7 @@ class Cuda(Runtime):
         """
         if index in driver.live:
             return True
-        basis = os.environ.get("CUDA_VISIBLE_DEVICES"), driver.Start.failure, driver.Fork.too_late
+        basis = _variables.get(_VISIBLE), driver.Start.failure, driver.Fork.too_late
         if self._counted[0] != basis or index >= self._counted[1]:
             self._counted = basis, self.count() or 0
         return index < self._counted[1]
@@ -159,8 +161,8 @@ class Cuda(Runtime):
             )
         return found[0]
 
-    def claim_freest(self) -> tuple[int, object] | None:
-        """The GPU for ``free``, and a claim on it that lasts while it is referred to.
+    def claim_freest(self) -> tuple[int, Undo | None] | None:
+        """The GPU for ``free``, and what gives up the claim on it.
 
         It is None if NVML cannot tell how much memory is free.
         """
@@ -178,7 +180,7 @@ class Cuda(Runtime):
             return None
         freest_first = sorted(free, key=lambda index: -free[index])
         position, lock = claim([uuids[index] for index in freest_first])
-        return freest_first[position], lock
+        return freest_first[position], lock.give_up if lock else None
 
     # What is wrong
 
@@ -205,7 +207,7 @@ class Cuda(Runtime):
     # Streams and memory
 
     parse_stream = staticmethod(shared_stream.parse)
-    stream_steps = staticmethod(shared_stream.steps)
+    stream_state = staticmethod(shared_stream.state)
     capturing = staticmethod(shared_stream.capturing)
     take_stream = staticmethod(streams.take)
     lend = staticmethod(loans.lend)
@@ -234,7 +236,7 @@ class Cuda(Runtime):
 
         def is_ready() -> bool:
             nonlocal context
-            if get_context()[1] != context or local.switch.reason is not None:
+            if get_context()[1] != context or (local.switch.level and not local.switch.is_held):
                 here = driver.bound()
                 if here is None or index not in driver.live:
                     return False
@@ -263,6 +265,7 @@ class Rocm(Cuda):
 
     hip: Hip
     _selected: set[int]
+    _setting: Setting
 
     @classmethod
     def take_over(cls, runtime: Any, hip: Hip) -> None:
@@ -270,15 +273,20 @@ class Rocm(Cuda):
         if type(runtime) is not cls:
             runtime.hip, runtime._selected = hip, set()
             runtime.__class__ = cls
+            runtime._setting = Setting(hip.get, runtime._select)
 
-    def select(self, index: int) -> Undo:  # type: ignore[override]
-        """Switch at once, through the library's own setter."""
-        undo = partial(self.hip.set, self.hip.get())
+    def state(self, index: int, lazy: bool | None, only: Collection[str] | None) -> State:
+        """Blocks switch at once, through the library's own setter."""
+        return {self._setting: index}
+
+    def _select(self, index: int) -> None:
         self.hip.set(index)
         self._selected.add(index)
-        return undo
 
-    visit = select_lazily = select
+    def visit(self, index: int) -> Undo:
+        undo = partial(self.hip.set, self.hip.get())
+        self._select(index)
+        return undo
 
     def current(self) -> int:
         return self.hip.get()
@@ -333,4 +341,6 @@ def _uuids() -> list[str]:
 
 #: NVIDIA's form, of which the start will do, or the bare one that torch prints.
 _UUID = r"(gpu|mig)-[0-9a-f]{4}[0-9a-f-]*|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+# `os.environ.get` takes half as long as a whole block, when the variable is not set.
+_variables, _VISIBLE = vars(os.environ)["_data"], os.environ.encodekey("CUDA_VISIBLE_DEVICES")
 CUDA = Cuda()

@@ -5,13 +5,13 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 
 from .._base.registry import registry
-from .._base.undo import Undo, undoing
+from .._base.undo import undoing
 from . import driver, streams
 from .libraries import cuda_libraries
 from .switch import local
 
 #: For a library that imports a part of itself late, this adds that part's hooks.
-add_hooks = cuda_libraries.add_hooks
+add_hooks = cuda_libraries.hooks.add
 
 
 def current_gpu() -> int:
@@ -47,25 +47,6 @@ def in_block() -> bool:
 def cannot_run(library: str, toolkit: int | None) -> str | None:
     """For `Library.lacks`: why the driver cannot run a build for this major version of CUDA."""
     return registry.gpu.cannot_run(library, toolkit)
-
-
-#: While this set is empty, no block's GPU is pending or held in any thread.
-block_hook_holders = cuda_libraries.block_hooks.holders
-
-
-def bound_gpu() -> int | None:
-    """The GPU whose context is really current in this thread, if any is."""
-    return driver.current()
-
-
-def is_watched() -> bool:
-    """Whether this thread's GPU is pending or held, so that hooks have something to do."""
-    return local.switch.wanted is not None
-
-
-def when_settled(cleanup: Undo) -> None:
-    """Have what a hook left in this thread cleared away, once the switch is pending no more."""
-    local.switch.cleanups.add(cleanup)
 
 
 def is_permanent(handle: int) -> bool:

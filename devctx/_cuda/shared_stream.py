@@ -6,18 +6,26 @@ code outside the block, it is as if the work had run on its own stream.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
 from .._base.cuda_library import Library
 from .._base.errors import DevctxError, shorten
 from .._base.locations import ANY, Location, Stream
-from .._base.undo import Step, Undo, undoing
-from . import driver, streams
+from .._base.settings import State, ThreadLocal, stepwise
+from .._base.undo import Undo, together, undoing
+from . import driver, pool, streams
 from .libraries import cuda_libraries
-from .moves import visit
-from .pool import pool
+from .switch import visit
+
+
+class _Local(ThreadLocal):
+    #: The handle of the stream that the innermost block shares.
+    shared = 0
+
+
+_local = _Local()
 
 
 def parse(source: Any) -> Stream:
@@ -52,21 +60,51 @@ def capturing(gpu: int) -> dict[str, Stream]:
     return found
 
 
-def steps(shared: Stream) -> Callable[[], dict[str, Step]]:
+def state(shared: Stream) -> Callable[[], State]:
     """The libraries that are imported now join together, and any later one by itself."""
     first = cuda_libraries.with_method("use_stream")
 
-    def by_name() -> dict[str, Step]:
-        found: dict[str, Step] = {"stream": partial(_join, first, shared)}
+    def values() -> State:
+        found: State = {stepwise("a stream"): partial(_join, first, shared)}
         for library in cuda_libraries.with_method("use_stream"):
             if library not in first:
-                found[f"stream {library.name}"] = partial(_join, [library], shared)
+                found[stepwise(f"the stream of {library.name}")] = partial(_join, [library], shared)
         return found
 
-    return by_name
+    return values
+
+
+def of_the_caller(gpu: int, only: Collection[str] | None) -> State:
+    """Return the values by which CuPy follows torch, if a GPU block opens on a side stream."""
+    by_name = {each.name: each for each in cuda_libraries.with_method("use_stream")}
+    if not {"torch", "cupy"} <= by_name.keys() or (only is not None and "cupy" not in only):
+        return {}
+    leader, follower, started = by_name["torch"], by_name["cupy"], cuda_libraries.started
+
+    def follow() -> Undo | None:
+        if not (gpu in driver.live and "torch" in started and (side := leader.stream_handle(gpu))):
+            return None
+        own = follower.stream_handle(gpu)
+        if own == side or not (own <= streams.PER_THREAD or own == _local.shared):
+            return None
+        return _join([leader, follower], leader.stream(Location("cuda", gpu)))  # type: ignore[arg-type]
+
+    return {stepwise("a side stream"): follow}
 
 
 def _join(libraries: list[Library], shared: Stream) -> Undo:
+    """Put libraries on a stream. Both this and its undoing run with the stream's GPU current."""
+    with undoing(visit(shared.gpu)):
+        leave = together(_steps_to_join(libraries, shared))
+
+    def undo() -> None:
+        with undoing(visit(shared.gpu)):
+            leave()
+
+    return undo
+
+
+def _steps_to_join(libraries: list[Library], shared: Stream) -> Iterator[Undo | None]:
     """A stream that is outside a capture is not ordered with one inside: that would spoil it."""
     gpu = shared.gpu
     # One for each handle. Its owner keeps it alive for the wait at the end.
@@ -75,36 +113,23 @@ def _join(libraries: list[Library], shared: Stream) -> Undo:
     recording, captured = streams.is_captured(shared.handle), capturing(gpu)
     if captured and shared.handle <= 1:
         raise DevctxError("the default stream cannot be used while a CUDA graph is being captured.")
-    restore: list[Undo | None] = []
 
-    def undo() -> None:
-        with undoing(visit(gpu)):
-            while restore:
-                if back := restore[-1]:
-                    back()
-                restore.pop()
-            still_recording = streams.is_captured(shared.handle)
-            for stream in earlier:
-                if streams.is_captured(stream.handle) == still_recording:
-                    streams.order(shared, stream)
+    def have_the_earlier_wait() -> None:
+        still_recording = streams.is_captured(shared.handle)
+        for stream in earlier:
+            if streams.is_captured(stream.handle) == still_recording:
+                streams.order(shared, stream)
 
-    try:
-        with undoing(visit(gpu)):
-            # A library that captures sets memory aside for its graph, and the others have to use
-            # that. From their own pools, a new allocation would spoil the capture, and memory
-            # that they had freed would be handed out again while the graph still writes to it.
-            if captured and any(
-                x.name in captured for x in cuda_libraries.with_method("allocator")
-            ):
-                pool.enter()
-                restore.append(pool.leave)
-            for stream in earlier:
-                if not (recording or captured) or streams.is_captured(stream.handle):
-                    streams.order(stream, shared)
-            for library in libraries:
-                restore.append(library.use_stream(shared))
-        return undo
-    except BaseException:
-        if restore:
-            undo()
-        raise
+    for stream in earlier:
+        if not (recording or captured) or streams.is_captured(stream.handle):
+            streams.order(stream, shared)
+    yield have_the_earlier_wait
+    yield partial(setattr, _local, "shared", _local.shared)
+    _local.shared = shared.handle
+    # A library that captures sets memory aside for its graph, and the others have to use that.
+    # From their own pools, a new allocation would spoil the capture, and memory that they had
+    # freed would be handed out again while the graph still writes to it.
+    if captured and any(x.name in captured for x in cuda_libraries.with_method("allocator")):
+        yield pool.use()
+    for library in libraries:
+        yield library.use_stream(shared)

@@ -19,7 +19,7 @@ from . import driver
 
 #: The handles of the default streams, which are on any GPU. The driver is never given 0, which
 #: means the second of them under CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM=1.
-_LEGACY, _PER_THREAD = 1, 2
+_LEGACY, PER_THREAD = 1, 2
 _NON_BLOCKING, _DISABLE_TIMING = 1, 2
 
 #: The handles of the streams that devctx has made. None is ever destroyed: autograd, allocators
@@ -56,14 +56,14 @@ def from_protocol(gpu: int, handle: int | None) -> Stream:
 
 def _context(stream: Stream) -> Any:
     """The stream's own context, which need not be a primary one."""
-    if stream.handle > _PER_THREAD and stream.handle not in permanent:
+    if stream.handle > PER_THREAD and stream.handle not in permanent:
         return driver.call("cuStreamGetCtx", stream.handle)
     return driver.context(stream.gpu)
 
 
 def gpu_of(handle: int) -> int | None:
     """The GPU that a stream was made on, or None for a default stream."""
-    if handle <= _PER_THREAD:
+    if handle <= PER_THREAD:
         return None
     with driver.Pushed(driver.call("cuStreamGetCtx", handle)):
         return int(driver.call("cuCtxGetDevice"))
@@ -74,7 +74,7 @@ def is_captured(handle: int) -> bool:
     if handle <= _LEGACY:
         return False
     status, capture = driver.api().cuStreamIsCapturing(handle)
-    if status and handle == _PER_THREAD:  # No context is current, so the thread has no such stream.
+    if status and handle == PER_THREAD:  # No context is current, so the thread has no such stream.
         return False
     if status:
         raise driver.refusal("cuStreamIsCapturing", status)
@@ -86,14 +86,14 @@ def touches_capture(stream: Stream) -> bool:
     if driver.bound() != stream.gpu:  # A finaliser may run in a thread that has no context.
         with driver.Pushed(driver.context(stream.gpu)):
             return touches_capture(stream)
-    if stream.handle > _PER_THREAD:
+    if stream.handle > PER_THREAD:
         return is_captured(stream.handle)
     return bool(driver.api().cuStreamIsCapturing(_LEGACY)[0])
 
 
 def _anywhere(stream: Stream) -> int:
     """A handle that serves in any thread. The legacy stream is ordered with each per-thread one."""
-    if stream.handle > _PER_THREAD or is_captured(stream.handle):
+    if stream.handle > PER_THREAD or is_captured(stream.handle):
         return stream.handle
     return _LEGACY
 
@@ -123,7 +123,7 @@ def _signal(first: Stream, then: Stream, primary: bool) -> None:
         event = driver.call("cuEventCreate", _DISABLE_TIMING)
     if status := api.cuEventRecord(event, _anywhere(first))[0]:
         raise driver.refusal("cuEventRecord", status)
-    if waiter <= _PER_THREAD and not (primary and then.gpu == first.gpu):
+    if waiter <= PER_THREAD and not (primary and then.gpu == first.gpu):
         with driver.Pushed(driver.context(then.gpu)):  # A default stream is the current context's.
             driver.call("cuStreamWaitEvent", waiter, event, 0)
     elif status := api.cuStreamWaitEvent(waiter, event, 0)[0]:

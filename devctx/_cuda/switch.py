@@ -1,234 +1,250 @@
-"""Each thread's current GPU, and when a change of it may wait.
+"""Each thread's GPU, which is either current or *wanted*.
 
-From CUDA 12, making a GPU current creates its context. So a switch to a GPU that has none can be
-left *pending*, for the libraries' hooks to carry out at its first use. torch's own guard has put
-off the way back like this since https://github.com/pytorch/pytorch/pull/94864.
+From CUDA 12, making a GPU current creates its context. So a GPU that has none can be left wanted,
+for the libraries' hooks to make current at its first use. torch's own guard has put off the way
+back like this since https://github.com/pytorch/pytorch/pull/94864.
 
-=========  ======================================================================================
-ARRIVED    The right GPU is current in the driver. The hooks have nothing to do.
-HELD       The same, in a block, while an imported library such as JAX can leave another GPU
-           current. The hooks put the right one back before each use.
-WAITING    Pending in a block, while the process has no context on any GPU.
-PROMISED   Pending in a block with ``lazy=True``, while other GPUs are in use.
-RETURNING  Pending outside every block, on the way back to a GPU that was never used.
-=========  ======================================================================================
+For a GPU without a context, the first row that fits decides.
 
-`Switch.go` makes each move that a block causes. The first row that fits gives the new state.
-
-=============================================================  ===================
-The GPU has a context                                          ARRIVED or HELD
-Outside blocks, for GPU 0, with no context current             ARRIVED
+=============================================================  ==================
+Outside blocks, for GPU 0, with no context current             Nothing to do
 A library's hooks do not fit                                   Create the context
-Outside blocks                                                 RETURNING
+Outside blocks                                                 Wanted
 A library without hooks is imported                            Create the context
-``lazy=True``                                                  WAITING or PROMISED
-No GPU has a context, and no unknown CUDA code is loaded       WAITING
+``lazy=True``                                                  Wanted
+No GPU has a context, and no unknown CUDA code is loaded       Wanted
 Otherwise                                                      Create the context
-=============================================================  ===================
+=============================================================  ==================
 
-A hooked use creates the context, which leads to ARRIVED or HELD. Any other hooked call goes through
-the table again. `go` sets the whole state from its arguments, so it mends an interrupted move.
+A block's GPU that has a context is *held* while a library such as JAX is imported, which can leave
+another one current. It then stays wanted, so that the hooks put it back before each use.
 """
 
 from __future__ import annotations
 
-import threading
+import ctypes
+import os
+import weakref
+from collections.abc import Callable
 from functools import partial
+from importlib.machinery import ExtensionFileLoader
+from typing import Any
 
 from .._base.errors import DevctxError, warn
+from .._base.hooks import ALL, NONE, SOME, Hook
+from .._base.settings import Setting, ThreadLocal
 from .._base.undo import Undo
-from . import driver, hook_lifetime, unseen
-from .hook_lifetime import BLOCK, LAZY_BLOCK, NO_BLOCK
+from . import driver
 from .libraries import cuda_libraries as libraries
 from .shared_objects import shared_objects
 
-ARRIVED, HELD, WAITING, PROMISED, RETURNING = "arrived", "held", "waiting", "promised", "returning"
+#: The innermost GPU block of a thread: none, one with the default ``lazy``, or one with True.
+NO_BLOCK, BLOCK, LAZY_BLOCK = None, "block", "lazy block"
+#: A thread's GPU, its block, its state from before a library's own guard, and any other GPU that
+#: such a guard has left the driver on.
+GpuState = tuple[int, str | None, Any, int | None]
 
 
-class Switch(hook_lifetime.HookUser):
-    """One thread's state. ``wanted`` is None in ARRIVED, and in no other."""
+class Switch:
+    """One thread's state."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.state = ARRIVED
+        #: The GPU that the hooks have to make current, if any, and how many of them that takes.
+        self.wanted: int | None = None
+        self.level = NONE
         self.block: str | None = NO_BLOCK
-        self.blocks_entered = 0
-        #: Whether the libraries that keep a GPU of their own hold the pending one by themselves.
-        self.libraries_defer = False
-        #: Whether this thread has been given a context.
+        self.before_guard: GpuState | None = None
+        #: Whether the wanted GPU is held; whether the process had no context when it was wanted;
+        #: and whether the libraries that keep a GPU of their own know of it.
+        self.is_held = self.is_cold = self.is_told = False
+        #: Whether devctx has given this thread a context.
         self.is_bound = False
-        #: What is to be cleared away on leaving the present state.
-        self.cleanups: set[Undo] = set()
+        #: What makes the libraries forget whatever they have filed under the wrong GPU.
+        self.cleanups: list[Undo] = []
+        _switches[id(self)] = self
 
     def current(self) -> int:
         """Return the GPU that this thread's next allocation goes to."""
-        if self.wanted is not None:
-            # torch's own guard may have changed a GPU that torch holds, but JAX must not count so.
-            if libraries.leaving_contexts or not self.libraries_defer:
-                return self.wanted
-        elif libraries.outdated:
+        if self.wanted is not None and not self.is_told:
+            return self.wanted
+        if libraries.outdated or not libraries.own_gpus:
+            if (bound := driver.current()) is None:
+                return 0
             libraries.update(start=False)
-        if own_gpus := libraries.own_gpus:
-            return own_gpus[0].get()
-        return driver.current() or 0
+            if not libraries.own_gpus:
+                return bound
+        return libraries.own_gpus[0].get()
 
-    def way_back(self) -> Undo:
-        """Return a function that restores the present state, after a switch that is to come."""
-        if self.wanted is not None:
-            return partial(self.go, self.current(), self.block)
-        # A library that is on a GPU with a context has the driver there too.
-        if self.is_bound and (own_gpus := libraries.own_gpus):
-            if (index := own_gpus[0].get()) in driver.live:
-                return partial(self.go, index, self.block)
-        bound = driver.current()
-        if libraries.outdated:
-            libraries.update(start=bound is not None)
-        index = self.current()
-        if bound is None or bound == index:
-            return partial(self.go, index, self.block)
-        return partial(self._go_apart, bound, index, self.block)
-
-    def go(self, index: int, block: str | None, *, keep_caches: bool = False) -> None:
-        """Switch to a GPU, by the table above."""
-        if self.cache_cleanups and not keep_caches:
-            self.clean_caches()
-        if not (driver.live or driver.started()):
-            return self.go_before_the_start(index, block)
-        problem = None
-        if self.wanted is not None:
-            if self.state is WAITING:
-                problem = unseen.overtaking(self.wanted)
-            elif self.state is HELD and libraries.unhooked:
-                problem = unseen.drift(self.wanted, driver.current())
-            self.clear()
-        self.block = block
-        if index in driver.live or driver.is_active(index):
-            self._arrive(index)
-        elif block is NO_BLOCK and index == 0 and not self.is_bound and driver.current() is None:
-            libraries.defer(0)  # With no context current, every runtime takes GPU 0 by itself.
-        else:
-            self._wait_or_create(index, is_cold=not (driver.live or driver.any_context()))
+    def go(self, index: int, block: str | None) -> None:
+        """Switch to a GPU, by the table above. This mends an interrupted switch too."""
+        while self.cleanups:
+            self.cleanups.pop()()
+        self.block, problem = block, None
+        if self.is_cold or (self.is_held and libraries.unhooked):
+            if driver.current() is not None:
+                problem = self._problem()
+            elif block is NO_BLOCK and index == 0 and not libraries.own_gpus:
+                return self.clear()
+        self._decide(index)
         if problem:
             warn(problem)
 
-    def go_before_the_start(self, index: int, block: str | None) -> None:
-        """Do as `go` does, while the driver has not started and so has no contexts to ask about."""
-        self.clear()
-        self.block = block
-        if not ((block is NO_BLOCK and index == 0) or driver.Fork.too_late):
-            self._wait_or_create(index, is_cold=True)
+    def _decide(self, index: int) -> None:
+        block, is_cold = self.block, not (driver.live or driver.any_context())
+        if index in driver.live or (not is_cold and driver.is_active(index)):
+            return self._arrive(index)
+        if driver.Fork.too_late:
+            return self.clear()
+        if is_cold:  # The hooks will see a library start.
+            libraries.examine()
+        elif libraries.outdated:
+            self.clear()
+            libraries.update(start=driver.current() is not None)
+        if block is NO_BLOCK and index == 0 and not self.is_bound and driver.current() is None:
+            libraries.defer(0)  # With no context current, every runtime takes GPU 0 by itself.
+            return self.clear()
+        can_wait = block is NO_BLOCK or not libraries.unhooked
+        if block is BLOCK:
+            can_wait = can_wait and is_cold and not shared_objects.unhooked()
+        if libraries.broken or not (can_wait and libraries.defer(index)):
+            return self.activate(index)
+        is_told = bool(libraries.own_gpus)
+        self.is_cold, self.is_held = is_cold and block is not NO_BLOCK, False
+        self.is_told = is_told and not libraries.leaving_contexts
+        if block is not BLOCK:
+            _awaited[index] = _awaited.get(index) or block is LAZY_BLOCK
+        self._want(index, SOME if block is NO_BLOCK and is_told else ALL)
+
+    def _want(self, index: int, level: int) -> None:
+        self.wanted, self.level = index, level  # No thread takes the hooks away after this.
+        libraries.hooks.install(level)
+        for gate in libraries.gates:
+            gate(self.is_bound and not self.is_held)
+
+    def clear(self) -> None:
+        """Want no GPU, without touching the driver."""
+        if self.wanted is not None:
+            for gate in libraries.gates:
+                gate(None)
+            self.is_held = self.is_cold = self.is_told = False
+            self.wanted, self.level = None, NONE
 
     def activate(self, index: int) -> None:
         """Make a GPU current now, creating its context if need be."""
         driver.context(index)  # This may fail, so it comes before any change of state.
-        if self.wanted is None:
-            self.clean_caches()
+        self.is_bound = False
+        self._arrive(index)
+
+    def _arrive(self, index: int) -> None:
+        """Make a GPU that has a context current, in the driver and in each library."""
         self.clear()
-        self._arrive(index, must_bind=True)
+        if libraries.outdated:  # Calls that a library has queued are for the earlier GPU.
+            libraries.update(start=True)
+        # A library's own setter changes the driver's GPU too, if the thread has one already.
+        if libraries.unhooked or not (self.is_bound and libraries.own_gpus):
+            driver.bind(index)
+            self.is_bound = True
+        for own in libraries.own_gpus:
+            own.set(index)
+        if libraries.leaving_contexts and self.block is not NO_BLOCK and driver.count() > 1:
+            _awaited[_ANY_TIME] = self.is_held = True
+            self._want(index, ALL)
+        if libraries.hooks.level and libraries.hooks.level > _lasting_need():
+            _remove_hooks()
 
     def settle(self) -> None:
-        """Before a use: see to it that the GPU which should be current really is."""
-        if self.state is HELD:
-            if (found := driver.current()) != self.wanted:
-                self.wanted = unseen.take_back(self.wanted, found)
-        elif self.state is not ARRIVED:
-            problem = self.state is WAITING and unseen.overtaking(self.wanted)
+        """Before a use: see to it that the wanted GPU is really current."""
+        if self.wanted is None or (self.is_held and driver.current() == self.wanted):
+            return
+        problem = self._problem()
+        if not self.is_held:
             self.note_caches()
             self.activate(self.current())
             if problem:
                 raise DevctxError(problem)
+            return
+        found = driver.current()
+        if found is not None and not libraries.may_have_left_a_context():
+            self.wanted = found  # The program has chosen it.
+        else:
+            driver.bind(self.wanted)
+        if problem:
+            warn(problem)
 
     def review(self) -> None:
-        """Before a call that is no use: carry the switch out only if it may wait no longer."""
-        if self.state is ARRIVED:
-            return
-        if self.state is HELD or (self.state is WAITING and unseen.overtaking(self.wanted)):
+        """Before a call that is no use: make the wanted GPU current if it may wait no longer."""
+        if self.is_held or (self.is_cold and self._problem()):
             self.settle()
-            return
-        index = self.current()
-        state = self._pending_state(is_cold=not driver.any_context())
-        if state is not self.state or driver.has_context(index):
-            self.note_caches()
-            self.go(index, self.block, keep_caches=True)  # The call may yet fill them.
-        elif not self.libraries_defer:
-            can_start = libraries.outdated and driver.current() is not None
-            if libraries.own_gpus or can_start:  # A library can now hold the GPU itself.
-                self.go(index, self.block)
+        elif self.wanted is not None:
+            self.note_caches()  # The call may yet fill them.
+            self._decide(self.current())
 
     def refresh(self) -> None:
         """Go through the table again, since libraries have been loaded."""
         if self.wanted is not None or self.block is not NO_BLOCK:
             self.go(self.current(), self.block)
 
-    def clear(self) -> None:
-        """Go to the state ARRIVED, without touching the driver."""
-        while self.cleanups:
-            self.cleanups.pop()()
-        self.state, self.wanted = ARRIVED, None
-        self.reason, self.libraries_defer = None, False
+    def note_caches(self) -> None:
+        """Allow for the call under way having read the driver's GPU, and not the wanted one."""
+        if not self.cleanups and (real := driver.current() or 0) != self.wanted:
+            noted = [each.note_caches(real) for each in libraries.with_method("note_caches")]
+            self.cleanups = list(filter(None, noted))
 
-    def _go_apart(self, bound: int, deferred: int, block: str | None) -> None:
-        """Restore what a library's own guard had left: it on one GPU, and the driver on another."""
-        self.go(bound, block)
-        if driver.has_context(deferred):
-            self.go(deferred, block)
-        else:
-            libraries.defer(deferred)
-
-    def _arrive(self, index: int, must_bind: bool = False) -> None:
-        """Make a GPU that has a context current, in the driver and in each library."""
-        if libraries.outdated:  # Calls that a library has queued are for the earlier GPU.
-            libraries.update(start=True)
-        # A library's own setter changes the driver's GPU too, if the thread has one already.
-        if must_bind or libraries.unhooked or not (self.is_bound and libraries.own_gpus):
-            driver.bind(index)
-            self.is_bound = True
-        for own in libraries.own_gpus:
-            own.set(index)
-        if libraries.leaving_contexts and self.block is not NO_BLOCK and driver.count() > 1:
-            hook_lifetime.hold(hook_lifetime.DRIFT)
-            self.state, self.wanted = HELD, index
-        if hook_lifetime.Reviewed.contexts != len(driver.live):
-            hook_lifetime.release_ended()
-
-    def _pending_state(self, is_cold: bool) -> str | None:
-        """Return the state in which a switch may wait now, or None: the table's last six rows."""
-        if libraries.broken:
+    def _problem(self) -> str | None:
+        """Return a message if the driver's GPU shows that code without hooks has gone astray."""
+        found = driver.current()
+        if found in (None, self.wanted):
             return None
-        if self.block is NO_BLOCK:
-            return RETURNING
-        if libraries.unhooked:
-            return None
-        if is_cold and (self.block is LAZY_BLOCK or not shared_objects.unhooked()):
-            return WAITING
-        if self.block is LAZY_BLOCK:
-            return PROMISED
+        movers = [each.name for each in libraries.leaving_contexts if each.has_started()]
+        followers = [name for name in libraries.unhooked if name not in movers]
+        if self.is_cold and not movers:
+            return (
+                f"something that devctx has no hook for used cuda:{found}, while the switch to "
+                f"cuda:{self.wanted} was still pending. Open the block with "
+                f"devctx.device_guard('cuda:{self.wanted}', lazy=False)."
+            )
+        if self.is_held and movers and followers:
+            return (
+                f"{' or '.join(movers)} left cuda:{found} current in a block of cuda:{self.wanted}"
+                f", and {' or '.join(followers)}, which devctx has no hooks for, may have "
+                "followed. Open a block around its calls, after those of the other."
+            )
         return None
 
-    def _wait_or_create(self, index: int, is_cold: bool) -> None:
-        """Leave the switch to a GPU without a context pending, or else carry it out."""
-        if is_cold:  # The hooks will see a library start.
-            libraries.examine()
-        elif libraries.outdated:
-            libraries.update(start=driver.current() is not None)
-        libraries_defer = bool(libraries.own_gpus)
-        # This comes before the test, so that another thread cannot take the hooks away in between.
-        self.reason = hook_lifetime.reason(self.block, index, libraries_defer)
-        state = self._pending_state(is_cold and not driver.live)
-        if state is None or index in driver.live or not libraries.defer(index):
-            self.clear()  # An import while the hooks were being made may have moved the switch too.
-            driver.context(index)
-            self._arrive(index, must_bind=True)
-            return
-        if self.block is BLOCK:
-            unseen.watch_loading(_after_loading)
-        hook_lifetime.hold(self.reason)
-        self.state, self.wanted, self.libraries_defer = state, index, libraries_defer
-        if libraries_defer and hook_lifetime.Reviewed.own_gpus is not libraries.own_gpus:
-            hook_lifetime.release_ended()
+
+_switches: weakref.WeakValueDictionary[int, Switch] = weakref.WeakValueDictionary()
+#: The GPUs that may be wanted again until they have a context, each with whether in a block.
+#: Installing the hooks takes as long as a hundred blocks, so they cannot come and go with each.
+_awaited: dict[int, bool] = {}
+#: No GPU has this index, so it is awaited for good.
+_ANY_TIME = -1
+#: The states that a library's own guard is going to go back to. Its exit needs its hook.
+open_guards: list[GpuState] = []
 
 
-class _Local(threading.local):
+def _lasting_need() -> int:
+    """Return how many hooks the next block or its exit may need."""
+    level = NONE
+    for index, in_a_block in tuple(_awaited.items()):
+        if index not in driver.live:
+            is_told = libraries.own_gpus and not libraries.outdated
+            level = max(level, SOME if is_told and not in_a_block else ALL)
+    return level
+
+
+def _remove_hooks() -> None:
+    """Remove those that no thread is relying on, and that no GPU is awaited for."""
+
+    def needed() -> int:
+        switches = [switch for each in _switches.valuerefs() if (switch := each())]
+        is_in_use = open_guards or any(switch.cleanups for switch in switches)
+        return max(_lasting_need(), SOME if is_in_use else NONE, *(x.level for x in switches))
+
+    if needed() < libraries.hooks.level:
+        libraries.hooks.reduce(needed)
+
+
+class _Local(ThreadLocal):
     def __init__(self) -> None:
         self.switch = Switch()
 
@@ -236,7 +252,76 @@ class _Local(threading.local):
 local = _Local()
 
 
-def _after_loading() -> None:
-    """End a block's waiting, if the object that was just loaded has CUDA code without hooks."""
-    if local.switch.reason is hook_lifetime.COLD and shared_objects.unhooked():
-        local.switch.refresh()
+def _read() -> GpuState:
+    switch = local.switch
+    index, apart = switch.current(), None
+    # After its own guard, torch can be on a GPU that has no context, and the driver on another.
+    if libraries.own_gpus and switch.wanted is None and index not in driver.live:
+        apart = driver.current()
+    return index, switch.block, switch.before_guard, apart
+
+
+def _write(state: GpuState) -> None:
+    switch = local.switch
+    index, block, switch.before_guard, apart = state
+    if apart is None or driver.has_context(index):
+        switch.go(index, block)
+    else:
+        switch.go(apart, block)
+        libraries.defer(index)
+
+
+#: The thread's GPU, as blocks save and set it.
+GPU = Setting(_read, _write)
+
+
+def visit(index: int) -> Undo | None:
+    """Make a GPU current for real, for the length of one call."""
+    switch = local.switch
+    if switch.is_held or not (switch.level or libraries.outdated or libraries.leaving_contexts):
+        if driver.bound() == index == switch.current():
+            return None
+    if switch.is_cold:
+        switch.review()
+    undo: Undo = partial(_write, _read())
+    if (users_context := driver.users_context()) is not None:
+        # A context that the user made has default streams of its own, which no event here orders.
+        driver.call("cuCtxSynchronize")
+        undo = partial(_back_to_the_users, undo, index, users_context)
+    try:
+        switch.activate(index)
+        return undo
+    except BaseException:
+        undo()
+        raise
+
+
+def _back_to_the_users(undo: Undo, index: int, context: object) -> None:
+    undo()
+    driver.synchronize(index)
+    driver.call("cuCtxSetCurrent", context)
+
+
+def _then_look(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For a loader of shared objects. One with CUDA code ends a block's waiting."""
+
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if local.switch.is_cold and shared_objects.unhooked():
+            local.switch.refresh()
+        return result
+
+    return hook
+
+
+def _leave_the_gpus_in_child() -> None:
+    """A child that cannot use CUDA may go on with host work, and no hook must get in its way."""
+    if driver.Fork.too_late:
+        libraries.forget_started()
+        local.switch.clear()
+
+
+_LOADERS = (ctypes.CDLL, "__init__"), (ExtensionFileLoader, "create_module")
+libraries.hooks.add(Hook(cls, name, _then_look, only_in_blocks=True) for cls, name in _LOADERS)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_the_gpus_in_child)

@@ -1,7 +1,7 @@
 """The ways to wrap a library's function, by what it does with the current GPU.
 
 Each takes the original function and returns its stand-in, or makes something that does. While
-the thread's switch is neither pending nor held, a stand-in only calls the original.
+the thread wants no GPU, a stand-in only calls the original.
 """
 
 from __future__ import annotations
@@ -12,10 +12,8 @@ from typing import Any
 from .._base.hooks import Hook
 from .._base.undo import undoing
 from . import driver
-from .hook_lifetime import OpenGuard
 from .libraries import cuda_libraries
-from .moves import visit
-from .switch import ARRIVED, HELD, PROMISED, WAITING, Switch, local
+from .switch import GPU, GpuState, Switch, local, open_guards, visit
 
 Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]
@@ -29,12 +27,9 @@ def settle() -> None:
 def pending_gpu() -> int | None:
     """The GPU that this thread is yet to switch to, or None once the right one is current."""
     switch = local.switch
-    if switch.state is ARRIVED:
-        return None
     switch.review()
-    if switch.reason is None:
+    if switch.wanted is None or switch.is_held:
         return None
-    switch.note_caches()
     return switch.current()
 
 
@@ -43,7 +38,7 @@ def uses_gpu(original: Function) -> Function:
 
     def hook(*args: Any, **kwargs: Any) -> Any:
         switch = local.switch
-        if switch.state is ARRIVED:
+        if switch.wanted is None:
             return original(*args, **kwargs)
         return _use(switch, original, args, kwargs)
 
@@ -52,14 +47,15 @@ def uses_gpu(original: Function) -> Function:
 
 def _use(switch: Switch, function: Function, args: Any, kwargs: Any) -> Any:
     """Call a function on the right GPU. It is free to leave a held one for a while."""
-    switch.settle()
-    if (held := switch.wanted) is None:
-        return function(*args, **kwargs)
+    if not switch.is_held or driver.current() != switch.wanted:
+        switch.settle()
+    held = switch.wanted
     try:
-        switch.state, switch.wanted = ARRIVED, None
+        switch.wanted = None
         return function(*args, **kwargs)
     finally:
-        switch.state, switch.wanted = HELD, held
+        if held is not None:
+            switch.wanted = held
 
 
 def asks_gpu(answer: Callable[[int], object]) -> Wrap:
@@ -86,7 +82,7 @@ def sets_gpu(gpu_of: Function) -> Wrap:
     def wrap(original: Function) -> Function:
         def hook(*args: Any, **kwargs: Any) -> Any:
             switch = local.switch
-            if switch.state is ARRIVED and not switch.cache_cleanups:
+            if switch.wanted is None and not switch.cleanups:
                 return original(*args, **kwargs)
             index = _gpu(gpu_of, args, kwargs)
             if index is None:
@@ -104,7 +100,7 @@ def may_set_gpu(original: Function) -> Function:
     """For a function of a library with an `OwnGpu`, which says afterwards where it has gone."""
 
     def hook(*args: Any, **kwargs: Any) -> Any:
-        if local.switch.state is ARRIVED:
+        if local.switch.wanted is None:
             return original(*args, **kwargs)
         return _set(local.switch, None, lambda: original(*args, **kwargs))
 
@@ -118,7 +114,7 @@ def _set(switch: Switch, index: int | None, setter: Callable[[], Any]) -> Any:
     """
     switch.review()
     target, block = switch.current(), switch.block
-    is_pending = switch.reason is not None
+    is_pending = switch.wanted is not None and not switch.is_held
     if is_pending:
         driver.start(target)
     try:
@@ -144,10 +140,10 @@ def visits_gpu(gpu_of: Function) -> Wrap:
     def wrap(original: Function) -> Function:
         def hook(*args: Any, **kwargs: Any) -> Any:
             switch = local.switch
-            if switch.state is ARRIVED:
+            if switch.wanted is None:
                 return original(*args, **kwargs)
             index = _gpu(gpu_of, args, kwargs)
-            if index is None or (index == switch.wanted and switch.state is HELD):
+            if index is None or (index == switch.wanted and switch.is_held):
                 return _use(switch, original, args, kwargs)
             if index < 0:
                 return original(*args, **kwargs)
@@ -177,7 +173,7 @@ def knows_gpu(*, starts: bool = False) -> Wrap:
     def wrap(original: Function) -> Function:
         def hook(*args: Any, **kwargs: Any) -> Any:
             switch = local.switch
-            if switch.state is ARRIVED:
+            if switch.wanted is None:
                 return original(*args, **kwargs)
             # With no context current, a runtime's first call makes one on GPU 0.
             if starts and driver.current() is None:
@@ -188,8 +184,8 @@ def knows_gpu(*, starts: bool = False) -> Wrap:
                 return original(*args, **kwargs)
             finally:
                 # The call may have visited a GPU of its own, which is no sign of unseen work.
-                if switch.state is WAITING and driver.current() is not None:
-                    switch.state = PROMISED
+                if switch.is_cold and driver.current() is not None:
+                    switch.is_cold = False
                     switch.refresh()
 
         return hook
@@ -200,57 +196,48 @@ def knows_gpu(*, starts: bool = False) -> Wrap:
 def guard_hooks(cls: type, attribute: str) -> list[Hook]:
     """The hooks for a library's own guard, which keeps its GPU in ``attribute``.
 
-    Left to itself, it would go back to the GPU that is really current, and not the pending one.
-    So the hooks take its place.
+    Left to itself, it would go back to the GPU that is really current, and not the wanted one. So
+    the hooks switch before it does, which leaves it nothing to do, and they switch back after it.
 
     CuPy's guard, for one, goes back by ``cudaSetDevice``, which creates that GPU's context. Its
     behaviour is discussed in https://github.com/cupy/cupy/issues/6965.
     """
 
-    def names_a_gpu(guard: Any) -> bool:
-        index = _gpu(getattr, (guard, attribute), {})
-        return index is not None and index >= 0
-
     def wrap_enter(original: Function) -> Function:
         def hook(guard: Any) -> Any:
             switch = local.switch
-            is_idle = switch.state is ARRIVED and not (switch.cache_cleanups or switch.guards)
-            if is_idle or not names_a_gpu(guard):
+            if switch.wanted is None and not (switch.cleanups or open_guards):
                 return original(guard)
             switch.review()
-            switch.guards.append(OpenGuard(guard, switch.blocks_entered, switch.way_back()))
+            before, index = GPU.get(), _gpu(getattr, (guard, attribute), {})
             try:
-                switch.activate(getattr(guard, attribute))
-                return guard
+                open_guards.append(before)
+                if index is not None and index >= 0:
+                    driver.context(index)
+                    switch.go(index, switch.block)
+                result = original(guard)
+                switch.before_guard = before
+                return result
             except BaseException:
-                _leave(switch, guard)
+                _leave(before)
                 raise
 
         return hook
 
     def wrap_exit(original: Function) -> Function:
         def hook(guard: Any, *error: Any) -> Any:
-            if local.switch.guards and _leave(local.switch, guard):
-                return False
-            return original(guard, *error)
+            before = local.switch.before_guard
+            result = original(guard, *error)
+            if before:
+                _leave(before)
+            return result
 
         return hook
 
     return [Hook(cls, "__enter__", wrap_enter), Hook(cls, "__exit__", wrap_exit)]
 
 
-def _leave(switch: Switch, guard: object) -> bool:
-    """End a guard's latest entry through a hook, and return whether it had one.
-
-    Guards that end out of order take their ways back from one stack, as CuPy's own do. But a block
-    between two of them may be another task's or generator's, so then each keeps its own.
-    """
-    guards = switch.guards
-    own = [n for n, each in enumerate(guards) if each.guard is guard]
-    if not own:
-        return False
-    position = own[-1]
-    last = max(n for n, each in enumerate(guards) if each.after == guards[position].after)
-    guards[position] = guards[position]._replace(guard=guards[last].guard)
-    guards.pop(last).way_back()
-    return True
+def _leave(before: GpuState) -> None:
+    if before in open_guards:  # A task may have inherited it.
+        open_guards.remove(before)
+    GPU.set(before)

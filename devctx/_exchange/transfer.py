@@ -31,7 +31,7 @@ def take(step: Step, x: Any) -> Any:
     if device.kind == GPU:
         undo = registry.gpu.visit(device.index)
     else:
-        undo = registry.runtimes[device.kind].select(device.index)  # type: ignore[assignment]
+        undo = registry.runtimes[device.kind].select(device.index)
     with undoing(undo):
         return ACTIONS[step.action](step, x)
 

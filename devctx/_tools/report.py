@@ -190,7 +190,7 @@ def _too_old() -> list[str]:
 
 def _disagreements() -> list[str]:
     """Which frameworks would put a new array somewhere other than on the block's device."""
-    if not local.stack.frames:
+    if not local.stack.innermost():
         return []
     here, problems = locate(current_device()), []
     for each in registry.frameworks():

@@ -16,7 +16,8 @@ from time import perf_counter
 from types import CodeType, FrameType
 from typing import Any
 
-from .._base.hooks import Hook, Hooks
+from .._base.hooks import NONE, Hook, Hooks
+from .._base.patches import unhooked
 from .._base.registry import registry
 from .threads import in_every_thread
 
@@ -25,7 +26,7 @@ _COLD_RUNS, _SLOW = 16, 10e-6
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _WAITING = ("threading", "queue", "selectors", "concurrent.futures._base")
 _CALLS = frozenset(code for name, code in opcode.opmap.items() if name.startswith("CALL"))
-_get_trace, _set_trace = sys.gettrace, sys.settrace
+_get_trace, _set_trace = unhooked(sys.gettrace), unhooked(sys.settrace)
 _eager = registry.eager("devctx.watch follows eager code")
 
 
@@ -183,7 +184,7 @@ class Tracing:
             self._runs = {}
             self.observers += (observer,)
             if len(self.observers) == 1:
-                self._hooks.hold(self)
+                self._hooks.install()
                 self._stop_joining = in_every_thread(self.join)
         self.join(sys._getframe(1))
 
@@ -193,7 +194,7 @@ class Tracing:
             self.observers = tuple(each for each in self.observers if each != observer)
             if not self.observers:
                 self._stop_joining()
-                self._hooks.release(self)
+                self._hooks.reduce(lambda: NONE)
                 self.packages, self._runs = set(), {}
                 if self.local.tracer:
                     self.local.tracer.remove(sys._getframe(1))

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from .._base.errors import DeviceUnavailableError
 from .._base.locations import CPU, Location
-from .._base.runtime import Runtime, selects
+from .._base.runtime import Runtime
 from .._blocks.device import device, device_at, device_guard
 from .assertions import NotTried, expect
 
@@ -21,7 +21,7 @@ class RuntimeSuite:
         self.devices = [
             device_at(Location(runtime.kind, index)) for index in range(len(self.before))
         ]
-        self.selects = selects(runtime)
+        self.selects = type(runtime).select is not Runtime.select
 
     @staticmethod
     def states(runtime: Runtime) -> list[bool]:

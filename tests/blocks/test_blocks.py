@@ -77,7 +77,7 @@ def test_set_device_lasts_until_the_block_around_it_ends():
     with device("cpu:1"):
         for name in NAMES * 100:
             assert devctx.set_device(name) is device(seen())
-        assert len(devctx._blocks.stack.local.stack.frames) <= 3
+        assert len(devctx._blocks.stack.local.stack.blocks) <= 3
     assert seen() == "cpu"
 
 
@@ -100,11 +100,14 @@ def test_an_interrupt_at_any_line_leaves_the_outer_block_as_it_was(inner, outer)
     assert line > 30
 
 
+@pytest.mark.isolated
 def test_an_undo_that_fails_keeps_no_other_from_running():
-    from devctx._blocks.stack import local
-
+    members = {"api_version": 1, "name": "failing", "module": "os", "kinds": {"meta": "meta"}}
+    members |= dict.fromkeys(devctx.Framework.__abstractmethods__, lambda *_: None)
+    members["guard"] = lambda self, where: lambda: lambda: 1 / 0
+    devctx.register(type("Failing", (devctx.Framework,), members))
     with pytest.raises(ZeroDivisionError), device("meta"):
-        local.stack.frames[-1].append(lambda: 1 / 0)
+        pass
     assert seen() == "cpu"
 
 

@@ -59,7 +59,7 @@ def test_set_device_keeps_few_frames_and_the_last_of_each_kind():
     with pytest.warns(devctx.DevctxWarning, match="CPU-only"):
         for _ in range(200):
             devctx.set_device("cpu"), devctx.set_device(1), devctx.set_device("cpu:1")
-    assert len(local.stack.frames) == 2
+    assert len(local.stack.blocks) == 2
     assert (driver.gpu_of(torch.zeros(1, device="cuda")), torch.zeros(1).is_cpu) == (1, True)
     assert devctx.device_of(jax.numpy.ones(1)) == "cpu:1"
 

@@ -11,7 +11,6 @@ import pytest
 import devctx
 from devctx import device
 from devctx._base import patches
-from devctx._cuda.libraries import cuda_libraries
 
 from ..support import driver, need
 from ..support.driver import gpu_of
@@ -59,10 +58,10 @@ def test_every_function_pickles_and_has_its_signature_as_without_devctx(state):
             now = vars(sys.modules[module])[key]
             pickles, signature = expected[module, key]
             assert str(attempt(inspect.signature, now)) == str(signature), key
-            assert now is earlier or not isinstance(earlier, types.FunctionType), key
-            for each in (earlier, now) if pickles else ():
-                assert pickle.loads(pickle.dumps(each)) is now, key
-        assert cupy.cuda.runtime.malloc is not before["cupy_backends.cuda.api.runtime", "malloc"]
+            assert now is earlier, key
+            assert not pickles or pickle.loads(pickle.dumps(now)) is now, key
+        assert type(cupy.cuda.runtime.malloc) is not types.BuiltinFunctionType  # It has its hook.
+        assert pickle.loads(pickle.dumps(cupy.ndarray.get)) is cupy.ndarray.get
 
 
 def test_a_stream_is_of_torchs_own_class():
@@ -93,6 +92,12 @@ def test_a_patch_around_a_block_leaves_the_hook_in_force(around, name, patch):
     with device(2):
         assert cupy.cuda.runtime.getDevice() == gpu_of(cupy.cuda.runtime.malloc(8)) == 2
     assert driver.contexts() == [2]
+
+
+def test_a_patch_with_the_original_itself_leaves_the_hook_in_force():
+    with mock.patch("cupy.cuda.runtime.getDevice", cupy.cuda.runtime.getDevice):
+        use(1)
+    assert cupy.cuda.runtime.getDevice() == 0
 
 
 def test_a_mock_of_torchs_current_device_leaves_no_context_elsewhere():
@@ -126,29 +131,6 @@ def test_repeated_blocks_change_no_attribute(state):
     assert changes == []
     use(2), use(0)
     assert bool(changes) == (state != "all live")
-
-
-def snapshot():
-    owners = (cupy.ufunc, cupy.ndarray, cupy.cuda.Device, cupy.cuda.runtime, torch.Stream, torch._C)
-    flags = cupy.ufunc.__flags__ & 256
-    guard = torch.cuda.device.__enter__.__code__
-    return [dict(vars(owner)) for owner in owners], torch.cuda._lazy_init.__code__, guard, flags
-
-
-def test_torch_has_only_its_guards_hooked_after_a_block_and_none_are_left_in_the_end():
-    pristine = snapshot()
-    use(1)
-    assert snapshot() != pristine and not cuda_libraries.block_hooks.holders
-    assert torch.cuda._lazy_init.__code__ is pristine[1]
-    assert vars(torch.Stream) == pristine[0][4]
-    with torch.cuda.device(2):
-        cupy.empty(1)
-    assert gpu_of(cupy.empty(1)) == 0
-    use(0)  # CuPy's guard has to stay hooked until the next switch, for what `memoize` has filed.
-    # torch adds a class to its compiled module as it starts.
-    now = snapshot()
-    now[0][-1] = {name: now[0][-1][name] for name in pristine[0][-1]}
-    assert now == pristine and cupy.cuda.memory._get_thread_local_allocator() is None
 
 
 def test_a_function_that_a_new_release_adds_counts_as_a_use():

@@ -215,13 +215,12 @@ def test_set_device_stays_with_the_thread_unless_a_block_is_around_it():
     assert asyncio.run(main()) == {META} and seen() is META
 
 
+@pytest.mark.isolated
 def test_a_loop_without_a_block_in_a_task_is_left_alone():
-    async def main():
-        await looks()
-        return {"call_soon", "create_task"} & set(vars(asyncio.get_running_loop()))
-
+    plain = asyncio.Handle._run
     with META:
-        assert not asyncio.run(main())
+        assert asyncio.run(looks()) == {META}
+    assert asyncio.Handle._run is plain
 
 
 def test_a_task_that_is_collected_takes_no_block_of_anothers():
@@ -241,15 +240,19 @@ def test_a_task_that_is_collected_takes_no_block_of_anothers():
     assert seen() == "cpu"
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 12), reason="needs a Python before 3.12")
-def test_where_tasks_cannot_be_kept_apart_the_clash_raises():
-    async def main():
-        return await asyncio.gather(in_a_block(META), in_a_block(SECOND), return_exceptions=True)
+@pytest.mark.isolated
+@pytest.mark.parametrize("wait", [0, 0.001])
+def test_the_first_blocks_of_a_process_are_kept_apart_too_and_no_profiler_is_needed(run, wait):
+    async def holder(guard):
+        with guard:
+            await asyncio.sleep(wait)
+            return await looks()
 
-    with cProfile.Profile():  # It leaves devctx no way to hear of the first task's suspension.
-        first, second = need("uvloop").run(main())
-    assert first == {META} and "decorator" in str(second)
-    assert isinstance(second, devctx.DevctxError) and seen() == "cpu"
+    async def main():
+        return await asyncio.gather(holder(META), looks(), holder(SECOND), looks())
+
+    with cProfile.Profile():
+        assert run(main()) == [{META}, {"cpu"}, {SECOND}, {"cpu"}]
 
 
 def test_a_task_that_is_made_by_its_class_inherits_too(run):
@@ -395,10 +398,12 @@ def test_a_generator_keeps_its_block_when_each_step_is_a_task(run, second_step):
         return [*found, seen()]
 
     async def main():
-        if run is not asyncio.run:
-            await in_a_block(META)  # On the other loops, the first block has to be a coroutine's.
         return await asyncio.gather(consume(META), consume(SECOND), looks(20))
 
+    if second_step == "directly" and sys.version_info < (3, 12):
+        with pytest.raises(devctx.DevctxError, match="use the device as a decorator"):
+            run(main())
+        return
     assert run(main()) == [[META] * 3 + ["cpu"] * 2, [SECOND] * 3 + ["cpu"] * 2, {"cpu"}]
     assert sys.getprofile() is None
 
@@ -446,7 +451,7 @@ def test_a_generator_that_another_task_has_stepped_is_closed_in_its_block(run):
         steps = tokens()
         await asyncio.ensure_future(anext(steps))
         with SECOND:
-            await steps.aclose()
+            await asyncio.ensure_future(steps.aclose())
             return await looks()
 
     assert run(main()) == {SECOND} and log == [META] and sys.getprofile() is None

@@ -246,7 +246,7 @@ def test_each_is_used_in_the_installed_releases():
 
 
 def test_each_is_tested_here_and_listed_in_the_manual():
-    source = "".join(path.read_text() for path in (ROOT / "devctx" / "frameworks").rglob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "devctx").rglob("*.py"))
     declared = set(re.findall(r'@private_api\(\s*"(.*?)",', source))
     manual = (ROOT / "docs" / "internals.md").read_text()
     assert declared == APIS.keys() | GPU_APIS.keys() | OTHER_APIS
@@ -327,8 +327,8 @@ def test_a_hook_on_a_constructor_that_a_vectorcall_bypasses_is_refused(cls, name
 
 
 def test_a_hook_that_its_trial_call_does_not_reach_is_refused():
-    original, hooks = operator.neg, Hooks()
+    hooks = Hooks()
     hooks.add([Hook(operator, "neg", gives(0), reached_by=lambda: operator.neg("not called"))])
     with pytest.raises(RuntimeError, match=r"got past the hook on operator\.neg"):
-        hooks.add([Hook(operator, "neg", gives(0), reached_by=lambda: original(1))])
-    assert operator.neg is original
+        hooks.add([Hook(operator, "neg", gives(0), reached_by=lambda: -1)])
+    assert operator.neg(1) == -1 and type(operator.neg) is type(len)

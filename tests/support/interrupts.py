@@ -1,6 +1,7 @@
 """Raising KeyboardInterrupt at a chosen line of devctx's own code."""
 
 import collections
+import linecache
 import os
 import sys
 from typing import NamedTuple
@@ -18,6 +19,10 @@ class Interrupted(NamedTuple):
     before_exit_began: bool
 
 
+def source(frame):
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+
+
 def at_line(number, function):
     """Call a function, and interrupt it. Returns None if it ended before that line."""
     seen, hit, counted = collections.Counter(), [], [0]
@@ -32,8 +37,11 @@ def at_line(number, function):
             seen[code, frame.f_lineno] += 1
             counted[0] += seen[code, frame.f_lineno] <= _REPEATS
             if counted[0] == number:
-                in_exit = code is devctx.Guard.__exit__.__code__
-                hit.append(Interrupted(f"{code.co_filename}:{frame.f_lineno}", first and in_exit))
+                in_exit = first and code is devctx.Guard.__exit__.__code__
+                # A tracer also stops at the end of a `with`, where Python handles no signal.
+                at_the_end = seen[code, frame.f_lineno] > 1 and "with guard:" in source(frame)
+                place = f"{code.co_filename}:{frame.f_lineno}"
+                hit.append(Interrupted(place, in_exit or at_the_end))
                 raise KeyboardInterrupt
         return trace
 

@@ -76,11 +76,9 @@ def _launch_a_kernel():
 
 def _remove_the_hooks():
     """Each run is then a program before its first block, where a name still means the original."""
-    from devctx._cuda.hook_lifetime import COLD
     from devctx._cuda.libraries import cuda_libraries
 
-    cuda_libraries.block_hooks.release(COLD)
-    cuda_libraries.hooks.release(COLD)
+    cuda_libraries.hooks.reduce(lambda: 0)
 
 
 def _sweep_batch(batch):

@@ -1,83 +1,80 @@
 """Catching CuPy's allocations, which are made deep inside compiled code.
 
-While a switch is pending, an allocator stands in front of the thread's own for one allocation. It
-is armed only as an array is being made, since a view allocates nothing and must not switch. It
-steps aside for anything that reads or sets the allocator.
+While a thread wants a GPU, a *gate* stands in front of its own allocator. A view allocates nothing,
+and so costs nothing. The gate steps aside for anything that reads or sets the allocator.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import cupy
 from cupy.cuda import memory
 
 from ... import cuda
+from ..._base.patches import unhooked
 from ..._base.private import confirm
-from ..._cuda import services
+from ..._cuda.switch import local
+from . import memos
 
 Function = Callable[..., Any]
 
-_get_local, _set_local = memory._get_thread_local_allocator, memory._set_thread_local_allocator
-_allocate = memory.alloc
+_get_own = unhooked(memory._get_thread_local_allocator)
+_set_own = unhooked(memory._set_thread_local_allocator)
+_ACCESSORS = "get_allocator set_allocator _get_thread_local_allocator _set_thread_local_allocator"
 
 
-def hooks() -> list[cuda.Hook]:
-    """Return the hooks, after a trial of the private accessors of a thread's own allocator."""
-    with cupy.cuda.using_allocator(_allocate):
-        confirm(_get_local() is _allocate, "a thread's own allocator is kept elsewhere")
-    accessors = (
-        "get_allocator set_allocator _get_thread_local_allocator _set_thread_local_allocator"
-    )
-    return [
-        cuda.Hook(cupy.ndarray, "__new__", _arm_first, reached_by=lambda: cupy.empty(0)),
-        cuda.Hook(memory, "alloc", lambda original: lambda size: _on_the_right_gpu(size)),
-        cuda.Hook(memory, accessors, _disarm_first),
-    ]
+def hook() -> cuda.Hook:
+    """Return the hook on the allocator's accessors, after a trial of the private ones."""
+    with cupy.cuda.using_allocator(print):
+        confirm(_get_own() is print, "a thread's own allocator is kept elsewhere")
+    return cuda.Hook(memory, _ACCESSORS, _without_the_gate)
 
 
-def _on_the_right_gpu(size: int) -> Any:
-    """Carry out the pending switch, and then allocate with the thread's own allocator."""
-    _disarm()
-    if not size and (index := cuda.pending_gpu()) is not None:  # No memory needs no context.
-        return memory.MemoryPointer(memory.UnownedMemory(0, 0, None, index), 0)
-    cuda.settle()
-    return _allocate(size)
+def _allocate(own: Function | None, size: int) -> Any:
+    """Make the wanted GPU current, and then allocate as the thread would have."""
+    if local.switch.wanted is not None:
+        if not size and (index := cuda.pending_gpu()) is not None:  # No memory needs no context.
+            return memory.MemoryPointer(memory.UnownedMemory(0, 0, None, index), 0)
+        cuda.settle()
+    found = _get_own()
+    try:
+        _set_own(own)
+        return memory.alloc(size)
+    finally:
+        _set_own(found)
 
 
-class _Armed:
-    """The allocator that stands in front of the thread's own, and remembers that one."""
-
-    def __init__(self) -> None:
-        self.earlier = _get_local()
-
-    __call__ = staticmethod(_on_the_right_gpu)
+class _Gate(partial[Any]):
+    """`_allocate`, with the thread's own allocator."""
 
 
-def _disarm() -> None:
-    """Put the thread's own allocator back."""
-    if isinstance(armed := _get_local(), _Armed):
-        _set_local(armed.earlier)
+_PLAIN_GATE = _Gate(_allocate, None)
 
 
-def _arm_first(original: Function) -> Function:
-    """For ``ndarray.__new__``: have the allocation that follows carry out the switch."""
+def gate(is_on_another: bool | None) -> None:
+    """Put the gate in place, or with None take it away."""
+    found = _get_own()
+    if type(found) is _Gate:
+        if is_on_another is None:
+            _set_own(found.args[0])
+    elif is_on_another is not None:
+        _set_own(_PLAIN_GATE if found is None else _Gate(_allocate, found))
+    if is_on_another:
+        memos.mark()
 
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        if services.is_watched() and type(_get_local()) is not _Armed:
-            services.when_settled(_disarm)
-            _set_local(_Armed())
-        return original(*args, **kwargs)
 
-    return hook
-
-
-def _disarm_first(original: Function) -> Function:
-    """Wrap an accessor of the allocator, so that the user never sees or saves `_Armed`."""
+def _without_the_gate(original: Function) -> Function:
+    """Wrap an accessor of the allocator, so that the user never sees or saves a gate."""
 
     def hook(*args: Any, **kwargs: Any) -> Any:
-        _disarm()
-        return original(*args, **kwargs)
+        gate(None)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            if local.switch.level:
+                gate(False)
 
     return hook

@@ -16,7 +16,6 @@ from ..._base.locations import ANY, Location, Stream
 from ..._base.private import require_private_apis
 from ..._base.undo import Undo, entered
 from ..._cuda import services
-from . import memos
 
 ROCM = bool(runtime.is_hip)
 #: Those that draw on another library's pool.
@@ -39,15 +38,14 @@ class Gpu(cuda.Library):
 
     def hooks(self) -> Iterable[cuda.Hook]:
         require_private_apis()
-        from .hooks import hooks
+        from . import allocation, hooks, memos
 
-        return hooks()
+        vars(self).update(_gate=allocation.gate, note_caches=memos.note)
+        return hooks.hooks()
 
     def helpers(self) -> list[str]:
         """From 14.3, CuPy's first FFT imports nvmath. A GPU is in use by then."""
         return ["nvmath"] if "cupy.fft._fft_nvmath" in sys.modules else []
-
-    note_caches = staticmethod(memos.note)
 
     def hip(self) -> cuda.Hip | None:
         """On ROCm, offer CuPy's runtime in the driver's place."""

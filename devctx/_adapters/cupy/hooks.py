@@ -26,7 +26,8 @@ from cupy.cuda import device, memory, stream
 from cupy_backends.cuda.api import runtime
 
 from ... import cuda
-from ..._cuda import services
+from ..._cuda import driver
+from ..._cuda.switch import local
 from ...cuda import Hook, asks_gpu, sets_gpu, uses_gpu, visits_gpu
 from . import allocation
 
@@ -116,7 +117,7 @@ def _table() -> list[Hook]:
         Hook(memory.MemoryAsyncPool, "malloc", uses_gpu),
         Hook(cupy.cuda.PinnedMemoryPool, "malloc", uses_gpu),
         Hook(type(cupy.fft.config), plan_cache_calls, uses_gpu),
-        *allocation.hooks(),
+        allocation.hook(),
         # Asking
         Hook(runtime, "getDevice", asks_gpu(int)),
         Hook(device, "get_device_id", asks_gpu(int)),
@@ -200,9 +201,9 @@ def _handle_of_pending_gpu(original: Function) -> Function:
     visiting = visits_gpu(_own_id)(original)
 
     def hook(self: Any, *args: Any) -> Any:
-        if services.is_watched():
+        if local.switch.wanted is not None:
             kept = device._get_device()
-            kept.id = services.bound_gpu() or 0  # If it is new, it was given the pending GPU.
+            kept.id = driver.current() or 0  # If it is new, it was given the pending GPU.
             if self is kept:
                 cuda.settle()
                 self = device._get_device()

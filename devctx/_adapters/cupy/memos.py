@@ -1,56 +1,75 @@
-"""Taking back what ``cupy.memoize(for_each_device=True)`` has filed under the wrong GPU.
+"""Keeping ``cupy.memoize(for_each_device=True)`` right while a GPU is wanted.
 
-In CuPy 14 it reads the current GPU in compiled code, past every hook. It stores the result under
-that one, though the function's first use has carried out a pending switch meanwhile.
+It reads the driver's GPU in compiled code, past every hook. So it would find a result of that GPU,
+or else file one of the wanted GPU under it. Each function has a table, with the GPU first in a key.
 """
 
 from __future__ import annotations
 
 import gc
-import itertools
+import sys
+from functools import partial
 from typing import Any
 
 import cupy
 
 from ... import cuda
-from ..._base.private import confirm, private_api
+from ..._base.private import confirm
 from ..._base.undo import Undo
 
+Memo = dict[tuple[Any, ...], Any]
 
-@private_api(
-    "CuPy's list of memoised results",
-    fallback="cupy.clear_memo() is called when a pending switch has given a GPU its context",
-)
-def _memos() -> list[dict[Any, Any]]:
-    """Compiled code keeps the list, so it is found as what refers to a new function's table."""
-    result = object()
-    function = cupy.memoize()(lambda: result)
+
+def _find() -> tuple[list[Memo], int]:
+    """Return CuPy's list of tables, and how many references one has while its function runs."""
+    function = cupy.memoize()(lambda: cupy)
     function()
     parts = gc.get_referents(*gc.get_referents(function))
-    (memo,) = [x for x in parts if type(x) is dict and any(y is result for y in x.values())]
-    confirm(list(memo) == [(-1, ())], "a key does not begin with the GPU")
-    (memos,) = [x for x in gc.get_referrers(memo) if type(x) is list and x is not parts]
-    return memos
+    memos = [x for x in parts if type(x) is dict and list(x) == [(-1, ())]]
+    (found,) = [x for x in gc.get_referrers(*memos) if type(x) is list and x not in (parts, memos)]
+    count = cupy.memoize()(lambda: list(map(sys.getrefcount, found))[-1])
+    in_a_call = count()
+    confirm(in_a_call > count.__wrapped__(), "a memoised call does not hold its table")
+    return found, in_a_call
 
 
-def note(gpu: int) -> Undo:
-    """Return what drops the results that are filed under this GPU from now on."""
-    memos = _memos()
-    if memos is None:
-        in_use = cuda.gpus_in_use()
+_memos, _IN_A_CALL = _find()
 
-        def forget_all() -> None:
-            if cuda.gpus_in_use() != in_use:
-                cupy.clear_memo()
 
-        return forget_all
-    sizes = list(map(len, memos))
+class _Gpu(int):
+    """A GPU in a key, which matches only while it is the thread's."""
 
-    def forget() -> None:
-        if list(map(len, memos)) != sizes:
-            for memo, size in itertools.zip_longest(memos[:], sizes, fillvalue=0):
-                for key in list(memo)[size:]:  # type: ignore[arg-type]
-                    if key[0] == gpu:
-                        memo.pop(key, None)  # type: ignore[union-attr]
+    __hash__ = int.__hash__
 
-    return forget
+    def __eq__(self, other: object) -> bool:
+        return int(self) == other == cuda.current_gpu()
+
+
+class _Marked:
+    """How many results there were at the last `mark`."""
+
+    count = 0
+
+
+def mark() -> None:
+    """Keep the results that there are now from being found for a GPU that is only wanted."""
+    if (count := sum(map(len, _memos))) != _Marked.count:
+        _Marked.count = count
+        for memo in _memos:
+            for key in list(memo):
+                if type(key[0]) is int and key[0] >= 0:
+                    memo[(_Gpu(key[0]), *key[1:])] = memo.pop(key)
+
+
+def note(gpu: int) -> Undo | None:
+    """If memoised calls are under way, return what drops the results that they file."""
+    counts = list(map(sys.getrefcount, _memos))
+    busy = [(x, len(x)) for x, n in zip(_memos, counts, strict=False) if n >= _IN_A_CALL]
+    return partial(_forget, busy, gpu) if busy else None
+
+
+def _forget(memos: list[tuple[Memo, int]], gpu: int) -> None:
+    for memo, size in memos:
+        for key in list(memo)[size:]:
+            if int(key[0]) == gpu:
+                memo.pop(key, None)

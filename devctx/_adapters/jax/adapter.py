@@ -26,7 +26,8 @@ from ..._base.framework import Framework
 from ..._base.locations import ANY, CPU, Location, Stream
 from ..._base.private import confirm, private_api
 from ..._base.registry import registry
-from ..._base.undo import Step, undoing
+from ..._base.settings import State
+from ..._base.undo import undoing
 from .. import builds
 from ..numpy import capsules, dtypes
 from . import default_device, gpu, start
@@ -129,10 +130,10 @@ class Adapter(Framework, cuda_library.Library):
             return []
         return start.problems()
 
-    def guard(self, where: Location) -> Step:
+    def guard(self, where: Location) -> State:
         if _has_cuda_plugin():  # That runtime calls `prepare_start`, also for a block on the CPU.
             registry.runtime("cuda")
-        return default_device.step(where, self.kinds[where.kind], self.native)
+        return default_device.state(where, self.kinds[where.kind], self.native)
 
     def current(self) -> Location | None:
         """Read the default device without starting JAX. It may be only a name."""

@@ -9,14 +9,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
-from ..._base.hooks import Hook, Hooks
+from ..._base.hooks import Hook, lasting
 from ..._base.locations import CPU, Location
 from ..._base.private import confirm, private_api
-from ..._base.undo import Step, Undo, entered
+from ..._base.registry import registry
+from ..._base.settings import Setting, State, stepwise
+from ..._base.undo import entered
 
 
 class _Deferred(str):
@@ -27,20 +29,11 @@ class _Deferred(str):
     __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
 
 
-class _Setting(NamedTuple):
-    """The thread's default device, as JAX keeps it."""
-
-    get: Callable[[], Any]
-    set: Callable[[Any], None]
-    #: They wrap JAX's look-up of it.
-    hooks: Hooks
-
-
 @private_api(
     "JAX's setting of the default device",
     fallback="a block on any device but the first starts JAX, and every block is slower",
 )
-def _setting() -> _Setting:
+def _setting() -> Setting:
     """The trial sets a stand-in, and sees that JAX's own look-up finds it."""
     from jax._src.interpreters import pxla
 
@@ -52,16 +45,6 @@ def _setting() -> _Setting:
         mirror(value if isinstance(value, (str, jax.Device)) else None)  # type: ignore[misc]
         set_local(value)
 
-    set_ = set_both if mirror else set_local
-
-    def resolve_first(original: Callable[[], Any]) -> Callable[[], Any]:
-        def hook() -> Any:
-            if isinstance(value := jax.default_device.value, _Deferred):
-                set_(value.resolve())
-            return original()
-
-        return hook
-
     earlier, seen_before = get(), jax.config.jax_default_device
     stand_in = object()
     try:
@@ -71,9 +54,18 @@ def _setting() -> _Setting:
     finally:
         set_local(earlier)
     confirm(jax.config.jax_default_device is seen_before, "it cannot be put back")
-    hooks = Hooks()
-    hooks.add([Hook(pxla, "get_default_device", resolve_first)])
-    return _Setting(get, set_, hooks)
+    return Setting(get, set_both if mirror else set_local)
+
+
+def _resolve_first(setting: Setting, original: Callable[[], Any]) -> Callable[[], Any]:
+    """Wrap JAX's look-up of the default device."""
+
+    def hook() -> Any:
+        if isinstance(value := jax.default_device.value, _Deferred):
+            setting.set(value.resolve())
+        return original()
+
+    return hook
 
 
 @private_api(
@@ -114,37 +106,27 @@ def cpu() -> Location:
     return value.where if isinstance(value, _Deferred) and value.where.kind == "cpu" else CPU
 
 
-def step(where: Location, platform: str, native: Callable[[Location], Any]) -> Step:
-    """The step of a block on this device. ``native`` gives JAX's object, and starts JAX."""
+def state(where: Location, platform: str, native: Callable[[Location], Any]) -> State:
+    """The values of a block on this device. ``native`` gives JAX's object, and starts JAX."""
     # The name "gpu" means the first GPU that JAX may see, which need not be GPU 0.
     by_name = where.index == 0 and platform == "cpu"
     if (setting := _setting()) is None:
         sees_all = jax.config.read("jax_cuda_visible_devices") == "all"
         by_name |= where.index == 0 and platform == "gpu" and sees_all
-        return lambda: entered(jax.default_device(platform if by_name else native(where)))
-    get, set_, hooks = setting
+        value = platform if by_name else native(where)
+        return {stepwise("jax"): lambda: entered(jax.default_device(value))}
+    if by_name or started():
+        return {setting: platform if by_name else native(where)}
 
-    def enter(value: Any = platform) -> Undo:
-        earlier = get()
-        try:
-            set_(value)
-            return partial(set_, earlier)
-        except BaseException:
-            set_(earlier)
-            raise
+    def resolve() -> Any:
+        device = native(where)
+        registry.note_change()  # Later blocks need no stand-in.
+        return device
 
+    from jax._src.interpreters import pxla
+
+    # The hook stays, since another thread may have a stand-in when JAX starts.
+    lasting.add([Hook(pxla, "get_default_device", partial(_resolve_first, setting))])
     deferred = _Deferred(platform)
-    deferred.where, deferred.resolve = where, cache(partial(native, where))
-
-    resolved = None
-
-    def enter_deferred() -> Undo:
-        nonlocal resolved
-        if resolved is None and started():
-            resolved = deferred.resolve()
-        if resolved is not None:
-            return enter(resolved)
-        hooks.hold("for good")  # Another thread may have a stand-in when JAX starts.
-        return enter(deferred)
-
-    return enter if by_name else enter_deferred
+    deferred.where, deferred.resolve = where, cache(resolve)
+    return {setting: deferred}

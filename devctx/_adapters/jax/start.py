@@ -18,8 +18,9 @@ _MEMORY_SETTINGS = (
 def restrain(is_shared: bool, gpu: int | None) -> None:
     """Before JAX starts, in a process that has other frameworks or has been given one GPU."""
     if is_shared or gpu is not None:
-        if not any(name in os.environ for name in _MEMORY_SETTINGS):
-            os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX has no option for this.
+        options = jax.config.jax_pjrt_client_create_options
+        if not (options or any(name in os.environ for name in _MEMORY_SETTINGS)):
+            jax.config.update("jax_pjrt_client_create_options", {"preallocate": False})
     is_chosen = "JAX_CUDA_VISIBLE_DEVICES" in os.environ
     if gpu is not None and not is_chosen and jax.config.read("jax_cuda_visible_devices") == "all":
         jax.config.update("jax_cuda_visible_devices", str(gpu))

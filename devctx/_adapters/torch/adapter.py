@@ -22,10 +22,10 @@ from ..._base.library import Library
 from ..._base.locations import ANY, CPU, Location, Stream
 from ..._base.registry import registry
 from ..._base.runtime import Runtime
-from ..._base.undo import Step
 from . import dynamo, forward_mode, shared_memory, shortcuts, storages
 
 if TYPE_CHECKING:
+    from ..._base.settings import State
     from ..._base.sparse import SparseFormats
 
 
@@ -135,10 +135,10 @@ class Adapter(Framework):
 
         return runtimes()
 
-    def guard(self, where: Location) -> Step:
+    def guard(self, where: Location) -> State:
         from . import default_device
 
-        return default_device.step(self.native(where))
+        return default_device.state(self.native(where))
 
     def current(self) -> Location | None:
         """A default device without an index means the current one of its kind."""

@@ -4,7 +4,8 @@ Under a default device, torch's samplers fail or allocate there, in torch 2.8 to
 https://github.com/pytorch/pytorch/issues/98792
 https://github.com/pytorch/pytorch/issues/61457
 
-The wrappers stay once they are installed, and do nothing in a thread that is in no block.
+The wrappers stay once they are installed. A block that the dataset holds across a ``yield`` is
+suspended between the steps, as in a decorated generator.
 """
 
 from __future__ import annotations
@@ -12,12 +13,17 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from ..._base.hooks import Hook, Hooks
+from ..._base.hooks import Hook, lasting
+from ..._base.locations import CPU
+from ..._blocks.decorator import Body
+from ..._blocks.opener import Opener
+from ..._blocks.plan import Plan, Request
 
 Function = Callable[..., Any]
 
@@ -36,29 +42,40 @@ def is_sampling(func: Any, kwargs: dict[str, Any]) -> bool:
     return frame.f_globals.get("__name__") in _SAMPLERS
 
 
-def keep_on_host(host_block: Callable[[], AbstractContextManager[object]]) -> None:
-    """Wrap the start of each pass over a loader, and each step of it, in ``host_block()``."""
-    hooks, iterator_types = Hooks(), set()
+class _Unnamed(Opener[None]):
+    """A block on the host for some frameworks, which leaves `current_device` as it is."""
 
-    def step_on_host(original: Function) -> Function:
+    def __init__(self, *names: str) -> None:
+        self.plan = Plan(Request(CPU, None, frozenset(names)), None, None)
+
+    def _plan(self) -> Plan:
+        return self.plan
+
+
+def keep_on_host(has_a_block: Callable[[], bool]) -> None:
+    """Wrap the start of each pass over a loader, and each step of it."""
+    on_host, idle = cache(partial(_Unnamed, "torch")), cache(_Unnamed)
+
+    def run(body: Body, function: Function, argument: object) -> Any:
+        with on_host() if has_a_block() else nullcontext():
+            return body.run(function, argument)
+
+    def step(original: Function) -> Function:
         def hook(iterator: Any) -> Any:
-            with host_block():
-                return original(iterator)
+            body = vars(iterator).setdefault("_devctx_body", Body(idle()._plan))
+            return run(body, original, iterator)
 
         return hook
 
-    def start_on_host(original: Function) -> Function:
+    def start(original: Function) -> Function:
         def hook(loader: Any) -> Any:
-            with host_block():
-                iterator = original(loader)
+            iterator = run(body := Body(idle()._plan), original, loader)
             # The iterators' classes are private, so each is wrapped when it first turns up.
-            cls = type(iterator)
-            if cls not in iterator_types and inspect.isfunction(cls.__next__):
-                hooks.add([Hook(cls, "__next__", step_on_host)])
-                iterator_types.add(cls)
+            if inspect.isfunction(type(iterator).__next__):
+                iterator._devctx_body = body
+                lasting.add([Hook(type(iterator), "__next__", step)])
             return iterator
 
         return hook
 
-    hooks.add([Hook(torch.utils.data.DataLoader, "__iter__", start_on_host)])
-    hooks.hold(keep_on_host)
+    lasting.add([Hook(torch.utils.data.DataLoader, "__iter__", start)])

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from ..._base.private import private_api
-from ..._base.undo import Step, entered, undoing
-from . import data_loading
+from ..._base.settings import State, stepwise
+from ..._base.undo import entered
+from . import backward, data_loading
 
 
 @private_api(
@@ -25,17 +25,13 @@ def private_stack() -> Any:
     return mode_stack
 
 
-@functools.cache
-def step(device: Any) -> Step:
-    """Return the step of a block on this device.
-
-    From the first block that is not the CPU's, data loaders are kept on the host.
-    """
+def state(device: Any) -> State:
+    """Return the values of a block on this device."""
     if device.type != "cpu":
-        _keep_loaders_on_host()
+        _hook_for_good()
     if stack := private_stack():
-        return stack.step(device)  # type: ignore[no-any-return]
-    return lambda: entered(torch.device(str(device)))
+        return {stack.MODES: stack.value_for(device)}
+    return {stepwise("torch"): lambda: entered(torch.device(str(device)))}
 
 
 def current() -> Any:
@@ -47,19 +43,12 @@ def current() -> Any:
 
 
 @functools.cache
-def _keep_loaders_on_host() -> None:
-    """Install the loaders' hooks. The cache makes that happen once."""
-    data_loading.keep_on_host(_host_block)
+def _hook_for_good() -> None:
+    """From the first block that is not the CPU's, loaders and backward passes know of blocks."""
+    data_loading.keep_on_host(_has_a_block)
+    backward.carry_blocks()
 
 
-def _host_block() -> AbstractContextManager[None]:
-    """A block that sets the thread's device aside, if it has one."""
+def _has_a_block() -> bool:
     stack = private_stack()
-    if stack:
-        is_needed = stack.has_a_block()
-    else:
-        is_needed = current().type != "cpu"
-    if not is_needed:
-        return undoing(None)
-    enter = step(torch.device("cpu"))
-    return undoing(enter())
+    return bool(stack.has_a_block() if stack else current().type != "cpu")

@@ -12,10 +12,11 @@ import torch
 
 from ... import cuda
 from ..._base.locations import Location, Stream
+from ..._base.patches import unhooked
 from ..._base.private import confirm, private_api, require_private_apis
-from ..._base.undo import Undo
+from ..._base.undo import Undo, together
 from ..._cuda import services
-from . import default_device
+from . import backward, default_device
 
 ROCM = bool(torch.version.hip)
 
@@ -84,7 +85,11 @@ class Gpu(cuda.Library):
     def use_stream(self, stream: Stream) -> Undo:
         undo = functools.partial(torch.cuda.set_stream, streams.current(stream.gpu).owner)
         torch.cuda.set_stream(streams.own(stream))
-        return undo
+        return together([undo, backward.without_threads()])
+
+    def use_allocator(self, allocator: cuda.Allocator, *, everywhere: bool) -> Undo | None:
+        """The pool is torch's own, but its threads would not share it."""
+        return None if everywhere else backward.without_threads()
 
     def allocator(self) -> cuda.Allocator:
         own = torch.cuda
@@ -96,9 +101,9 @@ class Gpu(cuda.Library):
 )
 def _accessors() -> cuda.OwnGpu:
     """Calling them needs the driver, so what they do is checked as torch starts and defers."""
-    get, set_ = torch._C._cuda_getDevice, torch._C._cuda_setDevice
+    get, set_ = unhooked(torch._C._cuda_getDevice), unhooked(torch._C._cuda_setDevice)
     # torch.cuda._maybe_exchange_device is no substitute: it cannot take a deferred GPU back.
-    exchange = torch._C._accelerator_maybeExchangeDevice
+    exchange = unhooked(torch._C._accelerator_maybeExchangeDevice)
     # Releases that lack this have no way to turn caching off once the process has started.
     is_caching = getattr(torch._C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)
     confirmed: set[int] = set()
@@ -136,7 +141,7 @@ def _raw_streams() -> Any:
     finally:
         torch.cuda.set_stream(stream)
     confirm((found, raw(index)) == (per_thread, stream.cuda_stream), "it is not the current one")
-    return getattr(raw, "__wrapped__", raw)  # It is told its GPU, and so needs no hook.
+    return unhooked(raw)  # It is told its GPU, and so needs no hook.
 
 
 def _allocate(size: int, stream: Stream) -> int:

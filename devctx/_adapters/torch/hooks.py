@@ -18,8 +18,10 @@ from typing import Any
 import torch
 
 from ... import cuda
+from ..._base.hooks import ALL
+from ..._cuda.switch import local
 from ...cuda import Hook
-from . import functions
+from . import functions, mode_stack
 
 Function = Callable[..., Any]
 
@@ -33,6 +35,7 @@ _knows, _starts = cuda.knows_gpu(), cuda.knows_gpu(starts=True)
 
 def hooks() -> Iterator[Hook]:
     """Yield first the hooks that any pending switch needs, and then those for blocks only."""
+    mode_stack.watch, mode_stack.is_watching = call, lambda: local.switch.level == ALL
     # After a block, torch's guards would leave the driver, and so CuPy, on their own GPU.
     for cls in (torch.cuda.device, torch.cuda._DeviceGuard, torch.accelerator.device_index):
         yield from cuda.guard_hooks(cls, "idx")
@@ -62,9 +65,8 @@ def _hooks_for_blocks() -> Iterator[Hook]:
     for name in {"ScriptFunction", "ScriptMethod"} & {*vars(c)}:
         yield Hook(getattr(c, name), "__call__", _starts)
     if hasattr(torch.jit, "load"):
-        yield _within_decorators(torch.jit, "load", _starts)
-        for name in ("trace", "trace_module"):  # Their runs must be alike.
-            yield _within_decorators(torch.jit, name, _uses_in_a_block)
+        yield Hook(torch.jit, "load", _starts)
+        yield Hook(torch.jit, "trace trace_module", _uses_in_a_block)  # Their runs must be alike.
     yield Hook(c._nested, "nested_tensor", _like_a_factory)
     yield Hook(type(torch.cuda.FloatTensor), "__call__", _legacy_constructor)
     yield Hook(torch.cuda.Stream, "__new__", _before_new_stream)
@@ -76,7 +78,7 @@ def _hooks_for_blocks() -> Iterator[Hook]:
 
         # A mesh picks a GPU itself if torch has not started CUDA, and NCCL takes the current one.
         yield Hook(DeviceMesh, "__init__", _if_it_names("cuda"))
-        yield _within_decorators(torch.distributed, "init_process_group", _if_it_names("nccl"))
+        yield Hook(torch.distributed, "init_process_group", _if_it_names("nccl"))
         yield Hook(torch.distributed.ProcessGroup, "barrier", _starts)
 
     # These visit their own GPU, which must not be taken for work that got past the hooks.
@@ -87,14 +89,6 @@ def _hooks_for_blocks() -> Iterator[Hook]:
     yield Hook(c.StorageBase, "copy_ fill_ resize_ _write_file _set_from_file", _knows)
     yield Hook(torch.UntypedStorage, "__new__", _like_a_factory)
     yield Hook(torch.cuda, "mem_get_info", _knows)
-
-
-def _within_decorators(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Hook:
-    """A hook on the innermost function, which unlike a decorator's closure can stay in place."""
-    inner = inspect.unwrap(getattr(owner, name))
-    while not getattr(inner, "__closure__", True) and getattr(owner, name) is not inner:
-        owner, name = getattr(owner, name), "__wrapped__"
-    return Hook(owner, name, wrap)
 
 
 def _if_there(owner: Any, names: str, wrap: Callable[[Function], Function]) -> Hook:
@@ -237,9 +231,15 @@ def _unless_for_the_host(original: Function) -> Function:
 
 def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make a call that the function mode has seen, once any GPU that it names has its context."""
-    if (pending := cuda.pending_gpu()) is None:
+    switch = local.switch
+    if switch.wanted is None:
         return func(*args, **kwargs)
     index = _gpu_named(func, args, kwargs)
+    # A call that names no GPU works on its tensors' own, and before torch's start they have none.
+    if index is None and (switch.is_held or not torch.cuda.is_initialized()):
+        return func(*args, **kwargs)
+    if (pending := cuda.pending_gpu()) is None:
+        return func(*args, **kwargs)
     if index is not None and (index < 0 or index == pending):
         cuda.settle()
     elif index is not None and not cuda.has_context(index) and index < torch.cuda.device_count():

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ..._base.errors import ExchangeError
-from ..._base.hooks import Hook, Hooks
+from ..._base.hooks import Hook, lasting
 from ..._base.private import confirm, private_api
 
 #: The moves of torch's two sharing strategies, each with whether it shares by a descriptor.
@@ -30,12 +30,10 @@ def note_view(alias: Any) -> None:
 @cache
 def install_hooks() -> None:
     """Hook the moves into shared memory for good. A storage without such views is left to torch."""
-    hooks = Hooks()
     for name, by_descriptor in _MOVES.items():
         if hasattr(torch.UntypedStorage, name):
             wrap = partial(_keep_the_old_block, by_descriptor)
-            hooks.add([Hook(torch.UntypedStorage, name, wrap)])
-    hooks.hold(install_hooks)
+            lasting.add([Hook(torch.UntypedStorage, name, wrap)])
 
 
 def _keep_the_old_block(by_descriptor: bool, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -58,12 +58,12 @@ class PaddleAutodiff(Autodiff):
         """Paddle has no mode that sees its operators, so the state is compared afterwards."""
         before, thread = pickle.dumps(paddle.get_rng_state()), threading.get_ident()
         _watchers[thread] = changes
-        _hooks.hold(thread)
+        _hooks.install()
         try:
             yield
         finally:
-            _hooks.release(thread)
             _watchers.pop(thread, None)
+            _hooks.reduce(lambda: len(_watchers))
         if before != pickle.dumps(paddle.get_rng_state()):
             draws()
 

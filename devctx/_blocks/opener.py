@@ -1,0 +1,110 @@
+"""The ``with`` statement of every sort of block."""
+
+from __future__ import annotations
+
+import contextlib
+import opcode
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Generic, TypeVar
+
+from .._base.errors import DevctxError
+from .._base.registry import registry
+from .plan import Plan
+from .stack import Block, held, local, part
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+eager = registry.eager(
+    "devctx's blocks apply to eager code: open the block around the compiled function, not in it"
+)
+#: The flags of the code of a generator, a coroutine and an async generator.
+_RESUMABLE = 0x20 | 0x80 | 0x200
+_CONTEXTLIB = vars(contextlib)
+
+
+def _entry() -> FrameType | None:
+    """Return the frame that has the ``with`` statement, or None if that is a plain function's.
+
+    A generator or a coroutine can hold a block while its caller opens and ends others of the same
+    device. Its frame tells its own from theirs.
+    """
+    frame = sys._getframe(2)
+    while frame.f_globals is _CONTEXTLIB and frame.f_back:  # It is an ExitStack's.
+        frame = frame.f_back
+    return frame if frame.f_code.co_flags & _RESUMABLE else None
+
+
+def _uninterrupted(function: F) -> F:
+    """Keep Python from handling a signal before a function has reached its first ``try``.
+
+    It looks for signals at the instruction RESUME, unless the argument says that an ``await`` ends.
+    """
+    if sys.version_info >= (3, 11):
+        code = bytearray(function.__code__.co_code)
+        code[2 * code[::2].index(opcode.opmap["RESUME"]) + 1] = 3
+        function.__code__ = function.__code__.replace(co_code=bytes(code))
+    return function
+
+
+class Opener(Generic[T]):
+    """A context manager and a decorator, which has no state of its own entries."""
+
+    __slots__ = ()
+
+    def _plan(self) -> Plan:
+        """Return what a block that is opened now has to do."""
+        raise NotImplementedError
+
+    @eager
+    def __enter__(self) -> T:
+        stack, block = local.stack, Block(self, self._plan(), _entry())
+        try:
+            stack.open(block)
+            return block.plan.result  # type: ignore[no-any-return]
+        except BaseException:
+            stack.end(block)
+            raise
+
+    @eager
+    @_uninterrupted
+    def __exit__(
+        self,
+        kind: object,
+        error: object,
+        trace: object,
+        _block: Block | None = None,  # It has to be bound before anything can be interrupted.
+        _is_finalizing: Callable[[], bool] = sys.is_finalizing,
+    ) -> None:
+        try:
+            _block = _find(self, _entry(), kind)
+            has_ended = _block and local.stack.end(_block)
+        except BaseException:
+            if _is_finalizing():  # A generator is being closed, and the frameworks are gone.
+                return
+            if _block := _block or _find(self, _entry(), kind):
+                local.stack.end(_block)
+            raise
+        if not has_ended and kind is not GeneratorExit:
+            raise DevctxError(
+                f"this thread or task is not in a block of {self}. A block ends where it began. "
+                "For a generator that moves between them, use the device as a decorator."
+            )
+
+    def __call__(self, function: F) -> F:
+        """Run a function, generator, coroutine or async generator in the block."""
+        return part("decorator").decorate(function, self)  # type: ignore[no-any-return]
+
+
+def _find(opener: object, entry: FrameType | None, kind: object) -> Block | None:
+    """Return the block that an exit is for: the entry's own, or else the opener's innermost."""
+    blocks = local.stack.blocks
+    for block in reversed(blocks):
+        if block.opener is opener and block.entry is entry:
+            return block
+    candidates = held.get(entry, []) if entry else []
+    if kind is not GeneratorExit:  # One that the collector closes must take nobody else's.
+        candidates = blocks + candidates
+    return next((block for block in reversed(candidates) if block.opener is opener), None)
