@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from . import library
 from .hooks import Hook
 from .locations import Location, Stream
 from .undo import Undo
+
+if TYPE_CHECKING:
+    from .settings import Values
 
 
 class OwnGpu(NamedTuple):
@@ -121,6 +124,10 @@ class Library(library.Library):
         A call is under way that may have taken this GPU for the current one. Return a function
         that drops whatever has been filed under it since. That is called at the next switch.
         """
+        return None
+
+    def _direct_entry(self, values: Values) -> Callable[[Values], bool] | None:
+        """A function that writes the first two values of a GPU block quickly, or declines."""
         return None
 
     def _gate(self, is_on_another: bool | None) -> None:

@@ -26,6 +26,7 @@ class Setting:
 
 #: A value for each of some settings, in the order in which they are to be written.
 State = dict[Setting, Any]
+Values = list[tuple[Setting, Any]]
 #: A step that has been taken, its undo, and the one that was taken before it.
 _Taken = tuple[Step, Undo, Any]
 

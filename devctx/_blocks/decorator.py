@@ -18,7 +18,7 @@ from typing import Any
 from .._base.errors import shorten
 from .opener import Opener, eager
 from .plan import Plan
-from .stack import SET_DEVICE, Block, local
+from .stack import INNER, Block, local
 
 
 class Body:
@@ -60,7 +60,7 @@ class Body:
         """Blocks that are still open belong to generators that the body was stepping."""
         if self.blocks:
             local.stack.end(self.blocks[0])
-        if left := [block for block in self.blocks[1:] if block.opener is not SET_DEVICE]:
+        if left := [block for block in self.blocks[1:] if block.opener is not INNER]:
             _take_over(left)
 
     def generator(self, inner: Any) -> Generator[Any, Any, Any]:

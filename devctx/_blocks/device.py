@@ -31,7 +31,7 @@ from .._base.spelling import parse, spell
 from . import late_imports
 from .opener import Opener, eager
 from .plan import Plan, Request
-from .stack import SET_DEVICE, Block, local
+from .stack import INNER, Block, local
 
 _guards: dict[Request, Guard] = {}
 _by_text: dict[str, Device] = {}
@@ -53,13 +53,12 @@ class Guard(Opener["Device"]):
     """
 
     _request: Request
-    _last: Plan | None
 
     def _plan(self) -> Plan:
         """The plan is kept, unless the name is resolved on each entry."""
         plan = self._last
         if plan is not None and plan.generation == registry.generation:
-            if plan.is_in_use or plan.runtime.has(plan.request.where.index):
+            if plan.runtime.has(plan.index):
                 return plan
         request = self._request
         if request.where.kind == "free":
@@ -221,13 +220,11 @@ def device(spec: DeviceLike) -> Device:
         ...     cpu.xp.zeros(2)
         array([0., 0.])
     """
-    if type(spec) is str:
-        try:
-            return _by_text[spec]
-        except KeyError:
-            pass
-    elif isinstance(spec, Device):
-        return spec
+    try:
+        return _by_text[spec]  # type: ignore[index]
+    except (KeyError, TypeError):
+        if isinstance(spec, Device):
+            return spec
     found = device_at(parse(spec))
     # Only a UUID has a hyphen, and its index depends on which GPUs are visible.
     if type(spec) is str and len(_by_text) < 1024 and "-" not in spec:
@@ -292,16 +289,15 @@ def set_device(spec: DeviceLike) -> Device:
         >>> devctx.set_device("cpu")
         devctx.device('cpu')
     """
-    stack, new = local.stack, Block(SET_DEVICE, device(spec)._plan())
-    earlier = list(itertools.takewhile(lambda x: x.opener is SET_DEVICE, reversed(stack.blocks)))
-    new.owner = stack.blocks[-1].owner if stack.blocks else None
+    stack, new = local.stack, Block(INNER, device(spec)._plan())
+    earlier = list(itertools.takewhile(lambda x: x.opener is INNER, reversed(stack.blocks)))
     try:
         stack.open(new)
     except BaseException:
         stack.end(new)
         raise
     for block in earlier:  # They would otherwise pile up in a loop.
-        if block.plan.device.kind == new.plan.device.kind:
+        if block.plan.device and block.plan.device.kind == new.plan.device.kind:
             stack.end(block)
     return current_device()
 

@@ -6,6 +6,7 @@ import contextlib
 import opcode
 import sys
 from collections.abc import Callable
+from sys import _getframe, modules
 from types import FrameType
 from typing import Any, Generic, TypeVar
 
@@ -31,7 +32,7 @@ def _entry() -> FrameType | None:
     A generator or a coroutine can hold a block while its caller opens and ends others of the same
     device. Its frame tells its own from theirs.
     """
-    frame = sys._getframe(2)
+    frame = _getframe(2)
     while frame.f_globals is _CONTEXTLIB and frame.f_back:  # It is an ExitStack's.
         frame = frame.f_back
     return frame if frame.f_code.co_flags & _RESUMABLE else None
@@ -53,6 +54,8 @@ class Opener(Generic[T]):
     """A context manager and a decorator, which has no state of its own entries."""
 
     __slots__ = ()
+    #: A plan that can be used again, for as long as nothing has changed.
+    _last: Plan | None = None
 
     def _plan(self) -> Plan:
         """Return what a block that is opened now has to do."""
@@ -60,10 +63,28 @@ class Opener(Generic[T]):
 
     @eager
     def __enter__(self) -> T:
-        stack, block = local.stack, Block(self, self._plan(), _entry())
+        stack, plan, frame = local.stack, self._last, _getframe(1)
+        if not plan or plan.generation != registry.generation or plan.index not in plan.in_use:
+            plan = self._plan()
+        block = Block(self, plan)
         try:
-            stack.open(block)
-            return block.plan.result  # type: ignore[no-any-return]
+            if (
+                frame.f_code.co_flags & _RESUMABLE
+                or frame.f_globals is _CONTEXTLIB
+                or stack.behind
+                or "greenlet" in modules
+                or ("_asyncio" in modules and modules["_asyncio"]._get_running_loop())
+            ):
+                block.entry = _entry()
+                stack.open(block)
+            else:  # The same, for a plain function's block outside all tasks.
+                stack.blocks.append(block)
+                stack.last_entered = plan
+                if not (plan.enter_directly and plan.enter_directly(block.saved)):
+                    stack.enter(block)
+                elif plan.rest:
+                    block.apply(plan.rest)
+            return plan.result  # type: ignore[no-any-return]
         except BaseException:
             stack.end(block)
             raise
@@ -79,6 +100,14 @@ class Opener(Generic[T]):
         _is_finalizing: Callable[[], bool] = sys.is_finalizing,
     ) -> None:
         try:
+            blocks = local.stack.blocks
+            if blocks and not held and blocks[-1].opener is self:
+                _block = blocks[-1]
+                if not (_block.owner or _block.plan.release):  # The same as `end`, for most.
+                    for setting, value in _block.saved:
+                        setting.set(value)
+                    blocks.pop()
+                    return
             _block = _find(self, _entry(), kind)
             has_ended = _block and local.stack.end(_block)
         except BaseException:

@@ -7,7 +7,7 @@ worked out again once that has moved on.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -35,14 +35,13 @@ class Request(NamedTuple):
 
 
 class Plan:
-    """The ``state`` that a request comes to."""
-
-    #: Called as the block ends, to give back a stream or a claim on a GPU.
-    release: Undo | None = None
+    """The ``values`` that a request comes to."""
 
     def __init__(self, request: Request, device: Any, result: Any) -> None:
         """``device`` is None for a block that names none. ``with`` gives the ``result``."""
         self.request, self.device, self.result, self.generation = request, device, result, -1
+        #: Called as the block ends, to give back a stream or a claim on a GPU.
+        self.release: Undo | None = None
         self._work_out(entering=True)
 
     def _work_out(self, entering: bool) -> None:
@@ -73,12 +72,22 @@ class Plan:
                 for each in frameworks:
                     if availability.can_use(each, kind) and (guard := each.guard(where)):
                         state |= {stepwise(each.name): guard} if callable(guard) else guard
-                self.state = state | (further() if further else {})
+                self.values = list((state | (further() if further else {})).items())
         self.runtime: Runtime = runtime
+        self.index = where.index
         #: Whether a library's own setter can choose another device of the kind in the block.
         self.can_move = bool(selection) and type(runtime).current is not Runtime.current
+        #: For a GPU block that CuPy has to follow, whether torch is on a side stream.
+        self.is_on_a_side_stream: Callable[[], object] = bool
+        if kind == GPU and (only is None or "cupy" in only):
+            self.is_on_a_side_stream = registry.gpu.side_stream_check(where.index) or bool
         #: A device that is in use stays there. One that is not may yet be hidden.
-        self.is_in_use = runtime.is_initialized(where.index)
+        self.in_use: Container[int] = [where.index] if runtime.is_initialized(where.index) else []
+        #: A quicker way to write the first two values, which may decline, and the other values.
+        self.enter_directly, self.rest = None, self.values[2:]
+        if kind == GPU:
+            self.in_use = registry.gpu.live
+            self.enter_directly = registry.gpu.direct_entry(self.values)
 
     def refreshed(self) -> Plan:
         """Return a copy that has the libraries which were imported since this was made."""
@@ -89,9 +98,9 @@ class Plan:
 
 def _selection(runtime: Runtime, request: Request) -> State:
     """Return the values that make a device its runtime's current one, if that has such a notion."""
-    (kind, index), lazy, only, _ = request
+    (kind, index), lazy, _, _ = request
     if kind == GPU:
-        return registry.gpu.state(index, lazy, only)
+        return registry.gpu.state(index, lazy)
     if type(runtime).select is Runtime.select:
         return {}
     state: State = {stepwise(f"select {kind}"): partial(runtime.select, index)}

@@ -6,6 +6,8 @@ task or generator, and a library that is imported inside it joins it.
 
 from __future__ import annotations
 
+from functools import lru_cache, partial
+
 from .._base import availability
 from .._base.availability import locate
 from .._base.errors import DevctxError
@@ -87,6 +89,16 @@ def _plan_for(shared: Stream, give_back: Undo | None) -> Plan:
     plan = Plan(request, None, SharedStream(shared))
     plan.release = give_back
     return plan
+
+
+def follow_torch(gpu: int) -> Plan:
+    """Return the plan by which CuPy joins torch's side stream, for a block that opens on one."""
+    return _plan_to_follow(_gpu.stream_of_torch(gpu))
+
+
+@lru_cache(64)
+def _plan_to_follow(side: Stream) -> Plan:
+    return Plan(Request(CPU, None, frozenset(), partial(_gpu.following, side)), None, None)
 
 
 @eager

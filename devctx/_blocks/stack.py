@@ -10,54 +10,58 @@ That serves tasks, greenlets and decorated generators, and blocks that end out o
 from __future__ import annotations
 
 import contextlib
-import sys
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
+from sys import modules
 from types import FrameType
 from typing import Any
 
 from .._base.loading import loading
 from .._base.locations import GPU
 from .._base.registry import registry
-from .._base.settings import State, ThreadLocal
+from .._base.settings import ThreadLocal, Values
 from .plan import Plan
 
-#: Opens the blocks of `set_device`, which end with the block around them.
-SET_DEVICE = object()
+#: Opens the blocks that end with the one around them, such as those of `set_device`.
+INNER = object()
 
 
 class Block:
     """One entry of a guard."""
 
-    #: A weak reference to the task that it belongs to, or None for the thread.
-    owner: Any = None
+    #: Its own values, if they are no longer the plan's.
+    own: Values | None = None
     #: If a task has inherited it, the block that it is a copy of.
     origin: Block | None = None
     #: Whether it has ended for every task that has it.
     is_void = False
-    #: While it is in force, the values that it has replaced.
-    saved: State
 
     def __init__(self, opener: object, plan: Plan, entry: FrameType | None = None) -> None:
         """``entry`` is the frame that opens it, if that is a generator's or a coroutine's."""
-        self.opener, self.plan, self.entry, self.own = opener, plan, entry, plan.state
+        self.opener = opener
+        self.plan = plan
+        self.entry = entry
+        #: A weak reference to the task that it belongs to, or None for the thread.
+        self.owner: Any = None
+        #: While it is in force, the values that it has replaced, the last first.
+        self.saved: Values = []
 
-    def apply(self) -> None:
-        """Write each of its values that is not in force yet."""
+    def apply(self, values: Values) -> None:
+        """Save each setting, and then write it."""
         saved = self.saved
-        for setting, value in self.own.items():
-            if setting not in saved:
-                saved[setting] = setting.get()
-                setting.set(value)
+        for setting, value in values:
+            saved.insert(0, (setting, setting.get()))
+            setting.set(value)
 
-    def refresh(self) -> None:
-        """Add the values for the libraries that have been imported since its plan was made."""
-        if self.plan.generation != registry.generation:
-            self.plan = self.plan.refreshed()
-            self.own = self.plan.state | self.own
+    def refresh(self) -> Values:
+        """Add the values for the libraries that have been imported since, and return those."""
+        own, self.plan = self.own or self.plan.values, self.plan.refreshed()
+        new = [each for each in self.plan.values if each[0] not in dict(own)]
+        self.own = own + new
+        return new
 
 
 #: The blocks of the task that the context is from. It is None until that has had one.
@@ -77,7 +81,7 @@ class Stack:
         self.behind = False
         #: The event loop's callback that is running, if devctx will hear of its end.
         self.callback: object = None
-        #: The device of the block that was entered last, which tells `benchmark` where work ran.
+        #: The plan of the block that was entered last, which tells `benchmark` where work ran.
         self.last_entered: Any = None
 
     def open(self, block: Block) -> None:
@@ -86,18 +90,25 @@ class Stack:
             self.catch_up()
         if block.entry:
             held.setdefault(block.entry, []).append(block)
-        if block.opener is not SET_DEVICE:
+        if block.opener is not INNER:
             block.owner = self.running(block.entry)
-        block.saved = {}
+        elif self.blocks:
+            block.owner = self.blocks[-1].owner
         self.blocks.append(block)
-        block.apply()
-        self.last_entered = block.plan.device or self.last_entered
+        self.last_entered = block.plan
+        self.enter(block)
         if block.owner:
             self.publish()
 
+    def enter(self, block: Block) -> None:
+        """Write a new block's values. If torch is on a side stream, CuPy is to join it."""
+        plan = block.plan
+        block.apply(plan.values)
+        if plan.is_on_a_side_stream() and block.opener is not INNER:
+            self.open(Block(INNER, part("sharing").follow_torch(plan.index)))
+
     def running(self, entry: FrameType | None = None) -> Any:
         """Return the owner of a block that is opened now, and see to it that it is followed."""
-        modules = sys.modules
         if "greenlet" in modules:
             part("greenlets").follow(self)
         if "_asyncio" in modules and (loop := modules["_asyncio"]._get_running_loop()):
@@ -112,13 +123,13 @@ class Stack:
         """Put back what the innermost block has replaced, all of it even if a part fails."""
         saved = self.blocks[-1].saved
         try:
-            for setting in reversed(saved):
-                setting.set(saved[setting])
+            for setting, value in saved:
+                setting.set(value)
             self.blocks.pop()
         except BaseException:
-            for setting in reversed(saved):
+            for setting, value in saved:
                 with contextlib.suppress(Exception):
-                    setting.set(saved[setting])
+                    setting.set(value)
             self.blocks[:] = [block for block in self.blocks if block.saved is not saved]
             raise
 
@@ -130,7 +141,7 @@ class Stack:
         elif block in blocks:
             above = self.suspend(blocks.index(block) + 1)
             self.pop()
-            while above and above[0].opener is SET_DEVICE and block.opener is not SET_DEVICE:
+            while above and above[0].opener is INNER and block.opener is not INNER:
                 del above[0]
             self.resume(above)
         else:
@@ -160,7 +171,10 @@ class Stack:
         try:
             while len(blocks) > depth:
                 block = blocks[-1]
-                block.own = {setting: setting.get() for setting in block.saved}
+                own: Values = []
+                for setting, _ in block.saved:
+                    own.insert(0, (setting, setting.get()))
+                block.own = own
                 self.pop()
             return left
         except BaseException:
@@ -175,10 +189,11 @@ class Stack:
         try:
             for block in left:
                 if not (block.origin or block).is_void:
-                    block.refresh()
-                    block.saved = {}
+                    if block.plan.generation != registry.generation:
+                        block.refresh()
+                    block.saved = []
                     self.blocks.append(block)
-                    block.apply()
+                    block.apply(block.own or block.plan.values)
         except BaseException:
             self.abandon(depth)
             raise
@@ -193,8 +208,8 @@ class Stack:
         """Bring the libraries that have been imported since they began into the open blocks."""
         self.behind = False
         for block in self.blocks:
-            block.refresh()
-            block.apply()
+            if block.plan.generation != registry.generation:
+                block.apply(block.refresh())
         if GPU in registry.runtimes:
             registry.gpu.catch_up()
 

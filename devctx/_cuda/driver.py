@@ -10,9 +10,11 @@ switch is free.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,11 +24,11 @@ FORKED = (
     "this process was forked after the CUDA driver had started "
     "(use the 'spawn' start method, or fork before the first allocation)"
 )
-_NOT_INITIALIZED, _NO_DEVICE = 3, 100
+NOT_INITIALIZED, _NO_DEVICE = 3, 100
 #: What the driver's codes mean when it cannot start or make a context, and what to do then.
 _CAUSES = {
     2: "it has too little free memory for a context. Free some, or choose another GPU",
-    _NOT_INITIALIZED: FORKED,
+    NOT_INITIALIZED: FORKED,
     34: "the loaded CUDA library is the toolkit's stub. Take its folder off LD_LIBRARY_PATH",
     46: "it is in exclusive or prohibited mode, and cannot be shared. Choose another GPU, or see "
     "the compute mode in nvidia-smi",
@@ -54,6 +56,8 @@ class Start:
     count: int | None = None
     #: Why it would not start, once that has been tried and was more than a lack of GPUs.
     failure: str | None = None
+    #: Whether any thread has been seen to have a context, which need not be a primary one.
+    was_used = False
 
 
 class Fork:
@@ -146,14 +150,20 @@ def has_context(index: int) -> bool:
 
 def any_context() -> bool:
     """Whether the process has used any GPU."""
-    if live:
+    if live or Start.was_used:
         return True
-    return started() and (any(map(is_active, range(count()))) or current() is not None)
+    if not (Start.count or started()):
+        return False
+    get_state = api().cuDevicePrimaryCtxGetState
+    for index in range(count()):
+        if get_state(index)[2]:
+            return is_active(index)
+    return False
 
 
 def is_active(index: int) -> bool:
     """As `has_context`, but it always asks the driver, since a program can reset a GPU."""
-    if api() is not None and not Fork.too_late and api().cuDevicePrimaryCtxGetState(index)[2]:
+    if (bindings := api()) and not Fork.too_late and bindings.cuDevicePrimaryCtxGetState(index)[2]:
         live.add(index)
         return True
     return False
@@ -161,12 +171,23 @@ def is_active(index: int) -> bool:
 
 def current() -> int | None:
     """The GPU of this thread's context, or None if it has none."""
-    if api() is None or Fork.too_late:
+    if Fork.too_late or not (bindings := api()):
         return None
-    status, device = api().cuCtxGetDevice()
+    status, device = bindings.cuCtxGetDevice()
     if status:
         return None
+    Start.was_used = True
     return int(device)
+
+
+@functools.cache
+def status_check() -> Callable[[], int]:
+    """Return a function that gives 0 if this thread has a context, and else the driver's reason.
+
+    It does what `current` does in half the time, which is much of what a block takes.
+    """
+    library = ctypes.PyDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    return functools.partial(library.cuCtxGetDevice, ctypes.byref(ctypes.c_int()))
 
 
 def context(index: int) -> Any:
@@ -264,7 +285,7 @@ def _before_fork() -> None:
 def _in_child() -> None:
     """Forget the parent's contexts, which a child cannot use."""
     Fork.too_late = Fork.driver_had_started
-    Start.count = None
+    Start.count, Start.was_used = None, False
     live.clear()
     _contexts.clear()
     _gpus.clear()

@@ -40,6 +40,10 @@ class CudaLibraries:
         self.own_gpus: tuple[OwnGpu, ...] = ()
         #: Of those that can capture a graph, what gives the handle of their stream on a GPU.
         self.stream_handles: list[Callable[[int], int]] = []
+        #: The one of `own_gpus`, while it and the hooks are all that a switch has to think of.
+        self.sole: OwnGpu | None = None
+        #: Whether all have been examined, and have hooks.
+        self.let_blocks_wait = False
         #: Whether `update` has anything to do.
         self.outdated = False
         self._imported: list[AnyLibrary] = []
@@ -53,7 +57,8 @@ class CudaLibraries:
 
     def set_imported(self, libraries: Iterable[AnyLibrary]) -> None:
         """Take note of all the libraries that are imported now. They are examined when needed."""
-        self._imported, self.outdated = list(libraries), True
+        self._imported, self.outdated, self.sole = list(libraries), True, None
+        self.let_blocks_wait = False
         if self._examined is not None:  # A switch may be waiting in some thread.
             self.update(start=False)
 
@@ -74,6 +79,8 @@ class CudaLibraries:
         self.outdated = len(self.started) < len(keepers)
         if self._examined is not self._imported:  # Another thread has imported one meanwhile.
             self.outdated = True
+        is_plain = len(self.own_gpus) == 1 and not (self.outdated or self.unhooked or self.broken)
+        self.sole = self.own_gpus[0] if is_plain else None
 
     def examine(self) -> bool:
         """Make the hooks of new libraries. Returns False if this thread is in the midst of that.
@@ -119,6 +126,7 @@ class CudaLibraries:
         self.libraries = libraries
         self._by_method = {}
         self._examined = imported
+        self.let_blocks_wait = not (self.unhooked or self.broken) and imported is self._imported
 
     def helpers(self) -> list[str]:
         """Return the libraries and the folders that the hooked libraries have for their own use."""
@@ -133,7 +141,7 @@ class CudaLibraries:
 
     def forget_started(self) -> None:
         """For a forked child, in which no library can use CUDA."""
-        self.started, self.own_gpus, self.outdated = {}, (), True
+        self.started, self.own_gpus, self.outdated, self.sole = {}, (), True, None
 
     def with_method(self, method: str) -> list[Library]:
         """The libraries that have taken up an optional method."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,10 @@ from .._base.library import Library as AnyLibrary
 from .._base.locations import ANY, GPU, GPU_ALIASES, Stream
 from .._base.registry import registry
 from .._base.runtime import Runtime
-from .._base.settings import Setting, State
+from .._base.settings import Setting, State, Values
 from .._base.undo import Undo, undoing
 from . import array_interface, diagnosis, driver, loans, nvml, pool, shared_stream, streams, switch
+from .driver import live
 from .libraries import cuda_libraries
 from .shared_objects import shared_objects
 
@@ -35,10 +36,12 @@ class Cuda(Runtime):
     array_framework = "cupy"
     priority = 100
     pool = pool
+    live = live
 
     def __init__(self) -> None:
         self._libraries: list[Library] = []
-        self._counted: tuple[object, int] = None, 0
+        #: By the value of CUDA_VISIBLE_DEVICES.
+        self._counts: dict[object, int] = registry.new_cache()
         #: The one GPU that this process has been given, as a rank or a worker.
         self._assigned: int | None = None
 
@@ -69,10 +72,15 @@ class Cuda(Runtime):
 
     # The current GPU
 
-    def state(self, index: int, lazy: bool | None, only: Collection[str] | None) -> State:
+    def state(self, index: int, lazy: bool | None) -> State:
         """Return the values of a block on this GPU."""
         block = switch.LAZY_BLOCK if lazy else switch.BLOCK
-        return {switch.GPU: (index, block, None, None)} | shared_stream.of_the_caller(index, only)
+        return {switch.GPU: (index, block, None)}
+
+    def direct_entry(self, values: Values) -> Callable[[Values], bool] | None:
+        """Return a library's quicker way to write a block's first two values, if it has one."""
+        ways = (each._direct_entry(values) for each in cuda_libraries.with_method("_direct_entry"))
+        return next(ways, None)
 
     #: Makes a GPU current for real, for the length of one of devctx's own calls.
     visit = staticmethod(switch.visit)
@@ -117,12 +125,10 @@ class Cuda(Runtime):
         Each block asks, so the count is kept for as long as nothing can have changed it. A program
         may still set ``CUDA_VISIBLE_DEVICES`` until the driver has started.
         """
-        if index in driver.live:
+        if index in live or index < self._counts.get(_variables.get(_VISIBLE), 0):
             return True
-        basis = _variables.get(_VISIBLE), driver.Start.failure, driver.Fork.too_late
-        if self._counted[0] != basis or index >= self._counted[1]:
-            self._counted = basis, self.count() or 0
-        return index < self._counted[1]
+        self._counts[_variables.get(_VISIBLE)] = count = self.count() or 0
+        return index < count
 
     def in_use(self) -> list[int]:
         """The GPUs that have a context."""
@@ -146,6 +152,7 @@ class Cuda(Runtime):
             return
         if not (driver.count() or driver.Start.failure) and nvml.visible():
             driver.Start.failure = "the NVIDIA driver found no GPU, though NVML lists some"
+        self._counts.clear()
 
     def index_of(self, serial: str) -> int | None:
         """The GPU that has this UUID, or None if the text does not look like one."""
@@ -208,6 +215,9 @@ class Cuda(Runtime):
 
     parse_stream = staticmethod(shared_stream.parse)
     stream_state = staticmethod(shared_stream.state)
+    side_stream_check = staticmethod(shared_stream.side_stream_check)
+    stream_of_torch = staticmethod(shared_stream.of_torch)
+    following = staticmethod(shared_stream.following)
     capturing = staticmethod(shared_stream.capturing)
     take_stream = staticmethod(streams.take)
     lend = staticmethod(loans.lend)
@@ -238,7 +248,7 @@ class Cuda(Runtime):
             nonlocal context
             if get_context()[1] != context or (local.switch.level and not local.switch.is_held):
                 here = driver.bound()
-                if here is None or index not in driver.live:
+                if here is None or index not in live:
                     return False
                 if here != index and shared_stream.capturing(here):
                     return False
@@ -275,7 +285,7 @@ class Rocm(Cuda):
             runtime.__class__ = cls
             runtime._setting = Setting(hip.get, runtime._select)
 
-    def state(self, index: int, lazy: bool | None, only: Collection[str] | None) -> State:
+    def state(self, index: int, lazy: bool | None) -> State:
         """Blocks switch at once, through the library's own setter."""
         return {self._setting: index}
 

@@ -6,7 +6,7 @@ code outside the block, it is as if the work had run on its own stream.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -74,22 +74,31 @@ def state(shared: Stream) -> Callable[[], State]:
     return values
 
 
-def of_the_caller(gpu: int, only: Collection[str] | None) -> State:
-    """Return the values by which CuPy follows torch, if a GPU block opens on a side stream."""
-    by_name = {each.name: each for each in cuda_libraries.with_method("use_stream")}
-    if not {"torch", "cupy"} <= by_name.keys() or (only is not None and "cupy" not in only):
-        return {}
-    leader, follower, started = by_name["torch"], by_name["cupy"], cuda_libraries.started
+def side_stream_check(gpu: int) -> Callable[[], object] | None:
+    """Return a check of whether torch is on a side stream, for a block that has just opened."""
+    torch: Any = _by_name().get("torch")
+    return torch and torch._side_stream_check(gpu)  # type: ignore[no-any-return]
+
+
+def of_torch(gpu: int) -> Stream:
+    return _by_name()["torch"].stream(Location("cuda", gpu)) or Stream(gpu, 0)
+
+
+def following(side: Stream) -> State:
+    """Return the values by which CuPy follows torch, unless it has been given its own stream."""
 
     def follow() -> Undo | None:
-        if not (gpu in driver.live and "torch" in started and (side := leader.stream_handle(gpu))):
+        own = libraries["cupy"].stream_handle(side.gpu)
+        if own == side.handle or (own > streams.PER_THREAD and own != _local.shared):
             return None
-        own = follower.stream_handle(gpu)
-        if own == side or not (own <= streams.PER_THREAD or own == _local.shared):
-            return None
-        return _join([leader, follower], leader.stream(Location("cuda", gpu)))  # type: ignore[arg-type]
+        return _join([libraries["torch"], libraries["cupy"]], side)
 
-    return {stepwise("a side stream"): follow}
+    libraries = _by_name()
+    return {stepwise("a side stream"): follow} if side.handle and "cupy" in libraries else {}
+
+
+def _by_name() -> dict[str, Library]:
+    return {each.name: each for each in cuda_libraries.with_method("use_stream")}
 
 
 def _join(libraries: list[Library], shared: Stream) -> Undo:

@@ -35,14 +35,20 @@ from .._base.hooks import ALL, NONE, SOME, Hook
 from .._base.settings import Setting, ThreadLocal
 from .._base.undo import Undo
 from . import driver
+from .driver import live
 from .libraries import cuda_libraries as libraries
 from .shared_objects import shared_objects
 
 #: The innermost GPU block of a thread: none, one with the default ``lazy``, or one with True.
 NO_BLOCK, BLOCK, LAZY_BLOCK = None, "block", "lazy block"
-#: A thread's GPU, its block, its state from before a library's own guard, and any other GPU that
-#: such a guard has left the driver on.
-GpuState = tuple[int, str | None, Any, int | None]
+#: A thread's GPU, its block, and its state from before any library's own guard that is open.
+GpuState = tuple[int, str | None, Any]
+
+
+class _Apart(GpuState):
+    """After its own guard, torch can be on a GPU that has no context, and the driver on another."""
+
+    bound: int
 
 
 class Switch:
@@ -81,17 +87,14 @@ class Switch:
             self.cleanups.pop()()
         self.block, problem = block, None
         if self.is_cold or (self.is_held and libraries.unhooked):
-            if driver.current() is not None:
-                problem = self._problem()
-            elif block is NO_BLOCK and index == 0 and not libraries.own_gpus:
-                return self.clear()
+            problem = self._problem()
         self._decide(index)
         if problem:
             warn(problem)
 
     def _decide(self, index: int) -> None:
-        block, is_cold = self.block, not (driver.live or driver.any_context())
-        if index in driver.live or (not is_cold and driver.is_active(index)):
+        block, is_cold = self.block, not (live or driver.any_context())
+        if index in live or (not is_cold and driver.is_active(index)):
             return self._arrive(index)
         if driver.Fork.too_late:
             return self.clear()
@@ -113,17 +116,17 @@ class Switch:
         self.is_told = is_told and not libraries.leaving_contexts
         if block is not BLOCK:
             _awaited[index] = _awaited.get(index) or block is LAZY_BLOCK
-        self._want(index, SOME if block is NO_BLOCK and is_told else ALL)
+        self.want(index, SOME if block is NO_BLOCK and is_told else ALL)
 
-    def _want(self, index: int, level: int) -> None:
-        self.wanted, self.level = index, level  # No thread takes the hooks away after this.
+    def want(self, index: int, level: int) -> None:
+        self.level, self.wanted = level, index  # No thread takes the hooks away after this.
         libraries.hooks.install(level)
         for gate in libraries.gates:
             gate(self.is_bound and not self.is_held)
 
     def clear(self) -> None:
         """Want no GPU, without touching the driver."""
-        if self.wanted is not None:
+        if self.level:
             for gate in libraries.gates:
                 gate(None)
             self.is_held = self.is_cold = self.is_told = False
@@ -146,10 +149,15 @@ class Switch:
             self.is_bound = True
         for own in libraries.own_gpus:
             own.set(index)
+        self.arrived(index)
+
+    def arrived(self, index: int) -> None:
+        """Take note that a GPU is current. The hooks stay only if it has to be held."""
+        self.clear()
         if libraries.leaving_contexts and self.block is not NO_BLOCK and driver.count() > 1:
             _awaited[_ANY_TIME] = self.is_held = True
-            self._want(index, ALL)
-        if libraries.hooks.level and libraries.hooks.level > _lasting_need():
+            self.want(index, ALL)
+        elif libraries.hooks.level and _Tidied.contexts != len(live):
             _remove_hooks()
 
     def settle(self) -> None:
@@ -183,6 +191,7 @@ class Switch:
         """Go through the table again, since libraries have been loaded."""
         if self.wanted is not None or self.block is not NO_BLOCK:
             self.go(self.current(), self.block)
+        _Tidied.contexts = 0
 
     def note_caches(self) -> None:
         """Allow for the call under way having read the driver's GPU, and not the wanted one."""
@@ -222,26 +231,28 @@ _ANY_TIME = -1
 open_guards: list[GpuState] = []
 
 
-def _lasting_need() -> int:
-    """Return how many hooks the next block or its exit may need."""
-    level = NONE
-    for index, in_a_block in tuple(_awaited.items()):
-        if index not in driver.live:
-            is_told = libraries.own_gpus and not libraries.outdated
-            level = max(level, SOME if is_told and not in_a_block else ALL)
-    return level
+class _Tidied:
+    """How many GPUs had a context when `_remove_hooks` last left nothing to do."""
+
+    contexts = 0
 
 
 def _remove_hooks() -> None:
     """Remove those that no thread is relying on, and that no GPU is awaited for."""
+    contexts, lasting = len(live), NONE
+    for index, in_a_block in tuple(_awaited.items()):
+        if index not in live:
+            is_told = libraries.own_gpus and not libraries.outdated
+            lasting = max(lasting, SOME if is_told and not in_a_block else ALL)
 
     def needed() -> int:
         switches = [switch for each in _switches.valuerefs() if (switch := each())]
         is_in_use = open_guards or any(switch.cleanups for switch in switches)
-        return max(_lasting_need(), SOME if is_in_use else NONE, *(x.level for x in switches))
+        return max(lasting, SOME if is_in_use else NONE, *(x.level for x in switches))
 
     if needed() < libraries.hooks.level:
         libraries.hooks.reduce(needed)
+    _Tidied.contexts = contexts if libraries.hooks.level <= lasting else 0
 
 
 class _Local(ThreadLocal):
@@ -254,21 +265,40 @@ local = _Local()
 
 def _read() -> GpuState:
     switch = local.switch
-    index, apart = switch.current(), None
-    # After its own guard, torch can be on a GPU that has no context, and the driver on another.
-    if libraries.own_gpus and switch.wanted is None and index not in driver.live:
-        apart = driver.current()
-    return index, switch.block, switch.before_guard, apart
+    state = index, _, _ = switch.current(), switch.block, switch.before_guard
+    if index not in live and libraries.own_gpus and not switch.level:
+        if (bound := driver.current()) is not None:
+            state = _Apart(state)
+            state.bound = bound
+    return state
 
 
 def _write(state: GpuState) -> None:
+    """The three commonest ways out of a block come first, and do as `Switch.go` would."""
     switch = local.switch
-    index, block, switch.before_guard, apart = state
-    if apart is None or driver.has_context(index):
-        switch.go(index, block)
-    else:
-        switch.go(apart, block)
+    index, block, switch.before_guard = state
+    switch.block = block
+    if switch.cleanups:
+        pass
+    elif (own := libraries.sole) and switch.is_bound:
+        if index in live:
+            own.set(index)
+            if libraries.hooks.level or libraries.leaving_contexts:
+                switch.arrived(index)
+            return
+        if block is NO_BLOCK and index in _awaited and type(state) is tuple:
+            if not driver.is_active(index) and own.defer(index):
+                switch.is_held, switch.is_told = False, not libraries.leaving_contexts
+                switch.want(index, SOME)
+                return
+    elif not (block or index or libraries.own_gpus) and driver.status_check()():
+        switch.clear()
+        return
+    if isinstance(state, _Apart) and not driver.has_context(index):
+        switch.go(state.bound, block)
         libraries.defer(index)
+    else:
+        switch.go(index, block)
 
 
 #: The thread's GPU, as blocks save and set it.

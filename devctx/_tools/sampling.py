@@ -110,13 +110,13 @@ class Sampler:
 
         with self.block:
             self._prepare()
-            local.stack.last_entered = current_device()
+            block_device, local.stack.last_entered = current_device(), None
             meters, unmetered = _start_meters()
             try:
                 seconds = _time(call, 1)
             finally:
                 readings = [(gpu, read()) for gpu, read in reversed(meters)]
-            block_device = local.stack.last_entered
+            block_device = getattr(local.stack.last_entered, "device", None) or block_device
         _refuse_work_that_is_put_off(results[0])
         arrays = _arrays_in(results[0])
         self.is_lazy = any(each.lazy for each, _ in arrays) or bool(_tasks_in(results[0]))

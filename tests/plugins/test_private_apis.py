@@ -31,7 +31,11 @@ def load_adapters():
     for name, folder in itertools.product(names, ("_adapters", "_bridge")):
         package = importlib.import_module(f"devctx.{folder}.{name}")
         for module in pkgutil.iter_modules(package.__path__):
-            if module.name not in ("mode_stack", "dispatch_modes"):  # Their trials import these.
+            if module.name not in (
+                "mode_stack",
+                "direct_entry",
+                "dispatch_modes",
+            ):  # Their trials import these.
                 importlib.import_module(f"{package.__name__}.{module.name}")
 
 

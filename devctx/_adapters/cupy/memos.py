@@ -30,10 +30,23 @@ def _find() -> tuple[list[Memo], int]:
     count = cupy.memoize()(lambda: list(map(sys.getrefcount, found))[-1])
     in_a_call = count()
     confirm(in_a_call > count.__wrapped__(), "a memoised call does not hold its table")
+    del found[-2:]
     return found, in_a_call
 
 
+def _count_cupys_own() -> int:
+    """Return how many of the first tables are those of CuPy's own functions."""
+    own: set[int] = set()
+    for closure in map(gc.get_referents, gc.get_referrers(*_memos)):
+        modules = [str(getattr(each, "__module__", "")) for each in closure if callable(each)]
+        if any(module.startswith("cupy") for module in modules):
+            own.update(map(id, closure))
+    return next((n for n, memo in enumerate(_memos) if id(memo) not in own), len(_memos))
+
+
 _memos, _IN_A_CALL = _find()
+#: A hooked call comes before each of these.
+_CUPYS_OWN = _count_cupys_own()
 
 
 class _Gpu(int):
@@ -53,9 +66,10 @@ class _Marked:
 
 def mark() -> None:
     """Keep the results that there are now from being found for a GPU that is only wanted."""
-    if (count := sum(map(len, _memos))) != _Marked.count:
+    others = _memos[_CUPYS_OWN:]
+    if others and (count := sum(map(len, others))) != _Marked.count:
         _Marked.count = count
-        for memo in _memos:
+        for memo in others:
             for key in list(memo):
                 if type(key[0]) is int and key[0] >= 0:
                     memo[(_Gpu(key[0]), *key[1:])] = memo.pop(key)

@@ -9,13 +9,16 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.cuda import is_initialized
 
 from ... import cuda
 from ..._base.locations import Location, Stream
 from ..._base.patches import unhooked
 from ..._base.private import confirm, private_api, require_private_apis
+from ..._base.settings import Values
 from ..._base.undo import Undo, together
 from ..._cuda import services
+from ..._cuda.driver import live
 from . import backward, default_device
 
 ROCM = bool(torch.version.hip)
@@ -82,6 +85,17 @@ class Gpu(cuda.Library):
             return streams.raw(gpu)
         return streams.current(gpu).handle
 
+    def _direct_entry(self, values: Values) -> Callable[[Values], bool] | None:
+        if not default_device.private_stack():
+            return None
+        from .direct_entry import for_values
+
+        return for_values(values, streams)
+
+    def _side_stream_check(self, gpu: int) -> Callable[[], object]:
+        """Return a quick check, which is false unless torch may be on a side stream."""
+        return lambda: streams.raw(gpu) if streams.raw else gpu in live and is_initialized()
+
     def use_stream(self, stream: Stream) -> Undo:
         undo = functools.partial(torch.cuda.set_stream, streams.current(stream.gpu).owner)
         torch.cuda.set_stream(streams.own(stream))
@@ -109,7 +123,7 @@ def _accessors() -> cuda.OwnGpu:
     confirmed: set[int] = set()
 
     def defer(index: int) -> bool:
-        if _accessors.failure or not is_caching():  # Only that allocator looks at the GPU.
+        if not is_caching() or _accessors.failure:  # Only that allocator looks at the GPU.
             return False
         try:
             exchange(index)

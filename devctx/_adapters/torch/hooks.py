@@ -234,7 +234,9 @@ def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     switch = local.switch
     if switch.wanted is None:
         return func(*args, **kwargs)
-    index = _gpu_named(func, args, kwargs)
+    index = None
+    if kwargs or func in _MOVES or type(func) in _OPERATORS:
+        index = _gpu_named(func, args, kwargs)
     # A call that names no GPU works on its tensors' own, and before torch's start they have none.
     if index is None and (switch.is_held or not torch.cuda.is_initialized()):
         return func(*args, **kwargs)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import _GLOBAL_DEVICE_CONTEXT as _default
@@ -107,61 +107,81 @@ def _set_modes(modes: list[Any]) -> None:
 
 #: Keeps the place of a user's ``with torch.device``, whose exit pops whatever is on top.
 _PLACEHOLDER = torch.overrides.BaseTorchFunctionMode()
-#: The mode that ``set_default_device`` takes for the one that it set last, the device's mode at the
-#: bottom of the stack, and those of the user's ``with torch.device``.
-Modes = tuple[Any, Any, tuple[Any, ...]]
+# Whether set_default_device takes over from a mode that it finds. If not, it has to exit ours.
+SUPERSEDES = hasattr(_DeviceContext("cpu"), "prev_mode")
 
 
-def _read() -> Modes:
-    default, depth = _default.__dict__.get("device_context"), _depth()
-    if not depth:
-        return default, None, ()
-    if depth == 1 and _mode_at(0) is default:
-        return default, default, ()
-    bottom, users = None, []
+class _Modes(NamedTuple):
+    """The devices' modes of a thread. For none there is None, and one of ours stands for itself."""
+
+    #: The one that ``set_default_device`` takes for the one that it set last.
+    default: Any
+    bottom: Any
+    #: Those of the user's ``with torch.device``.
+    users: list[Any]
+
+
+def _read() -> Any:
+    if not (depth := _depth()):
+        return None
+    if depth == 1 and type(mode := _mode_at(0)) is _Mode:
+        return mode
+    return _read_all()
+
+
+def _write(modes: Any) -> None:
+    """Make these the only devices' modes. As a rule, that is one push or one pop."""
+    if not (depth := _depth()):
+        if modes is None or modes is _HOST:
+            return None
+        if type(modes) is _Mode:
+            return _push(modes)  # type: ignore[no-any-return]
+    elif depth == 1 and type(found := _mode_at(0)) is _Mode:
+        if modes is None:
+            return _pop()  # type: ignore[no-any-return]
+        if modes is found:
+            return None
+    return _write_all(modes)
+
+
+def _read_all() -> _Modes:
+    default, bottom, users = getattr(_default, "device_context", None), None, []
     for mode in _all_modes():
         if type(mode) is _Mode or mode is default:
             bottom = mode
         elif isinstance(mode, _DeviceContext):
             users.append(mode)
-    return default, bottom, tuple(users)
+    return _Modes(default, bottom, users)
 
 
-def _write(modes: Modes) -> None:
-    """Make these the only devices' modes. Any other mode stays where it is."""
+def _write_all(modes: Any) -> None:
+    """Any mode that is not a device's stays where it is."""
+    if modes is _HOST and not is_watching():
+        modes = None
+    if type(modes) is not _Modes:
+        modes = _Modes(None if SUPERSEDES else modes, modes, [])
     default, bottom, users = modes
-    if bottom is _HOST and not is_watching():
-        default = bottom = None
-    slot, depth = _default.__dict__, _depth()
-    if users or depth > 1 or (depth and type(_mode_at(0)) is not _Mode):
-        replaced = default, slot.get("device_context")
-        stack = [x for x in _all_modes() if type(x) is not _Mode and x not in replaced]
-        stack = [_PLACEHOLDER if isinstance(x, _DeviceContext) else x for x in stack]
-        places = [place for place, mode in enumerate(stack) if mode is _PLACEHOLDER]
-        for place, mode in zip(reversed(places), reversed(users), strict=False):
-            stack[place] = mode
-        _set_modes([bottom, *stack] if bottom else stack)
-    else:
-        if depth:
-            _pop()
-        if bottom:
-            _push(bottom)
-    if default:
-        slot["device_context"] = default
-    else:
-        slot.pop("device_context", None)
+    replaced = default, getattr(_default, "device_context", None)
+    stack = [mode for mode in _all_modes() if type(mode) is not _Mode and mode not in replaced]
+    stack = [_PLACEHOLDER if isinstance(mode, _DeviceContext) else mode for mode in stack]
+    places = [place for place, mode in enumerate(stack) if mode is _PLACEHOLDER]
+    for place, mode in zip(reversed(places), reversed(users), strict=False):
+        stack[place] = mode
+    _set_modes([bottom, *stack] if bottom else stack)
+    _default.device_context = default
+    if not default:
+        del _default.device_context
 
 
-MODES = Setting(_read, _write)
+MODES = Setting(_read, _write) if SUPERSEDES else Setting(_read_all, _write_all)
 _mode_for = functools.cache(_Mode)
 #: A CPU block has this only inside a GPU block that waits, to see the calls that name that GPU.
 _HOST = _mode_for(torch.device("cpu"))
 
 
-def value_for(device: Any) -> Modes:
+def value_for(device: Any) -> Any:
     """Factories follow the current GPU, as CuPy does, also inside either one's own guard."""
-    mode = _mode_for(torch.device(device.type) if device.type in ("cpu", "cuda") else device)
-    return mode, mode, ()
+    return _mode_for(torch.device(device.type) if device.type in ("cpu", "cuda") else device)
 
 
 def has_a_block() -> bool:
@@ -171,9 +191,8 @@ def has_a_block() -> bool:
 
 def current() -> Any:
     """The default device. For one without an index, ``get_default_device`` would allocate."""
-    _, bottom, users = _read()
-    mode = users[-1] if users else bottom
-    return mode.device if mode else torch.device("cpu")
+    devices = [mode.device for mode in _all_modes() if isinstance(mode, _DeviceContext)]
+    return devices[-1] if devices else torch.device("cpu")
 
 
 def try_out() -> None:
@@ -184,12 +203,12 @@ def try_out() -> None:
         confirm(_pop() is idle and _depth() == depth, "it does not pop a mode")
         _push(idle)
         confirm(_depth() == depth + 1 and _mode_at(depth) is idle, "it does not push a mode")
-    before, saved = _all_modes(), _read()
+    before, saved = _all_modes(), MODES.get()
     try:
-        _write(value_for(torch.device("meta")))
+        MODES.set(value_for(torch.device("meta")))
         confirm(torch.empty(0).is_meta, "a factory does not follow the mode")
         torch.set_default_device("cpu")
         confirm(_default.device_context is _all_modes()[0], "set_default_device is not seen")
     finally:
-        _write(saved)
+        MODES.set(saved)
     confirm(_all_modes() == before, "a block does not leave the stack as it was")
