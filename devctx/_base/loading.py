@@ -6,6 +6,7 @@ may need, as ``logging``'s does. So while something is loading, ``os.fork`` itse
 """
 
 import os
+import sys
 import time
 from _thread import RLock, get_ident
 
@@ -47,8 +48,22 @@ class _Loading:
         """
         self.gate.acquire()
         deadline = time.monotonic() + _LONGEST_WAIT
-        while self.depths.keys() - {get_ident()} and time.monotonic() < deadline:
+        while (
+            self.depths.keys() - {get_ident()} or _is_importing()
+        ) and time.monotonic() < deadline:
             time.sleep(0.001)
+
+
+def _is_importing() -> bool:
+    """Whether another thread is in an ``import`` statement of one of devctx's functions."""
+    for thread, innermost in sys._current_frames().items():
+        frame, callee = innermost, ""
+        while frame and thread != get_ident():
+            caller = str(frame.f_globals.get("__name__"))
+            if caller.startswith("devctx") and callee.startswith("importlib"):
+                return True
+            frame, callee = frame.f_back, caller  # type: ignore[assignment]
+    return False
 
 
 def _fork_when_loaded() -> int:

@@ -72,7 +72,7 @@ class InPlace:
 
 def unhooked(function: Any) -> Any:
     """Return what calls a module's function past any hook that it has, now or later."""
-    return type(function).__mro__[-2].__call__.__get__(function)
+    return functools.partial(type(function).__mro__[-2].__call__, function)
 
 
 class Replacement:

@@ -24,6 +24,9 @@ from .stack import INNER, Block, local
 class Body:
     """Code that runs in steps, in a block and in any others that it holds from step to step."""
 
+    #: By then the frameworks, and this module's names, may be gone.
+    is_finalizing = staticmethod(sys.is_finalizing)
+
     def __init__(self, plan: Callable[[], Plan]) -> None:
         self.plan = plan
         self.blocks: list[Block] = []
@@ -58,6 +61,8 @@ class Body:
     @eager
     def __exit__(self, *_: object) -> None:
         """Blocks that are still open belong to generators that the body was stepping."""
+        if self.is_finalizing():
+            return
         if self.blocks:
             local.stack.end(self.blocks[0])
         if left := [block for block in self.blocks[1:] if block.opener is not INNER]:
@@ -74,7 +79,8 @@ class Body:
             try:
                 resume, value = inner.send, (yield value)
             except GeneratorExit:
-                self.run(inner.close)
+                if not self.is_finalizing():
+                    self.run(inner.close)
                 raise
             except BaseException as error:
                 resume, value = inner.throw, error

@@ -100,6 +100,8 @@ class Opener(Generic[T]):
         _is_finalizing: Callable[[], bool] = sys.is_finalizing,
     ) -> None:
         try:
+            if kind and _is_finalizing():  # A generator is closed, and the frameworks may be gone.
+                return
             blocks = local.stack.blocks
             if blocks and not held and blocks[-1].opener is self:
                 _block = blocks[-1]
@@ -111,8 +113,6 @@ class Opener(Generic[T]):
             _block = _find(self, _entry(), kind)
             has_ended = _block and local.stack.end(_block)
         except BaseException:
-            if _is_finalizing():  # A generator is being closed, and the frameworks are gone.
-                return
             if _block := _block or _find(self, _entry(), kind):
                 local.stack.end(_block)
             raise

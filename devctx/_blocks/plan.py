@@ -105,13 +105,16 @@ def _selection(runtime: Runtime, request: Request) -> State:
         return {}
     state: State = {stepwise(f"select {kind}"): partial(runtime.select, index)}
     if type(runtime).current is not Runtime.current:
-        state[_choice(runtime)] = index
+        state[_choice(runtime)] = None
     return state
 
 
 @cache
 def _choice(runtime: Runtime) -> Setting:
     """With this, a block resumes on any device that a library's own setter has chosen in it."""
-    return Setting(
-        runtime.current, lambda index: index == runtime.current() or runtime.select(index)
-    )
+
+    def put(index: int | None) -> None:
+        if index is not None and index != runtime.current():
+            runtime.select(index)
+
+    return Setting(runtime.current, put)

@@ -207,9 +207,18 @@ class Stack:
     def catch_up(self) -> None:
         """Bring the libraries that have been imported since they began into the open blocks."""
         self.behind = False
-        for block in self.blocks:
+        for depth, block in enumerate(self.blocks):
             if block.plan.generation != registry.generation:
-                block.apply(block.refresh())
+                for setting, value in block.refresh():
+                    # An inner block that has this setting already is lifted, to make room.
+                    above = [x for x in self.blocks[depth + 1 :] if setting in dict(x.saved)][:1]
+                    own = setting.get()
+                    for inner in above:
+                        setting.set(dict(inner.saved)[setting])
+                        inner.saved = [each for each in inner.saved if each[0] is not setting]
+                    block.apply([(setting, value)])
+                    for inner in above:
+                        inner.apply([(setting, own)])
         if GPU in registry.runtimes:
             registry.gpu.catch_up()
 

@@ -18,6 +18,7 @@ from .._base.hooks import Hooks
 from .._base.library import Library as AnyLibrary
 from .._base.loading import loading
 from .._base.private import describe
+from .._base.registry import registry
 from . import driver
 
 
@@ -94,6 +95,7 @@ class CudaLibraries:
         try:
             self._examining.add(thread)
             with loading:
+                registry.watch()
                 while self._examined is not self._imported:
                     self._examine(self._imported)
         finally:

@@ -17,7 +17,7 @@ from .._base.locations import ANY, GPU, GPU_ALIASES, Stream
 from .._base.registry import registry
 from .._base.runtime import Runtime
 from .._base.settings import Setting, State, Values
-from .._base.undo import Undo, undoing
+from .._base.undo import Undo
 from . import array_interface, diagnosis, driver, loans, nvml, pool, shared_stream, streams, switch
 from .driver import live
 from .libraries import cuda_libraries
@@ -96,8 +96,7 @@ class Cuda(Runtime):
         switch.local.switch.refresh()
 
     def activate(self, index: int) -> None:
-        with undoing(self.visit(index)):
-            pass
+        driver.context(index)
 
     # The GPUs
 
@@ -125,7 +124,7 @@ class Cuda(Runtime):
         Each block asks, so the count is kept for as long as nothing can have changed it. A program
         may still set ``CUDA_VISIBLE_DEVICES`` until the driver has started.
         """
-        if index in live or index < self._counts.get(_variables.get(_VISIBLE), 0):
+        if index < self._counts.get(_variables.get(_VISIBLE), 0) and not driver.Start.failure:
             return True
         self._counts[_variables.get(_VISIBLE)] = count = self.count() or 0
         return index < count
@@ -152,7 +151,6 @@ class Cuda(Runtime):
             return
         if not (driver.count() or driver.Start.failure) and nvml.visible():
             driver.Start.failure = "the NVIDIA driver found no GPU, though NVML lists some"
-        self._counts.clear()
 
     def index_of(self, serial: str) -> int | None:
         """The GPU that has this UUID, or None if the text does not look like one."""
@@ -283,19 +281,20 @@ class Rocm(Cuda):
         if type(runtime) is not cls:
             runtime.hip, runtime._selected = hip, set()
             runtime.__class__ = cls
-            runtime._setting = Setting(hip.get, runtime._select)
+            runtime._setting = Setting(hip.get, hip.set)
 
     def state(self, index: int, lazy: bool | None) -> State:
         """Blocks switch at once, through the library's own setter."""
+        self._selected.add(index)
         return {self._setting: index}
 
-    def _select(self, index: int) -> None:
-        self.hip.set(index)
-        self._selected.add(index)
+    def activate(self, index: int) -> None:
+        self.visit(index)()
 
     def visit(self, index: int) -> Undo:
         undo = partial(self.hip.set, self.hip.get())
-        self._select(index)
+        self.hip.set(index)
+        self._selected.add(index)
         return undo
 
     def current(self) -> int:

@@ -59,6 +59,8 @@ class SharedObjects:
         self._unhooked: list[str] = []
         #: The last entry at the last look. Any later one is appended to it.
         self._last: _LinkMap | None = None
+        if sys.platform == "linux":
+            _libdl()  # Later, loading it would be a reason to look again.
 
     def unhooked(self) -> list[str]:
         """The paths of those that may use the current GPU behind devctx's back."""

@@ -265,6 +265,8 @@ local = _Local()
 
 def _read() -> GpuState:
     switch = local.switch
+    if libraries.outdated and not switch.level and driver.current() is not None:
+        libraries.update(start=True)
     state = index, _, _ = switch.current(), switch.block, switch.before_guard
     if index not in live and libraries.own_gpus and not switch.level:
         if (bound := driver.current()) is not None:
@@ -283,7 +285,7 @@ def _write(state: GpuState) -> None:
     elif (own := libraries.sole) and switch.is_bound:
         if index in live:
             own.set(index)
-            if libraries.hooks.level or libraries.leaving_contexts:
+            if switch.level or libraries.hooks.level or libraries.leaving_contexts:
                 switch.arrived(index)
             return
         if block is NO_BLOCK and index in _awaited and type(state) is tuple:
@@ -337,7 +339,7 @@ def _then_look(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def hook(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if local.switch.is_cold and shared_objects.unhooked():
+        if local.switch.is_cold and local.switch.block is BLOCK and shared_objects.unhooked():
             local.switch.refresh()
         return result
 

@@ -15,10 +15,11 @@ from . import seats
 _local = threading.local()
 
 
-def initializer(devices: seats.Choice = None) -> Callable[[], None]:
+def initializer(devices: seats.Choice = None) -> Callable[..., None]:
     """A pool's ``initializer=``, which gives each worker the next device. It creates no context.
 
-    It can be pickled. A worker that replaces another gets that one's device.
+    It can be pickled, and serves as a ``DataLoader``'s ``worker_init_fn`` too. A worker
+    that replaces another gets that one's device.
 
     Args:
         devices: The devices to take in turn. By default the visible GPUs, or else the CPU.
@@ -35,7 +36,7 @@ def initializer(devices: seats.Choice = None) -> Callable[[], None]:
     return partial(_initialize, seats.Seats(), chosen, os.getpid())
 
 
-def _initialize(row: seats.Seats, devices: list[Device], maker: int) -> None:
+def _initialize(row: seats.Seats, devices: list[Device], maker: int, *_: object) -> None:
     """Take a seat for as long as this thread lives, and set its device.
 
     ``maker`` is the process that made the initializer. In any other, the main thread is a worker

@@ -14,7 +14,7 @@ import pytest
 import devctx
 from devctx import current_device, device
 
-from ..support import interrupts, need, paddle_or_none
+from ..support import installed, interrupts, need, paddle_or_none, python
 
 torch, jax, paddle = need("torch"), need("jax"), paddle_or_none()
 NAMES = ["cpu", "cpu:1", "meta"]
@@ -429,3 +429,65 @@ def test_set_device_outlasts_torchs_own_block_around_it(outer, chosen):
         devctx.set_device(chosen)
         assert seen() == chosen
     assert seen() == chosen
+
+
+@pytest.mark.parametrize("outer", [contextlib.nullcontext(), device("cpu:1"), META])
+def test_a_dataset_may_hold_a_block_across_its_yields(outer):
+    class Rows(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield torch.empty(1).device.type
+            with META:
+                for _ in range(3):
+                    yield torch.empty(1).device.type
+            yield torch.empty(1).device.type
+
+    META(seen)()
+    loader = torch.utils.data.DataLoader(Rows(), batch_size=None)
+    with outer:
+        here = seen()
+        for _ in range(2):
+            assert [(x, seen()) for x in loader] == [
+                (x, here) for x in ["cpu", *["meta"] * 3, "cpu"]
+            ]
+        assert list(itertools.islice(loader, 2)) == ["cpu", "meta"] and seen() == here
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_normal_is_a_factory_only_when_it_is_given_a_size(compiled):
+    host = torch.ones(2)
+
+    def make():
+        by_size = torch.normal(0.0, 1.0, size=(2,)), torch.normal(0.0, 1.0, (2,))
+        return *by_size, torch.normal(host, 1.0), torch.normal(mean=0.0, std=host)
+
+    with META:
+        made = (torch.compile(make, backend="eager", fullgraph=True) if compiled else make)()
+    assert [x.device.type for x in made] == ["meta", "meta", "cpu", "cpu"]
+
+
+GREENLETS = """
+from gevent import monkey
+if {patched}:
+    monkey.patch_all()
+import gevent, torch, devctx
+
+def job(name, pause):
+    seen = set()
+    with devctx.device(name):
+        for _ in range(3):
+            gevent.sleep(pause)
+            seen |= {{torch.empty(1).device.type, str(devctx.current_device())}}
+    return seen, torch.empty(1).device.type
+
+jobs = [gevent.spawn(job, *each) for each in [("meta", 0.001), ("meta", 0.002), ("cpu", 0.001)]]
+assert [each.get() for each in jobs] == [({{"meta"}}, "cpu")] * 2 + [({{"cpu"}}, "cpu")]
+assert torch.empty(1).is_cpu and devctx.current_device() == "cpu"
+with devctx.device("meta"):
+    assert gevent.spawn(torch.empty, 1).get().is_meta
+"""
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_each_greenlet_keeps_its_own_blocks(patched):
+    assert installed("gevent") or need("gevent")
+    assert not python("-c", GREENLETS.format(patched=patched)).stderr

@@ -108,3 +108,31 @@ def test_cuda_core_first_imported_inside_a_block(first):
 
         assert Device().device_id == 2
     assert driver.contexts() == [2]
+
+
+ENDINGS = [
+    "with devctx.device(0), devctx.shared_memory_pool(): kept = cupy.empty(8)",
+    *(
+        f"def hold():\n    with {blocks}: yield\nnext(kept := hold())"
+        for blocks in (
+            "devctx.device('meta')",
+            "devctx.device(0), devctx.stream(), devctx.shared_memory_pool()",
+        )
+    ),
+    "@devctx.device(0)\ndef hold():\n    with devctx.stream(): yield\nnext(kept := hold())",
+]
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_program_may_end_with_a_block_or_its_memory(ending):
+    assert python("-c", f"import cupy, torch, devctx\n{ending}").stderr == ""
+
+
+def test_cupy_follows_a_side_stream_when_it_is_first_imported_in_the_block():
+    import torch
+
+    with torch.cuda.stream(side := torch.cuda.Stream()), devctx.device(0):
+        import cupy
+
+        assert cupy.cuda.get_current_stream().ptr == side.cuda_stream
+    assert cupy.cuda.get_current_stream().ptr == 0

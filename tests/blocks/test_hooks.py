@@ -139,3 +139,21 @@ def test_a_function_that_a_new_release_adds_counts_as_a_use():
     with device(2):
         assert torch._C._cuda_getSomethingNew() == [2]
     assert cupy.cuda.runtime.freeSomethingNew() == [0, 2]
+
+
+@pytest.mark.parametrize("state", ["waiting", "returning"])
+def test_torchs_compiler_gets_past_hooked_functions(state):
+    def function(x):
+        torch.cuda.init()
+        asked = cupy.cuda.runtime.getDevice(), torch._C._cuda_getDevice(), cupy.cuda.Device().id
+        with cupy.cuda.Device(2), torch.cuda.device(2):
+            x = x + 1
+        return x, {*asked, gpu_of(cupy.asarray([1])), gpu_of(cupy.empty(1))}
+
+    compiled = torch.compile(function, backend="eager")
+    if state == "returning":
+        use(1)
+        assert compiled(torch.ones(1))[1] == {0}
+    else:
+        with device(1):
+            assert compiled(torch.ones(1, device="cpu"))[1] == {1}

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import nullcontext
 
 import pytest
 
@@ -107,3 +108,23 @@ def test_real_signals_at_random_moments():
         with devctx.device(1):
             assert places() == (1, 1, 1)
     assert driver.contexts() == [1, 2]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs Python 3.11")
+@pytest.mark.parametrize("inner", ["nothing", "a block", "a stream"])
+def test_a_signal_during_a_blocks_last_operation_leaves_no_block_open(inner):
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    make = {"a block": lambda: devctx.device(1), "a stream": devctx.stream}.get(inner, nullcontext)
+    with devctx.device(2), make():
+        c = cupy.zeros(4)
+        c + c
+    for round_ in range(300):
+        deadline = time.monotonic() + 20
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 1e-4 + round_ * 1e-6)
+            while time.monotonic() < deadline:
+                with devctx.device(2), make():
+                    c + c
+        assert devctx.current_device() == "cpu" and not torch._C._len_torch_function_stack()
+        assert cupy.cuda.Device().id == torch.cuda.current_device() == 0
+    assert 0 not in driver.contexts()

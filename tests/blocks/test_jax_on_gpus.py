@@ -148,3 +148,13 @@ def test_a_raw_setter_is_obeyed_until_jax_has_started():
         torch.empty(1)
         assert not driver.runtime().cudaSetDevice(2)
         assert gpu_of(cupy.empty(1)) == gpu_of(torch.empty(1)) == 2
+
+
+@pytest.mark.simulator
+def test_jax_is_kept_modest_without_a_variable_for_child_processes():
+    del os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"]
+    before = dict(os.environ)
+    with devctx.device("cpu"), devctx.device(0):
+        assert dict(os.environ) == before
+        put(HOST, 0)
+    assert jaxs_memory() < 16 << 20

@@ -26,8 +26,6 @@ class WithJax(Program):
         """Once JAX has run, unseen code follows it, as it does under the native guards."""
         return not self.has_run and super().sees_unseen_code_right(place)
 
-    has_run = False
-
     async def with_jax(self, place):
         if not place.in_gpu_block or place.in_native_guard:
             return

@@ -462,3 +462,70 @@ def test_a_task_may_end_without_ever_being_suspended(run):
         return await asyncio.gather(in_a_block(META, 0), looks())
 
     assert run(main()) == [{META}, {"cpu"}]
+
+
+def test_a_callback_runs_in_the_blocks_of_the_code_that_scheduled_it(run):
+    log = []
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        with META:
+            loop.call_soon(lambda: log.append(seen()))
+            loop.call_later(0.001, lambda: log.append(seen()))
+            future.add_done_callback(lambda _: log.append(seen()))
+        loop.call_later(0.002, lambda: future.set_result(log.append(seen())))
+        await future
+
+    run(main())
+    assert log == [META, META, "cpu", META]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs Python 3.12")
+def test_an_eager_task_that_is_made_past_the_loop_keeps_its_makers_block():
+    async def main():
+        loop = asyncio.get_running_loop()
+        with META:
+            plain = asyncio.Task(looks(), loop=loop, eager_start=True)
+        holder = asyncio.Task(in_a_block(SECOND), loop=loop, eager_start=True)
+        return seen(), await plain, await holder
+
+    assert asyncio.run(main()) == ("cpu", {META}, {SECOND})
+
+
+def test_the_work_for_each_task_does_not_grow_with_their_number():
+    class Written:
+        async def __aenter__(self):
+            META.__enter__()
+
+        async def __aexit__(self, *error):
+            META.__exit__(*error)
+
+    async def one():
+        async with Written():
+            await asyncio.sleep(0)
+
+    async def many(count):
+        await asyncio.gather(*(one() for _ in range(count)))
+
+    def calls_for_each(count):
+        events = itertools.count()
+        sys.setprofile(lambda *_: next(events))
+        try:
+            asyncio.run(many(count))
+        finally:
+            sys.setprofile(None)
+        return next(events) / count
+
+    calls_for_each(1)
+    assert calls_for_each(1000) < 1.1 * calls_for_each(50)
+
+
+def test_a_chain_of_tasks_does_not_pile_blocks_up():
+    from devctx._blocks.stack import local
+
+    async def link(left):
+        with META:
+            return await asyncio.create_task(link(left - 1)) if left else len(local.stack.blocks)
+
+    assert asyncio.run(link(50)) == 2

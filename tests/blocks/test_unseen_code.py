@@ -110,7 +110,6 @@ def test_a_memoised_function_has_a_result_for_each_gpu(between):
             with cupy.cuda.Device(0):
                 assert gpu_of(memoised()) == 0
     if between == "no block":  # There it reads GPU 1, and allocates on GPU 0.
-        cupy.clear_memo()
         assert gpu_of(memoised()) == 0
     for gpu in (2, 1, 2, 0):
         with device(gpu):
@@ -279,3 +278,17 @@ def test_a_gpu_block_looks_again_only_when_more_is_loaded():
     shared_objects._mapped_code = lambda: pytest.fail("it looked")
     with device(2):
         assert not driver.started()
+
+
+@pytest.mark.parametrize("made", ["before the first block", "after it"])
+def test_after_a_block_a_memoised_function_is_on_the_earlier_gpu(made):
+    if made == "after it":
+        use(1)
+    memoised = cupy.memoize(for_each_device=True)(lambda: cupy.empty(1))
+    for _ in range(2):
+        with device(1):
+            first = memoised()
+    assert driver.contexts() == [1]
+    assert gpu_of(memoised()) == gpu_of(memoised()) == 0
+    with cupy.cuda.Device(1):
+        assert memoised() is first

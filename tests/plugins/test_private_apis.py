@@ -31,11 +31,8 @@ def load_adapters():
     for name, folder in itertools.product(names, ("_adapters", "_bridge")):
         package = importlib.import_module(f"devctx.{folder}.{name}")
         for module in pkgutil.iter_modules(package.__path__):
-            if module.name not in (
-                "mode_stack",
-                "direct_entry",
-                "dispatch_modes",
-            ):  # Their trials import these.
+            # Their trials import these.
+            if module.name not in ("mode_stack", "direct_entry", "dispatch_modes"):
                 importlib.import_module(f"{package.__name__}.{module.name}")
 
 

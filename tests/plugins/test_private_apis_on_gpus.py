@@ -96,7 +96,7 @@ def test_a_sparse_matrix_is_right_without_cupyxs_unchecked_constructors():
 #: function of its that would no longer go through them.
 HOOKED = {
     "torch": ("driver.gpu_of(torch.empty(1, device='cuda'))", "cuda:_DeviceGuard", "cuda:init"),
-    "cupy": ("driver.gpu_of(cupy.empty(1))", "_core:_reduction", ":empty"),
+    "cupy": ("driver.gpu_of(cupy.empty(1))", "_core:_reduction", ":add"),
     "numba": (
         "driver.gpu_of(numba.device_array(1))",
         "cuda.cudadrv.devices:_DeviceList",
@@ -144,5 +144,16 @@ def test_without_cupys_list_of_memos_a_memoised_function_is_still_right(how):
         assert driver.gpu_of(memoised()) == 2
     with device(0):
         assert driver.gpu_of(memoised()) == 0
-    (said,) = fallbacks()
-    assert said.startswith("CuPy's list of memoised results")
+    assert any(said.startswith("cupy cannot be hooked") for said in devctx.info()["problems"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", ["gone", "changed"])
+def test_without_torchs_state_for_its_threads_a_backward_pass_still_has_its_block(how):
+    seen = []
+    change = GONE if how == "gone" else gives(False)
+    with broken("torch._C:_is_key_in_tls", change), device(driver.FAR) as gpu:
+        x = torch.empty(1, requires_grad=True)
+        x.register_hook(lambda _: seen.append(devctx.current_device()))
+        x.clone().backward(torch.empty(1))
+    assert seen == [gpu] and fallbacks()[0].startswith("torch's state for its threads")

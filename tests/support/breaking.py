@@ -44,7 +44,7 @@ GPU_APIS = {
 }
 #: Those that need other libraries, or cannot be broken by a name. Each has a test of its own.
 OTHER_APIS = {
-    "CuPy's list of memoised results",
+    "torch's state for its threads",
     "cupyx's unchecked constructors",
     "Numba's constructor of device arrays",
     "torch's exchange of two storages' memory",

@@ -8,11 +8,13 @@ import asyncio
 import contextlib
 import ctypes
 import random
+import signal
+import sys
 from typing import NamedTuple
 
 import devctx
 
-from . import driver, need
+from . import driver, need, streams
 
 torch, cupy, numba, core = map(need, ("torch", "cupy", "numba.cuda", "cuda.core"))
 need("torch._dynamo")
@@ -48,6 +50,20 @@ def raw_allocation(function):
     return address.value
 
 
+class InCuPy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, seen):
+        ctx.seen = seen
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.seen += [driver.gpu_of(cupy.empty(1)), devctx.current_device()]
+        streams.fill(out := torch.empty_like(grad), 0)
+        streams.fill(cupy.asarray(out), 9)
+        return out, None
+
+
 class Raised(Exception):
     pass
 
@@ -69,9 +85,13 @@ class Program:
     MOVES = [
         *["enter"] * 5,
         *["native", "use", "use", "ask", "read", "fail", "unseen", "unseen", "memoised"],
+        *["backward", "side_stream", "dataset"],
     ]
     #: With these, the native guards would be wrong.
-    OUT_OF_ORDER = ["tasks", "pause", "pause", "generator"]
+    OUT_OF_ORDER = ["tasks", "pause", "pause", "generator", "greenlets", "signal"]
+
+    #: Whether JAX has, after which code that reads the driver's GPU follows it.
+    has_run = False
 
     def __init__(self, seed, *, native=False):
         self.random, self.is_native, self.arrays = random.Random(seed), native, []
@@ -85,8 +105,12 @@ class Program:
         if self.in_tasks:
             asyncio.run(self.body(Place()))
         else:
-            with contextlib.suppress(StopIteration):
-                self.body(Place()).send(None)
+            self.finish(self.body(Place()))
+
+    @staticmethod
+    def finish(coroutine):
+        with contextlib.suppress(StopIteration):
+            coroutine.send(None)
 
     async def body(self, place):
         for _ in range(self.random.randint(1, 4) if place.depth else 8):
@@ -172,12 +196,80 @@ class Program:
             assert driver.gpu_of(getattr(memory, "ptr", memory)) == place.gpu
 
     async def memoised(self, place):
-        is_first_use = place.in_gpu_block and not self.used
-        is_sure = is_first_use or self.sees_unseen_code_right(place)
         gpu = driver.gpu_of(memoised())  # Even where it may be wrong, it must spoil no later call.
-        assert gpu == place.gpu or not is_sure
+        assert gpu == place.gpu or self.has_run
         self.used.add(gpu)
         self.allowed.add(place.gpu)
+
+    async def backward(self, place):
+        """CuPy works in the backward pass, on whichever stream torch has there."""
+        if place.kind != "cuda":
+            return
+        self.used.add(place.gpu)
+        shares = not self.is_native and self.random.random() < 0.5
+        with devctx.stream() if shares else contextlib.nullcontext():
+            x, seen = torch.empty(streams.SIZE, requires_grad=True), []
+            (found,) = torch.autograd.grad(InCuPy.apply(x, seen), x, torch.empty_like(x))
+        assert driver.gpu_of(found) == seen[0] == place.gpu
+        assert self.is_native or seen[1] == f"cuda:{place.gpu}"
+        assert set(streams.finish(found)) == {9}
+
+    async def side_stream(self, place):
+        """A library opens a block under its caller's stream, and CuPy writes to torch's tensor."""
+        if self.is_native or not place.in_gpu_block:
+            return
+        self.used.add(place.gpu)
+        with streams.side("torch"):
+            out = streams.late("torch", 1)
+            with devctx.device_of(out):
+                streams.fill(view := devctx.to(out, "cupy"), 8)
+            assert set(streams.finish(out)) == {8} and driver.gpu_of(view) == place.gpu
+
+    async def dataset(self, place):
+        """It holds a block across its yields."""
+        guard, inner = self.block(place)
+
+        class Rows(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                with guard():
+                    for _ in range(2):
+                        yield driver.gpu_of(torch.empty(1)), driver.gpu_of(cupy.empty(1))
+
+        self.used.add(inner.gpu)
+        rows = torch.utils.data.DataLoader(Rows(), batch_size=None, collate_fn=tuple)
+        if not self.is_native:
+            assert list(rows) == [(inner.gpu, inner.gpu)] * 2
+
+    async def greenlets(self, place):
+        """Two take turns, each in a block."""
+
+        def run(guard, inner):
+            with guard():
+                for _ in range(2):
+                    greenlet.getcurrent().parent.switch()
+                    self.finish(self.use(inner))
+                    self.check(inner)
+
+        greenlet = need("greenlet")
+        left = [(greenlet.greenlet(run), self.block(place)) for _ in range(2)]
+        while left := [(each, args) for each, args in left if not each.dead]:
+            for each, args in left:
+                each.switch(*args)
+                self.check(place)
+
+    async def signal(self, place):
+        """Ctrl-C comes in a loop of blocks."""
+        if sys.version_info < (3, 11):
+            return
+        guard, inner = self.block(place)
+        with guard():  # An interrupted import is nothing that devctx could mend.
+            self.finish(self.use(inner))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, self.random.uniform(1e-5, 2e-4))
+            while True:
+                with guard():
+                    pass
 
     async def compiled(self, place):
         if place.kind == "cuda":

@@ -37,7 +37,7 @@ FAULTS = {
         ("keeps_to_its_gpu", "had contexts"),
     ),
     "a block that does nothing": (
-        "from devctx._cuda.runtime import CUDA; CUDA.select = lambda index: None",
+        "from devctx._cuda.runtime import CUDA; CUDA.state = lambda *_: {}",
         ("keeps_to_its_gpu", "was on cuda:0"),
     ),
     "a driver that starts early": (

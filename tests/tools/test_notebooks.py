@@ -30,6 +30,11 @@ def test_the_magics(tmp_path):
         ("%%devctx cuda:99\nkept = 2", "cuda:99 is unavailable"),
         (f"kept, {where}", "(1, 'meta', 'meta')"),
         ("%devctx 'cpu'  # back\n" + where, "('cpu', 'cpu')"),
+        ("block = devctx.device('meta')\nblock.__enter__();", ""),
+        (where, "('meta', 'meta')"),
+        (f"await asyncio.sleep(0)\n{where}", "('meta', 'meta')"),
+        ("block.__exit__(None, None, None)\n" + where, "('cpu', 'cpu')"),
+        (where, "('cpu', 'cpu')"),
         ("%devctx", "current device cpu"),
     ]
     notebook = nbformat.v4.new_notebook(

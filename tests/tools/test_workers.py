@@ -66,3 +66,13 @@ def test_dask_workers_in_one_process_and_taking_the_plug_in_away():
             assert on_each() == expected
         client.unregister_worker_plugin("devctx")
         assert on_each() == ["cpu"] * 2
+
+
+def test_it_is_a_data_loaders_worker_init_fn_too():
+    loader = need("torch").utils.data.DataLoader(
+        range(2),
+        num_workers=2,
+        worker_init_fn=initializer(["meta"]),
+        collate_fn=lambda _: devctx.current_device(),
+    )
+    assert list(loader) == ["meta", "meta"]

@@ -15,7 +15,7 @@ from ... import cuda
 from ..._base.locations import ANY, Location, Stream
 from ..._base.private import require_private_apis
 from ..._base.undo import Undo, entered
-from ..._cuda import services
+from ..._cuda import services, streams
 
 ROCM = bool(runtime.is_hip)
 #: Those that draw on another library's pool.
@@ -67,10 +67,11 @@ class Gpu(cuda.Library):
         return current_stream(where.index)
 
     def parse_stream(self, stream: object) -> Stream | None:
-        """CuPy gives its default streams the device -1, since they are any GPU's."""
+        """CuPy gives the device -1 to its default streams, and to those of other libraries."""
         if not isinstance(stream, (cupy.cuda.Stream, cupy.cuda.ExternalStream)):
             return None
-        return Stream(ANY if stream.device_id < 0 else stream.device_id, stream.ptr, stream)
+        gpu = stream.device_id if stream.device_id >= 0 else streams.gpu_of(stream.ptr)
+        return Stream(ANY if gpu is None else gpu, stream.ptr, stream)
 
     def stream_handle(self, gpu: int) -> int:
         return cupy.cuda.get_current_stream(gpu).ptr  # type: ignore[no-any-return]
@@ -79,7 +80,7 @@ class Gpu(cuda.Library):
         """Enter CuPy's object for the stream. Those for devctx's own streams are made once."""
         if services.is_permanent(stream.handle):
             return entered(_permanent(stream.gpu, stream.handle))
-        if self.parse_stream(stream.owner):
+        if isinstance(stream.owner, cupy.cuda.Stream) and stream.owner.device_id >= 0:
             return entered(stream.owner)
         return entered(_external(stream.gpu, stream.handle))
 
@@ -121,7 +122,11 @@ def _adapt(allocator: cuda.Allocator) -> Callable[[int], Any]:
                     cupy.get_default_memory_pool().free_all_blocks()
         raise cupy.cuda.memory.OutOfMemoryError(size, allocator.reserved(gpu))
 
-    pool = cupy.cuda.PythonFunctionAllocator(malloc, lambda address, gpu: allocator.free(address))
+    def free(address: int, gpu: int, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # The lender may be gone by then.
+            allocator.free(address)
+
+    pool = cupy.cuda.PythonFunctionAllocator(malloc, free)
 
     def allocate(size: int) -> Any:
         cuda.settle()

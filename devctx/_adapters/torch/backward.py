@@ -49,21 +49,22 @@ def _carrier() -> Callable[[Plan], Undo]:
 
     with undoing(carry(carry)):
         confirm(carried() is carry, "it does not keep an object")
+    lasting.add([Hook(torch.autograd.graph, "_engine_run_backward", partial(_in_blocks, carry))])
     employers.append(carried)
     return carry
 
 
+def _in_blocks(carry: Callable[[Plan], Undo], original: Function) -> Function:
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        plan = local.stack.innermost()
+        with undoing(carry(plan) if plan else None):
+            return original(*args, **kwargs)
+
+    return hook
+
+
 def carry_blocks() -> None:
-    """Wrap the two functions that start a backward pass."""
-
-    def wrap(original: Function) -> Function:
-        def hook(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() or not (plan := local.stack.innermost()):
-                return original(*args, **kwargs)
-            carry = _carrier()
-            with undoing(carry(plan) if carry else without_threads()):
-                return original(*args, **kwargs)
-
-        return hook
-
-    lasting.add([Hook(torch.autograd, "backward grad", wrap)])
+    """Wrap the start of a backward pass, for good."""
+    if not _carrier():
+        wrap = partial(_in_blocks, lambda _: without_threads())
+        lasting.add([Hook(torch.autograd, "backward grad", wrap)])

@@ -45,7 +45,7 @@ def for_values(values: Values, streams: Any) -> Callable[[Values], bool] | None:
             saved += (MODES, outer_mode), (GPU, (back, switch.block, switch.before_guard))
             switch.block, switch.before_guard = block, None
             own.set(index)
-            if libraries.hooks.level or libraries.leaving_contexts:
+            if switch.level or libraries.hooks.level or libraries.leaving_contexts:
                 switch.arrived(index)
         else:
             if live or libraries.own_gpus or not libraries.let_blocks_wait or block is not BLOCK:

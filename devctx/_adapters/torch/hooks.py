@@ -21,7 +21,7 @@ from ... import cuda
 from ..._base.hooks import ALL
 from ..._cuda.switch import local
 from ...cuda import Hook
-from . import functions, mode_stack
+from . import default_device, functions
 
 Function = Callable[..., Any]
 
@@ -35,7 +35,8 @@ _knows, _starts = cuda.knows_gpu(), cuda.knows_gpu(starts=True)
 
 def hooks() -> Iterator[Hook]:
     """Yield first the hooks that any pending switch needs, and then those for blocks only."""
-    mode_stack.watch, mode_stack.is_watching = call, lambda: local.switch.level == ALL
+    modes: Any = default_device.private_stack()
+    modes.watch, modes.is_watching = call, lambda: local.switch.level == ALL
     # After a block, torch's guards would leave the driver, and so CuPy, on their own GPU.
     for cls in (torch.cuda.device, torch.cuda._DeviceGuard, torch.accelerator.device_index):
         yield from cuda.guard_hooks(cls, "idx")

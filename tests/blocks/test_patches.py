@@ -1,0 +1,122 @@
+"""All that devctx changes in a process, after each kind of use. A new patch has to be listed."""
+
+import asyncio
+import os
+import sys
+import types
+
+import pytest
+
+import devctx
+from devctx import device
+
+from ..support import driver, need
+
+torch, cupy, numpy = need("torch"), need("cupy"), need("numpy")
+pytestmark = pytest.mark.gpu(2)
+FUNCTIONS = types.FunctionType, types.BuiltinFunctionType
+LOADERS_AND_BACKWARD = {
+    "torch.autograd._engine_run_backward",
+    "torch.utils.data.dataloader.DataLoader.__iter__",
+}
+SHARED_MEMORY = {
+    "torch.storage.UntypedStorage._share_fd_cpu_",
+    "torch.storage.UntypedStorage._share_filename_cpu_",
+}
+
+
+def is_devctxs(value):
+    """Whether a function has devctx's code, or a class that devctx has made for it."""
+    if issubclass(type(value), FUNCTIONS) and type(value) not in FUNCTIONS:
+        value = vars(type(value)).get("__call__")
+    for _ in range(2):
+        if type(value) in (staticmethod, property):
+            value = value.fget if type(value) is property else value.__func__
+    in_python = type(value) is types.FunctionType
+    return in_python and value.__code__.co_filename.startswith(os.path.dirname(devctx.__file__))
+
+
+def classes(base):
+    return {x for each in type.__subclasses__(base) for x in {each} | classes(each)}
+
+
+def changes():
+    """Look through every module and class. This knows nothing of devctx's own records."""
+    found = {}
+    for each in [*sys.modules.values(), *classes(object)]:
+        if issubclass(type(each), types.ModuleType):
+            namespace = object.__getattribute__(each, "__dict__")
+            owner = str(namespace.get("__name__"))
+        elif issubclass(type(each), type):
+            namespace = type.__getattribute__(each, "__dict__")
+            owner = f"{each.__module__}.{each.__qualname__}"
+        else:
+            continue
+        if not owner.startswith(("devctx", "tests", "<")):
+            for name, value in list(namespace.items()):
+                if is_devctxs(value):
+                    names = found.setdefault(id(value), [])
+                    names.append(f"{owner}.{name}")
+    changed = {min(names, key=len) for names in found.values()}
+    others = {
+        "a profiler or a tracer": (sys.getprofile(), sys.gettrace()) != (None, None),
+        "CuPy's allocator": cupy.cuda.memory._get_thread_local_allocator() is not None,
+        "torch's modes": torch._C._len_torch_function_stack(),
+    }
+    return changed | {name for name, is_changed in others.items() if is_changed}
+
+
+def use(gpu):
+    with device(gpu):
+        torch.empty(1), cupy.empty(1)
+
+
+async def in_a_task():
+    with device("cpu"):
+        await asyncio.sleep(0)
+
+
+USES = {
+    "pass": set(),
+    "device('cuda:1'), devctx.devices()": set(),
+    "with device('cpu'): pass": set(),
+    "with device('meta'): pass": LOADERS_AND_BACKWARD,
+    "devctx.to(numpy.ones(2), 'torch')": set(),
+    "devctx.to(torch.ones(2), 'numpy')": SHARED_MEMORY,
+    "asyncio.run(in_a_task())": {"asyncio.events.Handle._run"},
+    "use(0)": LOADERS_AND_BACKWARD,
+    "use(1), use(0)": LOADERS_AND_BACKWARD,
+    "use(1), cupy.empty(1)": LOADERS_AND_BACKWARD,
+    "use(1), torch.empty(1, device='cuda'), use(1)": LOADERS_AND_BACKWARD,
+    "use(0), device(1)(devctx.stream()(use))(1)": LOADERS_AND_BACKWARD,
+}
+
+
+@pytest.mark.parametrize("code", USES)
+def test_what_a_use_leaves(code):
+    environment = dict(os.environ)
+    exec(code)
+    assert changes() == USES[code] and os.environ == environment
+
+
+def test_hooks_for_deferral_are_there_only_while_a_gpu_is_awaited():
+    with device(1):
+        pass
+    cold = changes() - LOADERS_AND_BACKWARD
+    assert {"cupy._core._kernel.ufunc.__call__", "torch.cuda._lazy_init"} <= cold
+    loaders = {
+        "ctypes.CDLL.__init__",
+        "_frozen_importlib_external.ExtensionFileLoader.create_module",
+    }
+    assert {x for x in cold if not x.startswith(("torch", "cupy"))} == loaders
+    assert "cupy.ndarray.get" in cold and "cupy.ndarray.__new__" not in cold
+    use(1)
+    assert {x for x in changes() - LOADERS_AND_BACKWARD if not x.startswith("cupy")} == {
+        "torch._C._cuda_cudaCachingAllocator_enable",
+        *(
+            f"torch.{guard}.__{end}__"
+            for guard in ("cuda.device", "cuda._DeviceGuard", "accelerator.device_index")
+            for end in ("enter", "exit")
+        ),
+    }
+    assert driver.contexts() == [1]
