@@ -11,7 +11,7 @@ from .._base.registry import registry
 from .._exchange.containers.kinds import PLAIN
 from .._exchange.containers.leftovers import Leftovers
 from .._exchange.containers.walk import Walk
-from .._exchange.foreign_sources import FOREIGN, source_of
+from .._exchange.foreign import FOREIGN, source_of
 from .._exchange.leaves import ATOMS
 from .autodiffs import autodiff_of
 from .interface import Slot

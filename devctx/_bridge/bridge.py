@@ -17,7 +17,7 @@ from .._base.errors import shorten
 from .._base.framework import Framework
 from .._base.library import Library
 from .._base.registry import registry
-from .._exchange.foreign_sources import source_of
+from .._exchange.foreign import source_of
 from .._exchange.leaves import ATOMS
 from . import arguments, reruns
 from .autodiffs import autodiff_of

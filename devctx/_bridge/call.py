@@ -22,8 +22,8 @@ from .._base.registry import registry
 from .._blocks.device import device_at, device_guard
 from .._blocks.sharing import stream
 from .._blocks.stack import local
-from .._exchange.foreign_sources import host_framework, source_of
-from .._exchange.plan import landing_place, one_device
+from .._exchange.foreign import host_framework, source_of
+from .._exchange.places import landing_place, one_device
 from . import reruns, template
 from .autodiffs import autodiff_of
 from .callee import Callee

@@ -11,7 +11,7 @@ from .._base.framework import Framework
 from .._base.locations import Location
 from .._base.registry import registry
 from .._exchange.converter import converter_for
-from .._exchange.steps import Options
+from .._exchange.options import Options
 
 Carrier = Callable[[Any], Any]
 _carriers: dict[tuple[Any, ...], Carrier] = registry.new_cache()

@@ -23,9 +23,9 @@ from .._base.errors import ExchangeError
 from .._base.framework import Framework
 from .._base.locations import CPU, Location
 from .._exchange.converter import converter_for
-from .._exchange.foreign_sources import host_framework
+from .._exchange.foreign import host_framework
 from .._exchange.leaves import sparse_owner
-from .._exchange.steps import Options
+from .._exchange.options import Options
 from .autodiffs import autodiff_of
 from .interface import Notice, Record, unrepeatable
 

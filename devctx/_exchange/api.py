@@ -21,7 +21,7 @@ from .._base.registry import registry
 from .converter import Converter, converter_for
 from .foreign_targets import consumer_of
 from .leaves import sparse_owner
-from .steps import Casts, Options
+from .options import Casts, Options
 
 #: By the ``framework`` argument if it is the only one, and otherwise by all of them.
 _known: dict[object, Converter] = registry.new_cache()

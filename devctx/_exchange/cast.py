@@ -17,8 +17,8 @@ from .._base.buffer import DTYPES, dtype_name
 from .._base.errors import shorten, suggest
 from .._base.locations import CPU
 from .._base.registry import registry
-from .foreign_sources import host_framework
-from .steps import Casts
+from .foreign import host_framework
+from .options import Casts
 
 #: Each kind, with how the names of its dtypes begin.
 _KINDS = {"floating": r"b?float\d", "integer": r"u?int\d", "complex": r"complex\d"}

@@ -13,9 +13,11 @@ from typing import Any
 from .._base.capabilities import Shortcut
 from .._base.framework import Framework
 from .._base.registry import registry
-from . import fast, plan, transfer
-from .foreign_sources import FOREIGN, read, xp_of
-from .steps import Options, Step
+from . import places as plan
+from . import routes as fast
+from . import transfer
+from .foreign import FOREIGN, read, xp_of
+from .options import Options, Step
 
 #: Some programs make types without end.
 _MOST_TYPES = 1024

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._base.buffer import Buffer
 from .._base.locations import Location
-from .foreign_sources import Foreign
+from .foreign import Foreign
 
 
 class Consumer(Foreign):

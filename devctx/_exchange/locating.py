@@ -14,7 +14,7 @@ from .._blocks.device import Device, device_at
 from .containers.batches import ArrayWalk
 from .containers.kinds import branch_of
 from .containers.leftovers import Leftovers
-from .foreign_sources import read
+from .foreign import read
 from .leaves import ATOMS, is_array, offers_host_data, sparse_owner
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from .._base.errors import CopyNeeded, ExchangeError
 from .._base.framework import Framework
-from . import cast, plan
-from .steps import Options, on_gpu_of, refuse_copy
+from . import cast
+from . import places as plan
+from .options import Options, on_gpu_of, refuse_copy
 
 
 def stays_whole(x: Any, source: Framework, options: Options) -> bool:

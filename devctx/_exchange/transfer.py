@@ -17,8 +17,8 @@ from .._base.locations import ANY, CPU, GPU, Location, Stream
 from .._base.registry import registry
 from .._base.spelling import spell
 from .._base.undo import undoing
-from .foreign_sources import FOREIGN, export_on_device, host_framework, source_of
-from .steps import Action, Step, on_host, refuse_copy
+from .foreign import FOREIGN, export_on_device, host_framework, source_of
+from .options import Action, Step, on_host, refuse_copy
 
 
 def take(step: Step, x: Any) -> Any:

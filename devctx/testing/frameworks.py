@@ -16,7 +16,7 @@ from .._base.registry import registry
 from .._blocks.device import Device, device_at, device_guard
 from .._exchange import to
 from .._exchange.locating import device_of
-from .._exchange.plan import landing_place
+from .._exchange.places import landing_place
 from .assertions import NotTried, assert_no_new_contexts, expect
 
 

@@ -4,7 +4,7 @@ from unittest import mock
 
 from devctx import ExchangeError, to
 from devctx._base.registry import registry
-from devctx._exchange import fast, transfer
+from devctx._exchange import routes as fast, transfer
 
 ARGUMENTS = [
     {},

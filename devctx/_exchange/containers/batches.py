@@ -19,7 +19,7 @@ from ..._base.framework import Framework, Unreadable
 from ..._base.registry import registry
 from .. import cast
 from ..converter import Converter, converter_for
-from ..foreign_sources import FOREIGN, read, source_of
+from ..foreign import FOREIGN, read, source_of
 from ..leaves import ATOMS, is_array, is_scalar, offers_host_data, sparse_owner
 from .kinds import PLAIN, branch_of
 from .leftovers import Leftovers

@@ -16,7 +16,7 @@ from ..._base.errors import ExchangeError, warn_once
 from ..._base.framework import Framework
 from ..._base.locations import GPU
 from ..._base.registry import registry
-from ..steps import Options, on_gpu_of, on_host
+from ..options import Options, on_gpu_of, on_host
 from .kinds import PLAIN, branch_of, registered_opener
 from .leftovers import Leftovers
 from .twins import Twin, with_state

@@ -16,9 +16,9 @@ from .._base.framework import Framework
 from .._base.locations import ANY, CPU, Location
 from .._base.registry import registry
 from .._base.spelling import spell
-from .foreign_sources import FOREIGN, host_framework, xp_of
+from .foreign import FOREIGN, host_framework, xp_of
 from .foreign_targets import Consumer
-from .steps import Action, Options, Step, on_host, refuse_copy
+from .options import Action, Options, Step, on_host, refuse_copy
 
 
 class End(NamedTuple):

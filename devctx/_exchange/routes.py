@@ -14,8 +14,8 @@ from .._base.framework import Framework
 from .._base.locations import CPU, GPU
 from .._base.registry import registry
 from . import transfer
-from .foreign_sources import host_framework
-from .steps import Action, Step
+from .foreign import host_framework
+from .options import Action, Step
 
 
 def stand_ins(step: Step) -> list[Shortcut]:
