@@ -108,6 +108,8 @@ def main():
     results["frameworks"] = {row["name"]: row["version"] for row in report["frameworks"]}
     for group in groups:
         on, variables = (f"the CPU ({processor()})", {}) if group in ON_THE_HOST else (gpus, env)
+        if group not in ON_THE_HOST:
+            on += f", beside {processor()}"
         if group.startswith("jax") and variables:  # The simulator has its plug-in apart.
             paths = installs.jax_on_gpus().get("PYTHONPATH", ""), variables["PYTHONPATH"]
             variables = variables | {"PYTHONPATH": os.pathsep.join(paths)}

@@ -1,11 +1,14 @@
 """Measures on the CPU, with torch, JAX and Paddle imported."""
 
+import asyncio
+import contextlib
 import itertools
 import os
 import subprocess
 import sys
 import tempfile
 import types
+from unittest import mock
 
 import jax
 import numpy
@@ -17,11 +20,6 @@ import devctx
 from .timing import beside, compare, hand_over, in_blocks, statement
 
 NAMES = {"devctx": devctx, "jax": jax, "numpy": numpy, "paddle": paddle, "torch": torch}
-LIMITS = {
-    ("numpy", "torch"): 0.7,
-    ("torch", "jax"): 0.3,
-    ("paddle", "torch"): 0.5,
-}
 ROUTES = {
     ("numpy", "torch"): ["torch.from_numpy(x)"],
     ("numpy", "jax"): ["jax.device_put(x)"],
@@ -51,6 +49,32 @@ def blocks():
     inside = statement("a + a", names, lambda: devctx.device("cpu"))
     yield compare("a + a in a cpu block", "no block", inside, statement("a + a", names), 1.05)
     yield from in_blocks("meta", names)
+    yield from awaits()
+
+
+def awaits():
+    """The other side has asyncio's own ``Handle._run``, as a process without blocks does."""
+    plain, loop = asyncio.Handle._run, asyncio.new_event_loop()
+
+    async def pauses(count, block):
+        with block:
+            for _ in range(count):
+                await asyncio.sleep(0)
+
+    def in_a_task(block):
+        return lambda count: loop.run_until_complete(pauses(count, block))
+
+    def without_devctx(count):
+        with mock.patch.object(asyncio.Handle, "_run", plain):
+            in_a_task(contextlib.nullcontext())(count)
+
+    in_a_task(devctx.device("cpu"))(1)
+    for label, block, limit in [
+        ("no block", contextlib.nullcontext(), 1.3),
+        ("a meta block", devctx.device("meta"), 4.0),
+    ]:
+        measure = f"await in a task with {label}"
+        yield compare(measure, "a process without blocks", in_a_task(block), without_devctx, limit)
 
 
 def exchange():
@@ -64,7 +88,13 @@ def exchange():
             names["mended"] = types.SimpleNamespace(**methods)
             names["from_dlpack"] = "jax.numpy.from_dlpack(mended)"
         extra = ", readonly=True" if "jax" in pair and pair != ("jax", "numpy") else ""
-        yield hand_over(*pair, names, LIMITS.get(pair, 1.0), ROUTES.get(pair, []), extra)
+        yield hand_over(
+            *pair,
+            names,
+            0.8 if set(pair) == {"numpy", "torch"} else None,
+            ROUTES.get(pair, []),
+            extra,
+        )
     names = NAMES | {"x": arrays["numpy"], "t": tensor, "z": numpy.ones(64, "complex64")}
     names |= {"d": {f"k{n}": numpy.ones(64, "f") for n in range(100)}}
     names |= {"large": numpy.empty(2**27), "small": numpy.empty(8)}

@@ -139,8 +139,7 @@ def with_a_gpu(ends, wanted):
     pairs = [pair for pair in itertools.product(ends, repeat=2) if wanted(*pair)]
     for name in {"torch", "cupy", *(end.name for end in ends)}:
         importlib.import_module(name)
-    # Without torch's function mode, which would slow every look at a tensor, on both sides.
-    with devctx.device_guard(gpu, frameworks=["cupy", "jax"]):
+    with gpu:
         return rows_of(pairs, gpu)
 
 

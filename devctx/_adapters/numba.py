@@ -11,14 +11,11 @@ import numpy
 from numba.cuda.cudadrv.devicearray import DeviceNDArrayBase
 
 from .. import cuda
-from .._base.buffer import Buffer, dtype_name, host_buffer
-from .._base.capabilities import Shortcut
+from .._base.buffer import Buffer, dtype_name
 from .._base.framework import Framework
 from .._base.hooks import lasting
 from .._base.locations import Location, Stream
-from .._base.private import confirm, private_api, require_private_apis
-from .._cuda import streams
-from .numpy.dtypes import PLAIN
+from .._base.private import require_private_apis
 
 
 class Adapter(Framework, cuda.Library):
@@ -92,8 +89,6 @@ class Adapter(Framework, cuda.Library):
         """The new array names the legacy stream, which is the one that the loan has made wait."""
         buffer.require()
         dtype = self._dtype(buffer)
-        if construct := _constructor():
-            return construct(buffer, dtype, where.index)
         layout = {"shape": buffer.shape, "strides": buffer.strides, "data": (buffer.pointer, False)}
         interface = {**layout, "typestr": dtype.str, "version": 3}
         with cuda.on_gpu(where.index):
@@ -127,24 +122,8 @@ class Adapter(Framework, cuda.Library):
         cuda.upload(self._address(target), buffer, Stream(where.index, 0))
         return target
 
-    def _downloader(self) -> Shortcut:
-        return self._plain_download
-
-    def _plain_download(self, array: Any) -> Any:
-        """The shortcut for an array in C order, of one of NumPy's own dtypes."""
-        if array.dtype not in PLAIN:
-            return None
-        host = numpy.empty(array.shape, array.dtype)
-        if not host.size or host.strides != array.strides:
-            return None
-        stream = self.stream_of(array, self.locate(array))
-        streams.read(host.ctypes.data, self._address(array), host.nbytes, stream)
-        return host
-
     def download(self, array: Any) -> Buffer:
         """Copy after the work on the array's own stream, and wait for that."""
-        if (host := self._plain_download(array)) is not None:
-            return host_buffer(host)
         stream = self.stream_of(array, self.locate(array))
         return cuda.download(self.export(array, stream), stream)
 
@@ -156,30 +135,6 @@ class Adapter(Framework, cuda.Library):
 
 
 _gpu_at = functools.cache(functools.partial(Location, "cuda"))
-
-
-@private_api("Numba's constructor of device arrays", fallback="hand-overs to Numba are slower")
-def _constructor() -> Callable[[Buffer, Any, int], Any]:
-    """The public way spends most of its time on looking for the current context, twice."""
-    from numba.cuda.cudadrv import devicearray, driver
-
-    @functools.cache
-    def device(index: int) -> Any:
-        with cuda.on_gpu(index):
-            return numba.cuda.current_context().device
-
-    def construct(buffer: Buffer, dtype: Any, index: int) -> Any:
-        context = device(index).get_primary_context()
-        start = driver.binding.CUdeviceptr(buffer.pointer)
-        memory = driver.MemoryPointer(context, start, size=len(buffer.span), owner=buffer.owner)
-        return devicearray.DeviceNDArray(buffer.shape, buffer.strides, dtype, gpu_data=memory)
-
-    owner = object()  # The array is only described, so any address will do.
-    made = construct(Buffer(256, (2,), (8,), "int32", owner=owner), "int32", cuda.current_gpu())
-    found = made.__cuda_array_interface__
-    confirm((found["data"][0], found["strides"]) == (256, (8,)), "it describes other memory")
-    confirm(made.gpu_data.owner is owner, "it does not keep the memory alive")
-    return construct
 
 
 def _keeps_the_stack(original: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:

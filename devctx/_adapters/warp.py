@@ -63,8 +63,22 @@ class Adapter(Framework, cuda_library.Library):
     def stream(self, where: Location) -> Stream | None:
         if where.kind != "cuda":
             return None
+        if not self.has_started():
+            was_quiet, warp.config.quiet = warp.config.quiet, True  # Its greeting uses every GPU.
+            warp.init()
+            warp.config.quiet = was_quiet
         stream = self.native(where).stream
         return Stream(where.index, stream.cuda_stream or 0, stream)
+
+    def stream_handle(self, gpu: int) -> int:
+        return super().stream_handle(gpu) if self.has_started() else 0
+
+    def use_stream(self, stream: Stream) -> Undo:
+        """devctx puts the streams in order itself."""
+        device = self.native(Location("cuda", stream.gpu))
+        undo = partial(device.set_stream, device.stream, sync=False)
+        device.set_stream(warp.Stream(device, cuda_stream=stream.handle or None), sync=False)
+        return undo
 
     def requires_grad(self, array: Any) -> bool:
         return bool(array.requires_grad)

@@ -106,8 +106,7 @@ class Buffer:
     @classmethod
     def from_dlpack(cls, producer: Any, **options: Any) -> Buffer:
         """Describe any DLPack producer. ``options`` go to its ``__dlpack__``."""
-        from . import dlpack
-
+        dlpack = _dlpack()
         try:
             try:
                 capsule = producer.__dlpack__(max_version=(1, 1), **options)
@@ -120,24 +119,23 @@ class Buffer:
                 f"this {type(producer).__name__} cannot be exported through DLPack: {error}"
             ) from error
         tensor, readonly = dlpack.read(capsule)
-        if tensor.lanes != 1 or (tensor.code, tensor.bits) not in _NAMES:
+        dtype, ndim = _NAMES.get((tensor.code, tensor.bits)), tensor.ndim
+        if tensor.lanes != 1 or not dtype:
             raise ExchangeError(
                 f"DLPack dtype {tensor.code} with {tensor.lanes} x {tensor.bits} bits cannot be "
                 "handed to another framework. Cast the array to a dtype of whole bytes first."
             )
         strides = None
-        if tensor.strides:
+        if steps := tensor.strides:
             # CuPy 14 divides a negative stride as unsigned. Wrapping at 64 bits restores the sign:
             # https://github.com/cupy/cupy/issues/10172
-            strides = tuple(
-                (step * (tensor.bits // 8) + 2**63) % 2**64 - 2**63
-                for step in tensor.strides[: tensor.ndim]
-            )
+            size = tensor.bits // 8
+            strides = tuple([(step * size + 2**63) % 2**64 - 2**63 for step in steps[:ndim]])
         buffer = cls(
             (tensor.data or 0) + tensor.byte_offset,
-            tuple(tensor.shape[: tensor.ndim]),
+            tuple(tensor.shape[:ndim]),
             strides,
-            _NAMES[tensor.code, tensor.bits],
+            dtype,
             owner=(capsule, producer),  # A capsule that nobody consumes calls the deleter itself.
             device=(plain_device_type(tensor.device_type), tensor.device_id),
             readonly=readonly,
@@ -235,13 +233,11 @@ class Buffer:
         """A compact, writable, well-aligned copy of host memory."""
         import numpy
 
-        source = self.raw()
-        block = numpy.empty(source.nbytes + _ALIGNMENT, "u1")
-        padding = -block.ctypes.data % _ALIGNMENT
-        pointer = block.ctypes.data + padding
-        copy = Buffer(pointer, self.shape, None, self.dtype, owner=block)
-        copy.raw()[...] = source
-        return copy
+        block = numpy.empty(self.size * self.itemsize + _ALIGNMENT, "u1")
+        address, source = block.ctypes.data, self.raw()
+        padding = -address % _ALIGNMENT
+        numpy.ndarray(self.shape, source.dtype, block, padding)[...] = source
+        return Buffer(address + padding, self.shape, None, self.dtype, owner=block)
 
     def compact_on_host(self) -> Buffer:
         """Itself if it is in C order and aligned for its dtype, and otherwise a copy."""
@@ -281,8 +277,7 @@ class Buffer:
 
     def _capsule(self, max_version: tuple[int, int] | None, copied: bool) -> Any:
         """Have NumPy make a capsule over these addresses, and put its dtype and device right."""
-        from . import dlpack
-
+        dlpack = _dlpack()
         readonly = bool(self.readonly and not self.for_adapter)
         if readonly and (max_version is None or max_version[0] < 1):
             raise ExchangeError("read-only memory needs DLPack 1, which can say so, or copy=True.")
@@ -305,6 +300,13 @@ class Buffer:
         if readonly or copied:
             dlpack.flag(capsule, readonly=readonly, copied=copied)
         return capsule
+
+
+@functools.cache
+def _dlpack() -> Any:
+    from . import dlpack
+
+    return dlpack
 
 
 class Lease:

@@ -65,6 +65,10 @@ class Gradients:
         """Whether the array is in an autograd graph."""
         return False
 
+    def _is_recording(self, array: Any) -> bool:
+        """Whether an operation on an array that `requires_grad` would pass its gradient on."""
+        return True
+
     def detach(self, array: Any) -> Any:
         """The same memory, outside the autograd graph."""
         return array

@@ -107,6 +107,10 @@ class Transfers(Arrays):
         """A copy of an array that was refused with `CopyNeeded`, in C order if it can be."""
         return self.copy(array, self.locate(array))
 
+    def _copy_narrow(self, array: Any, source: Library, where: Location) -> Any:
+        """A copy of an array whose dtype has fewer than 8 bits, which no `Buffer` can describe."""
+        return None
+
     def upload(self, buffer: Buffer, where: Location) -> Any:
         """A copy of host memory on a device."""
         return self.copy(self.wrap(buffer.compact_on_host(), CPU), where)

@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import lru_cache, partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from .._cuda.runtime import Cuda
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Runtimes(dict[str, Runtime]):
@@ -80,7 +81,7 @@ class Registry:
         self._broken: set[str] = set()
         #: The imported frameworks that are too old, each with the message that says so.
         self.outdated: dict[str, str] = {}
-        self._caches: list[dict[Any, Any]] = []
+        self._forgetters: list[Callable[[], None]] = []
         #: The answers of `owner` so far.
         self.owners: dict[type, Framework | None] = self.new_cache()
         self._eager: list[Any] = []
@@ -155,14 +156,21 @@ class Registry:
 
     def note_change(self) -> None:
         """Put all that has been worked out from the registry out of date."""
-        for cache in self._caches:
-            cache.clear()
+        for forget in self._forgetters:
+            forget()
         self.generation += 1
 
     def new_cache(self) -> dict[Any, Any]:
         """A dict that is emptied at each change."""
-        self._caches.append(cache := {})  # type: ignore[var-annotated]
+        cache: dict[Any, Any] = {}
+        self._forgetters.append(cache.clear)
         return cache
+
+    def cached(self, function: F) -> F:
+        """Keep a function's results until the next change."""
+        keeping = lru_cache(1024)(function)
+        self._forgetters.append(keeping.cache_clear)
+        return keeping  # type: ignore[return-value]
 
     # Runtimes
 
@@ -327,6 +335,15 @@ class Registry:
             raise MissingFrameworkError(
                 f"{name} cannot be imported; install it: {error}"
             ) from error
+
+    def dlpack_module(self, spec: object) -> Any:
+        """Return a module that has ``from_dlpack``, given it or its name, or else None."""
+        if isinstance(spec, str):
+            try:
+                spec = importlib.import_module(spec.strip())
+            except (ImportError, TypeError, ValueError):
+                return None
+        return spec if callable(getattr(spec, "from_dlpack", None)) else None
 
     def owner(self, cls: type) -> Framework | None:
         """The framework whose arrays are of this type."""

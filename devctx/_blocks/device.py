@@ -23,6 +23,7 @@ from .._base.errors import (
     DeviceUnavailableError,
     InvalidDeviceError,
     MissingFrameworkError,
+    UnknownFrameworkError,
     shorten,
 )
 from .._base.locations import ANY, CPU, DeviceLike, Location
@@ -149,7 +150,13 @@ class Device(Guard, str):
         Args:
             framework: A framework's name or module. A built-in one is not imported to find out.
         """
-        name, (kind, index) = registry.name_of(framework), locate(self)
+        kind, index = locate(self)
+        try:
+            name = registry.name_of(framework)
+        except UnknownFrameworkError:
+            if registry.dlpack_module(framework):  # All that is known of it is that `to` takes it.
+                return kind == CPU.kind
+            raise
         registry.all_runtimes()
         runtime = registry.runtimes[kind]
         try:

@@ -89,6 +89,14 @@ class Plan:
             self.in_use = registry.gpu.live
             self.enter_directly = registry.gpu.direct_entry(self.values)
 
+    def adding(self, further: Callable[[], State], result: Any, release: Undo | None) -> Plan:
+        """Return a copy with further values, which is quicker than to work a new plan out."""
+        plan = object.__new__(Plan)
+        plan.__dict__ = vars(self) | {"result": result, "release": release}
+        plan.request = Request(*self.request[:3], further)
+        plan.values = [*self.values, *further().items()]
+        return plan
+
     def refreshed(self) -> Plan:
         """Return a copy that has the libraries which were imported since this was made."""
         plan = copy.copy(self)

@@ -6,7 +6,8 @@ task or generator, and a library that is imported inside it joins it.
 
 from __future__ import annotations
 
-from functools import lru_cache, partial
+from functools import partial
+from typing import Any
 
 from .._base import availability
 from .._base.availability import locate
@@ -19,8 +20,6 @@ from .opener import Opener, eager
 from .plan import Plan, Request
 
 _gpu = registry.gpu
-#: The GPUs that are known to be fit for a shared stream, each with the plans of its own streams.
-_ready: dict[int, dict[int, Plan]] = registry.new_cache()
 
 
 class SharedStream:
@@ -37,7 +36,14 @@ class SharedStream:
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self.handle = stream.handle
+        #: CuPy and torch each have a name of their own for it.
+        self.handle = self.ptr = self.cuda_stream = stream.handle
+
+    def __getattr__(self, name: str) -> Any:
+        """torch's functions that set a stream read these three."""
+        if name not in ("stream_id", "device_index", "device_type"):
+            raise AttributeError(f"a SharedStream has no attribute {name!r}")
+        return getattr(_gpu.stream_for_torch(self._stream), name)
 
     @property
     def device(self) -> Device:
@@ -50,67 +56,68 @@ class SharedStream:
         return f"<devctx stream {self.handle:#x} on {self.device}>"
 
 
-def _current_gpu(what: str) -> int:
-    """The current GPU, or an error that says why ``what`` cannot be shared on it."""
-    where = availability.resolve(Location(_gpu.kind, ANY))
-    availability.check(where)
-    availability.refuse_outdated(where.kind)
-    _gpu.check_shareable(what)
-    return where.index
+@registry.cached
+def _bare_plan(gpu: int | None) -> Plan:
+    """Return the plan of a block that makes a GPU current, or with None does nothing at all."""
+    if gpu is None:
+        return Plan(Request(CPU, None, frozenset()), None, None)
+    plan = Plan(Request(Location(_gpu.kind, gpu), None, frozenset(), dict), None, None)
+    availability.refuse_outdated(_gpu.kind)
+    _gpu.check_shareable("a stream")
+    return plan
 
 
-class _StreamBlock(Opener[SharedStream]):
+def _plan_for(shared: Stream, give_back: Undo | None) -> Plan:
+    return _bare_plan(shared.gpu).adding(_gpu.stream_state(shared), SharedStream(shared), give_back)
+
+
+@registry.cached
+def _default_plan(gpu: int) -> Plan:
+    return _plan_for(Stream(gpu, 0), None)
+
+
+class _StreamBlock(Opener[Any]):
     """What `stream` returns."""
 
     def __init__(self, source: object) -> None:
         self._source = source._stream if isinstance(source, SharedStream) else source
 
+    @eager
     def _plan(self) -> Plan:
-        if not _ready:
-            registry.watch()
-        given = None if self._source is None else _gpu.parse_stream(self._source)
-        current = _gpu.current()
-        if current not in _ready:
-            current = _current_gpu("a stream")
-        plans = _ready.setdefault(current, {})
-        if given:  # A stream of the user's is not kept, and neither is its plan.
-            return _plan_for(given._replace(gpu=current) if given.gpu == ANY else given, None)
-        shared, give_back = _gpu.take_stream(current)
-        if shared.handle not in plans:
-            plans[shared.handle] = _plan_for(shared, give_back)
-        return plans[shared.handle]
+        source, give_back = self._source, None
+        _bare_plan(None)  # From then on, devctx knows of every library that is imported.
+        if source is None:
+            _bare_plan(current := _gpu.current())
+            shared, give_back = _gpu.take_stream(current)
+        elif owner := registry.owner(type(source)):
+            where = owner.locate(source)
+            if where.kind != _gpu.kind:
+                return _bare_plan(None)
+            shared = _gpu.stream_of(owner, source, where)
+        elif (shared := _gpu.parse_stream(source)).gpu == ANY:
+            shared = shared._replace(gpu=_gpu.current())
+        return _plan_for(shared, give_back) if shared.handle else _default_plan(shared.gpu)
 
     def __repr__(self) -> str:
         return "devctx.stream()"
 
 
-def _plan_for(shared: Stream, give_back: Undo | None) -> Plan:
-    request = Request(Location(_gpu.kind, shared.gpu), None, frozenset(), _gpu.stream_state(shared))
-    plan = Plan(request, None, SharedStream(shared))
-    plan.release = give_back
-    return plan
-
-
 def follow_torch(gpu: int) -> Plan:
     """Return the plan by which CuPy joins torch's side stream, for a block that opens on one."""
-    return _plan_to_follow(_gpu.stream_of_torch(gpu))
-
-
-@lru_cache(64)
-def _plan_to_follow(side: Stream) -> Plan:
-    return Plan(Request(CPU, None, frozenset(), partial(_gpu.following, side)), None, None)
+    return _bare_plan(None).adding(partial(_gpu.following, _gpu.stream_of_torch(gpu)), None, None)
 
 
 @eager
-def stream(source: object = None) -> Opener[SharedStream]:
+def stream(source: object = None) -> Opener[Any]:
     """A block in which torch, CuPy and other CUDA libraries share one stream.
 
     The stream waits for the earlier ones on entry, and they for it on exit. The host does not
     wait. Its GPU is current in the block, and gets a context on entry.
 
     Args:
-        source: A library's stream, or any object with ``__cuda_stream__``. By default, a stream
-            that no other block is using, on the current GPU.
+        source: A library's stream, or any object with ``__cuda_stream__``. An array stands for the
+            stream that its framework has on its GPU. For one on the host, the block does nothing
+            and gives None. By default, a stream that no other block is using, on the current GPU.
 
     Example:
         >>> import cupy, torch
@@ -135,17 +142,20 @@ class SharedMemoryPool(Opener["SharedMemoryPool"]):
     def _prepare(self) -> None:
         """Check that the pool can be shared, and have the borrowers give their idle memory back."""
         lender, *borrowers = map(registry.framework, _gpu.pool.members)
-        current = _current_gpu("the shared pool")
+        current = locate(_gpu.kind)
+        availability.check(current)
+        availability.refuse_outdated(_gpu.kind)
+        _gpu.check_shareable("the shared pool")
         if reason := lender.lacks(_gpu.kind):
             raise availability.unavailable("the shared pool", reason)
         # Their idle memory would be nobody's. But freeing it would spoil a capture.
-        if not _gpu.capturing(current):
+        if not _gpu.capturing(current.index):
             for framework in borrowers:
                 framework.empty_cache()
 
     def _plan(self) -> Plan:
         self._prepare()
-        return Plan(Request(CPU, None, frozenset(), _gpu.pool.state), None, self)
+        return _bare_plan(None).adding(_gpu.pool.state, self, None)
 
     def enable(self) -> None:
         """Share the pool in every thread, until `disable`."""

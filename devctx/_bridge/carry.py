@@ -10,8 +10,8 @@ from .._base.errors import ExchangeError
 from .._base.framework import Framework
 from .._base.locations import Location
 from .._base.registry import registry
-from .._exchange.converter import converter_for
 from .._exchange.options import Options
+from .._exchange.transfer import converting
 
 Carrier = Callable[[Any], Any]
 _carriers: dict[tuple[Any, ...], Carrier] = registry.new_cache()
@@ -34,8 +34,8 @@ def carrier(
     if found := _carriers.get(key):
         return found
     options = Options(target, where, copy, readonly, detach=True)
-    plain = converter_for(options).convert
-    casting = converter_for(options._replace(casts=(*casts.items(),))).convert
+    plain = converting(options)
+    casting = converting(options._replace(casts=(*casts.items(),)))
 
     def carry(x: Any) -> Any:
         if casts and (dtype := dtype_name(getattr(x, "dtype", None))) in casts:

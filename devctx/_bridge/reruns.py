@@ -22,10 +22,10 @@ from .._base.capabilities import RandomState
 from .._base.errors import ExchangeError
 from .._base.framework import Framework
 from .._base.locations import CPU, Location
-from .._exchange.converter import converter_for
 from .._exchange.foreign import host_framework
 from .._exchange.leaves import sparse_owner
 from .._exchange.options import Options
+from .._exchange.transfer import converting
 from .autodiffs import autodiff_of
 from .interface import Notice, Record, unrepeatable
 
@@ -222,7 +222,7 @@ def checksum(arrays: Sequence[Any]) -> int:
 
     On a GPU, the host waits for the arrays.
     """
-    to_host = converter_for(Options(host_framework(), CPU, readonly=True, detach=True)).convert
+    to_host = converting(Options(host_framework(), CPU, readonly=True, detach=True))
     total = 0
     for array in arrays:
         if owner := sparse_owner(array):

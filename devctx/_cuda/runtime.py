@@ -215,6 +215,8 @@ class Cuda(Runtime):
     stream_state = staticmethod(shared_stream.state)
     side_stream_check = staticmethod(shared_stream.side_stream_check)
     stream_of_torch = staticmethod(shared_stream.of_torch)
+    stream_for_torch = staticmethod(shared_stream.for_torch)
+    stream_of = staticmethod(shared_stream.of_array)
     following = staticmethod(shared_stream.following)
     capturing = staticmethod(shared_stream.capturing)
     take_stream = staticmethod(streams.take)

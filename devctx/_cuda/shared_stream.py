@@ -12,6 +12,7 @@ from typing import Any
 
 from .._base.cuda_library import Library
 from .._base.errors import DevctxError, shorten
+from .._base.framework import Framework
 from .._base.locations import ANY, Location, Stream
 from .._base.settings import State, ThreadLocal, stepwise
 from .._base.undo import Undo, together, undoing
@@ -84,6 +85,21 @@ def of_torch(gpu: int) -> Stream:
     return _by_name()["torch"].stream(Location("cuda", gpu)) or Stream(gpu, 0)
 
 
+def for_torch(stream: Stream) -> Any:
+    torch: Any = _by_name()["torch"]
+    return torch._own_stream(stream)
+
+
+def of_array(owner: Framework, array: Any, where: Location) -> Stream:
+    """Return the stream that an array's framework has on its GPU, or else the array's own."""
+    if where.index == ANY:
+        raise DevctxError(f"this {owner.name} array is on several GPUs, and so has no one stream.")
+    stream, library = owner.stream(where), owner._on_gpus()
+    if not stream and isinstance(library, Library):
+        stream = library.stream_of(array, where)
+    return stream or Stream(where.index, 0)
+
+
 def following(side: Stream) -> State:
     """Return the values by which CuPy follows torch, unless it has been given its own stream."""
 
@@ -101,8 +117,11 @@ def _by_name() -> dict[str, Library]:
     return {each.name: each for each in cuda_libraries.with_method("use_stream")}
 
 
-def _join(libraries: list[Library], shared: Stream) -> Undo:
+def _join(libraries: list[Library], shared: Stream) -> Undo | None:
     """Put libraries on a stream. Both this and its undoing run with the stream's GPU current."""
+    if not shared.handle and shared.gpu in driver.live:
+        if not any(library.stream_handle(shared.gpu) for library in libraries):
+            return None  # They are all on the default stream, also in torch's threads.
     with undoing(visit(shared.gpu)):
         leave = together(_steps_to_join(libraries, shared))
 

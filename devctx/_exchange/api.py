@@ -1,14 +1,13 @@
 """`to`, and the checking of its arguments.
 
 A hand-over takes about a microsecond, and checking its arguments takes several. So arguments that
-have passed once are mapped straight to their `Converter`, and only new ones go through
-`_parse_options`.
+have passed once are mapped straight to their `Options`, and to a direct route for each type.
 """
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Hashable, Iterable
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -18,14 +17,15 @@ from .._base.errors import InvalidDeviceError, UnknownFrameworkError, shorten
 from .._base.framework import Framework
 from .._base.locations import DeviceLike, Location
 from .._base.registry import registry
-from .converter import Converter, converter_for
-from .foreign_targets import consumer_of
+from .foreign import XP, Consumer
 from .leaves import sparse_owner
-from .options import Casts, Options
+from .options import Options
+from .transfer import Routes, convert_and_note
 
 #: By the ``framework`` argument if it is the only one, and otherwise by all of them.
-_known: dict[object, Converter] = registry.new_cache()
-_known_in_full: dict[object, Converter] = registry.new_cache()
+_known: dict[object, tuple[Options, Routes]] = registry.new_cache()
+_known_in_full: dict[object, tuple[Options, Routes]] = registry.new_cache()
+_consumer_of = cache(Consumer)
 _owners = registry.owners
 
 
@@ -50,6 +50,7 @@ def to(
     Args:
         x: An array, a sparse matrix, an object with an array protocol, or a container of those.
         framework: A name or a module, which is imported if need be. By default, that of ``x``.
+            ``"xp"`` is NumPy on the host, and CuPy on a GPU.
         device: Where the result goes. By default it stays where ``x`` is.
         like: An array that gives both framework and device.
         dtype: A name or any framework's dtype, or a mapping from old dtypes to new ones. The keys
@@ -57,7 +58,7 @@ def to(
         copy: None shares when that is safe, False shares or raises, and True copies.
         non_blocking: Whether the host may go on while pinned memory is copied to a GPU.
         readonly: A promise that nobody writes to the memory, so that it can always be shared.
-        detach: Whether an array may leave its autograd graph.
+        detach: Whether an array may leave its autograd graph. With gradient mode off, it may.
         skip: The keys or field names whose values are left alone, at any depth.
 
     Raises:
@@ -73,53 +74,58 @@ def to(
     # Checking the arguments takes longer than a hand-over, so those that have passed are looked up.
     try:
         if device is like is dtype is copy is None and not (readonly or detach or non_blocking):
-            converter = _known[framework]
+            options, routes = _known[framework]
         else:
             owner = None
             if like is not None:
                 owner = _owners[type(like)]
-            converter = _known_in_full[
+            options, routes = _known_in_full[
                 framework,
                 None if device is None else locate(device),
                 owner,
                 None if like is None else owner.locate(like),  # type: ignore[union-attr]
-                None if dtype is None else _casts(dtype),
+                None if dtype is None else _cast().parse(dtype),
                 copy if copy is None or type(copy) is bool else "",  # 1 must not pass for True.
                 non_blocking,
                 readonly,
                 detach,
             ]
     except (KeyError, TypeError, AttributeError, InvalidDeviceError):
-        converter = None
-    if converter is None:
-        converter = _parse_options(
-            framework, device, like, dtype, copy, non_blocking, readonly, detach
-        )
-    shortcut = converter.shortcuts.get(type(x))
-    if shortcut is not None and (result := shortcut(x)) is not None:
+        options = None
+    if options is None:
+        flags = non_blocking, readonly, detach
+        options, routes = _parse_options(framework, device, like, dtype, copy, *flags)
+    route = routes.get(type(x))
+    if route is not None and (result := route(x)) is not None:
         return result
     if source := _owners.get(type(x)) or registry.owner(type(x)):
-        return converter.array(x, source)
-    from .containers.batches import convert_anything
-
-    return convert_anything(x, converter, skip)
+        return convert_and_note(x, source, options, routes)
+    return _containers().convert_anything(x, options, routes, skip)
 
 
-def _casts(dtype: Any) -> Casts:
-    from .cast import parse
+@cache
+def _containers() -> Any:
+    from .containers import batches
 
-    return parse(dtype)
+    return batches
+
+
+@cache
+def _cast() -> Any:
+    from . import cast
+
+    return cast
 
 
 def _parse_options(
     framework: Any, device: Any, like: Any, dtype: Any, copy: Any, *flags: bool
-) -> Converter:
+) -> tuple[Options, Routes]:
     """Check the arguments, and keep the result under the key that `to` will look for."""
     if not (copy is None or isinstance(copy, bool)):
         raise TypeError(f"copy is True, False or None, not {shorten(copy)}")
     wanted = None
     if dtype is not None:
-        wanted = _casts(dtype)
+        wanted = _cast().parse(dtype)
     if like is None:
         where = None
         if device is not None:
@@ -137,24 +143,23 @@ def _parse_options(
     is_lasting = where is None or availability.check(where).is_initialized(where.index)
     non_blocking, readonly, detach = map(bool, flags)
     options = Options(target, where, copy, readonly, detach, non_blocking, wanted or ())
-    converter = converter_for(options)
+    known: tuple[Options, Routes] = options, {}
     if device is like is dtype is copy is None and not any(flags):
-        _known[framework] = converter
+        _known[framework] = known
     elif is_lasting:
-        _known_in_full[key] = converter
-    return converter
+        _known_in_full[key] = known
+    return known
 
 
 def _target(spec: object) -> Framework:
     """A framework by its name or module, or else any module that has ``from_dlpack``."""
+    if isinstance(spec, str) and spec.strip().lower() == "xp":
+        return XP
     try:
         return registry.framework(spec)
     except UnknownFrameworkError as error:
-        module = spec
-        if isinstance(spec, str):
-            module = sys.modules.get(spec)
-        if callable(getattr(module, "from_dlpack", None)):
-            return consumer_of(module)
+        if module := registry.dlpack_module(spec):
+            return _consumer_of(module)
         if isinstance(spec, str) and (
             runtime := registry.runtime(spec.strip().lower().split(":")[0])
         ):
@@ -171,7 +176,9 @@ def _like(like: Any) -> tuple[Framework, Location]:
 
     target = registry.owner(type(like)) or sparse_owner(like)
     if target is None and hasattr(like, "__array_namespace__"):
-        target = _target(like.__array_namespace__())
+        target = _target(module := like.__array_namespace__())
+        if isinstance(target, Consumer):
+            target = Consumer(module, getattr(like, "device", None))
     if target is None:
         raise TypeError(f"like= takes an array of a known framework, not {shorten(like)}")
     return target, locate(device_of(like))

@@ -15,10 +15,12 @@ from typing import Any
 from .._base import availability
 from .._base.buffer import DTYPES, dtype_name
 from .._base.errors import shorten, suggest
-from .._base.locations import CPU
+from .._base.framework import Framework
+from .._base.locations import ANY, CPU, Location
 from .._base.registry import registry
 from .foreign import host_framework
 from .options import Casts
+from .places import can_use, on_host, one_device
 
 #: Each kind, with how the names of its dtypes begin.
 _KINDS = {"floating": r"b?float\d", "integer": r"u?int\d", "complex": r"complex\d"}
@@ -91,10 +93,36 @@ def kind_of(dtype: str) -> str | None:
     return None
 
 
+@lru_cache(256)
 def new_dtype(casts: Casts, old: str) -> str:
     """A dtype's own entry comes before that of its kind."""
     table = dict(casts)
     return table.get(old) or table.get(kind_of(old)) or table.get(None, old)
+
+
+@registry.cached
+def caster(
+    source: Framework, origin: Location, target: Framework, where: Location, old: str, new: str
+) -> tuple[Framework, Location]:
+    """Who casts, and where. If either end is the host, it is there."""
+    place = where if on_host(where) and not on_host(origin) else origin
+    if origin.kind == "meta" or (target is source and place.index == ANY):
+        return source, origin
+    place = one_device(place)
+    xp = registry.runtimes[place.kind].array_framework
+    for framework in (target, source, *(x for x in registry.frameworks() if x.name == xp)):
+        if can_use(framework, place.kind) and is_left_to(framework, place, old, new):
+            return framework, place
+    # NumPy has to cast. Within one framework that is done in passing, which keeps a gradient.
+    if target is source and can_use(source, place.kind):
+        return source, place
+    return host_framework(), CPU
+
+
+@registry.cached
+def is_left_to(framework: Framework, where: Location, old: str, new: str) -> bool:
+    """Whether a framework may cast by itself, with no look at the values."""
+    return rounds_alike(old, new) and framework.can_cast(old, new, where)
 
 
 def may_round(old: str, new: str) -> bool:

@@ -1,4 +1,4 @@
-"""Sources that belong to no framework: DLPack producers, and objects with other array protocols."""
+"""What belongs to no framework: objects with an array protocol, and modules that take DLPack."""
 
 from __future__ import annotations
 
@@ -123,6 +123,25 @@ class Foreign(Framework):
 
 
 FOREIGN = Foreign()
+#: As a target, the NumPy-like framework of the device that the result is on.
+XP = Foreign()
+
+
+class Consumer(Foreign):
+    """A module as a target. A framework has to do any moving, casting and copying for it first."""
+
+    _makes_copies = False
+
+    def __init__(self, module: Any, device: object = None) -> None:
+        """``device`` is the module's own object, from ``like=``."""
+        self.name, self.from_dlpack, self.device = module.__name__, module.from_dlpack, device
+
+    def wrap(self, buffer: Buffer, where: Location) -> Any:
+        buffer.require()
+        array = self.from_dlpack(buffer)
+        if self.device is None or array.device == self.device:
+            return array
+        return array.to_device(self.device)
 
 
 def source_of(x: object) -> Framework | None:

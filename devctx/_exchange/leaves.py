@@ -10,13 +10,21 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, sli
 _HOST_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
 
 
+def has(x: object, name: str) -> bool:
+    """As `hasattr`, also for an object whose ``__getattr__`` raises the likes of `KeyError`."""
+    try:
+        return hasattr(x, name)
+    except LookupError:
+        return False
+
+
 def is_array(x: object) -> bool:
     """Whether it is a framework's array, or offers DLPack or the CUDA array interface."""
     if registry.owner(type(x)):
         return True
     if isinstance(x, type):
         return False
-    if hasattr(x, "__dlpack__"):
+    if has(x, "__dlpack__"):
         return not is_scalar(type(x))
     try:
         return isinstance(x.__cuda_array_interface__, dict)  # type: ignore[attr-defined]
@@ -33,7 +41,7 @@ def is_scalar(cls: type) -> bool:
 
 def has_host_protocol(x: object) -> bool:
     """Whether an object or a class has one of NumPy's array protocols."""
-    return any(hasattr(x, name) for name in _HOST_PROTOCOLS)
+    return any(has(x, name) for name in _HOST_PROTOCOLS)
 
 
 def offers_host_data(x: object) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 from .._base.errors import CopyNeeded, ExchangeError
 from .._base.framework import Framework
 from . import cast
-from . import places as plan
-from .options import Options, on_gpu_of, refuse_copy
+from .options import Options, refuse_copy
+from .places import destination, on_gpu_of
 
 
 def stays_whole(x: Any, source: Framework, options: Options) -> bool:
@@ -23,14 +23,12 @@ def stays_whole(x: Any, source: Framework, options: Options) -> bool:
     return new == old or (cast.rounds_alike(old, new) and not cast.may_round(old, new))
 
 
-def convert(
-    x: Any, source: Framework, options: Options, converter_for: Callable[[Options], Any]
-) -> Any:
+def convert_matrix(x: Any, source: Framework, options: Options, convert: Callable[..., Any]) -> Any:
     """Split the matrix, convert its values and its indices, and join them in the target."""
     formats = source.sparse()
     assert formats is not None
     origin = formats.locate(x)
-    target, where = plan.destination(source, origin, options)
+    target, where = destination(source, origin, options)
     old = source.dtype_of(x)
     is_cast = cast.new_dtype(options.casts, old) != old
     if (target, where) == (source, origin) and not (options.copy or is_cast):
@@ -49,12 +47,12 @@ def convert(
         refuse_copy(options, reason)
         raise
     options = options._replace(target=target, where=where)
-    values = converter_for(options).array(parts.values, source)
+    values = convert(parts.values, source, options)
     widest = "int64" if "int64" in map(source.dtype_of, parts.indices) else "int32"
     casts = ((None, targets.index_dtype(parts, widest)),)
     if is_cast:  # A matrix changes its indices in place, so it must not share only those.
         options = options._replace(copy=True)
-    index = converter_for(options._replace(casts=casts, exact=False)).array
-    indices = index(parts.indices[0], source), index(parts.indices[1], source)
+    options = options._replace(casts=casts, exact=False)
+    indices = convert(parts.indices[0], source, options), convert(parts.indices[1], source, options)
     with on_gpu_of(where):
         return targets.join(parts._replace(values=values, indices=indices))

@@ -153,3 +153,14 @@ def test_a_cast_and_a_pinned_upload_reach_jax_without_x64(target):
         FAR,
         [1] * 3,
     )
+
+
+@pytest.mark.gpu(2)
+def test_an_array_in_pinned_memory_is_on_the_host():
+    values = numpy.arange(4, dtype="f")
+    x = put(values, 1)
+    x = jax.device_put(x, x.sharding.with_memory_kind("pinned_host"))
+    assert devctx.device_of(x) == "cpu" and to(x, "numpy").tolist() == [0, 1, 2, 3]
+    for target in ("torch", "cupy", "jax"):
+        found = to(x, target, device=1)
+        assert gpu_of(found) == 1 and to(found, "numpy").tolist() == [0, 1, 2, 3]

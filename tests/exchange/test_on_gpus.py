@@ -10,11 +10,11 @@ import pytest
 
 import devctx
 from devctx import ExchangeError, to
-from devctx._exchange import transfer
 
 from ..support import arrays, driver, need, streams
 from ..support.arrays import assert_same, sample
 from ..support.driver import FAR, gpu_of, pointer
+from ..support.paths import only_direct_routes
 from ..support.streams import download, upload
 
 torch, cupy = need("torch"), need("cupy")
@@ -177,7 +177,7 @@ def test_one_stream_takes_the_fast_path(source, target):
     with devctx.device(FAR):
         x = upload(source, sample("float32"))
     to(x, target)
-    del transfer.take
+    only_direct_routes()
     assert pointer(to(x, target)) == pointer(x)
     with devctx.device(FAR), devctx.stream():
         assert pointer(to(x, target)) == pointer(x)

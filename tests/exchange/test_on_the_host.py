@@ -1,5 +1,6 @@
 """`to` on the host: refusals, peers, containers, lifetimes and the fast paths."""
 
+import collections.abc
 import gc
 import itertools
 import sys
@@ -58,7 +59,6 @@ REFUSED = {
     "paddle grad": (lambda: paddle.to_tensor([1.0], stop_gradient=False), "detach=True"),
     "jax key": (lambda: jax.random.key(0), "key_data"),
     "jax deleted": (deleted, "deleted"),
-    "jax int4": (lambda: jax.numpy.zeros(2, "int4"), "DLPack"),
 }
 
 
@@ -86,7 +86,7 @@ def test_64_bits_are_not_narrowed_for_jax(source, dtype):
 
 def test_gradients_are_never_dropped_silently():
     t = torch.ones(2, requires_grad=True)
-    with torch.no_grad(), pytest.raises(ExchangeError, match="requires gradients"):
+    with pytest.raises(ExchangeError, match="requires gradients"):
         to(t, "numpy")
     assert address(to(t, "numpy", detach=True)) == t.data_ptr()
     assert not to(t, "torch", detach=True).requires_grad
@@ -324,27 +324,16 @@ def test_sharing_a_gigabyte_touches_none_of_it(target):
     assert resident_bytes() - before < 2**22
 
 
-@pytest.mark.parametrize(("source", "target"), PAIRS)
-def test_plain_arrays_take_the_fast_path(source, target, monkeypatch):
-    old_numpy = numpy.lib.NumpyVersion(numpy.__version__) < "2.2.5"
-    if (target == "jax" and not arrays.jax_takes_transposes()) or (
-        old_numpy and (source, target) == ("paddle", "numpy")
-    ):
-        pytest.skip("this release allows only the full route")
-    x = make(source, sample("float32"))
-    monkeypatch.delattr(transfer, "take")
-    assert address(to(x, target, readonly="jax" in (source, target))) == address(x)
-
-
 @pytest.mark.parametrize("dtype", ["float32", "complex64", "uint16"])
 @pytest.mark.parametrize(("source", "target"), [("numpy", "torch"), ("torch", "numpy")])
 def test_every_argument_keeps_to_the_fast_path(source, target, dtype, monkeypatch):
     x, like = make(source, sample(dtype)), make(target, sample(dtype))
-    monkeypatch.delattr(transfer, "take")
+    monkeypatch.delattr(transfer, "current_for")
     same = [{"device": "cpu"}, {"copy": False}, {"dtype": dtype}, {"detach": True}]
-    for options in [*same, {"readonly": True}, {"non_blocking": True}]:
+    for options in [{}, *same, {"readonly": True}, {"non_blocking": True}]:
         assert address(to(x, target, **options)) == address(x)
     assert address(to(x, like=like)) == address(to({"a": [x]}, target)["a"][0]) == address(x)
+    monkeypatch.undo()
     copied = to(x, target, copy=True)
     assert address(copied) != address(x)
     assert_same(copied, sample(dtype))
@@ -406,3 +395,93 @@ def test_the_offset_of_a_metal_array_is_kept_apart_from_its_handle():
     passed_on = devctx.Buffer.from_dlpack(producer).retyped("int32").capsule()
     found, _ = dlpack.read(passed_on)
     assert (found.device_type, found.data, found.byte_offset) == (metal, 4096, 16)
+
+
+@pytest.mark.parametrize("source", ["torch", "paddle"])
+@pytest.mark.parametrize("target", ["numpy", "jax", "xp"])
+def test_with_gradient_mode_off_a_tensor_needs_no_detach(source, target):
+    module, x = need(source), make(source, sample("float32"))
+    x.requires_grad = True
+    x.stop_gradient = False
+    for _ in range(2):
+        with module.no_grad():
+            assert_same(to(x, target), sample("float32"))
+        with pytest.raises(ExchangeError, match="detach=True"):
+            to(x, target)
+
+
+def test_a_tangent_is_not_dropped_with_gradient_mode_off():
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level(), torch.no_grad(), pytest.raises(ExchangeError, match="detach"):
+        to(forward_ad.make_dual(torch.ones(1), torch.ones(1)), "numpy")
+
+
+@pytest.mark.parametrize("numbers", [[1.0, 2.0], (1, 2), [[1, 2], [3, True]], [1j]])
+def test_a_list_of_numbers_is_refused_by_itself_and_is_a_label_in_a_container(numbers):
+    for options in ({"framework": "torch"}, {"dtype": "float32"}, {"like": torch.ones(1)}):
+        with pytest.raises(TypeError, match=r"numpy\.asarray"):
+            to(numbers, **options)
+        assert to({"sizes": numbers}, **options)["sizes"] is numbers
+    assert to(numbers, device="cpu") is numbers and to([], "torch") == []
+
+
+def test_a_label_whose_look_ups_raise_passes():
+    class Settings:
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    label = Settings()
+    for options in ({"framework": "numpy"}, {"device": "meta"}):
+        assert to([torch.ones(1), label], **options)[1] is label
+    assert devctx.device_of([torch.ones(1), label]) == "cpu"
+
+
+def test_a_mapping_that_wraps_a_cycle_anew_at_each_look_up_is_refused():
+    class View(collections.abc.Mapping):
+        def __init__(self, data):
+            self.data = data
+
+        def __getitem__(self, key):
+            return View(self.data[key])
+
+        def __iter__(self):
+            return iter(self.data)
+
+        def __len__(self):
+            return len(self.data)
+
+    cycle = {}
+    cycle["self"] = cycle
+    with pytest.raises(ExchangeError, match="nested more than"):
+        to({"settings": View(cycle)}, "numpy")
+
+
+def test_an_image_stays_an_image_when_only_the_host_is_asked_for():
+    image = need("PIL.Image").new("L", (2, 2))
+    assert to({"image": image}, device="cpu")["image"] is image
+    assert to({"image": image}, "torch")["image"].shape == (2, 2)
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint4", "float4_e2m1fn"])
+def test_narrow_dtypes_are_copied_between_numpy_and_jax(dtype):
+    if not hasattr(jax.numpy, dtype):
+        pytest.skip(f"this JAX has no {dtype}")
+    x = numpy.array([1, 2, 3]).astype(getattr(jax.numpy, dtype))
+    there = to(x, "jax")
+    back = to(there, "numpy")
+    assert there.dtype == back.dtype == x.dtype and back.tolist() == [1, 2, 3]
+    with pytest.raises(ExchangeError, match="DLPack"):
+        to(there, "torch")
+    for target, options in (("jax", {"copy": False}), ("torch", {})):
+        with pytest.raises(ExchangeError, match=dtype):
+            to(x, target, **options)
+
+
+@pytest.mark.isolated
+def test_a_module_with_from_dlpack_is_a_target_by_its_name_too():
+    made = to(numpy.ones(2), "array_api_strict")
+    strict = need("array_api_strict")
+    assert made.__array_namespace__() is strict
+    assert devctx.device("cpu").supports(strict) and not devctx.device("meta").supports(strict)
+    other = strict.asarray([1], device=strict.Device("device1"))
+    assert to(numpy.ones(2), like=other).device == other.device

@@ -10,11 +10,11 @@ import pytest
 
 import devctx
 from devctx import ExchangeError, to
-from devctx._exchange import transfer
 
 from ..support import arrays, driver, need, streams
 from ..support.arrays import assert_same, sample
 from ..support.driver import FAR, gpu_of, pointer
+from ..support.paths import only_direct_routes
 from ..support.streams import download, upload
 
 torch, cupy, numba = need("torch"), need("cupy"), need("numba.cuda")
@@ -26,16 +26,17 @@ VALUES = sample("float32")
 @pytest.mark.parametrize("framework", ["torch", "cupy"])
 def test_copies_take_the_fast_path_in_a_block_and_after_it(framework):
     def round_trips():
-        for host in (VALUES, torch.from_numpy(VALUES)):
+        for host in (VALUES, torch.from_numpy(VALUES))[: 1 + (framework == "torch")]:
             x = to(host, framework, device=FAR)
             assert gpu_of(x) == gpu_of(to(host, like=x)) == FAR
             assert_same(download(x), VALUES)
             assert_same(to(x, "numpy"), VALUES)
-            assert_same(to(x, "torch", device="cpu"), VALUES)
+            if framework == "torch":
+                assert_same(to(x, device="cpu"), VALUES)
 
     to(VALUES, framework, device=FAR)
     assert devctx.cuda.current_gpu() == cupy.cuda.Device().id == 0
-    del transfer.take
+    only_direct_routes()
     with devctx.device(FAR), streams.side(framework):
         round_trips()
     x = to(VALUES, framework, device=FAR)
@@ -76,7 +77,7 @@ def test_a_parameter_is_detached_on_the_fast_path():
     to(weight, "cupy", detach=True)
     with pytest.raises(ExchangeError, match="requires gradients"):
         to(weight, "cupy")
-    del transfer.take
+    only_direct_routes()
     assert pointer(to({"w": weight}, "cupy", detach=True)["w"]) == pointer(weight)
 
 

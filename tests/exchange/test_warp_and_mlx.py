@@ -147,5 +147,8 @@ def test_warps_arrays_cross_on_a_gpu_in_stream_order():
         w.fill_(5)
         assert (devctx.to(w, "torch").cpu() == 5).all()
         assert devctx.to(w, copy=True).ptr != w.ptr and (devctx.to(w, "numpy") == 5).all()
+        with devctx.stream() as shared:
+            assert warp.get_stream().cuda_stream == shared.handle
+        assert warp.get_stream().cuda_stream != shared.handle
     assert driver.contexts() == [driver.FAR]
     assert not devctx.testing.check_framework("warp", lambda: warp.zeros(2)).skipped

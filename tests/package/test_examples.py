@@ -58,5 +58,5 @@ def test_the_gpu_benchmarks_run_and_say_what_they_ran_on():
     )
     timed, counted = json.loads(done.stdout)["groups"].values()
     assert ("simulated" in timed["on"]) == driver.SIMULATED
-    assert sum(row["limit"] is not None for row in timed["rows"]) == 22
+    assert sum(row["limit"] is not None for row in timed["rows"]) == 32
     assert [row["contexts"] for row in counted["rows"][:2]] == [[], [1]]

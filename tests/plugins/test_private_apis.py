@@ -147,6 +147,11 @@ APIS = {
         gives(None),
         compiled_code_calls_devctx_eagerly,
     ),
+    "torch's switch for function modes": (
+        "torch._C:DisableTorchFunction",
+        lambda _: contextlib.nullcontext,
+        conforms("torch"),
+    ),
     "torch's registry of pytrees": (
         "torch.utils._pytree:SUPPORTED_NODES",
         lambda nodes: {**nodes, dict: nodes[list]},
@@ -187,11 +192,6 @@ APIS = {
         gives(False),
         blocks_place_jaxs_arrays,
     ),
-    "JAX's bare DLPack capsules": (
-        "jax._src.lib:_jax.buffer_to_dlpack_managed_tensor",
-        lambda original: lambda array, **how: original(array + 0, **how),
-        conforms("jax"),
-    ),
     "JAX's removal of dead code": (
         "jax.interpreters.partial_eval:dce_rules",
         lambda _: {},
@@ -211,16 +211,6 @@ APIS = {
         "jax.interpreters.partial_eval:custom_partial_eval_rules",
         types.MappingProxyType,
         a_second_run_is_right_or_refused,
-    ),
-    "Paddle's setter of a tensor's memory": (
-        "paddle.base.core:DenseTensor.set",
-        copies,
-        conforms("paddle"),
-    ),
-    "Paddle's bare DLPack capsules": (
-        "paddle.base.core:DenseTensor._to_dlpack",
-        gives(numpy.zeros(1).__dlpack__()),
-        conforms("paddle"),
     ),
     "Paddle's statistics of device memory": (
         "paddle.base.core:device_memory_stat_peak_value",

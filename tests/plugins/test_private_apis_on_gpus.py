@@ -59,14 +59,8 @@ def test_one_that_is_broken_on_a_gpu_is_named_and_costs_no_result(name, how):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("name", "path"),
-    [
-        ("Numba's constructor of device arrays", "numba.cuda.cudadrv.devicearray:DeviceNDArray"),
-        ("torch's flag for a resizable storage", "torch:Tensor.numpy"),
-    ],
-)
-def test_a_hand_over_to_numba_is_right_without(name, path):
+def test_a_hand_over_to_numba_is_right_without_torchs_flag():
+    name, path = "torch's flag for a resizable storage", "torch:Tensor.numpy"
     need("numba.cuda")
     with device(driver.FAR):
         x = streams.late("torch", 7)

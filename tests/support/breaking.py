@@ -46,7 +46,6 @@ GPU_APIS = {
 OTHER_APIS = {
     "torch's state for its threads",
     "cupyx's unchecked constructors",
-    "Numba's constructor of device arrays",
     "torch's exchange of two storages' memory",
     "torch's flag for a resizable storage",
     "Warp's default device",

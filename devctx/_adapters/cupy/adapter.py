@@ -206,10 +206,14 @@ class Adapter(Gpu, Framework):
 
     def empty_cache(self) -> None:
         """The pool frees only the current GPU's blocks, so each GPU in use is visited."""
+        in_use: Any = getattr(cupy.cuda.get_allocator(), "__self__", None)
+        pools = in_use, cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()
         for index in cuda.gpus_in_use():
             with cuda.on_gpu(index):
-                cupy.get_default_memory_pool().free_all_blocks()
-                cupy.get_default_pinned_memory_pool().free_all_blocks()
+                cupy.fft.config.get_plan_cache().clear()
+                for pool in pools:
+                    if hasattr(pool, "free_all_blocks"):
+                        pool.free_all_blocks()
 
 
 class _Meter(cupy.cuda.MemoryHook):  # type: ignore[misc]

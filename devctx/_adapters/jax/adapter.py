@@ -13,26 +13,25 @@ import itertools
 import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy
 
 from ..._base import cuda_library
 from ..._base.buffer import Buffer, host_buffer
-from ..._base.capabilities import CAPSULE, Branch, Indices, Shortcut
+from ..._base.capabilities import Branch, Indices
 from ..._base.errors import CopyNeeded, DeviceUnavailableError, ExchangeError
 from ..._base.framework import Framework
 from ..._base.locations import ANY, CPU, Location, Stream
-from ..._base.private import confirm, private_api
 from ..._base.registry import registry
 from ..._base.settings import State
-from ..._base.undo import undoing
 from .. import builds
-from ..numpy import capsules, dtypes
+from ..numpy import dtypes
 from . import default_device, gpu, start
 
 WIDE = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
+_HOST_MEMORY = ("pinned_host", "unpinned_host")
 # On the CPU, XLA copies memory that is less aligned: https://github.com/jax-ml/jax/issues/29810
 _ALIGNMENT = 64
 # Earlier releases take a transposed buffer for a C-ordered one. Nor can they be told not to copy,
@@ -75,6 +74,8 @@ class Adapter(Framework, cuda_library.Library):
         first, *others = sharding.device_set
         where = self.parse(first)
         assert where is not None
+        if where.kind == "cuda" and sharding.memory_kind in _HOST_MEMORY:
+            return CPU
         if not others:
             return where
         return where._replace(index=ANY)
@@ -163,13 +164,9 @@ class Adapter(Framework, cuda_library.Library):
         buffer.require(dense=True, alignment=_ALIGNMENT if where.kind == "cpu" else 256)
         if not (_READS_LAYOUTS or buffer.c_ordered):
             raise CopyNeeded(f"JAX {jax.__version__} would misread a transposed array")
-        if where.kind in ("cpu", "cuda") and not self.lacks("cpu") and (bare := _bare_capsules()):
-            if where.kind == "cpu":
-                return bare.to_array(buffer.capsule(), device, None)
-            ready = device.get_stream_for_external_ready_events()
-            return bare.to_array(buffer.__dlpack__(stream=ready), device, ready)
+        buffer.device = buffer.device[0], where.index  # That is how JAX takes a virtual CPU too.
         with jax.ensure_compile_time_eval():
-            return jax.dlpack.from_dlpack(buffer, device=device)
+            return jax.dlpack.from_dlpack(buffer)
 
     def _dtype(self, buffer: Buffer) -> Any:
         """The buffer's dtype, or an error if JAX lacks it or would narrow it."""
@@ -184,8 +181,9 @@ class Adapter(Framework, cuda_library.Library):
 
     def copy(self, array: Any, where: Location) -> Any:
         """``device_put`` alone may share the memory, so a real copy is made where it would."""
-        if where.index != ANY and len(array.devices()) > 1:
-            return _put(numpy.asarray(array), self.native(where))
+        is_apart = len(array.devices()) > 1 or array.sharding.memory_kind == _HOST_MEMORY[0]
+        if where.index != ANY and is_apart:
+            return _put(numpy.array(array), self.native(where))
         with jax.ensure_compile_time_eval():
             if where.index == ANY:
                 moved = array
@@ -253,53 +251,10 @@ class Adapter(Framework, cuda_library.Library):
             return Stream(where.index, device.get_stream_for_external_ready_events())
         return Stream(where.index, gpu.compute_stream(device))
 
-    def exporter(self, form: str) -> Shortcut | None:
-        route = {CAPSULE: _plain_capsule, "numpy": _to_numpy}.get(form)
-        if route and not self.lacks("cpu") and (bare := _bare_capsules()):
-            return functools.partial(route, bare.to_capsule)
+    def _copy_narrow(self, array: Any, source: Any, where: Location) -> Any:
+        if type(array) is numpy.ndarray and dtypes.is_narrow(array.dtype):
+            return _put(array.copy(), self.native(where))
         return None
-
-    def importer(self, form: str) -> Shortcut | None:
-        """Only a release that can be told not to copy is given a capsule unchecked."""
-        if (
-            form == CAPSULE
-            and _READS_LAYOUTS
-            and not self.lacks("cpu")
-            and (bare := _bare_capsules())
-        ):
-            return functools.partial(self._from_plain_capsule, bare.to_array)
-        return None
-
-    def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
-        """On the host, JAX is given an aligned copy, since ``device_put`` would read later."""
-        if (form, origin, where.kind) == ("numpy", CPU, "cuda"):
-            return functools.partial(self._plain_upload, where)
-        wrap = None
-        if (form, origin, where) == ("numpy", CPU, CPU):
-            wrap = self.importer(CAPSULE)
-        if wrap is None:
-            return None
-
-        def copy(host: Any) -> Any:
-            if type(host) is not numpy.ndarray or host.dtype not in dtypes.PLAIN or not host.size:
-                return None
-            block = numpy.empty(host.nbytes + _ALIGNMENT, "u1")
-            aligned = numpy.ndarray(host.shape, host.dtype, block, -block.ctypes.data % _ALIGNMENT)
-            aligned[...] = host
-            return wrap(aligned.__dlpack__())
-
-        return copy
-
-    def _plain_upload(self, where: Location, host: Any) -> Any:
-        """The shortcut for a NumPy array of a dtype that JAX always has."""
-        if type(host) is not numpy.ndarray or host.dtype not in _NARROW_DTYPES:
-            return None
-        with undoing(registry.gpu.visit(where.index)):  # JAX would leave that GPU current.
-            return _put(host, self.native(where))
-
-    def _from_plain_capsule(self, to_array: Callable[..., Any], capsule: Any) -> Any:
-        array = to_array(capsule, self.native(CPU), None, False)  # It raises rather than copy.
-        return array if array.dtype not in _WIDE_DTYPES or jax.config.jax_enable_x64 else None
 
     def narrowed(self) -> Mapping[str, str]:
         if jax.config.jax_enable_x64:
@@ -348,10 +303,6 @@ class Adapter(Framework, cuda_library.Library):
                     _no_work(device)().block_until_ready()
 
 
-_WIDE_DTYPES = frozenset(map(numpy.dtype, WIDE))
-_NARROW_DTYPES = dtypes.PLAIN - _WIDE_DTYPES
-
-
 def _has_cuda_plugin() -> bool:
     built = builds.jax()
     return built is not None and "cuda" in built.kinds
@@ -386,59 +337,3 @@ def _put(host: Any, device: Any) -> Any:
     """A copy of a NumPy array on a device, made now even while JAX is tracing."""
     with jax.ensure_compile_time_eval():
         return jax.device_put(host, device).block_until_ready()
-
-
-def _is_plain(array: Any) -> bool:
-    """Whether the shortcuts can take an array: it has elements of a plain dtype, on one CPU."""
-    if isinstance(array, jax.core.Tracer) or array.dtype not in dtypes.PLAIN or array.is_deleted():
-        return False
-    return _is_one_cpu(array.sharding) and 0 not in array.shape
-
-
-@functools.lru_cache(64)
-def _is_one_cpu(sharding: Any) -> bool:
-    return [device.platform for device in sharding.device_set] == ["cpu"]
-
-
-def _plain_capsule(to_capsule: Callable[..., Any], array: Any) -> Any:
-    """A capsule of the array itself would have ``array.delete()`` abort the process."""
-    if not _is_plain(array):
-        return None
-    return to_capsule(array.addressable_data(0), None)
-
-
-def _to_numpy(to_capsule: Callable[..., Any], array: Any) -> Any:
-    """The shortcut to a read-only NumPy view, which keeps the memory even after ``delete``."""
-    if not _is_plain(array):
-        return None
-    view = capsules.to_numpy(to_capsule(array.addressable_data(0), None))
-    view.setflags(False)
-    return view
-
-
-class _BareCapsules(NamedTuple):
-    """The functions beneath ``jax.dlpack``, without the checks that devctx has made already."""
-
-    to_array: Callable[..., Any]
-    to_capsule: Callable[..., Any]
-
-
-@private_api("JAX's bare DLPack capsules", fallback="hand-overs to and from JAX are slower")
-def _bare_capsules() -> _BareCapsules:
-    """The trial starts JAX, as the hand-over that asks for it is about to."""
-    from jax._src.lib import _jax
-
-    bare = _BareCapsules(_jax.dlpack_managed_tensor_to_buffer, _jax.buffer_to_dlpack_managed_tensor)
-    block, cpu = numpy.arange(64, dtype="int32"), _devices("cpu")[0]
-    start = -block.ctypes.data % _ALIGNMENT // block.itemsize
-    x = block[start : start + 6].reshape(2, 3)
-    back = _to_numpy(bare.to_capsule, bare.to_array(x.__dlpack__(), cpu, None))
-    confirm((back.ctypes.data, back.tolist()) == (x.ctypes.data, x.tolist()), "they do not share")
-    if _READS_LAYOUTS:
-        shared = bare.to_array(x.T.__dlpack__(), cpu, None, False)
-        back = _to_numpy(bare.to_capsule, shared)
-        confirm(back.tolist() == x.T.tolist(), "they misread a transposed array")
-        with contextlib.suppress(RuntimeError):
-            bare.to_array(block[start + 1 :].__dlpack__(), cpu, None, False)
-            raise ValueError("they copy a misaligned array, though told not to")
-    return bare

@@ -13,7 +13,7 @@ from ..._base.capabilities import CAPSULE, RandomState, Shortcut
 from ..._base.errors import CopyNeeded, ExchangeError
 from ..._base.framework import HostFramework
 from ..._base.locations import CPU, Location, Stream
-from . import capsules, dtypes
+from . import dtypes
 
 if TYPE_CHECKING:
     from ..._base.sparse import SparseFormats
@@ -135,11 +135,12 @@ class Adapter(HostFramework):
         view.setflags(False)
         return view
 
+    def _copy_narrow(self, array: Any, source: Any, where: Location) -> Any:
+        is_narrow = source.name == "jax" and dtypes.is_narrow(array.dtype)
+        return numpy.array(array) if is_narrow else None
+
     def exporter(self, form: str) -> Shortcut | None:
         return _plain_capsule if form == CAPSULE else None
-
-    def importer(self, form: str) -> Shortcut | None:
-        return capsules.to_numpy if form == CAPSULE else None
 
     def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
         if form != self.name:

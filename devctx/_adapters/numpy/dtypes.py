@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import Any
 
 import numpy
@@ -37,3 +38,8 @@ def named(name: str, framework: str) -> Any:
             f"{framework} has no dtype {name} without a recent ml_dtypes. "
             "Install that package, or cast the array first."
         ) from None
+
+
+def is_narrow(dtype: Any) -> bool:
+    """Whether it is one of ml_dtypes' with fewer than 8 bits, such as int4."""
+    return bool(re.fullmatch(r"u?int[124]|float[46]_\w+", str(dtype)))

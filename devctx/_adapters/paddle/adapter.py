@@ -10,20 +10,17 @@ import os
 import pickle
 from typing import Any
 
-import numpy
 import paddle
 
 from ..._base import cuda_library
 from ..._base.buffer import Buffer, dtype_name
-from ..._base.capabilities import CAPSULE, RandomState, Shortcut
+from ..._base.capabilities import RandomState
 from ..._base.errors import DeviceUnavailableError, ExchangeError, warn
 from ..._base.framework import Framework
 from ..._base.locations import CPU, Location, Stream
-from ..._base.private import confirm, private_api
 from ..._base.registry import registry
 from ..._base.runtime import Runtime
 from ..._base.undo import Step, undoing
-from ..numpy import capsules
 from . import host, place
 from .runtime import runtimes
 
@@ -78,6 +75,9 @@ class Adapter(Framework, cuda_library.Library):
 
     def requires_grad(self, array: Any) -> bool:
         return not array.stop_gradient
+
+    def _is_recording(self, array: Any) -> bool:
+        return bool(paddle.is_grad_enabled())
 
     def detach(self, array: Any) -> Any:
         return array.detach()
@@ -164,19 +164,6 @@ class Adapter(Framework, cuda_library.Library):
         stream = paddle.device.current_stream(self.native(where))
         return Stream(where.index, stream.stream_base.raw_stream, stream)
 
-    def exporter(self, form: str) -> Shortcut | None:
-        if not paddle.in_dynamic_mode():  # The trial needs a tensor with data.
-            return None
-        return (_exporters() or {}).get(form)
-
-    def importer(self, form: str) -> Shortcut | None:
-        if form == "numpy":
-            return host.from_plain
-        return _from_plain_capsule if form == CAPSULE else None
-
-    def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
-        return _plain_copy if form == self.name and _HOST_ONLY else None
-
     def empty_cache(self) -> None:
         """Paddle can empty only the caches of all its GPUs together, and that visits each."""
         if self.lacks("cuda") or not (used := registry.gpu.in_use()):
@@ -200,52 +187,3 @@ def _check_eager() -> None:
     """In static mode, Paddle would make a node of a program, and no tensor with data."""
     if not paddle.in_dynamic_mode():
         raise ExchangeError("Paddle is in static graph mode; call paddle.disable_static() first.")
-
-
-def _is_plain(x: Any) -> bool:
-    """Whether the shortcuts can take a tensor: dense, aligned, on the host and outside autograd."""
-    if x.stop_gradient and x.is_dense() and x.is_contiguous() and not x.is_dist():
-        pointer = x.data_ptr()
-        return bool(pointer and not pointer % 16 and (_HOST_ONLY or x.place.is_cpu_place()))
-    return False
-
-
-def _plain_copy(x: Any) -> Any:
-    """The shortcut for a copy on the host, for the dtypes that ``clone`` is sure to have."""
-    has_kernel = dtype_name(x.dtype) in (*_CASTS, "int32", "int64")
-    if has_kernel and paddle.in_dynamic_mode() and _is_plain(x):
-        return x.clone()
-    return None
-
-
-def _from_plain_capsule(capsule: Any) -> Any:
-    # NumPy marks it read-only, since a capsule of this form cannot say that it is not.
-    return host.from_plain(capsules.to_numpy(capsule), writable=True)
-
-
-@private_api("Paddle's bare DLPack capsules", fallback="hand-overs from Paddle are slower")
-def _exporters() -> dict[str, Shortcut]:
-    """Return the shortcuts by their form. The trial sees that each shares a tensor's memory."""
-    dense = paddle.base.core.DenseTensor
-    unversioned, versioned = dense._to_dlpack, dense._to_dlpack_versioned
-
-    def to_capsule(array: Any) -> Any:
-        if not _is_plain(array):
-            return None
-        return unversioned(array.get_tensor())
-
-    def to_numpy(array: Any) -> Any:
-        try:  # With an unversioned capsule, NumPy would make the result read-only.
-            if not _is_plain(array):
-                return None
-            return capsules.to_numpy(versioned(array.get_tensor()))
-        except (BufferError, RuntimeError):  # It has one of ml_dtypes' types.
-            return None
-
-    x = paddle.Tensor(value=numpy.arange(6).reshape(2, 3), place=paddle.CPUPlace())
-    for view in (capsules.to_numpy(to_capsule(x)), to_numpy(x)):
-        found = view.ctypes.data, view.tolist()
-        confirm(found == (x.data_ptr(), [[0, 1, 2], [3, 4, 5]]), "they do not share the tensor")
-    if capsules.KEEPS_WRITABLE:
-        return {CAPSULE: to_capsule, "numpy": to_numpy}
-    return {CAPSULE: to_capsule}

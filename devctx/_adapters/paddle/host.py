@@ -6,60 +6,20 @@ DLPack, as after two round trips, the process hangs. Its way of borrowing from N
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable
 from typing import Any
 
-import numpy
 import paddle
 
-from ..._base.buffer import Buffer
-from ..._base.private import confirm, private_api
-from ..numpy import dtypes
+from ..._base.buffer import PLAIN_DTYPES, Buffer
 
 _PLACE = paddle.CPUPlace()
 #: Paddle takes NumPy's uint16 for bfloat16, and refuses the wider ones.
-_BORROWED = dtypes.PLAIN - {numpy.dtype(f"uint{bits}") for bits in (16, 32, 64)}
-
-
-@private_api("Paddle's setter of a tensor's memory", fallback="hand-overs to Paddle are slower")
-def _quick_borrow() -> Callable[[Any], Any]:
-    """The trial sees that the tensor shares the array, and keeps it alive."""
-    empty, set_memory = paddle._C_ops.empty, paddle.base.core.DenseTensor.set
-
-    def borrow(array: Any) -> Any:
-        tensor = empty([0], paddle.float32, _PLACE)
-        set_memory(tensor.get_tensor(), array, _PLACE, True)
-        return tensor
-
-    array = numpy.zeros((2, 3), "int32")
-    tensor, alive = borrow(array), weakref.ref(array)
-    found = tensor.data_ptr(), tuple(tensor.shape), tensor.dtype
-    confirm(found == (array.ctypes.data, (2, 3), paddle.int32), "it does not share the array")
-    del array
-    confirm(alive() is not None, "it does not keep the array alive")
-    return borrow
+_BORROWED = set(PLAIN_DTYPES) - {"uint16", "uint32", "uint64"}
 
 
 def _borrow(array: Any) -> Any:
     """Return a tensor over a contiguous NumPy array's memory."""
-    if borrow := _quick_borrow():
-        return borrow(array)
     return paddle.Tensor(value=array, place=_PLACE, zero_copy=True, stop_gradient=True)
-
-
-def from_plain(array: Any, writable: bool = False) -> Any:
-    """The fast path, which declines with None. ``writable`` overrules the array's own flag."""
-    if type(array) is not numpy.ndarray or array.dtype not in _BORROWED:
-        return None
-    if not (array.ndim and array.size and paddle.in_dynamic_mode()):
-        return None
-    if array.dtype in dtypes.COMPLEX and array.ctypes.data % array.itemsize:
-        return None
-    is_fit = array.flags.c_contiguous if writable else array.flags.carray
-    if not is_fit:
-        return None
-    return _borrow(array)
 
 
 def from_buffer(buffer: Buffer) -> Any:
@@ -68,6 +28,8 @@ def from_buffer(buffer: Buffer) -> Any:
     if not span:  # It holds on to no memory, and so is safe.
         empty = Buffer(0, buffer.shape, None, buffer.dtype, owner=None)
         return paddle.from_dlpack(empty.capsule())
+    if buffer.shape and buffer.c_ordered and buffer.dtype in _BORROWED:
+        return _borrow(buffer.raw(writable=True).view(buffer.dtype))
     # Paddle can neither borrow nor stride every dtype, but it can do both for one of each width.
     size = buffer.itemsize
     if size == 16:

@@ -22,6 +22,7 @@ from ..._base.library import Library
 from ..._base.locations import ANY, CPU, Location, Stream
 from ..._base.registry import registry
 from ..._base.runtime import Runtime
+from ..._base.undo import undoing
 from . import dynamo, forward_mode, shared_memory, shortcuts, storages
 
 if TYPE_CHECKING:
@@ -155,6 +156,9 @@ class Adapter(Framework):
     def requires_grad(self, array: Any) -> bool:
         return bool(array.requires_grad or forward_mode.has_tangent(array))
 
+    def _is_recording(self, array: Any) -> bool:
+        return bool(torch.is_grad_enabled() or forward_mode.has_tangent(array))
+
     def detach(self, array: Any) -> Any:
         """A tensor may carry a tangent without requiring gradients, and that has to go too."""
         if array.requires_grad or forward_mode.may_be_on():
@@ -279,6 +283,13 @@ class Adapter(Framework):
     def empty_cache(self) -> None:
         for module in (torch.cuda, torch.xpu):
             module.empty_cache()
+        if torch.cuda.is_initialized() and (in_use := registry.gpu.in_use()):
+            # Older releases have no public way to free pinned memory.
+            with undoing(registry.gpu.visit(in_use[0])):
+                (
+                    getattr(torch.accelerator, "empty_host_cache", None)
+                    or torch._C._host_emptyCache
+                )()
         if not self.lacks("mps"):
             torch.mps.empty_cache()
 

@@ -47,7 +47,7 @@ def module_arrays(node: Any) -> dict[str, Any] | None:
     """Return a module's parameters and buffers, or a graph's tensors, by their names."""
     if isinstance(node, torch.nn.Module):
         return dict([*node.named_parameters(), *node.named_buffers()])
-    if all(hasattr(node, name) for name in ("to", "stores", "to_dict")):
+    if all(hasattr(type(node), name) for name in ("to", "stores", "to_dict")):
         return dict(node.to_dict())  # It is a graph of PyTorch Geometric's.
     return None
 

@@ -97,9 +97,15 @@ class Gpu(cuda.Library):
         return lambda: streams.raw(gpu) if streams.raw else gpu in live and is_initialized()
 
     def use_stream(self, stream: Stream) -> Undo:
-        undo = functools.partial(torch.cuda.set_stream, streams.current(stream.gpu).owner)
+        earlier = streams.current(stream.gpu)
+        if earlier.handle == stream.handle:
+            return backward.without_threads()
+        undo = functools.partial(torch.cuda.set_stream, earlier.owner)
         torch.cuda.set_stream(streams.own(stream))
         return together([undo, backward.without_threads()])
+
+    def _own_stream(self, stream: Stream) -> Any:
+        return streams.own(stream)
 
     def use_allocator(self, allocator: cuda.Allocator, *, everywhere: bool) -> Undo | None:
         """The pool is torch's own, but its threads would not share it."""

@@ -7,13 +7,15 @@ from operator import methodcaller
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
+from torch.overrides import has_torch_function_unary as has_modes
 from torch.utils import dlpack
 
 from ..._base.buffer import PLAIN_DTYPES
 from ..._base.capabilities import CAPSULE, Shortcut
 from ..._base.locations import CPU, Location
+from ..._base.private import confirm, private_api
 from . import forward_mode, shared_memory, storages
 
 _PLAIN = frozenset(getattr(torch, name) for name in (*PLAIN_DTYPES, "bfloat16"))
@@ -30,6 +32,7 @@ def exporter(form: str) -> Shortcut | None:
     """
     if form not in (CAPSULE, "numpy", "cupy") or not forward_mode.levels():
         return None
+    _without_modes()
     if form == "cupy":
         return _to_cupy()
     shared_memory.install_hooks()
@@ -60,6 +63,21 @@ def copier(form: str, origin: Location, where: Location) -> Shortcut | None:
     return methodcaller("to", torch.device("cuda", where.index))
 
 
+@private_api("torch's switch for function modes", fallback="hand-overs in a block are slower")
+def _without_modes() -> Any:
+    """Return the class of a block in which no function mode sees a call."""
+    without = torch._C.DisableTorchFunction
+    with torch.device("meta"), without():
+        confirm(not torch.empty(0).is_meta, "a mode still sees a call")
+    return without
+
+
+def _past_the_modes(route: Shortcut, x: Any) -> Any:
+    """Take a route in a block, whose mode would make each look at a tensor several times slower."""
+    with _without_modes.value():  # type: ignore[misc]
+        return route(x)
+
+
 def _host_capsule(x: Any) -> Any:
     """Return a capsule of a plain tensor's alias, if the tensor is on the host."""
     if not x.is_cpu or (alias := _alias(x)) is None:
@@ -73,7 +91,9 @@ def _alias(x: Any) -> Any:
     if not (type(x) in _ORDINARY and forward_ad._current_level < 0):
         return None
     try:
-        if (dtype := x.dtype) in _PLAIN and not (x.requires_grad or x.is_neg()):
+        if (dtype := x.dtype) in _PLAIN and not (
+            x.is_neg() or (x.requires_grad and is_grad_enabled())
+        ):
             pointer = x.data_ptr()  # This raises if it is sparse or has no storage.
             if pointer and not pointer % dtype.itemsize and not x.is_nested:
                 if dtype in _COMPLEX and x.is_conj():
@@ -116,7 +136,11 @@ def downloader() -> Shortcut:
     from_numpy = torch.from_numpy
 
     def shortcut(x: Any) -> Any:
-        if type(x) not in _ORDINARY or (own := dtypes.get(x.dtype)) is None:
+        if type(x) not in _ORDINARY:
+            return None
+        if has_modes(x) and _without_modes.value:
+            return _past_the_modes(shortcut, x)
+        if (own := dtypes.get(x.dtype)) is None:
             return None
         if x.requires_grad or forward_mode.has_tangent(x):
             return None
@@ -133,12 +157,15 @@ def downloader() -> Shortcut:
         from_numpy(host).copy_(x)
         return host
 
+    _without_modes()
     return shortcut
 
 
 def _to_numpy(x: Any) -> Any:
     """Use ``Tensor.numpy``, which makes an alias itself, and keeps ``resize_`` from the storage."""
-    if type(x) in _ORDINARY and not x.requires_grad and forward_ad._current_level < 0:
+    if type(x) in _ORDINARY and forward_ad._current_level < 0:
+        if has_modes(x) and _without_modes.value:
+            return _past_the_modes(_to_numpy, x)
         try:
             if x.is_cpu and x.data_ptr():
                 view = x.numpy()
@@ -160,6 +187,8 @@ def _to_cupy() -> Shortcut:
     from .gpu import streams
 
     def shortcut(x: Any) -> Any:
+        if type(x) in _ORDINARY and has_modes(x) and _without_modes.value:
+            return _past_the_modes(shortcut, x)
         if x.is_cuda and (raw := streams.raw) is not None:
             handle = raw(index := x.get_device())
             if handle == get_current_stream(index).ptr and (alias := _alias(x)) is not None:

@@ -20,6 +20,8 @@ from ..._base.private import confirm, private_api
 
 #: The flag is among the first fields of ``c10::StorageImpl``, which is longer than this.
 _HEAD = 72
+#: The process's bytes, by their addresses.
+_memory = (ctypes.c_bool * sys.maxsize).from_address(0)
 
 
 def fix_on_host(array: Any) -> None:
@@ -42,14 +44,14 @@ def _flag_offset() -> int:
     after = ctypes.string_at(storage._cdata, _HEAD)
     (offset,) = [n for n in range(_HEAD) if before[n] != after[n]]
     confirm((before[offset], after[offset]) == (1, 0), "it is not a flag")
-    ctypes.c_bool.from_address(storage._cdata + offset).value = True
+    _memory[storage._cdata + offset] = True
     confirm(storage.resizable(), "setting it has no effect")
     return offset
 
 
 def fix_while_alive(alias: Any) -> None:
     """On a device, for as long as this tensor lives. It has to be devctx's own."""
-    offset = _flag_offset()
+    offset = _flag_offset.value or _flag_offset()
     if offset is not None:
         storage = alias.untyped_storage()
         address = storage._cdata + offset
@@ -71,13 +73,13 @@ class _Fixed:
     def __init__(self, storage: Any, address: int) -> None:
         self.storage, self.address = storage, address
         _counts[address] = _counts.get(address, 0) + 1
-        ctypes.c_bool.from_address(address).value = False
+        _memory[address] = False
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if finalizing():
             return
         with _lock:
-            _counts[self.address] -= 1
-            if not _counts[self.address]:
-                del _counts[self.address]
-                ctypes.c_bool.from_address(self.address).value = True
+            if others := _counts.pop(self.address) - 1:
+                _counts[self.address] = others
+            else:
+                _memory[self.address] = True

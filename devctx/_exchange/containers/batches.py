@@ -11,26 +11,28 @@ import operator
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 from ..._base.capabilities import Branch, Indices
 from ..._base.errors import ExchangeError, shorten
 from ..._base.framework import Framework, Unreadable
+from ..._base.locations import CPU
 from ..._base.registry import registry
-from .. import cast
-from ..converter import Converter, converter_for
 from ..foreign import FOREIGN, read, source_of
 from ..leaves import ATOMS, is_array, is_scalar, offers_host_data, sparse_owner
-from .kinds import PLAIN, branch_of
+from ..options import Options
+from ..places import on_host
+from ..transfer import Routes, convert, convert_and_note, converting
+from .kinds import PLAIN, branch_of, with_state
 from .leftovers import Leftovers
-from .movers import Movers
-from .twins import with_state
-from .walk import Walk
+from .walk import MAX_DEPTH, Walk
 
 #: The keys and fields that say that they hold an index, such as a graph's ``edge_index``.
 _INDEX = re.compile(r".*(index|indices|indptr)", re.IGNORECASE)
 #: How many different views that start at one address are compared, so that cost stays linear.
 _MOST_VIEWS = 32
+_NUMBERS = {bool, int, float, complex}
 
 
 class ArrayWalk(Walk):
@@ -39,9 +41,9 @@ class ArrayWalk(Walk):
     #: Whether the arrays have to be read without a copy.
     copy: bool | None = None
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.leftovers = Leftovers()
+    @cached_property
+    def leftovers(self) -> Leftovers:
+        return Leftovers()
 
     @abstractmethod
     def array(self, x: Any, source: Framework) -> Any:
@@ -96,18 +98,20 @@ class ArrayWalk(Walk):
 class Converting(ArrayWalk):
     """The walk of one container that `to` was given."""
 
-    def __init__(self, converter: Converter, skip: Collection[object]) -> None:
+    def __init__(self, options: Options, routes: Routes, skip: Collection[object]) -> None:
         super().__init__()
-        options = converter.options
         self.has_one_dtype = bool(options.casts) and options.casts[0][0] is None
-        if self.has_one_dtype:
-            converter = converter_for(options._replace(exact=True))
-        self.converter = converter
-        self.shortcuts, self.reuses_results = converter.shortcuts, not options.copy
+        self.options = options._replace(exact=True) if self.has_one_dtype else options
+        self.shortcuts, self.reuses_results = routes, not options.copy
         self.skip, self.copy = skip, options.copy
         #: By their address, the arrays that have been converted, each with its result.
         self.by_address: dict[int, tuple[tuple[Any, Any], ...]] = {}
-        self.movers: Movers | None = None
+
+    @cached_property
+    def movers(self) -> Any:
+        from .movers import Movers
+
+        return Movers(self.options, self.skip)
 
     def visit(self, node: Any) -> Any:
         """Convert an array at once, and let an object move itself before it is taken apart."""
@@ -122,10 +126,8 @@ class Converting(ArrayWalk):
 
     def by_itself(self, node: Any) -> Any:
         """The result of the object's own ``to``, or None if that is not the way."""
-        if self.converter.options.where is None or not hasattr(type(node), "to"):
+        if self.options.where is None or not hasattr(type(node), "to"):
             return None
-        if self.movers is None:
-            self.movers = Movers(self.converter.options, self.skip)
         moved = self.movers.move(node)
         # A mapping's method may move only its top level, as that of a tokenizer's batch does.
         if isinstance(moved, Mapping) and (branch := branch_of(moved)):
@@ -143,29 +145,35 @@ class Converting(ArrayWalk):
         """Convert an array, or give it the result of an earlier one to which it is tied."""
         if self.has_one_dtype:
             self._refuse_to_cast_an_index(x, source)
-        address = source._address(x)
-        if self.copy or not address:
-            return self.converter.array(x, source)
-        alike = self.by_address.get(address, ())
+        address = None if self.copy else source._address(x)
+        alike = self.by_address.get(address or 0, ())
         for earlier, result in alike:
             if _is_same_view(source, x, earlier):
                 return x if result is earlier else result
-        result = self.converter.array(x, source)
-        if len(alike) < _MOST_VIEWS:
+        if registry.owner(type(x)):
+            result = convert_and_note(x, source, self.options, self.shortcuts)
+        else:
+            result = convert(x, source, self.options)
+        if address and len(alike) < _MOST_VIEWS:
             self.by_address[address] = (*alike, (x, result))
         return result
 
     def sparse(self, x: Any, source: Framework) -> Any:
         from .. import sparse
 
-        return sparse.convert(x, source, self.converter.options, converter_for)
+        return sparse.convert_matrix(x, source, self.options, convert)
 
     def foreign(self, node: Any, x: Any, source: Framework) -> Any:
-        return convert_foreign(self.converter, node, x, source, self.array)
+        """Data on the host that is to stay there, such as an image, is left as it is."""
+        target, where, copy, *_ = options = self.options
+        if not (target or copy or options.casts) and where and source.locate(x) == CPU:
+            if on_host(where):
+                return node
+        return convert_foreign(options, node, x, source, self.array)
 
     def container(self, node: Any, branch: Branch) -> Any:
         """Refuse a pytree that only its own framework can use, such as JAX's sparse matrices."""
-        indices, target = branch.indices, self.converter.options.target
+        indices, target = branch.indices, self.options.target
         if indices and indices.is_bound and target and target.name != indices.framework:
             raise ExchangeError(
                 f"this {type(node).__name__} is a sparse matrix that only {indices.framework} can "
@@ -175,22 +183,26 @@ class Converting(ArrayWalk):
 
     def index(self, child: Any, indices: Indices, position: int) -> Any:
         """An index is never cast to another kind, nor at all for its own framework's use."""
-        options, source = self.converter.options, source_of(child)
+        from .. import cast
+
+        options, source = self.options, source_of(child)
         assert source is not None
         if (options.target or source).name == indices.framework:
             options = options._replace(casts=(), where=indices.places[position] or options.where)
         else:
             casts = tuple(pair for pair in options.casts if cast.kind_of(pair[1]) == "integer")
             options = options._replace(casts=casts)
-        return converter_for(options).convert(child)
+        return converting(options)(child)
 
     def _refuse_to_cast_an_index(self, x: Any, source: Framework) -> None:
         """Raise if one dtype for a whole container would turn an index into floats.
 
         An index is told by the nearest key that is a string, such as ``edge_index``.
         """
+        from .. import cast
+
         name = next((each for each in self.names() if isinstance(each, str)), "")
-        new = self.converter.options.casts[0][1]
+        new = self.options.casts[0][1]
         if _INDEX.fullmatch(name) and cast.kind_of(new) != "integer":
             if cast.kind_of(source.dtype_of(x)) == "integer":
                 raise ExchangeError(
@@ -199,11 +211,16 @@ class Converting(ArrayWalk):
                 )
 
 
-def convert_anything(x: Any, converter: Converter, skip: object) -> Any:
+def convert_anything(x: Any, options: Options, routes: Routes, skip: object) -> Any:
     """Convert whatever is no framework's array: a container, a sparse matrix or a column."""
     if x is None:
         return None
-    walk = Converting(converter, _keys(skip))
+    if (options.target or options.casts) and type(x) in (list, tuple) and _is_numbers(x):
+        raise TypeError(
+            f"to() takes an array, not a {type(x).__name__} of numbers. "
+            "Make one first, as with numpy.asarray(x)."
+        )
+    walk = Converting(options, routes, _keys(skip))
     if (moved := walk.by_itself(x)) is not None:
         return moved
     if branch := branch_of(x):
@@ -211,7 +228,7 @@ def convert_anything(x: Any, converter: Converter, skip: object) -> Any:
     if source := sparse_owner(x):
         return walk.sparse(x, source)
     is_plain_value = type(x) in ATOMS and type(x) is not bytes
-    if is_plain_value or (found := read(x, converter.options.copy)) is None:
+    if is_plain_value or (found := read(x, options.copy)) is None:
         hint = ""
         if hasattr(type(x), "to"):
             hint = " An object's own to() is used only for a move, without dtype, copy or detach."
@@ -220,12 +237,25 @@ def convert_anything(x: Any, converter: Converter, skip: object) -> Any:
             f"container of them, not {shorten(x)}. devctx.register_container adds a container."
             f"{hint}"
         )
-    return convert_foreign(converter, x, *found, converter.array)
+    return convert_foreign(options, x, *found, partial(convert, options=options))
+
+
+def _is_numbers(x: Any) -> bool:
+    """Whether a list has only Python's numbers, or only such lists. An empty one has not."""
+    level = x
+    for _ in range(MAX_DEPTH):
+        if not level or type(level[0]) not in (list, tuple, *_NUMBERS):
+            break
+        kinds = set(map(type, level))
+        if not kinds <= {list, tuple}:
+            return kinds <= _NUMBERS
+        level = [item for row in {id(row): row for row in level}.values() for item in row]
+    return False
 
 
 def _keys(skip: Any) -> Collection[object]:
     """``skip`` as a set. It may be one key, or several."""
-    if skip is None:
+    if skip is None or (type(skip) is tuple and not skip):
         return ()
     try:
         if isinstance(skip, (str, bytes)) or not isinstance(skip, Iterable):
@@ -235,10 +265,9 @@ def _keys(skip: Any) -> Collection[object]:
         raise TypeError(f"skip is a key or a collection of keys, not {shorten(skip)}") from None
 
 
-def convert_foreign(converter: Converter, node: Any, x: Any, source: Framework, array: Any) -> Any:
+def convert_foreign(options: Options, node: Any, x: Any, source: Framework, array: Any) -> Any:
     """``node`` has been read as ``x``, which ``array`` converts."""
-    options = converter.options
-    if converter.is_idle and options.target is None:
+    if options.is_idle() and options.target is None:
         return node
     if x is not node and FOREIGN.requires_grad(node) and not options.detach:
         raise ExchangeError(

@@ -229,3 +229,10 @@ def _dataclass(node: Any) -> Branch:
         return twin
 
     return Branch([*state.values()], rebuild, [*state], attributes=True)
+
+
+def with_state(new: Any, old: Any) -> Any:
+    """A ``TensorDict`` loses its lock when it is rebuilt."""
+    if getattr(type(old), "lock_", None) and old.is_locked:
+        new.lock_()
+    return new

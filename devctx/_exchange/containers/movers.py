@@ -16,10 +16,11 @@ from ..._base.errors import ExchangeError, warn_once
 from ..._base.framework import Framework
 from ..._base.locations import GPU
 from ..._base.registry import registry
-from ..options import Options, on_gpu_of, on_host
-from .kinds import PLAIN, branch_of, registered_opener
+from ..options import Options
+from ..places import on_gpu_of, on_host
+from .kinds import PLAIN, branch_of, registered_opener, with_state
 from .leftovers import Leftovers
-from .twins import Twin, with_state
+from .twins import Twin
 
 
 class Movers:

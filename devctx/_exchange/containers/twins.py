@@ -9,15 +9,8 @@ from typing import Any
 
 from ..._base.registry import registry
 from ..leaves import ATOMS
-from .kinds import PLAIN, rebuild_tuple, shallow_copy
+from .kinds import PLAIN, rebuild_tuple, shallow_copy, with_state
 from .leftovers import CODE, Leftovers
-
-
-def with_state(new: Any, old: Any) -> Any:
-    """A ``TensorDict`` loses its lock when it is rebuilt."""
-    if getattr(type(old), "lock_", None) and old.is_locked:
-        new.lock_()
-    return new
 
 
 class Twin:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from ..._base.capabilities import Branch, Indices, Shortcut
@@ -39,7 +39,7 @@ class Walk(ABC):
     #: exponentially, may hold this many items in all.
     max_repeats = 100_000
     #: By a child's type, what to try before `visit`. It gives the child's result, or None.
-    shortcuts: Mapping[type, Shortcut] = {}
+    shortcuts: dict[object, Shortcut] = {}
     #: The keys and field names whose values are left alone.
     skip: Collection[object] = ()
 
@@ -133,6 +133,8 @@ class Walk(ABC):
         found, waiting = {id(node): node}, [node]
         while waiting:
             each = waiting.pop()
+            if len(found) > self.max_repeats:  # It may make new objects at each look-up.
+                return False
             if branch := branch_of(each):
                 for child in branch.children:
                     is_settled = type(child) in ATOMS or self.done.get(id(child)) is child
