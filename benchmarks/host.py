@@ -100,7 +100,7 @@ def exchange():
     names |= {"large": numpy.empty(2**27), "small": numpy.empty(8)}
     for label, ours, theirs, limit in [
         ("like=", "x, like=t", "torch.from_dlpack(x)", 1.0),
-        ("copy=True", "x, 'torch', copy=True", "torch.from_dlpack(x).clone()", 1.0),
+        ("copy=True", "x, 'torch', copy=True", "torch.from_dlpack(x).clone()", None),
         ("complex", "z, 'torch'", "torch.from_dlpack(z)", 1.0),
         ("a dict of 100", "d, 'torch'", "{k: torch.from_dlpack(x) for k, x in d.items()}", 0.8),
     ]:

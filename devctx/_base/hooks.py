@@ -46,7 +46,7 @@ class Hooks:
         self.patches: dict[tuple[int, str], Patch] = {}
         self.level = NONE
         #: Those that are new, or whose place somebody else's patch has.
-        self._unsure: list[Patch] = []
+        self.unsure: list[Patch] = []
         self._lock = threading.RLock()
 
     def add(self, hooks: Iterable[Hook]) -> None:
@@ -65,16 +65,16 @@ class Hooks:
                 _try_out(owner, names.split()[0], reached_by)
         with loading, self._lock:
             self.patches = new | self.patches
-            self._unsure = list(self.patches.values())
+            self.unsure = list(self.patches.values())
             self.install(self.level)
 
     def install(self, level: int = ALL) -> None:
         """Have at least this many in place, also of those that are added later."""
-        if level > self.level or self._unsure:
+        if level > self.level or self.unsure:
             with loading, self._lock:
-                patches = self.patches.values() if level > self.level else self._unsure
+                patches = self.patches.values() if level > self.level else self.unsure
                 level = max(level, self.level)
-                self._unsure = [x for x in patches if x.level <= level and not x.install()]
+                self.unsure = [x for x in patches if x.level <= level and not x.install()]
                 self.level = level
 
     def reduce(self, needed: Callable[[], int]) -> None:

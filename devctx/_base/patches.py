@@ -72,7 +72,10 @@ class InPlace:
 
 def unhooked(function: Any) -> Any:
     """Return what calls a module's function past any hook that it has, now or later."""
-    return functools.partial(type(function).__mro__[-2].__call__, function)
+    plain = type(function).__mro__[-2]
+    if plain is BuiltinFunctionType and type(function).__name__ != "builtin_method":
+        return type_slots.twin(function)
+    return functools.partial(plain.__call__, function)
 
 
 class Replacement:

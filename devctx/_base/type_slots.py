@@ -88,3 +88,10 @@ def c_constructor(cls: type) -> tuple[Callable[..., Any], Callable[[], None]]:
         slot.value = address
 
     return new, put_back
+
+
+def twin(function: Any) -> Any:
+    """Return a new object for a function in C. Its ``PyMethodDef`` comes first after the header."""
+    item, pointer = ctypes.py_object, ctypes.c_void_p
+    new = ctypes.PYFUNCTYPE(item, pointer, item, item)(("PyCFunction_NewEx", ctypes.pythonapi))
+    return new(pointer.from_address(_member(function, 0)), function.__self__, function.__module__)

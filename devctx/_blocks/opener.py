@@ -103,10 +103,10 @@ class Opener(Generic[T]):
             if kind and _is_finalizing():  # A generator is closed, and the frameworks may be gone.
                 return
             blocks = local.stack.blocks
-            if blocks and not held and blocks[-1].opener is self:
-                _block = blocks[-1]
-                if not (_block.owner or _block.plan.release):  # The same as `end`, for most.
-                    for setting, value in _block.saved:
+            if blocks and not held and (top := blocks[-1]).opener is self:
+                _block = top
+                if not (top.owner or top.plan.release):  # The same as `end`, for most blocks.
+                    for setting, value in top.saved:
                         setting.set(value)
                     blocks.pop()
                     return

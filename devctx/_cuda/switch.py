@@ -63,6 +63,8 @@ class Switch:
         #: Whether the wanted GPU is held; whether the process had no context when it was wanted;
         #: and whether the libraries that keep a GPU of their own know of it.
         self.is_held = self.is_cold = self.is_told = False
+        #: Whether libraries may have gates in this thread. A block leaves them for its way back.
+        self.has_gates = False
         #: Whether devctx has given this thread a context.
         self.is_bound = False
         #: What makes the libraries forget whatever they have filed under the wrong GPU.
@@ -120,17 +122,20 @@ class Switch:
 
     def want(self, index: int, level: int) -> None:
         self.level, self.wanted = level, index  # No thread takes the hooks away after this.
-        libraries.hooks.install(level)
+        if libraries.hooks.level < level or libraries.hooks.unsure:
+            libraries.hooks.install(level)
+        self.has_gates = True
         for gate in libraries.gates:
             gate(self.is_bound and not self.is_held)
 
     def clear(self) -> None:
         """Want no GPU, without touching the driver."""
-        if self.level:
+        if self.has_gates:
             for gate in libraries.gates:
                 gate(None)
-            self.is_held = self.is_cold = self.is_told = False
-            self.wanted, self.level = None, NONE
+            self.has_gates = False
+        self.is_held = self.is_cold = self.is_told = False
+        self.wanted, self.level = None, NONE
 
     def activate(self, index: int) -> None:
         """Make a GPU current now, creating its context if need be."""
@@ -153,11 +158,13 @@ class Switch:
 
     def arrived(self, index: int) -> None:
         """Take note that a GPU is current. The hooks stay only if it has to be held."""
-        self.clear()
+        self.is_held = self.is_cold = self.is_told = False
+        self.wanted, self.level = None, NONE
         if libraries.leaving_contexts and self.block is not NO_BLOCK and driver.count() > 1:
             _awaited[_ANY_TIME] = self.is_held = True
             self.want(index, ALL)
         elif libraries.hooks.level and _Tidied.contexts != len(live):
+            self.clear()
             _remove_hooks()
 
     def settle(self) -> None:
@@ -247,7 +254,7 @@ def _remove_hooks() -> None:
 
     def needed() -> int:
         switches = [switch for each in _switches.valuerefs() if (switch := each())]
-        is_in_use = open_guards or any(switch.cleanups for switch in switches)
+        is_in_use = open_guards or any(switch.cleanups or switch.has_gates for switch in switches)
         return max(lasting, SOME if is_in_use else NONE, *(x.level for x in switches))
 
     if needed() < libraries.hooks.level:
@@ -289,7 +296,7 @@ def _write(state: GpuState) -> None:
                 switch.arrived(index)
             return
         if block is NO_BLOCK and index in _awaited and type(state) is tuple:
-            if not driver.is_active(index) and own.defer(index):
+            if own.defer(index):  # It asks the driver, and goes there if it can by now.
                 switch.is_held, switch.is_told = False, not libraries.leaving_contexts
                 switch.want(index, SOME)
                 return

@@ -67,7 +67,9 @@ def convert_and_note(x: Any, source: Framework, options: Options, found: Routes)
         if origin == where and target is not source:
             # It finds out for itself where an array is, and takes that for where it is to stay.
             if not options.where or (where == CPU and "numpy" in (source.name, target.name)):
-                found[cls] = routes.sharing(source, target, options.readonly)
+                found[cls] = share = routes.sharing(source, target, options.readonly)
+                if options.detach and share is not routes.decline:
+                    found[cls] = lambda x: share(source.detach(x))
         elif origin != where and (options.where or where == CPU):
             if not (options.detach or options.non_blocking):
                 found[key] = routes.copying(source, origin, target, where)

@@ -87,7 +87,7 @@ USES = {
     "use(0)": LOADERS_AND_BACKWARD,
     "use(1), use(0)": LOADERS_AND_BACKWARD,
     "use(1), cupy.empty(1)": LOADERS_AND_BACKWARD,
-    "use(1), torch.empty(1, device='cuda'), use(1)": LOADERS_AND_BACKWARD,
+    "use(1), torch.empty(1, device='cuda'), cupy.cuda.Device()": LOADERS_AND_BACKWARD,
     "use(0), device(1)(devctx.stream()(use))(1)": LOADERS_AND_BACKWARD,
 }
 

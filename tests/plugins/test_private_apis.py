@@ -212,6 +212,11 @@ APIS = {
         types.MappingProxyType,
         a_second_run_is_right_or_refused,
     ),
+    "Paddle's setter of a tensor's memory": (
+        "paddle.base.core:DenseTensor.set",
+        copies,
+        conforms("paddle"),
+    ),
     "Paddle's statistics of device memory": (
         "paddle.base.core:device_memory_stat_peak_value",
         gives(-1),

@@ -1,7 +1,8 @@
 """Catching CuPy's allocations, which are made deep inside compiled code.
 
 While a thread wants a GPU, a *gate* stands in front of its own allocator. A view allocates nothing,
-and so costs nothing. The gate steps aside for anything that reads or sets the allocator.
+and so costs nothing. The gate steps aside for anything that reads or sets the allocator, and goes
+at the first allocation that it has nothing to do for.
 """
 
 from __future__ import annotations
@@ -44,7 +45,8 @@ def _allocate(own: Function | None, size: int) -> Any:
         _set_own(own)
         return memory.alloc(size)
     finally:
-        _set_own(found)
+        if local.switch.level:
+            _set_own(found)
 
 
 class _Gate(partial[Any]):

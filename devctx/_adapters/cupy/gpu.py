@@ -15,7 +15,7 @@ from ... import cuda
 from ..._base.locations import ANY, Location, Stream
 from ..._base.private import require_private_apis
 from ..._base.undo import Undo, entered
-from ..._cuda import services, streams
+from ..._cuda import streams
 
 ROCM = bool(runtime.is_hip)
 #: Those that draw on another library's pool.
@@ -77,9 +77,6 @@ class Gpu(cuda.Library):
         return cupy.cuda.get_current_stream(gpu).ptr  # type: ignore[no-any-return]
 
     def use_stream(self, stream: Stream) -> Undo:
-        """Enter CuPy's object for the stream. Those for devctx's own streams are made once."""
-        if services.is_permanent(stream.handle):
-            return entered(_permanent(stream.gpu, stream.handle))
         if isinstance(stream.owner, cupy.cuda.Stream) and stream.owner.device_id >= 0:
             return entered(stream.owner)
         return entered(_external(stream.gpu, stream.handle))
@@ -99,14 +96,12 @@ class Gpu(cuda.Library):
         return undo
 
 
+@functools.lru_cache(256)
 def _external(gpu: int, handle: int) -> Any:
     """CuPy's object for another library's stream."""
     own = cupy.cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
     own.device_id = gpu
     return own
-
-
-_permanent = functools.cache(_external)
 
 
 @functools.cache

@@ -6,19 +6,47 @@ DLPack, as after two round trips, the process hangs. Its way of borrowing from N
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
+import numpy
 import paddle
 
 from ..._base.buffer import PLAIN_DTYPES, Buffer
+from ..._base.private import confirm, private_api
 
 _PLACE = paddle.CPUPlace()
 #: Paddle takes NumPy's uint16 for bfloat16, and refuses the wider ones.
 _BORROWED = set(PLAIN_DTYPES) - {"uint16", "uint32", "uint64"}
 
 
+@private_api(
+    "Paddle's setter of a tensor's memory",
+    fallback="each hand-over to Paddle is slower, and Paddle leaks 100 bytes in it",
+)
+def _setter() -> Callable[[Any], Any]:
+    """The trial sees that the tensor shares the array, and keeps it alive."""
+    empty, set_memory = paddle._C_ops.empty, paddle.base.core.DenseTensor.set
+
+    def borrow(array: Any) -> Any:
+        tensor = empty([0], paddle.float32, _PLACE)
+        set_memory(tensor.get_tensor(), array, _PLACE, True)
+        return tensor
+
+    array = numpy.zeros((2, 3), "int32")
+    tensor, alive = borrow(array), weakref.ref(array)
+    found = tensor.data_ptr(), tuple(tensor.shape), tensor.dtype
+    confirm(found == (array.ctypes.data, (2, 3), paddle.int32), "it does not share the array")
+    del array
+    confirm(alive() is not None, "it does not keep the array alive")
+    return borrow
+
+
 def _borrow(array: Any) -> Any:
     """Return a tensor over a contiguous NumPy array's memory."""
+    if borrow := _setter():
+        return borrow(array)
     return paddle.Tensor(value=array, place=_PLACE, zero_copy=True, stop_gradient=True)
 
 

@@ -166,6 +166,9 @@ class Adapter(Framework):
         return array
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
+        return shortcuts.past_the_modes(lambda x: self._export(x, consumer), array)  # type: ignore[no-any-return]
+
+    def _export(self, array: Any, consumer: Stream | None) -> Buffer:
         """Describe the tensor by its attributes, on the host and on NVIDIA's GPUs.
 
         torch's DLPack is used only on other devices. On a device, ``resize_`` is first kept from

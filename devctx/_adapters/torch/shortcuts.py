@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 from operator import methodcaller
 from typing import Any
 
@@ -58,9 +58,8 @@ def copier(form: str, origin: Location, where: Location) -> Shortcut | None:
         return None
     if origin == where:
         return lambda x: x.clone() if type(x) in _ORDINARY else None
-    if where == CPU:
-        return methodcaller("cpu")
-    return methodcaller("to", torch.device("cuda", where.index))
+    move = methodcaller("to", torch.device("cpu" if where == CPU else f"cuda:{where.index}"))
+    return partial(past_the_modes, move)
 
 
 @private_api("torch's switch for function modes", fallback="hand-overs in a block are slower")
@@ -72,10 +71,12 @@ def _without_modes() -> Any:
     return without
 
 
-def _past_the_modes(route: Shortcut, x: Any) -> Any:
-    """Take a route in a block, whose mode would make each look at a tensor several times slower."""
-    with _without_modes.value():  # type: ignore[misc]
-        return route(x)
+def past_the_modes(function: Shortcut, x: Any) -> Any:
+    """Call a function on a tensor. A block's mode would make each look several times slower."""
+    if type(x) in _ORDINARY and (without := _without_modes.value or _without_modes()):
+        with without():
+            return function(x)
+    return function(x)
 
 
 def _host_capsule(x: Any) -> Any:
@@ -139,7 +140,7 @@ def downloader() -> Shortcut:
         if type(x) not in _ORDINARY:
             return None
         if has_modes(x) and _without_modes.value:
-            return _past_the_modes(shortcut, x)
+            return past_the_modes(shortcut, x)
         if (own := dtypes.get(x.dtype)) is None:
             return None
         if x.requires_grad or forward_mode.has_tangent(x):
@@ -165,7 +166,7 @@ def _to_numpy(x: Any) -> Any:
     """Use ``Tensor.numpy``, which makes an alias itself, and keeps ``resize_`` from the storage."""
     if type(x) in _ORDINARY and forward_ad._current_level < 0:
         if has_modes(x) and _without_modes.value:
-            return _past_the_modes(_to_numpy, x)
+            return past_the_modes(_to_numpy, x)
         try:
             if x.is_cpu and x.data_ptr():
                 view = x.numpy()
@@ -188,7 +189,7 @@ def _to_cupy() -> Shortcut:
 
     def shortcut(x: Any) -> Any:
         if type(x) in _ORDINARY and has_modes(x) and _without_modes.value:
-            return _past_the_modes(shortcut, x)
+            return past_the_modes(shortcut, x)
         if x.is_cuda and (raw := streams.raw) is not None:
             handle = raw(index := x.get_device())
             if handle == get_current_stream(index).ptr and (alias := _alias(x)) is not None:
