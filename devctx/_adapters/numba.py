@@ -78,10 +78,7 @@ class Adapter(Framework, cuda.Library):
         """Describe the array by its attributes. The loan puts it in order with the consumer."""
         if not array.dtype.isnative:
             raise self.lack_of(array.dtype.str)
-        if consumer is None:
-            gpu = self.locate(array).index
-        else:
-            gpu = consumer.gpu
+        gpu = consumer.gpu if consumer else self.locate(array).index
         layout = self._address(array), array.shape, array.strides, dtype_name(array.dtype)
         return Buffer(*layout, owner=array, device=(2, gpu))
 

@@ -126,21 +126,17 @@ def can_use_as_installed(name: str, kind: str) -> bool:
     return kind != GPU or not registry.gpu.cannot_run(name, build.kinds[kind])
 
 
-_xps: dict[str, Framework | None] = registry.new_cache()
-
-
+@registry.cached
 def xp_of(kind: str) -> Framework | None:
     """Return the NumPy-like framework of a kind of device, which is imported if need be.
 
     On a GPU that is CuPy, or else torch if only that can use it.
     """
-    if kind not in _xps:
-        name = registry.runtimes[kind].array_framework
-        if kind == GPU and not can_use_as_installed("cupy", kind):
-            if can_use_as_installed("torch", kind):
-                name = "torch"
-        _xps[kind] = registry.framework(name) if name else None
-    return _xps[kind]
+    name = registry.runtimes[kind].array_framework
+    if kind == GPU and not can_use_as_installed("cupy", kind):
+        if can_use_as_installed("torch", kind):
+            name = "torch"
+    return registry.framework(name) if name else None
 
 
 def reasons_unable(kind: str, frameworks: list[Framework]) -> list[str]:

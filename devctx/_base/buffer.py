@@ -7,6 +7,7 @@ torch 2.12 does for a negative stride: https://github.com/pytorch/pytorch/issues
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import sys
@@ -14,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .errors import CopyNeeded, ExchangeError
+from .loading import part
 
 #: DLPack's device type and index for the host.
 HOST = (1, 0)
@@ -106,7 +108,7 @@ class Buffer:
     @classmethod
     def from_dlpack(cls, producer: Any, **options: Any) -> Buffer:
         """Describe any DLPack producer. ``options`` go to its ``__dlpack__``."""
-        dlpack = _dlpack()
+        dlpack = part("_base.dlpack")
         try:
             try:
                 capsule = producer.__dlpack__(max_version=(1, 1), **options)
@@ -201,10 +203,8 @@ class Buffer:
 
     def retyped(self, dtype: str) -> Buffer:
         """The same memory, read as another dtype of the same width."""
-        options: dict[str, Any] = {"device": self.device, "readonly": self.readonly}
-        same = Buffer(self.pointer, self.shape, self.strides, dtype, owner=self.owner, **options)
-        same.make_ready, same.for_adapter = self.make_ready, self.for_adapter
-        same.handle_offset = self.handle_offset
+        same = copy.copy(self)
+        same.dtype, same.producer = dtype, None
         return same
 
     def capsule(self) -> Any:
@@ -277,7 +277,7 @@ class Buffer:
 
     def _capsule(self, max_version: tuple[int, int] | None, copied: bool) -> Any:
         """Have NumPy make a capsule over these addresses, and put its dtype and device right."""
-        dlpack = _dlpack()
+        dlpack = part("_base.dlpack")
         readonly = bool(self.readonly and not self.for_adapter)
         if readonly and (max_version is None or max_version[0] < 1):
             raise ExchangeError("read-only memory needs DLPack 1, which can say so, or copy=True.")
@@ -300,13 +300,6 @@ class Buffer:
         if readonly or copied:
             dlpack.flag(capsule, readonly=readonly, copied=copied)
         return capsule
-
-
-@functools.cache
-def _dlpack() -> Any:
-    from . import dlpack
-
-    return dlpack
 
 
 class Lease:

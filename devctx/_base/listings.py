@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib import import_module
 from typing import Any, NamedTuple
 
 from .library import Build, Library
-from .loading import loading
+from .loading import part
 
 
 class Listing(NamedTuple):
@@ -60,7 +59,7 @@ def too_old(name: str, version: str) -> str | None:
 
 
 def _numbers(version: str) -> list[int]:
-    return [int(part) for part in re.findall(r"\d+", version)[:3]]
+    return [int(each) for each in re.findall(r"\d+", version)[:3]]
 
 
 def built_in() -> Iterator[Listing]:
@@ -100,5 +99,4 @@ def _unhooked(module: str) -> Listing:
 
 def _call(module: str, function: str) -> Any:
     """Import one of the adapters' modules only now, and call a function or a class of it."""
-    with loading:
-        return getattr(import_module(f"devctx._adapters.{module}"), function)()
+    return getattr(part(f"_adapters.{module}"), function)()

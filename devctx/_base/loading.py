@@ -10,6 +10,11 @@ import sys
 import time
 from _thread import RLock, get_ident
 
+TYPE_CHECKING = False  # Importing typing would take longer than all the rest.
+if TYPE_CHECKING:
+    from typing import Any
+
+_parts: "dict[str, Any]" = {}
 #: After this many seconds a fork goes ahead, since the loading thread may be waiting for it.
 _LONGEST_WAIT = 10
 _fork = os.fork if hasattr(os, "fork") else None
@@ -83,3 +88,12 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=loading.gate.release,
         after_in_child=loading.gate.release,
     )
+
+
+def part(name: str) -> "Any":
+    """Return a module of devctx's that few programs need. It is imported the first time."""
+    if name not in _parts:
+        with loading:
+            __import__(f"devctx.{name}")
+            _parts[name] = sys.modules[f"devctx.{name}"]
+    return _parts[name]

@@ -29,7 +29,7 @@ from .errors import (
 from .framework import Framework
 from .library import Build, Library
 from .listings import Listing
-from .loading import loading
+from .loading import loading, part
 from .locations import GPU, GPU_ALIASES
 from .runtime import Runtime
 from .simple_runtimes import Placeholder
@@ -48,7 +48,7 @@ class _Runtimes(dict[str, Runtime]):
         if kind != GPU:
             raise KeyError(kind)
         with loading:
-            gpu: Cuda = importlib.import_module("devctx._cuda.runtime").CUDA
+            gpu: Cuda = part("_cuda.runtime").CUDA
             self.update(dict.fromkeys(plugins.names_of(gpu), gpu))
             gpu.note_imports()
         return gpu

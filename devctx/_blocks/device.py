@@ -89,9 +89,7 @@ class Guard(Opener["Device"]):
 
     def __repr__(self) -> str:
         where, lazy, only, _ = self._request
-        names = None
-        if only is not None:
-            names = sorted(only)
+        names = None if only is None else sorted(only)
         return f"devctx.device_guard({spell(where)!r}, lazy={lazy}, frameworks={names})"
 
 

@@ -11,9 +11,10 @@ from types import FrameType
 from typing import Any, Generic, TypeVar
 
 from .._base.errors import DevctxError
+from .._base.loading import part
 from .._base.registry import registry
 from .plan import Plan
-from .stack import Block, held, local, part
+from .stack import Block, held, local
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -124,7 +125,7 @@ class Opener(Generic[T]):
 
     def __call__(self, function: F) -> F:
         """Run a function, generator, coroutine or async generator in the block."""
-        return part("decorator").decorate(function, self)  # type: ignore[no-any-return]
+        return part("_blocks.decorator").decorate(function, self)  # type: ignore[no-any-return]
 
 
 def _find(opener: object, entry: FrameType | None, kind: object) -> Block | None:

@@ -80,7 +80,7 @@ class Plan:
         #: For a GPU block that CuPy has to follow, whether torch is on a side stream.
         self.is_on_a_side_stream: Callable[[], object] = bool
         if kind == GPU and (only is None or "cupy" in only):
-            self.is_on_a_side_stream = registry.gpu.side_stream_check(where.index) or bool
+            self.is_on_a_side_stream = registry.gpu.shared.side_stream_check(where.index) or bool
         #: A device that is in use stays there. One that is not may yet be hidden.
         self.in_use: Container[int] = [where.index] if runtime.is_initialized(where.index) else []
         #: A quicker way to write the first two values, which may decline, and the other values.

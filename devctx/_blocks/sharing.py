@@ -43,7 +43,7 @@ class SharedStream:
         """torch's functions that set a stream read these three."""
         if name not in ("stream_id", "device_index", "device_type"):
             raise AttributeError(f"a SharedStream has no attribute {name!r}")
-        return getattr(_gpu.stream_for_torch(self._stream), name)
+        return getattr(_gpu.shared.for_torch(self._stream), name)
 
     @property
     def device(self) -> Device:
@@ -68,7 +68,7 @@ def _bare_plan(gpu: int | None) -> Plan:
 
 
 def _plan_for(shared: Stream, give_back: Undo | None) -> Plan:
-    return _bare_plan(shared.gpu).adding(_gpu.stream_state(shared), SharedStream(shared), give_back)
+    return _bare_plan(shared.gpu).adding(_gpu.shared.state(shared), SharedStream(shared), give_back)
 
 
 @registry.cached
@@ -93,8 +93,8 @@ class _StreamBlock(Opener[Any]):
             where = owner.locate(source)
             if where.kind != _gpu.kind:
                 return _bare_plan(None)
-            shared = _gpu.stream_of(owner, source, where)
-        elif (shared := _gpu.parse_stream(source)).gpu == ANY:
+            shared = _gpu.shared.of_array(owner, source, where)
+        elif (shared := _gpu.shared.parse(source)).gpu == ANY:
             shared = shared._replace(gpu=_gpu.current())
         return _plan_for(shared, give_back) if shared.handle else _default_plan(shared.gpu)
 
@@ -104,7 +104,9 @@ class _StreamBlock(Opener[Any]):
 
 def follow_torch(gpu: int) -> Plan:
     """Return the plan by which CuPy joins torch's side stream, for a block that opens on one."""
-    return _bare_plan(None).adding(partial(_gpu.following, _gpu.stream_of_torch(gpu)), None, None)
+    return _bare_plan(None).adding(
+        partial(_gpu.shared.following, _gpu.shared.of_torch(gpu)), None, None
+    )
 
 
 @eager
@@ -142,9 +144,7 @@ class SharedMemoryPool(Opener["SharedMemoryPool"]):
     def _prepare(self) -> None:
         """Check that the pool can be shared, and have the borrowers give their idle memory back."""
         lender, *borrowers = map(registry.framework, _gpu.pool.members)
-        current = locate(_gpu.kind)
-        availability.check(current)
-        availability.refuse_outdated(_gpu.kind)
+        availability.check(current := locate(_gpu.kind))
         _gpu.check_shareable("the shared pool")
         if reason := lender.lacks(_gpu.kind):
             raise availability.unavailable("the shared pool", reason)

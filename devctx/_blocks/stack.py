@@ -13,13 +13,11 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from functools import cache
-from importlib import import_module
 from sys import modules
 from types import FrameType
 from typing import Any
 
-from .._base.loading import loading
+from .._base.loading import part
 from .._base.locations import GPU
 from .._base.registry import registry
 from .._base.settings import ThreadLocal, Values
@@ -105,14 +103,14 @@ class Stack:
         plan = block.plan
         block.apply(plan.values)
         if plan.is_on_a_side_stream() and block.opener is not INNER:
-            self.open(Block(INNER, part("sharing").follow_torch(plan.index)))
+            self.open(Block(INNER, part("_blocks.sharing").follow_torch(plan.index)))
 
     def running(self, entry: FrameType | None = None) -> Any:
         """Return the owner of a block that is opened now, and see to it that it is followed."""
         if "greenlet" in modules:
-            part("greenlets").follow(self)
+            part("_blocks.greenlets").follow(self)
         if "_asyncio" in modules and (loop := modules["_asyncio"]._get_running_loop()):
-            return part("tasks").follow(loop, self, entry)
+            return part("_blocks.tasks").follow(loop, self, entry)
         return None
 
     def publish(self) -> None:
@@ -231,13 +229,6 @@ class Stack:
             if plan := employer():
                 return plan
         return None
-
-
-@cache
-def part(name: str) -> Any:
-    """Return a module of this package, which few programs need."""
-    with loading:
-        return import_module(f"{__package__}.{name}")
 
 
 class _Local(ThreadLocal):

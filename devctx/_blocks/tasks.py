@@ -53,8 +53,8 @@ def _wrap(loop_type: Any) -> None:
     if issubclass(loop_type, asyncio.BaseEventLoop):
         lasting.add([Hook(asyncio.Handle, "_run", _for_a_handle)])
     else:
-        lasting.add([Hook(loop_type, "call_soon call_soon_threadsafe", _for_scheduling)])
-        lasting.add([Hook(loop_type, "call_later", _for_a_timer)])
+        soon = Hook(loop_type, "call_soon call_soon_threadsafe", _for_scheduling)
+        lasting.add([soon, Hook(loop_type, "call_later", _for_a_timer)])
 
 
 _between_steps = Hooks()

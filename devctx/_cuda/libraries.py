@@ -136,10 +136,7 @@ class CudaLibraries:
 
     def defer(self, index: int) -> bool:
         """Pass a GPU without a context on to the libraries. Returns whether all could take it."""
-        for own in self.own_gpus:  # noqa: SIM110
-            if not own.defer(index):
-                return False
-        return True
+        return all(own.defer(index) for own in self.own_gpus)
 
     def forget_started(self) -> None:
         """For a forked child, in which no library can use CUDA."""

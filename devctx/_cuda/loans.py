@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from .._base.buffer import Buffer, Lease
@@ -35,20 +35,18 @@ _dropped: deque[_Loan] = deque()
 #: The sources of uploads that the host did not wait for, each with what says that it is done.
 _uploads: deque[tuple[Callable[[], bool], object]] = deque()
 
-# Making a named tuple takes longer than looking one up.
-_bare_stream = lru_cache(64)(Stream)
-_gpu_at = lru_cache(64)(partial(Location, "cuda"))
-
 
 def lend(source: Framework, array: Any, consumer: Stream) -> Buffer:
     """Export an array for the consumer's stream. The loan ends when the buffer's owner is freed."""
     if _dropped:
         return_dropped()
     # With its stream's object, the default export would add a wait of its own.
-    buffer = source.export(array, _bare_stream(consumer.gpu, consumer.handle))
+    buffer = source.export(array, Stream(consumer.gpu, consumer.handle))
     producer = None
     if isinstance(library := source._on_gpus(), Library):
-        producer = library.stream_of(array, _gpu_at(consumer.gpu)) or Stream(consumer.gpu, 0)
+        producer = library.stream_of(array, Location("cuda", consumer.gpu)) or Stream(
+            consumer.gpu, 0
+        )
         streams.order(producer, consumer)
     # The consumer's importer may name yet another stream.
     buffer.make_ready = lambda to: streams.order(consumer, streams.from_protocol(consumer.gpu, to))

@@ -133,11 +133,9 @@ def refuses(uuid: str) -> bool:
 def describe(index: int) -> dict[str, object]:
     """A visible GPU's name and memory, or nothing if NVML cannot tell."""
     shown = visible() or []
-    if index >= len(shown):
-        return {}
 
-    def question(nvml: Any) -> dict[str, object]:
-        memory = nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByIndex(shown[index].number))
+    def question(nvml: Any, gpu: Any) -> dict[str, object]:
+        memory = nvml.nvmlDeviceGetMemoryInfo(gpu)
         return {"name": shown[index].name, "memory_used": memory.used, "memory_total": memory.total}
 
-    return _ask(question) or {}
+    return (index < len(shown) and _ask_of(shown[index].uuid, question)) or {}

@@ -211,13 +211,7 @@ class Cuda(Runtime):
 
     # Streams and memory
 
-    parse_stream = staticmethod(shared_stream.parse)
-    stream_state = staticmethod(shared_stream.state)
-    side_stream_check = staticmethod(shared_stream.side_stream_check)
-    stream_of_torch = staticmethod(shared_stream.of_torch)
-    stream_for_torch = staticmethod(shared_stream.for_torch)
-    stream_of = staticmethod(shared_stream.of_array)
-    following = staticmethod(shared_stream.following)
+    shared = shared_stream
     capturing = staticmethod(shared_stream.capturing)
     take_stream = staticmethod(streams.take)
     lend = staticmethod(loans.lend)
@@ -241,18 +235,11 @@ class Cuda(Runtime):
 
         A library's own copy on that GPU then disturbs nothing.
         """
-        get_context, local = driver.api().cuCtxGetCurrent, switch.local
-        context = object()  # It equals nothing that the driver gives, until the first full check.
 
         def is_ready() -> bool:
-            nonlocal context
-            if get_context()[1] != context or (local.switch.level and not local.switch.is_held):
-                here = driver.bound()
-                if here is None or index not in live:
-                    return False
-                if here != index and shared_stream.capturing(here):
-                    return False
-                context = driver.context(index)
+            here = driver.bound()
+            if here is None or index not in live or (here != index and self.capturing(here)):
+                return False
             for handle_on in cuda_libraries.stream_handles:
                 if (handle := handle_on(index)) and streams.is_captured(handle):
                     return False

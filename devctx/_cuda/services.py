@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 from .._base.registry import registry
 from .._base.undo import undoing
-from . import driver, streams
+from . import driver
 from .libraries import cuda_libraries
 from .switch import local
 
@@ -47,8 +47,3 @@ def in_block() -> bool:
 def cannot_run(library: str, toolkit: int | None) -> str | None:
     """For `Library.lacks`: why the driver cannot run a build for this major version of CUDA."""
     return registry.gpu.cannot_run(library, toolkit)
-
-
-def is_permanent(handle: int) -> bool:
-    """Whether devctx made this stream. It then lives as long as the process."""
-    return handle in streams.permanent

@@ -39,10 +39,7 @@ def parse(source: Any) -> Stream:
     if not hasattr(source, "__cuda_stream__"):
         raise TypeError(f"stream() takes a CUDA stream, not {shorten(source)}")
     protocol = source.__cuda_stream__
-    if callable(protocol):
-        version, handle = protocol()
-    else:
-        version, handle = protocol
+    version, handle = protocol() if callable(protocol) else protocol
     if version != 0 or type(handle) is not int or handle < 0:
         raise TypeError(f"__cuda_stream__ gave ({version!r}, {shorten(handle)}), not (0, handle)")
     gpu = streams.gpu_of(handle)

@@ -104,8 +104,6 @@ def order(first: Stream, then: Stream) -> None:
         return
     context = _context(first)
     primary = context == driver.context(first.gpu)
-    if context == driver.api().cuCtxGetCurrent()[1]:
-        return _signal(first, then, primary)
     with driver.Pushed(context):
         return _signal(first, then, primary)
 
@@ -113,10 +111,7 @@ def order(first: Stream, then: Stream) -> None:
 def _signal(first: Stream, then: Stream, primary: bool) -> None:
     """The context of ``first`` is current. Unless it is a primary one, it may yet be destroyed."""
     api, waiter = driver.api(), _anywhere(then)
-    if primary:
-        spare = _events[first.gpu]
-    else:
-        spare = []
+    spare = _events[first.gpu] if primary else []
     try:
         event = spare.pop()
     except IndexError:
@@ -137,13 +132,8 @@ def _signal(first: Stream, then: Stream, primary: bool) -> None:
 def wait(stream: Stream) -> None:
     """Have the host wait for a stream, without harm to the capture of some other."""
     with driver.Pushed(_context(stream)):
-        _synchronize(stream)
-
-
-def _synchronize(stream: Stream) -> None:
-    """Wait for a stream whose context is current."""
-    if status := _call_relaxed(driver.api().cuStreamSynchronize, _anywhere(stream)):
-        raise driver.refusal("cuStreamSynchronize", status)
+        if status := _call_relaxed(driver.api().cuStreamSynchronize, _anywhere(stream)):
+            raise driver.refusal("cuStreamSynchronize", status)
 
 
 def _call_relaxed(function: Callable[[Any], Any], handle: object) -> Any:
@@ -165,41 +155,37 @@ def copy(target: int, to: Stream, source: int, from_: Stream, size: int) -> None
     if not size:
         return
     order(from_, to)
-    with driver.Pushed(_context(to)):
-        if to.gpu == from_.gpu:  # A peer copy could not be captured.
-            driver.call("cuMemcpyDtoDAsync", target, source, size, to.handle or _LEGACY)
-        else:
-            _connect(to.gpu, from_.gpu)
-            _connect(from_.gpu, to.gpu)
-            ends = (target, driver.context(to.gpu), source, driver.context(from_.gpu))
-            driver.call("cuMemcpyPeerAsync", *ends, size, to.handle or _LEGACY)
+    if to.gpu == from_.gpu:  # A peer copy could not be captured.
+        _queue(to, "cuMemcpyDtoDAsync", target, source, size)
+    else:
+        _connect(to.gpu, from_.gpu)
+        _connect(from_.gpu, to.gpu)
+        ends = (target, driver.context(to.gpu), source, driver.context(from_.gpu))
+        _queue(to, "cuMemcpyPeerAsync", *ends, size)
     order(to, from_)
+
+
+def _queue(stream: Stream, name: str, *args: object) -> None:
+    """Call a function whose last arguments are a size and a stream, unless the size is 0."""
+    if args[-1]:
+        with driver.Pushed(_context(stream)):
+            driver.call(name, *args, stream.handle or _LEGACY)
 
 
 def upload(target: int, buffer: Buffer, stream: Stream) -> None:
     """Queue a copy of compact host memory to a GPU."""
-    if buffer.size:
-        with driver.Pushed(_context(stream)):
-            size = buffer.size * buffer.itemsize
-            driver.call("cuMemcpyHtoDAsync", target, buffer.pointer, size, stream.handle or _LEGACY)
+    _queue(stream, "cuMemcpyHtoDAsync", target, buffer.pointer, buffer.size * buffer.itemsize)
 
 
 def fill(target: int, value: int, count: int, stream: Stream, *, width: int = 1) -> None:
     """Queue the writing of ``count`` equal integers, which are each 1, 2 or 4 bytes wide."""
-    if count:
-        with driver.Pushed(_context(stream)):
-            driver.call(
-                f"cuMemsetD{8 * width}Async", target, value, count, stream.handle or _LEGACY
-            )
+    _queue(stream, f"cuMemsetD{8 * width}Async", target, value, count)
 
 
 def read(target: int, source: int, size: int, stream: Stream) -> None:
     """Copy bytes to the host after the work on a stream, and wait for that."""
-    if not size:
-        return
-    with driver.Pushed(_context(stream)):
-        driver.call("cuMemcpyDtoHAsync", target, source, size, stream.handle or _LEGACY)
-        _synchronize(stream)
+    _queue(stream, "cuMemcpyDtoHAsync", target, source, size)
+    wait(stream)
 
 
 def download(buffer: Buffer, stream: Stream) -> Buffer:

@@ -15,6 +15,7 @@ from .._base import availability
 from .._base.availability import locate
 from .._base.errors import InvalidDeviceError, UnknownFrameworkError, shorten
 from .._base.framework import Framework
+from .._base.loading import part
 from .._base.locations import DeviceLike, Location
 from .._base.registry import registry
 from .foreign import XP, Consumer
@@ -76,15 +77,13 @@ def to(
         if device is like is dtype is copy is None and not (readonly or detach or non_blocking):
             options, routes = _known[framework]
         else:
-            owner = None
-            if like is not None:
-                owner = _owners[type(like)]
+            owner = None if like is None else _owners[type(like)]
             options, routes = _known_in_full[
                 framework,
                 None if device is None else locate(device),
                 owner,
                 None if like is None else owner.locate(like),  # type: ignore[union-attr]
-                None if dtype is None else _cast().parse(dtype),
+                None if dtype is None else part("_exchange.cast").parse(dtype),
                 copy if copy is None or type(copy) is bool else "",  # 1 must not pass for True.
                 non_blocking,
                 readonly,
@@ -100,21 +99,7 @@ def to(
         return result
     if source := _owners.get(type(x)) or registry.owner(type(x)):
         return convert_and_note(x, source, options, routes)
-    return _containers().convert_anything(x, options, routes, skip)
-
-
-@cache
-def _containers() -> Any:
-    from .containers import batches
-
-    return batches
-
-
-@cache
-def _cast() -> Any:
-    from . import cast
-
-    return cast
+    return part("_exchange.containers.batches").convert_anything(x, options, routes, skip)
 
 
 def _parse_options(
@@ -123,16 +108,10 @@ def _parse_options(
     """Check the arguments, and keep the result under the key that `to` will look for."""
     if not (copy is None or isinstance(copy, bool)):
         raise TypeError(f"copy is True, False or None, not {shorten(copy)}")
-    wanted = None
-    if dtype is not None:
-        wanted = _cast().parse(dtype)
+    wanted = None if dtype is None else part("_exchange.cast").parse(dtype)
     if like is None:
-        where = None
-        if device is not None:
-            where = locate(device)
-        target = None
-        if framework is not None:
-            target = _target(framework)
+        where = None if device is None else locate(device)
+        target = None if framework is None else _target(framework)
         key = (framework, where, None, None, wanted, copy, *flags)
     elif framework is not None or device is not None:
         raise TypeError("like= gives both framework and device, so neither can be given with it")

@@ -51,9 +51,8 @@ def copying(source: Framework, origin: Location, target: Framework, where: Locat
     gpus = {origin, where} - {CPU}
     if len(gpus) > 1 or any(each.kind != GPU or each.index < 0 for each in gpus):
         return decline
-    copy = target.copier(source.name, origin, where)
-    if not copy and gpus and target.name == "numpy":
-        copy = source._downloader()
+    is_download = gpus and target.name == "numpy"
+    copy = source._downloader() if is_download else target.copier(source.name, origin, where)
     if not (copy and gpus):
         return copy or decline
     is_ready = registry.gpu.ready_check(gpus.pop().index)

@@ -175,11 +175,11 @@ def _share(
     options: Options,
 ) -> Any:
     """Give the target the array's memory, or a copy if layout or ownership rules that out."""
-    reason = None
+    reason, is_protected = None, source.immutable and not target.immutable
     if not target.can_share:
         refuse_copy(options, f"{target.name} can only copy")
         purpose = BORROW
-    elif purpose is COPY or (purpose is HAND_ON and _needs_its_own(source, target)):
+    elif purpose is COPY or (purpose is HAND_ON and (target._resizable or is_protected)):
         reason = "a copy was asked for"
     # A route from torch on the host would fix its storage for good, though it is only read.
     is_fit = origin == where and (purpose is SHARE or source.keeps_readonly or origin != CPU)
@@ -210,11 +210,6 @@ def _share(
     if purpose is SHARE and buffer.size:
         source._note_shared(x)
     return view
-
-
-def _needs_its_own(source: Framework, target: Framework) -> bool:
-    """Whether memory that devctx has made is copied all the same, on its way to the user."""
-    return target._resizable or (source.immutable and not target.immutable)
 
 
 def _why_not_share(

@@ -16,7 +16,7 @@ import cupy
 import numpy
 
 from ... import cuda
-from ..._base.buffer import DTYPES, PLAIN_DTYPES, Buffer, dtype_name
+from ..._base.buffer import DTYPES, PLAIN_DTYPES, Buffer, dtype_name, host_buffer
 from ..._base.capabilities import Shortcut
 from ..._base.errors import ExchangeError
 from ..._base.framework import Framework
@@ -150,11 +150,8 @@ class Adapter(Gpu, Framework):
             return bool(flag.get()[0])
 
     def upload(self, buffer: Buffer, where: Location) -> Any:
-        target = _allocate(buffer.shape, dtypes.named(buffer.dtype, self.name), where.index)
-        source, stream = buffer.compact_on_host(), current_stream(where.index).owner
-        with cuda.on_gpu(where.index):
-            target.data.copy_from_host_async(source.pointer, target.nbytes, stream)
-            stream.synchronize()  # From pinned memory, the copy would read it later.
+        target = self.start_upload(buffer, where)
+        cuda.wait(current_stream(where.index))  # From pinned memory, the copy would read it later.
         return target
 
     def start_upload(self, buffer: Buffer, where: Location) -> Any:
@@ -182,9 +179,7 @@ class Adapter(Gpu, Framework):
         self.export(array, None)  # This refuses a dtype that cannot be handed over.
         with cuda.on_gpu(array.data.device_id):
             host = _bits(array).get(order="A")
-        return Buffer(
-            host.ctypes.data, host.shape, host.strides, dtype_name(array.dtype), owner=host
-        )
+        return host_buffer(host).retyped(dtype_name(array.dtype))
 
     def meter_memory(self, where: Location) -> Callable[[], int] | None:
         """CuPy's pool keeps no peak, so a memory hook adds up its allocations.

@@ -310,9 +310,7 @@ def _has_cuda_plugin() -> bool:
 
 def _devices(platform: str) -> Any:
     """If this starts JAX on the GPUs, the one that was current stays so."""
-    with contextlib.ExitStack() as stack:
-        if _has_cuda_plugin():
-            stack.enter_context(registry.gpu.called_back())
+    with registry.gpu.called_back() if _has_cuda_plugin() else contextlib.nullcontext():
         found = jax.local_devices(backend=platform)
     default_device.note_start()
     return found

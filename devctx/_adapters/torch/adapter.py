@@ -8,13 +8,12 @@ once had that fault: https://github.com/pytorch/pytorch/issues/51849
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..._base.buffer import HOST, Buffer, dtype_name, host_buffer
+from ..._base.buffer import HOST, Buffer, dtype_name
 from ..._base.capabilities import Branch, Indices, RandomState
 from ..._base.errors import CopyNeeded, ExchangeError
 from ..._base.framework import Framework
@@ -275,13 +274,7 @@ class Adapter(Framework):
         return RandomState(key, lambda: list(map(torch.Generator.set_state, generators, states)))
 
     def download(self, array: Any) -> Buffer:
-        """If NumPy is imported, copy straight into an array of its own, to save a second copy."""
-        tensor = _ordinary(array)
-        if tensor.is_conj() or tensor.is_neg():
-            tensor = tensor.resolve_conj().resolve_neg()
-        if "numpy" in sys.modules and (host := shortcuts.downloader()(tensor)) is not None:
-            return host_buffer(host)
-        return super().download(tensor)
+        return super().download(_ordinary(array).resolve_conj().resolve_neg())
 
     def empty_cache(self) -> None:
         for module in (torch.cuda, torch.xpu):

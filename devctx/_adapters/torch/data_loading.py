@@ -67,13 +67,15 @@ def keep_on_host(has_a_block: Callable[[], bool]) -> None:
 
         return hook
 
+    hook_steps = cache(lambda cls: lasting.add([Hook(cls, "__next__", step)]))
+
     def start(original: Function) -> Function:
         def hook(loader: Any) -> Any:
             iterator = run(body := Body(idle()._plan), original, loader)
             # The iterators' classes are private, so each is wrapped when it first turns up.
             if inspect.isfunction(type(iterator).__next__):
                 iterator._devctx_body = body
-                lasting.add([Hook(type(iterator), "__next__", step)])
+                hook_steps(type(iterator))
             return iterator
 
         return hook

@@ -17,8 +17,8 @@ from ..._base.patches import unhooked
 from ..._base.private import confirm, private_api, require_private_apis
 from ..._base.settings import Values
 from ..._base.undo import Undo, together
-from ..._cuda import services
 from ..._cuda.driver import live
+from ..._cuda.streams import permanent
 from . import backward, default_device
 
 ROCM = bool(torch.version.hip)
@@ -250,7 +250,7 @@ def _use_up_a_warning(index: int) -> None:
 def _is_permanent(stream: Stream) -> bool:
     """A stream that is neither torch's own nor devctx's might be destroyed at any time."""
     external = stream.handle and stream.owner.stream_id == stream.handle
-    return not external or services.is_permanent(stream.handle)
+    return not external or stream.handle in permanent
 
 
 streams = _Streams()

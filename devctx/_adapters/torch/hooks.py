@@ -28,6 +28,7 @@ Function = Callable[..., Any]
 _MOVES = frozenset({torch.Tensor.cuda, torch.Tensor.to, torch.Tensor.pin_memory})
 _OPERATORS = (type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor))
 
+_NO_DEVICES = frozenset({torch.Tensor, int, float})
 _HOST_OPERATOR = re.compile(r"profiler\.|aten\.(?!cuda|_?pin_memory)")
 _GPU_NAME = re.compile(r"cuda(:\d+)?")
 _knows, _starts = cuda.knows_gpu(), cuda.knows_gpu(starts=True)
@@ -236,7 +237,7 @@ def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if switch.wanted is None:
         return func(*args, **kwargs)
     index = None
-    if kwargs or func in _MOVES or type(func) in _OPERATORS:
+    if kwargs or func in _MOVES or type(func) in _OPERATORS or {*map(type, args)} - _NO_DEVICES:
         index = _gpu_named(func, args, kwargs)
     # A call that names no GPU works on its tensors' own, and before torch's start they have none.
     if index is None and (switch.is_held or not torch.cuda.is_initialized()):

@@ -24,10 +24,9 @@ from torch.utils._device import _device_constructors as _constructors
 from ..._base.private import confirm
 from ..._base.registry import registry
 from ..._base.settings import Setting
-from . import data_loading
+from .data_loading import is_sampling
 
-_FACTORIES = _constructors() | {torch.normal}
-_SPECIAL = data_loading.SAMPLING | {torch.normal}
+_FACTORIES = _constructors()
 #: Once GPU blocks can wait for their first use, every call is made through the first of these,
 #: and the second says whether one is waiting in this thread.
 watch: Callable[..., Any] | None = None
@@ -55,37 +54,23 @@ class _Mode(_DeviceContext):  # type: ignore[misc]
 
         A factory keeps to its generator's device, and pinned memory and samplers stay on the host.
         """
-        kwargs = kwargs or {}
-        if is_dynamo_compiling():
-            # The compiler can trace only torch's own set, and guards on the current GPU's index.
-            is_factory = func in _constructors() or (
-                func is torch.normal and _has_no_tensor(args, kwargs)
-            )
-            if is_factory and kwargs.get("device") is None:
-                if kwargs.get("generator") is not None:
-                    kwargs["device"] = kwargs["generator"].device
-                elif self.on_gpu:
-                    kwargs["device"] = torch.device("cuda", torch.cuda.current_device())
-                else:
-                    kwargs["device"] = self.default
-            return func(*args, **kwargs)
-        if func in _FACTORIES and kwargs.get("device") is None:
-            if not (kwargs or func in _SPECIAL):
-                kwargs["device"] = self.default
-            elif func is torch.normal and not _has_no_tensor(args, kwargs):
-                pass
-            elif kwargs.get("generator") is not None:
+        kwargs, is_compiling = kwargs or {}, is_dynamo_compiling()
+        # The compiler can trace only torch's own set.
+        is_factory = func in (_constructors() if is_compiling else _FACTORIES)
+        if func is torch.normal:
+            is_factory = (len(args) > 2 or "size" in kwargs) and kwargs.get("out") is None
+        if is_factory and kwargs.get("device") is None:
+            if kwargs.get("generator") is not None:
                 kwargs["device"] = kwargs["generator"].device
-            elif not (kwargs.get("pin_memory") or data_loading.is_sampling(func, kwargs)):
+            elif is_compiling:  # It guards on the current GPU's index.
                 kwargs["device"] = self.default
-        if watch:
+                if self.on_gpu:
+                    kwargs["device"] = torch.device("cuda", torch.cuda.current_device())
+            elif not (kwargs.get("pin_memory") or is_sampling(func, kwargs)):
+                kwargs["device"] = self.default
+        if watch and not is_compiling:
             return watch(func, args, kwargs)
         return func(*args, **kwargs)
-
-
-def _has_no_tensor(args: Any, kwargs: Any) -> bool:
-    """``torch.normal`` is a factory only when it is given a size."""
-    return (len(args) > 2 or "size" in kwargs) and kwargs.get("out") is None
 
 
 def _all_modes() -> list[Any]:

@@ -36,9 +36,7 @@ def exporter(form: str) -> Shortcut | None:
     if form == "cupy":
         return _to_cupy()
     shared_memory.install_hooks()
-    if form == CAPSULE:
-        return _host_capsule
-    return _to_numpy
+    return _host_capsule if form == CAPSULE else _to_numpy
 
 
 def importer(form: str) -> Shortcut | None:
@@ -146,9 +144,10 @@ def downloader() -> Shortcut:
         if x.requires_grad or forward_mode.has_tangent(x):
             return None
         try:
-            if x.is_contiguous():
-                strides = None
-            else:  # As for `Tensor.cpu`, the order of the axes in memory is kept.
+            strides = None
+            if (
+                not x.is_contiguous()
+            ):  # As for `Tensor.cpu`, the order of the axes in memory is kept.
                 strides = [x.itemsize * n for n in torch.empty_like(x, device="meta").stride()]
             if not x.data_ptr():
                 return None

@@ -116,10 +116,8 @@ class Converting(ArrayWalk):
     def visit(self, node: Any) -> Any:
         """Convert an array at once, and let an object move itself before it is taken apart."""
         cls = type(node)
-        if source := registry.owners.get(cls):
-            if source._is_label(node):
-                return node
-            return self.array(node, source)
+        if registry.owners.get(cls):
+            return self.leaf(node)
         if cls not in ATOMS and cls not in PLAIN and (moved := self.by_itself(node)) is not None:
             return moved
         return super().visit(node)
