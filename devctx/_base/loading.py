@@ -47,15 +47,15 @@ class _Loading:
                 os.fork = _fork
 
     def before_fork(self) -> None:
-        """Keep other threads from starting to load, and wait for those that are loading.
+        """Wait until no other thread is loading, and keep any from starting.
 
         The gate stays held until the fork has been made, and is then released in both processes.
         """
-        self.gate.acquire()
         deadline = time.monotonic() + _LONGEST_WAIT
-        while (
-            self.depths.keys() - {get_ident()} or _is_importing()
-        ) and time.monotonic() < deadline:
+        while self.gate.acquire() and time.monotonic() < deadline:
+            if not (self.depths.keys() - {get_ident()} or _is_importing()):
+                return
+            self.gate.release()  # An import that is under way may need to pass it.
             time.sleep(0.001)
 
 

@@ -175,7 +175,7 @@ def _copy(block: Block, owner: Any) -> Block:
 def _suspend(stack: Stack, depth: int) -> None:
     """Take a task's blocks off the thread. Its context keeps them for its next step."""
     for block in stack.suspend(depth):
-        if block.entry and not _monitoring and _has_ended(block.owner()):
+        if block.entry and _has_ended(block.owner()):
             _parked.add(block.entry)
 
 

@@ -454,6 +454,8 @@ def test_a_dataset_may_hold_a_block_across_its_yields(outer):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_normal_is_a_factory_only_when_it_is_given_a_size(compiled):
+    if compiled and torch.__version__ >= (2, 16):
+        pytest.skip("this torch's compiler does not show the call to a mode")
     host = torch.ones(2)
 
     def make():

@@ -161,7 +161,7 @@ def test_a_fork_during_any_import_of_another_threads_first_call(call):
             def find_spec(self, name, *_):
                 if threading.current_thread() is thread and name.startswith("devctx"):
                     importing.put(name)
-                    time.sleep(0.01)
+                    time.sleep(0.05)
         importing, ends = queue.SimpleQueue(), []
         thread = threading.Thread(target=lambda: (first(), importing.put(None)))
         sys.meta_path.insert(0, Pausing())

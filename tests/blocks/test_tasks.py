@@ -28,16 +28,20 @@ def seen():
     return named
 
 
+def run_eagerly(main):
+    async def eagerly():
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        return await main
+
+    return asyncio.run(eagerly())
+
+
 @pytest.fixture(params=LOOPS)
 def run(request):
     if request.param == "eager" and sys.version_info < (3, 12):
         pytest.skip("needs Python 3.12")
 
-    async def eagerly(main):
-        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
-        return await main
-
-    runners = {"asyncio": asyncio.run, "eager": lambda main: asyncio.run(eagerly(main))}
+    runners = {"asyncio": asyncio.run, "eager": run_eagerly}
     yield runners.get(request.param) or need("uvloop").run
     assert seen() == "cpu"
 

@@ -75,7 +75,7 @@ def keep_on_host(has_a_block: Callable[[], bool]) -> None:
             # The iterators' classes are private, so each is wrapped when it first turns up.
             if inspect.isfunction(type(iterator).__next__):
                 iterator._devctx_body = body
-                hook_steps(type(iterator))
+                hook_steps(iterator.__class__)
             return iterator
 
         return hook
