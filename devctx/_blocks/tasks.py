@@ -17,7 +17,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextvars import Context, copy_context
-from functools import cache
+from functools import cache, partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -247,7 +247,7 @@ def _monitoring_tool() -> int | None:
             if getattr(task.get_coro(), "cr_frame", frame) is frame:
                 _suspend_idle(stack, yielding=task)
 
-    def on_resume(code: CodeType, _: int) -> None:
+    def on_resume(code: CodeType, *_: object) -> None:
         frame = sys._getframe(1)
         if frame in held and not code.co_flags & inspect.CO_COROUTINE and (task := current_task()):
             _adopt(frame, local.stack, weakref.ref(task))
@@ -255,7 +255,10 @@ def _monitoring_tool() -> int | None:
     for tool in (3, 4):  # The others are meant for debuggers, coverage, profilers and optimisers.
         if _monitoring.get_tool(tool) is None:
             _monitoring.use_tool_id(tool, "devctx")
-            _monitoring.register_callback(tool, _monitoring.events.PY_YIELD, on_yield)
-            _monitoring.register_callback(tool, _monitoring.events.PY_RESUME, on_resume)
+            register, events = partial(_monitoring.register_callback, tool), _monitoring.events
+            register(events.PY_YIELD, on_yield)
+            register(events.PY_RESUME, on_resume)
+            register(events.PY_THROW, on_resume)
+            _monitoring.set_events(tool, events.PY_THROW)  # It cannot be local.
             return tool
     return None

@@ -126,10 +126,7 @@ def count() -> int:
     """Return how many GPUs the driver has, or 0 if it fails. This starts the driver."""
     if Start.count is None:
         if status := api().cuInit(0)[0]:
-            if int(status) == _NO_DEVICE:
-                Start.failure = None
-            else:
-                Start.failure = _explain("cuInit", status)
+            Start.failure = None if int(status) == _NO_DEVICE else _explain("cuInit", status)
             return 0
         Start.count = int(call("cuDeviceGetCount"))
     return Start.count
@@ -219,9 +216,7 @@ def users_context() -> Any:
 
 def bound() -> int | None:
     """The GPU whose primary context is known to be current in this thread, if any."""
-    if not _gpus:
-        return None
-    return _gpus.get(int(api().cuCtxGetCurrent()[1]))
+    return _gpus.get(int(api().cuCtxGetCurrent()[1])) if _gpus else None
 
 
 def gpu_of(address: int) -> int:

@@ -137,10 +137,7 @@ class Cuda(Runtime):
 
     def willing(self) -> list[int]:
         """The GPUs that are not known to refuse a context. It does not start the driver."""
-        if driver.started():
-            uuids = _uuids()
-        else:
-            uuids = nvml.uuids_in_cudas_order() or []
+        uuids = _uuids() if driver.started() else nvml.uuids_in_cudas_order() or []
         refusing = {index for index, uuid in enumerate(uuids) if nvml.refuses(uuid)}
         refusing |= driver.refused
         return [i for i in range(self.count() or 0) if i not in refusing or self.is_initialized(i)]
@@ -175,10 +172,7 @@ class Cuda(Runtime):
 
         if self.count() == 1:
             return 0, None
-        if not nvml.visible():
-            return None
-        uuids = _uuids()
-        if not uuids:
+        if not (nvml.visible() and (uuids := _uuids())):
             return None
         free = {index: nvml.free_memory(uuids[index]) for index in self.willing()}
         if not any(free.values()):
@@ -196,10 +190,7 @@ class Cuda(Runtime):
 
     def cannot_run(self, library: str, toolkit: int | None) -> str | None:
         """Why a library that was built with this major version of the toolkit cannot run."""
-        if not toolkit:
-            return None
-        newest = driver.version()
-        if not newest or toolkit <= newest:
+        if not (toolkit and (newest := driver.version())) or toolkit <= newest:
             return None
         return f"{library} is built for CUDA {toolkit}, and the driver runs CUDA {newest} at most"
 
@@ -306,9 +297,7 @@ class Rocm(Cuda):
         return f"ROCm found {self.count() or 'no'} GPUs"
 
     def problems(self) -> list[str]:
-        if self.count():
-            return []
-        return [f"No GPU is usable: {self.why_missing(0)}."]
+        return [] if self.count() else super().problems()
 
     def check_shareable(self, what: str) -> None:
         raise DeviceUnavailableError(

@@ -163,9 +163,7 @@ def read(x: Any, copy: bool | None = None) -> tuple[Any, Framework] | None:
     if not offers_host_data(x):
         return None
     host = host_framework()
-    if copy:  # A later step makes the copy, so reading need not.
-        copy = None
-    return host.view_of(x, copy=copy), host
+    return host.view_of(x, copy=None if copy else copy), host  # Any copy is made later.
 
 
 def _needs_numpy(x: Any) -> bool:

@@ -114,10 +114,7 @@ class Adapter(Gpu, Framework):
         if ROCM or (origin == where.index and not array.flags.c_contiguous):
             with cuda.on_gpu(where.index):
                 return _retyped(_bits(array).copy(order="K"), array)
-        if array.flags.c_contiguous:
-            source = array
-        else:
-            source = self._normalize(array)
+        source = array if array.flags.c_contiguous else self._normalize(array)
         target = _allocate(array.shape, array.dtype, where.index)
         to, from_ = current_stream(where.index), current_stream(origin)
         cuda.copy(target.data.ptr, to, source.data.ptr, from_, source.nbytes)
