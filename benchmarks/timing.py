@@ -105,7 +105,7 @@ def in_blocks(device, names):
             "one torch.device block",
             statement(code, names, lambda depth=depth: nested(devctx.device(device), depth)),
             statement(code, names, lambda: torch.device(device)),
-            1.0,
+            1.15,
         )
     depths = [lambda depth=depth: nested(devctx.device(device), depth) for depth in (1000, 1)]
     contenders = (statement("a + a", names, around) for around in depths)

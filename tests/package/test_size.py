@@ -9,7 +9,7 @@ from ..support import ROOT, python
 from .size import size_of
 
 #: In nodes. Lower these as the package shrinks.
-PACKAGE, ON_A_GPU, ON_THE_HOST = 71_200, 32_500, 15_200
+PACKAGE, ON_A_GPU, ON_THE_HOST = 70_000, 31_400, 14_100
 
 LIST = """
 import sys
