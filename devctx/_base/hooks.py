@@ -56,16 +56,17 @@ class Hooks:
         """
         from .patches import Patch
 
-        new: dict[tuple[int, str], Patch] = {}
-        for owner, names, wrap, reached_by, only_in_blocks in hooks:
-            for name in names.split():
-                if (key := (id(owner), name)) not in new and key not in self.patches:
-                    new[key] = Patch(owner, name, wrap, ALL if only_in_blocks else SOME)
-            if reached_by:
-                _try_out(owner, names.split()[0], reached_by)
+        hooks = list(hooks)  # Making them may import a module, which no lock is held for.
         with loading, self._lock:
-            self.patches = new | self.patches
-            self.unsure = list(self.patches.values())
+            patches = self.patches.copy()
+            for owner, names, wrap, reached_by, only_in_blocks in hooks:
+                for name in names.split():
+                    if (key := (id(owner), name)) not in patches:
+                        patches[key] = Patch(owner, name, wrap, ALL if only_in_blocks else SOME)
+                if reached_by:
+                    _try_out(owner, names.split()[0], reached_by)
+            self.unsure += list(patches.values())[len(self.patches) :]
+            self.patches = patches
             self.install(self.level)
 
     def install(self, level: int = ALL) -> None:

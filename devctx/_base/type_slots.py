@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ _IMMUTABLE_TYPE, _BASE_TYPE, _HAVE_VECTORCALL = 1 << 8, 1 << 10, 1 << 11
 #: Positions in PyTypeObject, in words after the object's header.
 _VECTORCALL_OFFSET, _FLAGS, _NEW = 5, 19, 37
 _PY_TP_NEW = 65
+_lock = threading.RLock()
 
 
 def _member(cls: type, position: int) -> int:
@@ -40,15 +42,16 @@ def mutable(cls: Any) -> Iterator[None]:
     Two bits of ``tp_flags`` are all that makes CPython refuse. Without them, the interpreter makes
     its usual checks, and updates the type's slots and caches as for any class.
     """
-    if not (isinstance(cls, type) and cls.__flags__ & _IMMUTABLE_TYPE):
-        yield
-        return
-    flags, base = flags_of(cls), cls.__flags__ & _BASE_TYPE
-    try:
-        flags.value = flags.value & ~_IMMUTABLE_TYPE | _BASE_TYPE
-        yield
-    finally:
-        flags.value = flags.value & ~_BASE_TYPE | _IMMUTABLE_TYPE | base
+    with _lock:  # All functions have one type, whose flags another thread must not put back.
+        if not (isinstance(cls, type) and cls.__flags__ & _IMMUTABLE_TYPE):
+            yield
+            return
+        flags, base = flags_of(cls), cls.__flags__ & _BASE_TYPE
+        try:
+            flags.value = flags.value & ~_IMMUTABLE_TYPE | _BASE_TYPE
+            yield
+        finally:
+            flags.value = flags.value & ~_BASE_TYPE | _IMMUTABLE_TYPE | base
 
 
 def is_bypassed(cls: type, name: str) -> bool:

@@ -47,8 +47,7 @@ def uses_gpu(original: Function) -> Function:
 
 def _use(switch: Switch, function: Function, args: Any, kwargs: Any) -> Any:
     """Call a function on the right GPU. It is free to leave a held one for a while."""
-    if not switch.is_held or driver.current() != switch.wanted:
-        switch.settle()
+    switch.settle()
     held = switch.wanted
     try:
         switch.wanted = None
@@ -64,9 +63,7 @@ def asks_gpu(answer: Callable[[int], object]) -> Wrap:
     def wrap(original: Function) -> Function:
         def hook(*args: Any, **kwargs: Any) -> Any:
             index = pending_gpu()
-            if index is None:
-                return original(*args, **kwargs)
-            return answer(index)
+            return original(*args, **kwargs) if index is None else answer(index)
 
         return hook
 

@@ -135,11 +135,7 @@ def downloader() -> Shortcut:
     from_numpy = torch.from_numpy
 
     def shortcut(x: Any) -> Any:
-        if type(x) not in _ORDINARY:
-            return None
-        if has_modes(x) and _without_modes.value:
-            return past_the_modes(shortcut, x)
-        if (own := dtypes.get(x.dtype)) is None:
+        if type(x) not in _ORDINARY or (own := dtypes.get(x.dtype)) is None:
             return None
         if x.requires_grad or forward_mode.has_tangent(x):
             return None
@@ -157,8 +153,7 @@ def downloader() -> Shortcut:
         from_numpy(host).copy_(x)
         return host
 
-    _without_modes()
-    return shortcut
+    return partial(past_the_modes, shortcut)
 
 
 def _to_numpy(x: Any) -> Any:
