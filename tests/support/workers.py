@@ -32,3 +32,7 @@ def start_jax():
 
     jax.device_put(1.0)
     return driver.contexts()
+
+
+def device_of_the_worker(batch):
+    return devctx.current_device()

@@ -73,6 +73,6 @@ def test_it_is_a_data_loaders_worker_init_fn_too():
         range(2),
         num_workers=2,
         worker_init_fn=initializer(["meta"]),
-        collate_fn=lambda _: devctx.current_device(),
+        collate_fn=workers.device_of_the_worker,
     )
     assert list(loader) == ["meta", "meta"]
