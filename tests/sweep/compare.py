@@ -25,6 +25,11 @@ DELIBERATE = [
         "CuPy's own guard has given it a context by then.",
     ),
     (
+        r"cupy\.linalg\.norm",
+        "stray contexts after the call",
+        "After a block, it calls a kernel for GPU 0, which only then refuses an array on the host.",
+    ),
+    (
         r"torch\.cuda\.(manual_seed|set_rng_state)",
         "torch's seeds in the position before",
         "torch queues the call, and CuPy's guard changes the GPU before torch reads it. "
