@@ -208,9 +208,11 @@ def _generators_given_to(task: Any) -> list[FrameType]:
     """
     _parked.intersection_update(held)
     coroutine = task.get_coro()
-    if inspect.iscoroutine(coroutine) and inspect.getcoroutinestate(coroutine) != "CORO_CREATED":
-        return []
     near = gc.get_referents(coroutine)
+    if inspect.iscoroutine(coroutine):
+        if inspect.getcoroutinestate(coroutine) != "CORO_CREATED":
+            return []
+        near = [*inspect.getcoroutinelocals(coroutine).values()]
     near += gc.get_referents(*near)
     return [each.ag_frame for each in near if inspect.isasyncgen(each) and each.ag_frame in _parked]
 
