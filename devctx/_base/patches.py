@@ -58,8 +58,10 @@ class InPlace:
         members |= {"__slots__": (), "__call__": staticmethod(wrap(unhooked(function)))}
         if plain is FunctionType:  # pickle knows a function by its exact class.
             members["__reduce__"] = lambda self: self.__qualname__
+        # type() would call the metaclass's tp_new, which is null for a function of Cython 3.2.
+        new_class, _ = type_slots.c_constructor(type)
         with type_slots.mutable(plain):
-            self.hooked = type(plain.__name__, (plain,), members)
+            self.hooked = new_class(type(plain), plain.__name__, (plain,), members)
 
     def install(self) -> None:
         with type_slots.mutable(self.plain):
