@@ -106,8 +106,9 @@ def test_it_sees_the_blocks_and_gives_the_gradient(form, start, inner):
         found = STARTS[start](FORMS[form](x, look), x, grad)
     assert streams.download(found).tolist() == VALUES.tolist()
     assert seen and set(seen) == {expected} and expected[:3] == (f"cuda:{FAR}", cupy, FAR)
-    # A plain block leaves torch's threads alone.
-    assert (threads != {threading.get_ident()}) == (inner == "nothing")
+    # A plain block leaves torch's threads alone, where torch can carry it there. 2.11 cannot.
+    is_carried = inner == "nothing" and hasattr(torch._C, "_remove_obj_from_tls")
+    assert (threads != {threading.get_ident()}) == is_carried
     assert torch.autograd.is_multithreading_enabled() and driver.contexts() == [FAR]
 
 
