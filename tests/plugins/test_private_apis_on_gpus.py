@@ -13,6 +13,8 @@ from ..support import driver, need, streams
 from ..support.breaking import GONE, GPU_APIS, broken, fallbacks, gives
 
 torch, cupy = need("torch"), need("cupy")
+#: What an older torch, such as 2.11, does not have.
+ABSENT = [] if hasattr(torch._C, "_remove_obj_from_tls") else ["torch's state for its threads"]
 
 
 @pytest.mark.isolated
@@ -44,7 +46,8 @@ def test_each_is_used_on_a_gpu():
         need(name)
     gpu_blocks_and_hand_overs_are_right()
     assert all(private.apis[name].value for name in GPU_APIS)
-    assert not [said for said in devctx.info()["problems"] if "hook" in said or "not used" in said]
+    problems = [said for said in devctx.info()["problems"] if "hook" in said or "not used" in said]
+    assert [said.partition(" is not used")[0] for said in problems] == ABSENT
 
 
 @pytest.mark.gpu(3)
@@ -69,7 +72,7 @@ def test_a_hand_over_to_numba_is_right_without_torchs_flag():
             private.apis[name]()
         view = devctx.to(x, "numba")
     assert driver.pointer(view) == x.data_ptr() and (streams.download(view) == 7).all()
-    assert [said.partition(" is not used")[0] for said in fallbacks()] == [name]
+    assert [said.partition(" is not used")[0] for said in fallbacks()] == [name, *ABSENT]
 
 
 @pytest.mark.gpu
