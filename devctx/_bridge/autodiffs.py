@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from functools import cache
-from importlib import import_module
 
 from .._base.framework import Framework
-from .._base.loading import loading
+from .._base.loading import part
 from .interface import Autodiff
 
 _BUILT_IN = {"jax": "JaxAutodiff", "paddle": "PaddleAutodiff", "torch": "TorchAutodiff"}
@@ -17,7 +16,6 @@ def autodiff_of(framework: Framework) -> Autodiff | None:
     """Return it, or None if the framework has no gradients. A plug-in brings its own."""
     if framework.name not in _BUILT_IN:
         return framework.autodiff()
-    with loading:
-        module = import_module(f".{framework.name}.autodiff", __package__)
+    module = part(f"_bridge.{framework.name}.autodiff")
     own: Autodiff = getattr(module, _BUILT_IN[framework.name])()
     return own

@@ -44,9 +44,8 @@ def lend(source: Framework, array: Any, consumer: Stream) -> Buffer:
     buffer = source.export(array, Stream(consumer.gpu, consumer.handle))
     producer = None
     if isinstance(library := source._on_gpus(), Library):
-        producer = library.stream_of(array, Location("cuda", consumer.gpu)) or Stream(
-            consumer.gpu, 0
-        )
+        gpu = consumer.gpu
+        producer = library.stream_of(array, Location("cuda", gpu)) or Stream(gpu, 0)
         streams.order(producer, consumer)
     # The consumer's importer may name yet another stream.
     buffer.make_ready = lambda to: streams.order(consumer, streams.from_protocol(consumer.gpu, to))

@@ -141,9 +141,7 @@ def downloader() -> Shortcut:
             return None
         try:
             strides = None
-            if (
-                not x.is_contiguous()
-            ):  # As for `Tensor.cpu`, the order of the axes in memory is kept.
+            if not x.is_contiguous():  # As `Tensor.cpu` does, keep the axes' order in memory.
                 strides = [x.itemsize * n for n in torch.empty_like(x, device="meta").stride()]
             if not x.data_ptr():
                 return None
