@@ -21,10 +21,10 @@ from .._exchange.foreign import source_of
 from .._exchange.leaves import ATOMS
 from . import arguments, reruns
 from .autodiffs import autodiff_of
-from .call import Call
-from .callee import Callee
-from .carry import carrier
+from .call import Callee
+from .crossing import carrier
 from .interface import Autodiff, Slot, bridges
+from .ops import Call
 from .template import Flattening
 
 Function = Callable[..., Any]

@@ -1,301 +1,430 @@
-"""One call of a bridge: carrying arrays to the callee and back, forward and backward.
+"""The callee's side of one call: running its functions on arrays that are already its own.
 
-A bridge owns what it keeps and what it gives. So outputs and gradients are always copied, and so
-are the inputs that a record may read.
-
-A `Call` stands between two others. The caller's `Autodiff` decides when each pass runs, and keeps
-its record. The `Callee` runs the user's functions. The call converts the arrays in between, and
-runs the callee in a block on the device where they are.
+Unless the bridge is ``readonly``, the function gets *protected* inputs: a read-only view where its
+framework has those, and otherwise a copy. After a forward pass, the copy is looked at for writes.
+The result is taken apart by the template of the first one, so that a compiled program always finds
+the arrays in the places that it was promised.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import Any, TypeVar
+import enum
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, Protocol
 
+from .._base.buffer import dtype_name
+from .._base.errors import DevctxError, shorten
 from .._base.framework import Framework
-from .._base.locations import CPU, GPU, Location, Stream
+from .._base.locations import CPU, GPU
 from .._base.registry import registry
-from .._blocks.device import device_at, device_guard
-from .._blocks.sharing import stream
-from .._blocks.stack import local
-from .._exchange.foreign import host_framework, source_of
-from .._exchange.places import landing_place, one_device
-from . import reruns, template
+from .._exchange.containers.kinds import PLAIN
+from .._exchange.leaves import ATOMS
+from . import interface, template
 from .autodiffs import autodiff_of
-from .callee import Callee
-from .carry import Carrier, carrier
-from .interface import Pass, Record, Spec, count_inputs, wanted_of
-from .reruns import Phase
+from .interface import Pass, Pullback, Record, Slot, Spec, Tape, unsupported, wanted_of
+from .reruns import Log
+from .template import Tree, Unavailable
 
-T = TypeVar("T")
-
-
-class _Crossing:
-    """All that follows from the two frameworks and their devices, worked out once."""
-
-    def __init__(self, call: Call, origin: Location, site: Location) -> None:
-        caller, callee = call.caller, call.callee.framework
-        self.origin, self.site = origin, site
-        self.guard = device_guard(device_at(site), frameworks=[callee.name])
-        #: The framework whose graph capture the callee has to join, if there could be one.
-        self.capturer = None
-        if origin.kind == GPU and origin == site:
-            self.capturer = caller.name
-        #: Outside all blocks, one on the CPU changes nothing for a callee with no default device.
-        self.idle = site == CPU and type(callee).guard is Framework.guard
-        there = site if call.is_relayed else None
-        #: What these give is read-only by a promise, so only devctx may hold it unprotected.
-        self.lend = carrier(callee, callee, call.casts_there, there, copy=None, readonly=True)
-        self.lend_copy = carrier(callee, callee, call.casts_there, there, copy=True, readonly=True)
-        if call.is_relayed:  # The function may keep an input, and a relay's memory is only lent.
-            self.lend = self.lend_copy
-        self.give_back = call.carrier_to(origin)
-
-    def run(self, function: Callable[..., T], *args: Any) -> T:
-        """Call in the callee's block. Its work joins any graph that the caller is capturing."""
-        if self.idle and not local.stack.blocks:
-            return function(*args)
-        captured = self.capturer and registry.gpu.capturing(self.origin.index).get(self.capturer)
-        with self.guard:
-            if not captured:
-                return function(*args)
-            with stream(captured):
-                return function(*args)
+_ONLY = Slot(0)
 
 
-_crossings: dict[tuple[Any, ...], _Crossing] = registry.new_cache()
+class Bridge(interface.Bridge, Protocol):
+    """What a call needs of its bridge."""
+
+    fn: Callable[..., Any]
+    readonly: bool
+    vectorize: bool
+    log: Log
 
 
-class Call:
-    """The implementation of `devctx.plugin.autodiff.Call`, which describes its methods."""
+class Results:
+    """The template of what the function returns, once that is known. Mapped calls share it."""
 
-    #: Where the callee runs, fixed by the forward pass.
-    site: Location | None = None
-    crossing: _Crossing | None = None
-    constants_are_copies = False
-    #: Whether compiled code hands its arrays over as those of another framework.
-    is_relayed = False
-    checksum = staticmethod(reruns.checksum)
-    #: Whether a compiler has made the call. It reuses the memory of its arrays.
-    is_compiled = False
-    #: For an eager call, whether a checkpoint is making it.
-    phase: Phase | None = None
+    __slots__ = ("template",)
 
-    def __init__(self, callee: Callee, caller: Framework, constants: Sequence[Any] = ()) -> None:
-        self.callee, self.framework, self.constants = callee, callee.framework, constants
-        #: The framework whose arrays the call takes, and the one that really calls.
-        self.caller = self.end = caller
-        self.casts_here = caller.narrowed()
-        self.casts_there = _casts_for(callee.framework, self.casts_here)
-        autodiff = None
-        if not callee.bridge.backward:
-            autodiff = autodiff_of(callee.framework)
-        self.needs_record = autodiff is not None
-        self.may_have_parameters = autodiff is not None and autodiff.has_parameters
-        self.vectorizes = callee.bridge.vectorize
+    def __init__(self) -> None:
+        self.template: Any = None
 
-    def through_host(self, where: Location) -> Call:
-        return self._relayed(host_framework(), self.site or landing_place(self.framework, where))
 
-    def in_place(self, where: Location) -> Call:
-        """The host is not to wait in a compiled program, so it does only in the first run."""
-        call = self._relayed(self.framework, where)
-        call.callee = copy.copy(self.callee)
-        call.callee.waits_only_once = True
-        return call
+class Callee:
+    """In ``inputs``, the caller's arrays come first. Constants come last, and count from -1."""
 
-    def _relayed(self, relay: Framework, site: Location) -> Call:
-        """Return the same call, for arrays that compiled code hands over as another framework's."""
-        call = copy.copy(self)
-        call.caller, call.site, call.crossing = relay, site, None
-        call.is_relayed = call.is_compiled = True
-        return call
+    __slots__ = (
+        "args",
+        "batched",
+        "bridge",
+        "framework",
+        "kwargs",
+        "may_wait",
+        "protect",
+        "results",
+        "waits_only_once",
+        "watches_writes",
+    )
 
-    def on_stream(self, shared: Stream) -> AbstractContextManager[object]:
-        if registry.gpu.shares_streams(self.framework):
-            return stream(shared)
-        return nullcontext()
+    def __init__(
+        self, bridge: Bridge, framework: Framework, args: list[Any], kwargs: dict[str, Any]
+    ) -> None:
+        self.bridge, self.framework = bridge, framework
+        #: The templates of the arguments.
+        self.args, self.kwargs = args, kwargs
+        self.results = Results()
+        #: Under ``vmap``, whether each of the caller's arrays has a leading batch axis.
+        self.batched: Sequence[bool] = ()
+        trusted = bridge.readonly and not framework.keeps_readonly
+        self.protect = _unchanged if trusted else framework._protect
+        self.watches_writes = not (trusted or framework.keeps_readonly)
+        #: Whether the host may wait for a GPU, to see if the function has written to an input.
+        self.may_wait = True
+        #: Whether that ends with the first run in which it has not.
+        self.waits_only_once = False
 
-    def mapped(self, batched: Sequence[bool]) -> Call:
-        call = copy.copy(self)
-        call.callee = self.callee.mapped(batched)
-        call.vectorizes = False  # The callee maps over one axis, so a further vmap has to loop.
-        return call
+    def mapped(self, batched: Sequence[bool]) -> Callee:
+        """Return the same callee, for inputs of which these have a leading batch axis."""
+        callee = copy.copy(self)
+        callee.batched = batched
+        return callee
 
-    def pack(self, outputs: Sequence[Any]) -> Any:
-        return template.fill(self.callee.results.template, outputs)
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """Call the function on protected inputs, and return the arrays in its result."""
+        given = [*map(self.protect, inputs)]
+        if not self.watches_writes:
+            return self._call_on_batch(given)
+        own = autodiff_of(self.framework)
+        marking = None
+        if own is not None:
+            marking = own.marking_writes(given)
+        with marking or nullcontext():
+            outputs = self._call_on_batch(given)
+        for before, after in zip(inputs, given, strict=True):
+            if self._was_written(after, before):
+                raise self.error(
+                    "it wrote to one of its arguments, and the caller would not see that. "
+                    "Return the new values, or write to a copy"
+                )
+        self.may_wait = not self.waits_only_once
+        return outputs
 
-    def predict(self, arrays: Sequence[Any]) -> list[Spec]:
-        """Take the shapes from ``out_like``, or else from a run of the callee without data."""
-        callee, there = self.callee, self.casts_there
-        if out_like := callee.bridge.out_like:
-            args, kwargs = callee.arguments([*arrays, *self.constants])
-            return list(map(Spec.of, callee.unpack(out_like(*args, **kwargs), "out_like")))
-        lend = carrier(callee.framework, callee.framework, there, None, copy=None, readonly=True)
-        specs = [Spec(shape, there.get(dtype, dtype)) for shape, dtype in map(Spec.of, arrays)]
-        found = callee.outline(specs, list(map(lend, self.constants)))
-        return [Spec(shape, self.casts_here.get(dtype, dtype)) for shape, dtype in found]
+    def _was_written(self, protected: Any, original: Any) -> bool:
+        """Values are compared on the host, and elsewhere only if writes leave no mark."""
+        framework = self.framework
+        is_marked = framework._is_marked_as_written(protected)
+        if is_marked:
+            return True
+        where = framework.locate(original)
+        if where.kind != CPU.kind:
+            if is_marked is False or not self.may_wait:
+                return False
+            if where.kind == GPU and registry.gpu.capturing(where.index):
+                return False  # Nothing has run yet, and a wait would spoil the capture.
+        return framework._differ(protected, original)
 
-    def forward(
-        self,
-        arrays: Sequence[Any],
-        wanted: Sequence[int] = (),
-        expected: list[Spec] | None = None,
-        *,
-        repeated: bool = False,
-        checkpointed: bool = False,
-        records: bool = False,
-    ) -> tuple[list[Any], Record | None]:
-        """Run the function in the callee's block, and check its outputs if they were predicted."""
-        crossing, phase = self._cross(arrays), self.phase
-        if repeated:
-            phase = Phase.REPEATED
-        elif checkpointed and wanted and self.needs_record:
-            phase = Phase.FORGOTTEN
-        outputs, record = crossing.run(self._forward, crossing, arrays, wanted, phase, records)
-        if expected is not None:
-            source = "out_like's"
-            if not self.callee.bridge.out_like:  # Autocast, for one, leaves abstract arrays alone.
-                source = "it needs out_like, since without data its"
-            for n, (spec, y) in enumerate(zip(expected, outputs, strict=True)):
-                self.callee.compare(spec, f"{source} array {n}", Spec.of(y), "the output")
-        return outputs, record
-
-    def _forward(
-        self,
-        crossing: _Crossing,
-        arrays: Sequence[Any],
-        wanted: Sequence[int],
-        phase: Phase | None,
-        records: bool,
-    ) -> tuple[list[Any], Record | None]:
-        """`forward`, inside the callee's block."""
-        callee = self.callee
-        records = self.needs_record and (records or bool(wanted))
-        lend = crossing.lend_copy if records and self._could_change() else crossing.lend
-        inputs = [*map(lend, arrays)]
-        if self.constants:
-            inputs += self._lend_constants(crossing, keep=records or bool(wanted))
-
-        def run() -> tuple[list[Any], Record | None]:
-            if records:
-                return callee.record(inputs, wanted)
-            return callee.run(inputs), None
-
-        if phase is None:
-            outputs, record = run()
-        elif phase is Phase.FORGOTTEN:
-            outputs, record = reruns.forgetting(self.framework, crossing.site, run)
+    def _call_on_batch(self, inputs: list[Any]) -> list[Any]:
+        """A callee without a ``vmap`` of its own gets the batch axis, and has to give it back."""
+        if not self.batched:
+            return self._call(*inputs)
+        if own := autodiff_of(self.framework):
+            outputs = own.vmap(self._call, inputs, self.batched)
         else:
-            log = callee.bridge.log
-            outputs, record = reruns.run(phase, log, self.framework, crossing.site, inputs, run)
-        return [*map(crossing.give_back, outputs)], record
+            outputs = self._call(*inputs)
+        size = inputs[self.batched.index(True)].shape[0]
+        for y in outputs:
+            if tuple(y.shape[:1]) != (size,):
+                raise self.error(
+                    f"with vectorize=True, each output needs the batch's {size} examples along its "
+                    f"first axis, and one has the shape {tuple(y.shape)}"
+                )
+        return outputs
 
-    def _could_change(self) -> bool:
-        """Whether a record would read the caller's own memory, and that could be written to."""
-        callee = self.callee
-        if not (callee.framework.immutable or callee.bridge.readonly):
-            return False  # The function is given copies.
-        return self.is_compiled or not (self.caller.immutable or callee.bridge.readonly)
+    def _call(self, *inputs: Any) -> list[Any]:
+        """The function's containers are rebuilt ones, so an array that it puts there is lost."""
+        args, kwargs = self.arguments(inputs)
+        rebuilt = []
+        if not self.bridge.readonly:
+            rebuilt += [args[n] for n, each in enumerate(self.args) if type(each) is Tree]
+            rebuilt += [kwargs[key] for key, each in self.kwargs.items() if type(each) is Tree]
+        before = _arrays_in_plain(rebuilt)
+        result = self.bridge.fn(*args, **kwargs)
+        if rebuilt and _arrays_in_plain(rebuilt).keys() - before.keys():
+            raise self.error(
+                "it put an array into a dict or a list that it was given, and the caller would not "
+                "see that. Return the array, or change a copy of the container"
+            )
+        return self.unpack(result, "it")
 
-    def backward(
-        self, arrays: Sequence[Any], passes: Sequence[Pass], record: Record | None
+    def record(self, inputs: list[Any], wanted: Sequence[int]) -> tuple[list[Any], Record]:
+        """Run the function, and keep its graph for the wanted inputs."""
+        outputs, pullback = self._vjp(self.run, inputs, wanted)
+        return outputs, Record(pullback, wanted)
+
+    def outline(self, specs: list[Spec], constants: list[Any]) -> list[Spec]:
+        """The outputs' shapes and dtypes, from a run without data."""
+
+        def function(*arrays: Any) -> list[Any]:
+            args, kwargs = self.arguments([*arrays, *constants])
+            is_new = self.results.template is None
+            outputs = self.unpack(self.bridge.fn(*args, **kwargs), "it")
+            if is_new:
+                self.results.template = _without_data(self.results.template, (args, kwargs))
+            return outputs
+
+        try:
+            if (own := autodiff_of(self.framework)) is None:
+                raise NotImplementedError(f"{self.framework.name} has no abstract arrays")
+            return own.outline(function, specs)
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            raise DevctxError(
+                f"the bridge to {self.bridge.__name__} needs out_like: a compiler has to know the "
+                f"outputs' shapes, and they could not be worked out ({reason})."
+            ) from error
+
+    def pull(
+        self, record: Record, inputs: list[Any], count: int, passes: Sequence[Pass]
     ) -> list[Any]:
-        count = count_inputs(arrays, passes)
-        crossing = self.crossing or self._cross(arrays[:count])
-        return crossing.run(self._backward, crossing, arrays, count, passes, record)
+        """The last pass's gradients. Each pass's own come after the first ``count`` inputs."""
+        pullback, places, grads = self._last_pass(record, inputs, count, passes)
+        found = pullback(grads)
+        return [found[places[position]] for position in passes[-1].wanted]
 
-    def _backward(
-        self,
-        crossing: _Crossing,
-        arrays: Sequence[Any],
-        count: int,
-        passes: Sequence[Pass],
-        record: Record | None,
-    ) -> list[Any]:
-        """`backward`, inside the callee's block.
+    def accumulate(
+        self, record: Record, inputs: list[Any], count: int, passes: Sequence[Pass]
+    ) -> None:
+        """As `pull`, but add the gradients to those of the function's own parameters."""
+        pullback, _, grads = self._last_pass(record, inputs, count, passes)
+        assert isinstance(pullback, Tape)
+        pullback.accumulate(grads)
 
-        The gradients come from ``backward=`` if there is one, else from the record if that has all
-        that is wanted, and else from a second run.
+    def _last_pass(
+        self, record: Record, inputs: list[Any], count: int, passes: Sequence[Pass]
+    ) -> tuple[Pullback, dict[int, int], Sequence[Any]]:
+        """Return the last pass's graph, each array's place among its primals, and its gradients.
+
+        Each earlier pass is differentiated in turn. The gradients that it was given become further
+        primals of the next graph.
         """
-        callee, lend = self.callee, crossing.lend
-        if callee.bridge.backward:
-            found = callee.pull_by_hand([*map(lend, (*arrays, *self.constants))], count, passes)
-        elif not self.needs_record:
-            name = callee.framework.name
-            raise callee.error(f"{name} has no autodiff, so bridge() needs backward=")
-        elif record and set(wanted_of(passes, count)) <= set(record.primals):
-            inputs = [None] * count + [*map(lend, arrays[count:])]
-            found = callee.pull(record, inputs, count, passes)
+        pullback, places = record.pullback, {each: n for n, each in enumerate(record.primals)}
+        *earlier, last = passes
+        for each in earlier:
+            picked = [places[position] for position in each.wanted]
+            pullback = pullback.derive(_grads(inputs, count, each), picked)
+            for _ in range(sum(each.given)):
+                places[count] = len(places)
+                count += 1
+        return pullback, places, _grads(inputs, count, last)
+
+    def pull_by_hand(self, inputs: list[Any], count: int, passes: Sequence[Pass]) -> list[Any]:
+        """As `pull`, through ``backward=``. Any further pass is by autodiff of that function."""
+        if len(passes) == 1:
+            return self._by_hand(inputs, count, passes[0])
+        if autodiff_of(self.framework) is None:
+            name = self.framework.name
+            raise unsupported(
+                f"forward mode or second-order gradients through {name}, which has no autodiff"
+            )
+        first, *others = passes
+        start = count + sum(first.given)
+        primals = wanted_of(others, start)
+        _, pullback = self._vjp(lambda xs: self._by_hand(xs, count, first), inputs, primals)
+        return self.pull(Record(pullback, primals), inputs, start, others)
+
+    def _vjp(
+        self, function: Callable[[list[Any]], list[Any]], inputs: list[Any], wanted: Sequence[int]
+    ) -> tuple[list[Any], Pullback]:
+        """Run a function of all the inputs under autodiff, with only the wanted ones as primals."""
+
+        def of_primals(*primals: Any) -> list[Any]:
+            merged = list(inputs)
+            for position, primal in zip(wanted, primals, strict=True):
+                merged[position] = primal
+            return function(merged)
+
+        own = autodiff_of(self.framework)
+        assert own
+        return own.vjp(of_primals, [inputs[position] for position in wanted])
+
+    def arguments(
+        self, inputs: Sequence[Any], protect: Callable[[Any], Any] | None = None
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The function's ``args`` and ``kwargs``, with the inputs in their places."""
+        protect = protect or _unchanged
+        args = []
+        for each in self.args:
+            if type(each) is Slot:
+                args.append(protect(inputs[each.position]))
+            else:
+                args.append(template.fill(each, inputs, protect))
+        if not self.kwargs:
+            return args, self.kwargs
+        return args, {key: template.fill(x, inputs, protect) for key, x in self.kwargs.items()}
+
+    def unpack(self, result: Any, who: str) -> list[Any]:
+        """The arrays in a result, in the order of ``results`` if its structure is known."""
+        if self.results.template is None and registry.owners.get(type(result)) is self.framework:
+            self.results.template = _ONLY
+            return [result]
+        return self._unpack_tree(result, who)
+
+    def _unpack_tree(self, result: Any, who: str) -> list[Any]:
+        """The first result sets the template. Any later one has to match it."""
+        arrays: list[Any] = []
+
+        def take(leaf: Any, _: object = None) -> Any:
+            array = self.framework.adopt(leaf)
+            if not _is_array(array):
+                return leaf
+            arrays.append(array)
+            return Slot(len(arrays) - 1)
+
+        if self.results.template is None:
+            self.results.template = template.Flattening(take).template(result)
+            return arrays
+        source = "out_like" if self.bridge.out_like else "its first run"
+        for path, slot, leaf in self._pairs(self.results.template, result, source, "the result"):
+            if (slot is None) != (leaf is None):
+                raise self.error(f"{source} and fn disagree on whether the result{path} is None")
+            if type(slot) is Slot:
+                take(self._array(leaf, f"what {who} returned"))
+            elif _is_array(leaf) or (type(slot) in ATOMS and slot != leaf):
+                raise self.error(
+                    f"the result{path} was {shorten(slot)} when the call was traced, and is now "
+                    f"{shorten(leaf)}. Compiled code can only get a changing value as an array"
+                )
+        return arrays
+
+    def _by_hand(self, inputs: list[Any], count: int, of: Pass) -> list[Any]:
+        """`_hand_written`, through the callee's ``vmap`` if this call is for a batch."""
+        own = None
+        if self.batched:
+            own = autodiff_of(self.framework)
+        if own is None:
+            return self._hand_written(inputs, count, of)
+        batched = [*self.batched, *[True] * sum(of.given)]
+        return own.vmap(lambda *xs: self._hand_written([*xs], count, of), inputs, batched)
+
+    def _hand_written(self, inputs: list[Any], count: int, of: Pass) -> list[Any]:
+        """Call ``backward=``, and check each gradient against its input."""
+        assert self.bridge.backward
+        args, kwargs = self.arguments(inputs, self.protect)
+        if self.results.template is _ONLY and of.given[0]:
+            grad_out = self.protect(inputs[count])
         else:
-            inputs = [*map(lend, (*arrays, *self.constants))]
-            again = partial(callee.record, inputs, wanted_of(passes, count))
-            firsts = [record.first] if isinstance(record, reruns.Forgotten) else []
-            _, record = reruns.again(firsts, self.framework, crossing.site, again)
-            found = callee.pull(record, inputs, count, passes)
-        if crossing.origin == CPU:  # Then every argument is there.
-            return [*map(crossing.give_back, found)]
-        both = zip(found, passes[-1].wanted, strict=True)
-        return [self.carrier_to(self._locate(arrays[i]))(grad) for grad, i in both]
+            grad_out = template.fill(self.results.template, _grads(inputs, count, of), self.protect)
+        result = self.bridge.backward(grad_out, *args, **kwargs)
+        result = result if isinstance(result, (tuple, list)) else (result,)
+        if len(result) != len(args):
+            problem = f"{len(result)}, against {len(args)} for the inputs"
+            raise self.error(f"backward has the wrong count: {problem}")
+        found: dict[int, tuple[object, Any]] = {}
+        for number, argument in enumerate(self.args):
+            if type(argument) is Slot:
+                found[argument.position] = number, result[number]
+            elif type(argument) is Tree:
+                pairs = self._pairs(argument, result[number], "the inputs", f"backward[{number}]")
+                found |= {x.position: (f"{number}{at}", g) for at, x, g in pairs if type(x) is Slot}
+        checked = []
+        for position in of.wanted:
+            if position not in found:
+                problem = (
+                    "backward covers the positional inputs, and a keyword one needs a gradient"
+                )
+                raise self.error(problem)
+            name, grad = found[position]
+            x = inputs[position]
+            plain = type(grad) is type(x) and grad.shape == x.shape and grad.dtype == x.dtype
+            if not plain and grad is not None:
+                what = f"backward's gradient for input {name}"
+                grad = self._cast_like(self._array(grad, what), x)
+                self.compare(Spec.of(grad), what, Spec.of(x), "the input")
+            checked.append(grad)
+        return checked
 
-    def accumulate(self, arrays: Sequence[Any], passes: Sequence[Pass], record: Record) -> None:
-        """The gradients are copied, since the callee may keep one as a parameter's ``.grad``."""
-        count, crossing = count_inputs(arrays, passes), self.crossing
-        assert crossing is not None
+    def _pairs(self, expected: Any, tree: Any, first: str, second: str) -> list[Any]:
+        """`template.pairs`, with an error that calls the two sides ``first`` and ``second``."""
+        try:
+            return list(template.pairs(expected, tree))
+        except template.Mismatch as error:
+            path, what, one, other = error.args
+            problem = f"{second}{path} has the wrong {what}: {other}, against {one} for {first}"
+            raise self.error(problem) from None
 
-        def run() -> None:
-            inputs = [None] * count + [*map(crossing.lend_copy, arrays[count:])]
-            self.callee.accumulate(record, inputs, count, passes)
+    def _array(self, leaf: Any, what: str) -> Any:
+        """Return a leaf of what the user's function gave as an array, or raise."""
+        leaf = self.framework.adopt(leaf)
+        if not _is_array(leaf):
+            raise self.error(f"{what} holds {shorten(leaf)}, which is not an array")
+        return leaf
 
-        crossing.run(run)
+    def _cast_like(self, grad: Any, x: Any) -> Any:
+        """A floating-point gradient in its input's dtype. Any other is left for the check."""
+        old, new = dtype_name(grad.dtype), dtype_name(x.dtype)
+        if old == new or not ("float" in old or ("complex" in old and "complex" in new)):
+            return grad
+        result = self.framework.cast_array(grad, new)
+        return grad if result is None else result
 
-    def carrier_to(self, where: Location) -> Carrier:
-        """An immutable callee's arrays are copied anyway, for whoever could write to them."""
-        if self.is_relayed:  # The relay copies them.
-            return carrier(self.caller, self.end, self.casts_here, where, copy=None, readonly=True)
-        must_copy = None if self.callee.framework.immutable else True
-        return carrier(
-            self.caller, self.end, self.casts_here, where, copy=must_copy, readonly=False
+    def compare(self, found: Spec, what: str, right: Spec, whose: str) -> None:
+        """Raise if a shape or a dtype is not the right one, and say which of the two it is."""
+        for field, mine, theirs in zip(Spec._fields, found, right, strict=True):
+            if mine != theirs:
+                problem = f"{what} has the wrong {field}: {mine}, where {whose} has {theirs}"
+                raise self.error(problem)
+
+    def error(self, problem: str) -> DevctxError:
+        return DevctxError(f"the bridge to {self.bridge.__name__}: {problem}.")
+
+
+def _grads(inputs: Sequence[Any], start: int, of: Pass) -> Sequence[Any]:
+    """A pass's gradients, which begin at ``start``, with None for each that it is not given."""
+    return interface.with_gaps(inputs[start:], of.given)
+
+
+def _arrays_in_plain(containers: list[Any]) -> dict[int, Any]:
+    """Return by their ids the arrays in nested dicts, lists and tuples."""
+    arrays, waiting, seen = {}, list(containers), set()
+    while waiting:
+        node = waiting.pop()
+        if registry.owner(type(node)):
+            arrays[id(node)] = node
+        elif isinstance(node, PLAIN) and id(node) not in seen:
+            seen.add(id(node))
+            waiting += node.values() if isinstance(node, dict) else node
+    return arrays
+
+
+def _is_array(x: Any) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, (type, str, bytes))
+
+
+def _without_data(results: Any, arguments: object) -> Any:
+    """The template of a run without data, with nothing left in it that the run has made."""
+    passed: set[int] = set()
+
+    def note(leaf: Any, _: object) -> Any:
+        passed.add(id(leaf))
+        return leaf
+
+    template.Flattening(note).template(arguments)
+
+    def take(leaf: Any, _: object) -> Any:
+        if type(leaf) is Slot:
+            return Slot(leaf.position)
+        is_constant = (
+            type(leaf) in ATOMS
+            or isinstance(leaf, (enum.Enum, type, Unavailable))
+            or id(leaf) in passed
         )
+        if is_constant:
+            return leaf
+        return Unavailable(type(leaf).__name__)
 
-    def _lend_constants(self, crossing: _Crossing, keep: bool) -> list[Any]:
-        """Nothing watches other frameworks' arrays until the backward pass, so they are copied."""
-        if keep and not self.constants_are_copies:
-            fixed = [getattr(source_of(x), "immutable", False) for x in self.constants]
-            both = zip(self.constants, fixed, strict=True)
-            self.constants = [x if safe else crossing.lend_copy(x) for x, safe in both]
-            self.constants_are_copies = True
-        return list(map(crossing.lend, self.constants))
-
-    def _locate(self, array: Any) -> Location:
-        return one_device(self.caller.locate(array))
-
-    def _cross(self, arrays: Sequence[Any]) -> _Crossing:
-        """The way across from the arguments' device."""
-        origin, callee = CPU, self.callee.framework
-        for x in arrays:
-            if (origin := self._locate(x)) != CPU:
-                break
-        if self.site is None:
-            self.site = landing_place(callee, origin)
-        site = self.site
-        # JAX's x64 can be turned on and off, which changes the casts in both directions.
-        key = self.caller, self.end, callee, origin, site, not self.casts_here, *self.casts_there
-        crossing = _crossings.get(key)
-        if crossing is None:
-            crossing = _crossings[key] = _Crossing(self, origin, site)
-        self.crossing = crossing
-        return crossing
+    slots = list(template.slots(results))
+    for _ in range(2):  # A template's containers hold the old children, until they are rebuilt.
+        results = template.Flattening(take).template(template.fill(results, slots))
+    return results
 
 
-def _casts_for(callee: Framework, narrowed_by_caller: Mapping[str, str]) -> Mapping[str, str]:
-    """A caller without 64-bit integers means those, which torch and Paddle need as indices."""
-    if casts := callee.narrowed():
-        return casts
-    if narrowed_by_caller and autodiff_of(callee):
-        return {"int32": "int64"}
-    return {}
+def _unchanged(x: Any) -> Any:
+    return x

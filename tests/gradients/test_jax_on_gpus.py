@@ -99,7 +99,7 @@ def test_under_jit_a_backward_pass_waits_only_to_find_its_record(callee, most_wa
 
 
 def test_under_jit_a_record_for_which_there_was_no_room_is_made_again(monkeypatch):
-    monkeypatch.setattr(need("devctx._bridge.jax.records"), "MAX_RECORDS", 1)
+    monkeypatch.setattr(need("devctx._bridge.jax.graphs"), "MAX_RECORDS", 1)
     step = jax.jit(devctx.bridge(unchanged, "torch", out_like=unchanged))
     first, second = (jax.vjp(step, put(HOST * n, FAR))[1] for n in (1, 2))
     grad = put(HOST * 8, FAR)

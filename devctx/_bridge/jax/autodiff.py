@@ -20,8 +20,8 @@ from ..interface import (
     with_gaps,
 )
 from . import callbacks  # noqa: F401  It tells JAX how to compile the primitive.
+from .graphs import Site
 from .primitive import Job, staging, traced
-from .records import Site
 from .rules import conjugate, keeps_loops_whole, saves_forward_passes
 
 

@@ -18,7 +18,7 @@ from jax.interpreters import mlir
 
 from ..._base.errors import DevctxError
 from ..interface import Call, Pass, Spec, count_inputs, or_zeros, unrepeatable, wanted_of
-from .records import Site
+from .graphs import Site
 
 _TICKET = Spec((3,), "uint32")
 #: In place of a record's number, when the examples of one vectorised call have several.

@@ -23,8 +23,8 @@ from jax.interpreters import ad, batching
 
 from ..._base.private import confirm, in_a_new_thread, private_api
 from ..interface import Pass, Spec, differentiable, mask_for_one_call, pushing
+from .graphs import Site
 from .primitive import MIXED, Job, Ticket, primitive, staging
-from .records import Site
 
 
 def conjugate(x: Any) -> Any:
