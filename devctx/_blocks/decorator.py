@@ -114,12 +114,12 @@ def decorate(function: Any, guard: Opener[Any]) -> Any:
         raise TypeError(f"a device decorates a function, not {shorten(function)}")
     wrapper = functools.wraps(function)(_wrap(function, function, guard))
     named = hasattr(function, "__qualname__") and not hasattr(function, "__self__")
-    if named and type(function) is not _Portable and not _has_its_name(function):
+    if named and type(function) is not _Portable and not has_its_name(function):
         return wrapper  # It is being defined, so the wrapper is about to be what its name means.
     return _Portable(wrapper, guard)
 
 
-def _has_its_name(function: Any) -> bool:
+def has_its_name(function: Any) -> bool:
     """Whether looking it up by name, as pickle does, finds this very object."""
     found: Any = sys.modules.get(getattr(function, "__module__", ""))
     for name in getattr(function, "__qualname__", "").split("."):
@@ -157,7 +157,7 @@ class _Portable(functools.partial[Any]):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle as the guard and the function, or by name if the wrapper has taken that over."""
-        if not _has_its_name(self):
+        if not has_its_name(self):
             return self._guard, (self.func.__wrapped__,)  # type: ignore[attr-defined]
         if protocol < 4:  # These would write a dotted name by way of this object, without end.
             import pkgutil

@@ -6,6 +6,7 @@ task or generator, and a library that is imported inside it joins it.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,8 @@ from .opener import Opener, eager
 from .plan import Plan, Request
 
 _gpu = registry.gpu
+#: `synchronize` calls these last. Each raises for a fault that shows only once the work is done.
+after_waits: list[Callable[[], None]] = []
 
 
 class SharedStream:
@@ -205,6 +208,8 @@ def synchronize(device: DeviceLike | None = None) -> None:
                     framework.synchronize(where)
             runtime.synchronize(where.index)
     _gpu.return_loans()
+    for check in after_waits:
+        check()
 
 
 def _refuse_in_capture(call: str) -> None:

@@ -1,64 +1,104 @@
 """`bridge`: a function of one framework, called and differentiated from another.
 
 A call goes one of two ways. A compiler that traces Python, as torch's does, is handed the
-arguments, and puts an operator in its graph that calls `Bridge.start` later. In every other case,
-the caller's `Autodiff` gets a `Call` and joins it to its own graph.
+arguments, and puts an operator in its graph that makes the call later. In every other case, the
+caller's `Autodiff` gets an `Op` and joins it to its own graph.
 """
 
 from __future__ import annotations
 
-import itertools
-import zlib
+import functools
+import pkgutil
 from collections.abc import Callable
-from types import CodeType, ModuleType
-from typing import Any
+from types import MethodType, ModuleType
+from typing import TYPE_CHECKING, Any, overload
 
 from .._base.errors import shorten
 from .._base.framework import Framework
 from .._base.library import Library
 from .._base.registry import registry
+from .._blocks.decorator import has_its_name
 from .._exchange.foreign import source_of
-from .._exchange.leaves import ATOMS
-from . import arguments, reruns
+from .._exchange.options import Options
+from . import arguments, keys
 from .autodiffs import autodiff_of
-from .call import Callee
-from .crossing import carrier
-from .interface import Autodiff, Slot, bridges
-from .ops import Call
-from .template import Flattening
+from .call import Call, callee_of
+from .crossing import carrier, widths_between
+from .interface import Autodiff
+from .ops import Op
+
+if TYPE_CHECKING:
+    from .reruns import Checkpointed
 
 Function = Callable[..., Any]
+Name = str | ModuleType
 
-_keys = itertools.count()
 _compilers: list[Autodiff] = []
 _eager = registry.eager("make a bridge outside compiled code, and give it out_like")
 
 
-@_eager
+@overload
 def bridge(
     fn: Function,
-    framework: str | ModuleType,
+    framework: Name,
+    *,
+    backward: Function | None = ...,
+    adjoint: Function | None = ...,
+    out_like: Function | None = ...,
+    readonly: bool = ...,
+    vectorize: bool = ...,
+) -> Bridge: ...
+
+
+@overload
+def bridge(
+    fn: Name,
+    *,
+    backward: Function | None = ...,
+    adjoint: Function | None = ...,
+    out_like: Function | None = ...,
+    readonly: bool = ...,
+    vectorize: bool = ...,
+) -> Callable[[Function], Bridge]: ...
+
+
+@_eager
+def bridge(
+    fn: Any,
+    framework: Name | None = None,
     *,
     backward: Function | None = None,
+    adjoint: Function | None = None,
     out_like: Function | None = None,
     readonly: bool = False,
     vectorize: bool = False,
-) -> Bridge:
+) -> Any:
     """Make ``fn``, written in ``framework``, callable and differentiable from the others.
 
-    Making a bridge imports no framework and creates no context.
+    Given only a framework, it returns a decorator. Making a bridge imports no framework and creates
+    no context.
 
     Args:
-        fn: A function of arrays, which may be in any containers that `to` takes.
-        framework: The name or module of the framework that ``fn`` is written in.
-        backward: ``backward(grad_out, *inputs)`` returns a gradient or None for each input.
-            Without it, the framework's own autodiff is used.
+        fn: A function of arrays, which may be in any containers that `to` takes. Containers that
+            occur more than once in the arguments may hold 10,000 items in all.
+        framework: The name or module of the framework that ``fn`` is written in. ``"xp"`` is NumPy
+            for arguments on the host, and CuPy for those on a GPU.
+        backward: ``backward(grad_out, *inputs)`` returns a gradient or None for each positional
+            input, Python values included. ``grad_out`` has the structure of the result, with zeros
+            for an output that was not used and None for an integer one. Complex gradients follow
+            torch's convention, and a floating-point one is cast to its input's dtype. For a method,
+            it may be written as ``backward(self, grad_out, *inputs)``.
+        adjoint: The conjugate transpose of ``fn``, which has to be linear in its one array and to
+            return one. It is called as ``fn`` is, with a cotangent in the array's place. Nothing is
+            saved for the backward pass, and every order and mode works.
         out_like: ``out_like(*inputs)`` returns arrays of the caller's with the outputs' shapes
             and dtypes, for a compiler. For JAX and torch, devctx tries to work that out.
-        readonly: A promise that neither function writes to its inputs, so that they need no
-            protective copy.
+        readonly: A promise that no function writes to its inputs, so that they need no protective
+            copy.
         vectorize: Whether ``vmap`` makes one call for the whole batch. That goes through the
-            callee's own ``vmap`` for torch and JAX. The others get a leading batch axis.
+            callee's own ``vmap`` for torch and JAX. The others get the batched arguments with a
+            leading axis. Of nested ``vmap`` calls only the innermost is vectorised, and gradients
+            for each example of an argument that they share still take a call each.
 
     Example:
         >>> import jax, torch
@@ -67,35 +107,40 @@ def bridge(
         >>> x.grad
         tensor([1., 1.])
     """
-    for name, function in {"fn": fn, "backward": backward, "out_like": out_like}.items():
-        if not callable(function) and (function is not None or name == "fn"):
+    for name, function in {"backward": backward, "adjoint": adjoint, "out_like": out_like}.items():
+        if not (function is None or callable(function)):
             raise TypeError(f"{name} must be callable, not {shorten(function)}")
-    return Bridge(fn, registry.name_of(framework), backward, out_like, readonly, bool(vectorize))
+    if backward is not None and adjoint is not None:
+        raise TypeError("give backward= or adjoint=, and not both: an adjoint is the backward pass")
+
+    def make(fn: Function, name: str) -> Bridge:
+        return Bridge(fn, name, backward, out_like, readonly, bool(vectorize), adjoint)
+
+    if framework is None and isinstance(fn, (str, ModuleType)):
+        return functools.partial(make, name=_name_of(fn))
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, not {shorten(fn)}")
+    return make(fn, _name_of(framework))
 
 
-def _fingerprint(fn: Function) -> int:
-    """Tell functions of one name apart: an exported program takes a key to other processes."""
-    code = getattr(fn, "__code__", None)
-    if not isinstance(code, CodeType):
-        return 0
-    constants = [each for each in code.co_consts if type(each) in ATOMS]
-    return zlib.crc32(repr((code.co_code, code.co_names, constants)).encode())
+def _name_of(framework: object) -> str:
+    if isinstance(framework, str) and framework.strip().lower() == "xp":
+        return "xp"
+    return registry.name_of(framework)
 
 
 def _note_compiler(library: Library) -> None:
     """A compiler cannot trace an import, so its support is loaded before the first call."""
-    autodiff = None
-    if isinstance(library, Framework):
-        autodiff = autodiff_of(library)
-    if autodiff and autodiff.compiles and autodiff not in _compilers:
-        _compilers.append(autodiff)
+    if isinstance(library, Framework) and (autodiff := autodiff_of(library)):
+        if autodiff.compiles and autodiff not in _compilers:
+            _compilers.append(autodiff)
 
 
 class Bridge:
     """What `bridge` returns. It has that function's arguments as attributes, and can be pickled.
 
-    A call can create a context where the callee runs, which is on its arguments' device if the
-    callee's framework can be there.
+    In a class, it binds as its function would. A call can create a context where the callee runs,
+    which is on its arguments' device if the callee's framework can be there.
 
     Example:
         >>> import numpy, torch
@@ -104,6 +149,7 @@ class Bridge:
     """
 
     __module__ = "devctx"  # Pickles name it, so it must not follow this file around.
+    has_run_on_gpu = False
 
     def __init__(
         self,
@@ -113,48 +159,73 @@ class Bridge:
         out_like: Function | None,
         readonly: bool,
         vectorize: bool = False,
+        adjoint: Function | None = None,
     ) -> None:
-        self.fn, self.framework, self.backward = fn, framework, backward
+        self.fn, self.framework, self.backward, self.adjoint = fn, framework, backward, adjoint
         self.out_like, self.readonly, self.vectorize = out_like, readonly, vectorize
-        self.log = reruns.Log()
-        self.__name__, self.__doc__ = getattr(fn, "__name__", type(fn).__name__), fn.__doc__
-        self.key = f"{self.__name__}#{_fingerprint(fn)}#{next(_keys)}"
-        bridges[self.key] = self
+        self.is_linear, self.is_by_hand = adjoint is not None, (backward, adjoint) != (None, None)
+        self.__name__ = self.__qualname__ = type(fn).__name__
+        functools.update_wrapper(self, fn, updated=())
+        self.checkpointed: list[Checkpointed] = []
+        self.key = keys.register(self)
         registry.subscribers.add(_note_compiler)
         for each in registry.watch():
             _note_compiler(each)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the function with the caller's arrays, and return its result as the caller's."""
-        for compiler in _compilers:
-            if compiler.compiling() and (traced := compiler.trace(self, args, kwargs)):
-                return traced[0]
-        return _call_eagerly(self, args, kwargs)
+        return _call(self, (), args, kwargs)
 
-    def start(self, caller: str, inputs: Any, results: Any = None) -> Call:
-        """For a framework's adapter: begin a call from that framework."""
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        if instance is None or isinstance(self.fn, MethodType) or not hasattr(self.fn, "__get__"):
+            return self
+        return functools.partial(self._as_method, instance)
 
-        def renew(leaf: Any, _: object) -> Any:
-            """A container goes into a template only if some leaf in it has been replaced."""
-            if type(leaf) is not Slot:
-                return leaf
-            return Slot(leaf.position)
+    def _as_method(self, instance: object, /, *args: Any, **kwargs: Any) -> Any:
+        """The instance reaches the function as it is, whatever arrays it holds."""
+        return _call(self, (instance,), args, kwargs)
 
-        template = Flattening(renew).template
-        args = [template(x) for x in inputs[0]]
-        kwargs = {key: template(x) for key, x in inputs[1].items()}
-        callee = Callee(self, registry.framework(self.framework), args, kwargs)
-        callee.results.template = template(results)
-        call = Call(callee, registry.framework(caller))
-        call.is_compiled = True
-        return call
-
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        options = self.backward, self.out_like, self.readonly, self.vectorize
+    def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
+        """As a decorator, it has taken the name under which its function would be looked for."""
+        if has_its_name(self):
+            return pkgutil.resolve_name, (f"{self.__module__}:{self.__qualname__}",)
+        options = self.backward, self.out_like, self.readonly, self.vectorize, self.adjoint
         return Bridge, (self.fn, self.framework, *options)
 
     def __repr__(self) -> str:
         return f"<devctx bridge to {self.__name__} in {self.framework}>"
+
+
+def _call(bridge: Bridge, bound: tuple[Any, ...], args: tuple[Any, ...], kwargs: Any) -> Any:
+    for compiler in _compilers:
+        if compiler.compiling() and (traced := compiler.trace(bridge, bound + args, kwargs)):
+            return traced[0]
+    return _call_eagerly(bridge, bound, args, kwargs)
+
+
+@_eager
+def _call_eagerly(bridge: Bridge, bound: tuple[Any, ...], args: Any, kwargs: Any) -> Any:
+    """Work out who is calling, and have that framework's autodiff make the call."""
+    callee = callee_of(bridge.framework)
+    caller, arrays, constants, positional, keywords = arguments.take_apart(callee, args, kwargs)
+    if caller is None:
+        raise TypeError(f"{bridge.__name__} needs an array argument, to tell who is calling it")
+    autodiff = autodiff_of(caller)
+    if caller.name == bridge.framework and not (autodiff and bridge.is_by_hand):
+        return bridge.fn(*bound, *args, **kwargs)
+    if autodiff is None and (stager := _staging()):  # Its result would be a constant there.
+        caller, autodiff = stager, autodiff_of(stager)
+        widths, _ = widths_between(caller, caller)
+        arrays = [*map(carrier(Options(caller, copy=True), widths, caller), arrays)]
+    call = Call(bridge, caller, [*bound, *positional], keywords, constants)
+    if bridge.is_linear and len(arrays) > 1:
+        raise call.error(f"with adjoint=, it takes one {caller.name} array, not {len(arrays)}")
+    for x in constants:
+        if (source := source_of(x)) and source.requires_grad(x):
+            raise call.error(f"both {caller.name} and {source.name} arguments need gradients")
+    if autodiff is None:
+        return call.results.pack(Op(call).forward(arrays)[0])
+    return call.results.pack(autodiff.call(Op(call), arrays))
 
 
 def _staging() -> Framework | None:
@@ -163,30 +234,3 @@ def _staging() -> Framework | None:
         if (autodiff := autodiff_of(framework)) and autodiff.staging():
             return framework
     return None
-
-
-@_eager
-def _call_eagerly(bridge: Bridge, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Work out who is calling, and have that framework's autodiff make the call."""
-    callee = registry.framework(bridge.framework)
-    caller, arrays, constants, positional, keywords = arguments.take_apart(callee, args, kwargs)
-    if caller is None:
-        raise TypeError(f"{bridge.__name__} needs an array argument, to tell who is calling it")
-    autodiff = autodiff_of(caller)
-    if caller is callee and (bridge.backward is None or autodiff is None):
-        return bridge.fn(*args, **kwargs)
-    if autodiff is None and (stager := _staging()):  # Its result would be a constant there.
-        caller, autodiff = stager, autodiff_of(stager)
-        carry = carrier(caller, caller, caller.narrowed(), None, copy=True, readonly=False)
-        arrays = list(map(carry, arrays))
-    call = Call(Callee(bridge, callee, positional, keywords), caller, constants)
-    call.phase = reruns.phase()
-    for x in constants:
-        if (source := source_of(x)) and source.requires_grad(x):
-            raise call.callee.error(
-                f"both {caller.name} and {source.name} arguments need gradients"
-            )
-    if autodiff is None:
-        outputs, _ = call.forward(arrays)
-        return call.pack(outputs)
-    return call.pack(autodiff.call(call, arrays))

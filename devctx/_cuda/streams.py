@@ -177,9 +177,9 @@ def upload(target: int, buffer: Buffer, stream: Stream) -> None:
     _queue(stream, "cuMemcpyHtoDAsync", target, buffer.pointer, buffer.size * buffer.itemsize)
 
 
-def fill(target: int, value: int, count: int, stream: Stream, *, width: int = 1) -> None:
-    """Queue the writing of ``count`` equal integers, which are each 1, 2 or 4 bytes wide."""
-    _queue(stream, f"cuMemsetD{8 * width}Async", target, value, count)
+def fill(target: int, value: int, size: int, stream: Stream) -> None:
+    """Queue the writing of equal bytes."""
+    _queue(stream, "cuMemsetD8Async", target, value, size)
 
 
 def read(target: int, source: int, size: int, stream: Stream) -> None:

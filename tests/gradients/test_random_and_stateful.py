@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import devctx
 from devctx import DevctxError, bridge
-from devctx._bridge.jax import graphs as records
 
 from ..support import need, paddle_or_none
 

@@ -8,27 +8,31 @@ from typing import Any
 import jax
 import numpy
 
+from ..._adapters.jax import default_device
 from ..interface import (
     Autodiff,
-    Call,
     Function,
     Pullback,
     Spec,
     batch_axes,
     differentiable,
+    presence,
     unrepeatable,
     with_gaps,
+    without_gaps,
 )
+from ..ops import Op
 from . import callbacks  # noqa: F401  It tells JAX how to compile the primitive.
-from .graphs import Site
-from .primitive import Job, staging, traced
-from .rules import conjugate, keeps_loops_whole, saves_forward_passes
+from .effects import makes_each_call_once
+from .primitive import Job, staging, traced, zeros
+from .rules import conjugate
 
 
 class JaxAutodiff(Autodiff):
-    """As a caller, JAX binds the primitive. As a callee, its record is from ``jax.vjp``."""
+    """As a caller, JAX binds the primitive. As a callee, its graph is from ``jax.vjp``."""
 
     staging = staticmethod(staging)
+    zeros = staticmethod(zeros)
 
     def vjp(self, function: Function, primals: Sequence[Any]) -> tuple[list[Any], Pullback]:
         pullback = _Pullback(function, primals)
@@ -41,14 +45,12 @@ class JaxAutodiff(Autodiff):
         abstract = [jax.ShapeDtypeStruct(*spec) for spec in specs]
         return list(map(Spec.of, jax.eval_shape(function, *abstract)))
 
-    def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
+    def call(self, op: Op, arrays: Sequence[Any]) -> Sequence[Any]:
         """Bind the primitive under any transformation, and otherwise just call the function."""
         if not (traced(arrays) or staging()):
-            return call.forward(arrays)[0]
-        # Without these rules, JAX may repeat a call in a checkpoint, or hoist it from a loop.
-        has_rules = keeps_loops_whole() and saves_forward_passes()
-        repeated = not has_rules and staging()
-        return Job(Site(call), repeated=repeated)(*arrays)[1:]
+            return op.forward(arrays)[0]
+        repeated = not makes_each_call_once() and staging()
+        return Job(op, default_device.cpu(), repeated)(*arrays)
 
 
 class _Pullback:
@@ -58,22 +60,21 @@ class _Pullback:
         self.function, self.primals, self.is_first = function, primals, is_first
         self.outputs, self.pull = _vjp(function, primals)
 
-    def __call__(self, grads: Sequence[Any]) -> Sequence[Any]:
-        return list(self.pull(grads))
+    def __call__(self, cotangents: Sequence[Any]) -> Sequence[Any]:
+        return list(self.pull(cotangents))
 
-    def derive(self, grads: Sequence[Any], picked: Sequence[int]) -> Pullback:
+    def derive(self, cotangents: Sequence[Any], picked: Sequence[int]) -> Pullback:
         """Trace the function again with its pullback, and compare it with its first run."""
         count = len(self.primals)
 
         def function(*arrays: Any) -> list[Any]:
             outputs, pull = _vjp(self.function, arrays[:count])
             if self.is_first and not all(map(_alike, outputs, self.outputs)):
-                raise unrepeatable("draws random numbers or has state")
-            found = pull(with_gaps(arrays[count:], [grad is not None for grad in grads]))
+                raise unrepeatable()
+            found = pull(with_gaps(arrays[count:], presence(cotangents)))
             return [found[position] for position in picked]
 
-        given = [grad for grad in grads if grad is not None]
-        return _Pullback(function, [*self.primals, *given], is_first=False)
+        return _Pullback(function, [*self.primals, *without_gaps(cotangents)], is_first=False)
 
 
 def _alike(traced_now: Any, earlier: Any) -> bool:
@@ -106,19 +107,19 @@ def _vjp(function: Function, primals: Sequence[Any]) -> tuple[list[Any], Any]:
 
     outputs, native = jax.vjp(gated, *primals)
 
-    def pull(grads: Sequence[Any]) -> list[Any]:
-        unused[:] = [grad is None for grad in grads]
-        return list(map(conjugate, native(list(map(_cotangent, outputs, grads)))))
+    def pull(cotangents: Sequence[Any]) -> list[Any]:
+        unused[:] = [cotangent is None for cotangent in cotangents]
+        return list(map(conjugate, native(list(map(_cotangent, outputs, cotangents)))))
 
     return outputs, pull
 
 
-def _cotangent(y: Any, grad: Any) -> Any:
+def _cotangent(y: Any, cotangent: Any) -> Any:
     """Return what JAX's pullback takes for an output: never None, and ``float0`` for integers."""
     if y is None:
         return None
-    if grad is not None:
-        return conjugate(grad)
+    if cotangent is not None:
+        return conjugate(cotangent)
     if differentiable(y.dtype):
         return jax.numpy.zeros_like(y)
     return numpy.zeros(y.shape, jax.dtypes.float0)

@@ -1,7 +1,7 @@
 """Paddle as a bridge's caller and callee, in eager mode.
 
-Paddle's graph is much like torch's, and so is this file. A job runs before its node is made, since
-only its record can tell whether the function has parameters of its own that need one.
+Paddle's graph is much like torch's, and so is this file. An op runs before its node is made, since
+only its graph can tell whether the function has parameters of its own that need one.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import pickle
 import threading
 import traceback
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import compress
@@ -20,30 +20,23 @@ import paddle
 
 from ..._base.errors import DevctxError
 from ..._base.hooks import Hook, Hooks
+from ..._base.locations import Location
+from .. import reruns
 from ..interface import (
     Autodiff,
-    Call,
     Function,
-    Notice,
-    Pass,
     Pullback,
-    Record,
+    Spec,
     Tape,
+    Undo,
     differentiable,
-    or_zeros,
     unsupported,
 )
-
-_GRADS_MODULE = paddle.grad.__module__
-#: The nodes that a second pass would find freed, or at which it would add to a gradient again.
-_GOOD_FOR_ONE_PASS = {
-    "GradNodePyLayer_RecomputeFunction": "through Paddle's recompute. Pass use_reentrant=False",
-    "Dy2StGradNode": "through paddle.jit.to_static. Bridge the layer as it is",
-}
+from ..ops import Graph, Op
 
 
 class PaddleAutodiff(Autodiff):
-    """As a caller, Paddle gets a ``PyLayer``. As a callee, its record is its own graph."""
+    """As a caller, Paddle gets a ``PyLayer``. As a callee, it keeps its own graph."""
 
     has_parameters = True
 
@@ -53,49 +46,53 @@ class PaddleAutodiff(Autodiff):
             outputs = _with_own_nodes(function(*leaves))
         return outputs, _Tape(outputs, leaves)
 
+    def zeros(self, spec: Spec) -> Any:
+        return paddle.zeros(*spec)
+
     @contextmanager
-    def watching(self, draws: Notice, changes: Notice) -> Iterator[None]:
-        """Paddle has no mode that sees its operators, so the state is compared afterwards."""
-        before, thread = pickle.dumps(paddle.get_rng_state()), threading.get_ident()
-        _watchers[thread] = changes
+    def watching(self, note: Callable[[Undo], None]) -> Iterator[None]:
+        """Paddle has no mode that sees its operators, so only its layers' state is looked at."""
+        thread = threading.get_ident()
+        _watchers[thread] = note
         _hooks.install()
         try:
             yield
         finally:
             _watchers.pop(thread, None)
             _hooks.reduce(lambda: len(_watchers))
-        if before != pickle.dumps(paddle.get_rng_state()):
-            draws()
 
-    def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
-        """Make a node if an argument, or a parameter of the function's, may need a gradient."""
-        is_tracked = call.may_have_parameters or not all(x.stop_gradient for x in arrays)
-        if not (is_tracked and paddle.is_grad_enabled()):
-            return call.forward(arrays)[0]
-        return _apply(_Job(call, (), None), arrays)
+    def set_random_state(self, where: Location, key: bytes) -> None:
+        paddle.set_rng_state(pickle.loads(key))
+
+    def is_distributed(self) -> bool:
+        return bool(paddle.distributed.is_initialized())
+
+    def call(self, op: Op, arrays: Sequence[Any]) -> Sequence[Any]:
+        return _apply(op, None, arrays)
 
 
-def _reporting_changes(original: Any) -> Any:
+def _noting_changes(original: Any) -> Any:
     """For ``Layer.__call__``. Running statistics are parameters that are not trained."""
 
     def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        changes = _watchers.get(threading.get_ident())
-        if changes is None:
+        note = _watchers.get(threading.get_ident())
+        if note is None:
             return original(layer, *args, **kwargs)
         state = [x for x in (*layer.parameters(False), *layer.buffers(False)) if x.stop_gradient]
-        before = [x.numpy().tobytes() for x in state]
+        before = [x.numpy().copy() for x in state]
         result = original(layer, *args, **kwargs)
-        if before != [x.numpy().tobytes() for x in state]:
-            changes()
+        for x, values in zip(state, before, strict=True):
+            if x.numpy().tobytes() != values.tobytes():
+                note(partial(x.set_value, values))
         return result
 
     return call
 
 
-#: By thread, where a change to a layer's state is reported.
-_watchers: dict[int, Notice] = {}
+#: By thread, where a change to a layer's state is noted.
+_watchers: dict[int, Callable[[Undo], None]] = {}
 _hooks = Hooks()
-_hooks.add([Hook(paddle.nn.Layer, "__call__", _reporting_changes)])
+_hooks.add([Hook(paddle.nn.Layer, "__call__", _noting_changes)])
 
 
 def _with_own_nodes(outputs: Sequence[Any]) -> list[Any]:
@@ -116,45 +113,45 @@ class _Tape(Tape):
     def tracked(array: Any) -> bool:
         return not array.stop_gradient
 
-    def has_parameters(self) -> bool:
+    def parameters(self) -> set[int]:
         """Paddle's nodes do not show their tensors, so the leaves are told by their own nodes."""
         with paddle.enable_grad():
             own = {x.clone().grad_fn.next_functions[0].node_ptr() for x in self.leaves}
-        nodes = list(_nodes(self.outputs))
-        ends = (node for node in nodes if "Accumulation" in node.name())
-        if all(node.node_ptr() in own for node in ends):
-            return False
-        # The leaves' gradients take one pass through the graph, and the parameters' another.
-        for node in nodes if self.leaves else ():
-            if remedy := _GOOD_FOR_ONE_PASS.get(node.name()):
-                raise unsupported(f"gradients of both arguments and own parameters {remedy}")
-        return True
+        return {x.node_ptr() for x in _nodes(self.outputs) if "Accumulation" in x.name()} - own
 
-    def backward(self, ys: list[Any], grads: list[Any]) -> None:
-        paddle.autograd.backward(ys, grads, retain_graph=True)
+    def backward(self, ys: list[Any], given: list[Any]) -> list[Any]:
+        paddle.autograd.backward(ys, given, retain_graph=True)
+        found = []
+        for leaf in self.leaves:
+            found.append(None if leaf.grad is None else leaf.grad.clone())
+            leaf.clear_gradient(False)
+        return found
 
-    def grad(self, ys: list[Any], xs: Sequence[Any], grads: list[Any], record: bool) -> list[Any]:
-        _refuse_to_nest()
-        with paddle.set_grad_enabled(record):
-            if record:
-                if any("PyLayer" in node.name() for node in _nodes(ys)):
-                    _check_graph(ys, xs)
-                grads = _with_own_nodes(grads)
-            options = {"retain_graph": True, "create_graph": record, "allow_unused": True}
-            found = paddle.grad(ys, list(xs), grads, **options)
-            if record:
-                return _with_own_nodes(found)
-            return list(found)
-
-
-def _refuse_to_nest() -> None:
-    """In Paddle 3.3, ``paddle.grad`` crashes if another is called during its backward pass."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "grad" and frame.f_globals.get("__name__") == _GRADS_MODULE:
+    def grad(self, ys: list[Any], xs: Sequence[Any], given: list[Any], record: bool) -> list[Any]:
+        if _is_in_grad():  # In Paddle 3.3, a second one would crash.
             raise DevctxError(
                 "paddle.grad cannot go through a bridge that calls back into Paddle. "
                 "Use backward(), or call the Paddle function directly."
             )
+        with paddle.set_grad_enabled(record):
+            if not record:
+                return _grad(ys, xs, given, False)
+            if any("PyLayer" in node.name() for node in _nodes(ys)):
+                _check_graph(ys, xs)
+            return _with_own_nodes(_grad(ys, xs, _with_own_nodes(given), True))
+
+
+def _grad(ys: Any, xs: Sequence[Any], given: Any, record: bool) -> list[Any]:
+    return list(paddle.grad(ys, list(xs), given, True, record, allow_unused=True))
+
+
+def _is_in_grad() -> bool:
+    """Whether ``paddle.grad`` is running, which unlike ``backward()`` leaves parameters alone."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "grad":
+            if frame.f_globals.get("__name__") == paddle.grad.__module__:
+                return True
+    return False
 
 
 def _nodes(ys: Sequence[Any]) -> Iterator[Any]:
@@ -176,12 +173,11 @@ def _check_graph(ys: list[Any], xs: Sequence[Any]) -> None:
     gradients that it was given, has to give its own result. That is tried for one set of them.
     """
     given = [_Tape.leaf(_pattern_like(y)) for y in ys]
-    options = {"retain_graph": True, "allow_unused": True}
-    found = paddle.grad(ys, list(xs), _with_own_nodes(given), create_graph=True, **options)
+    found = _grad(ys, xs, _with_own_nodes(given), True)
     squares = [_dot(x, x.detach()) for x in found if x is not None]
     total, recovered = paddle.add_n([paddle.zeros([]), *squares]), 0.0
     if not total.stop_gradient:
-        for slope, grad in zip(paddle.grad(total, given, **options), given, strict=True):
+        for slope, grad in zip(_grad(total, given, None, False), given, strict=True):
             if slope is not None:
                 recovered += float(_dot(slope, grad))
     is_single = all(x.element_size() >= 4 for x in (*ys, *xs))
@@ -208,67 +204,56 @@ def _dot(first: Any, second: Any) -> Any:
 
 
 class _Job:
-    """The forward pass of a call if there are no ``passes``, and otherwise the last of them."""
+    """What a node needs. Paddle would take a tensor among its arguments for an input."""
 
-    def __init__(self, call: Call, passes: Sequence[Pass], record: Record | None) -> None:
-        self.call, self.passes, self.record = call, passes, record
-        self.wanted: Sequence[int] = ()
-        #: Its arrays and its outputs, until its node has taken them.
-        self.arrays: Sequence[Any] = ()
-        self.outputs: list[Any] = []
-        #: For the function's own parameters, the backward pass that is yet to be added to them.
-        self.pending: list[tuple[Any, ...]] = []
-        self.has_anchor = False
-
-    def run(self, arrays: Sequence[Any]) -> list[Any]:
-        """Return the outputs of the forward pass, or the gradients of a backward one."""
-        if not self.passes:
-            records = self.call.may_have_parameters
-            outputs, self.record = self.call.forward(arrays, self.wanted, records=records)
-            return outputs
-        found = self.call.backward(arrays, self.passes, self.record)
-        return or_zeros(found, arrays, self.passes[-1], paddle.zeros_like)
+    def __init__(
+        self, op: Op, graph: Graph | None, arrays: Sequence[Any], results: list[Any], wanted: Any
+    ) -> None:
+        self.op, self.graph, self.wanted, self.like = op, graph, wanted, Spec.of(arrays[0])
+        self.given = [differentiable(y.dtype) for y in results]
+        #: These two are here only until the node has taken them.
+        self.residuals, self.results = op.residuals(arrays), results
+        #: A ``PyLayer`` does not check for itself that they are unchanged.
+        self.versions = [x.inplace_version for x in self.residuals]
 
 
-def _apply(job: _Job, arrays: Sequence[Any]) -> Sequence[Any]:
-    """Run a job, and then join its outputs to Paddle's graph if anything needs a gradient."""
-    job.wanted = [i for i, x in enumerate(arrays) if not x.stop_gradient]
+def _apply(op: Op, graph: Graph | None, arrays: Sequence[Any]) -> Sequence[Any]:
+    """Run an op, and then join its results to Paddle's graph if anything needs a gradient."""
+    is_recording = paddle.is_grad_enabled()
+    wanted = [i for i, x in enumerate(arrays) if is_recording and not x.stop_gradient]
     with paddle.no_grad():
-        outputs = job.run(arrays)
-    tracked = [arrays[i] for i in job.wanted]
-    if job.record and job.record.has_parameters:
-        tracked.append(_anchor(job))
-    if not tracked:
-        return outputs
+        if op.is_derivative:
+            found = op.derivative(arrays, graph)
+            results = op.or_zeros(found, arrays, lambda spec: _zeros_beside(arrays[0], spec))
+        else:
+            trainable = is_recording and op.may_have_parameters
+            results, graph = reruns.forward(op, arrays, wanted, trainable)
+    tracked = [arrays[i] for i in wanted]
+    if is_recording and graph and graph.parameters:  # A leaf stands for them.
+        tracked.append(_new_leaf())
+    if not (tracked and results):
+        return results
     # paddle.grad refuses a gradient that it has no use for, but of a list it looks only at the
     # first. So that is one which depends on all the others.
     if len(tracked) > 1:
         sums = [(x.real() if x.is_complex() else x).sum().astype("float32") for x in tracked]
         tracked.insert(0, paddle.add_n(sums))
-    job.arrays, job.outputs = arrays, outputs
-    outputs = _Bridged.apply(job, tracked)
-    if isinstance(outputs, (tuple, list)):
-        outputs = list(outputs)
-    else:
+    job = _Job(op, graph, arrays, results, wanted)
+    outputs = _Node.apply(job, tracked)
+    if not isinstance(outputs, (tuple, list)):
         outputs = [outputs]
     for y in outputs:
         if not y.stop_gradient:
             y.register_hook(partial(_refuse_a_used_node, weakref.ref(job)))
-    return outputs
+    return list(outputs)
 
 
-def _anchor(job: _Job) -> Any:
-    """A leaf that stands for the function's own parameters, which only ``backward()`` reaches."""
-    anchor = _Tape.leaf(paddle.zeros([], "float32"))
-    pending, call = job.pending, job.call  # The hook must not keep the job alive.
+def _zeros_beside(array: Any, spec: Spec) -> Any:
+    return array.new_zeros(spec.shape, dtype=spec.dtype)
 
-    def accumulate(_: object) -> None:
-        while pending:
-            call.accumulate(*pending.pop())
 
-    anchor.register_hook(accumulate)
-    job.has_anchor = True
-    return anchor
+def _new_leaf() -> Any:
+    return _Tape.leaf(paddle.zeros([], "float32"))
 
 
 def _refuse_a_used_node(job: weakref.ref[_Job], _: object) -> None:
@@ -280,42 +265,34 @@ def _refuse_a_used_node(job: weakref.ref[_Job], _: object) -> None:
         )
 
 
-class _Bridged(paddle.autograd.PyLayer):  # type: ignore[misc]
-    """The node. Its job has run already, so its forward pass only takes the outputs."""
+class _Node(paddle.autograd.PyLayer):  # type: ignore[misc]
+    """Its op has run already, so its forward pass only takes the results."""
 
     @staticmethod
     def forward(ctx: Any, job: _Job, tracked: list[Any]) -> tuple[Any, ...]:
-        """Save the inputs with their versions, since a ``PyLayer`` does not check those itself."""
-        arrays, outputs = job.arrays, job.outputs
-        job.arrays, job.outputs = (), []
-        ctx.job, ctx.given = job, [differentiable(y.dtype) for y in outputs]
-        ctx.mark_non_differentiable(*(y for y in outputs if not differentiable(y.dtype)))
-        ctx.save_for_backward(*arrays)
-        ctx.versions = [x.inplace_version for x in arrays]
-        if job.call.needs_record:  # Zero times an infinite slope would be NaN.
+        ctx.job, results = job, job.results
+        ctx.save_for_backward(*job.residuals)
+        job.residuals, job.results = (), []
+        ctx.mark_non_differentiable(*(y for y in results if not differentiable(y.dtype)))
+        if job.op.call.has_graph:  # Zero times an infinite slope would be NaN.
             ctx.set_materialize_grads(False)
-        return tuple(outputs)
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         """Return a gradient for each tensor that `_apply` has tracked, in that order."""
-        saved, earlier = ctx.saved_tensor(), ctx.job
-        if ctx.versions != [x.inplace_version for x in saved]:
+        job = ctx.job
+        residuals = ctx.saved_tensor() if job.versions else ()
+        if job.versions != [x.inplace_version for x in residuals]:
             raise DevctxError("an input of a bridge was changed in place before the backward pass.")
-        given = [ok and grad is not None for ok, grad in zip(ctx.given, grads, strict=True)]
-        passes = *earlier.passes, Pass(earlier.wanted, given)
-        job = _Job(earlier.call, passes, earlier.record)
-        arrays = [*saved, *compress(grads, given)]
-        found: list[Any] = []
-        if earlier.wanted and paddle.is_grad_enabled():  # It is to be differentiated in turn.
-            found += _apply(job, arrays)
-        elif earlier.wanted:
-            found += job.run(arrays)
-        if earlier.has_anchor:
-            earlier.pending[:] = [(arrays, passes, earlier.record)]
+        given = [ok and x is not None for ok, x in zip(job.given, cotangents, strict=True)]
+        has_parameters = bool(job.graph and job.graph.parameters)
+        op = job.op.vjp(job.wanted, given, job.like, has_parameters and not _is_in_grad())
+        found = [*_apply(op, job.graph, [*residuals, *compress(cotangents, given)])]
+        if has_parameters:
             found.append(paddle.zeros([], "float32"))
         # This is for the sum that `_apply` has put first. In Paddle 3.3, the second derivative of a
         # sum crashes if the gradient that the first was given is not tracked.
         if len(found) > 1:
-            found.insert(0, _Tape.leaf(paddle.zeros([], "float32")))
+            found.insert(0, _new_leaf())
         return (found,)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -12,27 +12,31 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from ..._base.errors import DevctxError
+from ..._base.locations import Location
 from ..interface import (
     Autodiff,
-    Call,
     Function,
-    Notice,
     Pullback,
     Spec,
     Tape,
+    Undo,
     batch_axes,
+    presence,
     unsupported,
     with_gaps,
+    without_gaps,
 )
-from . import batching, compiled, eager
+from ..ops import Op
+from . import compiled, dry_runs, eager
 
 
 class TorchAutodiff(Autodiff):
-    """As a caller, torch gets a node or an operator. As a callee, its record is its own graph."""
+    """As a caller, torch gets a node or an operator. As a callee, it keeps its own graph."""
 
     compiles = has_parameters = True
     compiling = staticmethod(compiled.tracing)
     trace = staticmethod(compiled.trace)
+    outline = staticmethod(dry_runs.outline)
 
     def vjp(self, function: Function, primals: Sequence[Any]) -> tuple[list[Any], Pullback]:
         """Record even if the callee's thread is under ``no_grad`` or in inference mode."""
@@ -41,58 +45,41 @@ class TorchAutodiff(Autodiff):
             outputs = function(*leaves)
         return outputs, _Tape(outputs, leaves)
 
+    def zeros(self, spec: Spec) -> Any:
+        return torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype))
+
     def vmap(self, function: Function, arrays: Sequence[Any], batched: Sequence[bool]) -> list[Any]:
-        return batching.vmap(function, arrays, batch_axes(len(arrays), batched))
+        """Each example draws its own random numbers, as it would in a call of its own."""
+        present: list[bool] = []
 
-    def outline(self, function: Function, specs: Sequence[Spec]) -> list[Spec]:
-        from .dry_runs import outline
+        def without_nones(*xs: Any) -> list[Any]:
+            found = function(*xs)
+            present.extend(presence(found))
+            return without_gaps(found)
 
-        return outline(function, specs)
+        axes = batch_axes(len(arrays), batched)
+        return with_gaps(torch.vmap(without_nones, axes, randomness="different")(*arrays), present)
 
-    def watching(self, draws: Notice, changes: Notice) -> AbstractContextManager[object]:
-        from .dry_runs import watching
+    def watching(self, note: Callable[[Undo], None]) -> AbstractContextManager[object]:
+        return dry_runs.watching(note)
 
-        return watching(draws, changes)
+    def set_random_state(self, where: Location, key: bytes) -> None:
+        """The key has the state of the CPU's generator, and then that of a GPU's, if any."""
+        state, size = (
+            torch.frombuffer(bytearray(key), dtype=torch.uint8),
+            len(torch.get_rng_state()),
+        )
+        torch.set_rng_state(state[:size])
+        if len(state) > size:
+            torch.cuda.set_rng_state(state[size:], where.index)
 
-    def marking_writes(self, inputs: Sequence[Any]) -> AbstractContextManager[object] | None:
-        """On the host, the values themselves are compared."""
-        vectors = [x for x in inputs if not x.is_cpu and x.ndim == 1]
-        if not vectors:
-            return None
-        return _MarkingStatistics(vectors)
+    def is_distributed(self) -> bool:
+        return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
-    def call(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
+    def call(self, op: Op, arrays: Sequence[Any]) -> Sequence[Any]:
         if torch.jit.is_tracing():  # It would record a constant.
             raise DevctxError("a bridge cannot be traced by torch.jit; use torch.export.")
-        return eager.apply(eager.Job(call, (), []), 0, arrays)
-
-
-class _MarkingStatistics(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Gives a new version to those of some tensors that a normalisation updates.
-
-    In torch 2.8 to 2.16, the running statistics are written to without one:
-    https://github.com/pytorch/pytorch/issues/13402
-    """
-
-    def __init__(self, tensors: Sequence[Any]) -> None:
-        self.tensors = tensors
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if func in _NORMALISATIONS and not torch.compiler.is_compiling():
-            # These two pass their options on by name.
-            if kwargs.get("training") or kwargs.get("use_input_stats"):
-                if len(args) > 1:
-                    mean = args[1]
-                else:
-                    mean = kwargs.get("running_mean")
-                if any(mean is x for x in self.tensors):
-                    torch.autograd.graph.increment_version(mean)
-        return result
-
-
-_NORMALISATIONS = (torch.nn.functional.batch_norm, torch.nn.functional.instance_norm)
+        return eager.apply(eager.Job(op, []), 0, arrays)
 
 
 class _Tape(Tape):
@@ -109,47 +96,39 @@ class _Tape(Tape):
     def tracked(array: Any) -> bool:
         return bool(array.requires_grad)
 
-    def _parameters(self, ys: Sequence[Any]) -> list[Any]:
+    def parameters(self) -> set[int]:
         """The tensors at which the graph ends, but for the leaves."""
-        found = [y for y in ys if y is not None and y.requires_grad and y.grad_fn is None]
+        ys = without_gaps(self.outputs)
+        found = [y for y in ys if y.requires_grad and y.is_leaf]
         found += [node.variable for node in _nodes(ys) if hasattr(node, "variable")]
-        own = set(map(id, self.leaves))
-        return [each for each in found if id(each) not in own]
+        return {*map(id, found)} - {*map(id, self.leaves)}
 
-    def has_parameters(self) -> bool:
-        return bool(self._parameters(self.outputs))
+    def backward(self, ys: list[Any], given: list[Any]) -> list[Any]:
+        torch.autograd.backward(ys, given, retain_graph=True)
+        found = []
+        for leaf in self.leaves:
+            found.append(_dense(leaf.grad))
+            leaf.grad = None
+        return found
 
-    def backward(self, ys: list[Any], grads: list[Any]) -> None:
-        if parameters := self._parameters(ys):
-            with _explaining_checkpoints(ys):
-                torch.autograd.backward(ys, grads, retain_graph=True, inputs=parameters)
-
-    def grad(self, ys: list[Any], xs: Sequence[Any], grads: list[Any], record: bool) -> list[Any]:
-        options = {"retain_graph": True, "create_graph": record, "allow_unused": True}
-        with _explaining_checkpoints(ys), ExitStack() as hooks:
-            if record:
-                for node in _nodes(ys):
-                    if isinstance(node, BackwardCFunction):
-                        hooks.enter_context(node.register_hook(partial(_check_graph, node)))
-            found = torch.autograd.grad(ys, xs, grads, **options)
+    def grad(self, ys: list[Any], xs: Sequence[Any], given: list[Any], record: bool) -> list[Any]:
+        with ExitStack() as hooks:
+            for node in _nodes(ys) if record else ():
+                if isinstance(node, BackwardCFunction):
+                    hooks.enter_context(node.register_hook(partial(_check_graph, node)))
+            try:
+                found = torch.autograd.grad(ys, xs, given, True, record, allow_unused=True)
+            except RuntimeError as error:  # Its own words would name no bridge.
+                if any(node.name() == "CheckpointFunctionBackward" for node in _nodes(ys)):
+                    advice = "a reentrant checkpoint in its function. Pass use_reentrant=False"
+                    raise unsupported(advice) from error
+                raise
         return [*map(_dense, found)]
-
-
-@contextmanager
-def _explaining_checkpoints(ys: Sequence[Any]) -> Iterator[None]:
-    """A reentrant checkpoint refuses a pass that names its inputs, in words that name no bridge."""
-    try:
-        yield
-    except RuntimeError as error:
-        if any(node.name() == "CheckpointFunctionBackward" for node in _nodes(ys)):
-            advice = "a reentrant checkpoint in its function. Pass use_reentrant=False"
-            raise unsupported(advice) from error
-        raise
 
 
 def _nodes(ys: Sequence[Any]) -> Iterator[Any]:
     """Yield each node of the graph that leads to these outputs, once."""
-    seen = {y.grad_fn for y in ys if y is not None and y.grad_fn is not None}
+    seen = {y.grad_fn for y in ys if y.grad_fn is not None}
     waiting = list(seen)
     while waiting:
         node = waiting.pop()
@@ -166,18 +145,15 @@ def _check_graph(node: Any, results: Sequence[Any], given: Sequence[Any]) -> Non
     Its derivative would otherwise pass for zero. That is right only if the gradient is always zero,
     so the pass is tried again with ones: forward mode gives it zeros.
     """
-    if not any(x is not None and x.requires_grad for x in given):
-        return
-    if not any(map(_is_cut, results)):
+    if not (any(x.requires_grad for x in without_gaps(given)) and any(map(_is_cut, results))):
         return
     error = unsupported(
         f"forward mode or second-order gradients through {node.name()}, which torch cannot "
         "differentiate"
     )
-    present = [x is not None for x in given]
-    ones = [torch.ones_like(x, requires_grad=True) for x in compress(given, present)]
+    ones = [torch.ones_like(x, requires_grad=True) for x in without_gaps(given)]
     try:
-        found = node.apply(*with_gaps(ones, present))
+        found = node.apply(*with_gaps(ones, presence(given)))
     except Exception as cause:
         raise error from cause
     if not isinstance(found, tuple):

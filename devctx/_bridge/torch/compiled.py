@@ -15,7 +15,7 @@ import itertools
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import wrapt
@@ -23,14 +23,33 @@ from torch import Tensor
 
 from ..._adapters.torch import forward_mode
 from ..._base.errors import DevctxError
-from ..interface import Call, Pass, Slot, Spec, bridges, differentiable, spread, unsupported
+from ..._base.registry import registry
+from .. import arguments, keys, reruns, shapes
+from ..call import Call, callee_of
+from ..interface import Spec, differentiable, spread, unsupported
+from ..ops import Op
 from . import eager
 
 _TENSOR, _INT, _FLOAT = b"tensor", b"int", b"float"
 #: Part of each call, so that torch's cache on disk gives no graph for other operators' schemas.
-_VERSION = 2
+_VERSION = 3
 _members: dict[bytes, enum.Enum] = {}
-_compiled: set[object] = set()  # A backward graph can outlive every other reference to one.
+
+
+class _Described(NamedTuple):
+    """What an operator's string holds."""
+
+    key: str
+    #: The structures of ``(args, kwargs)`` and of the result.
+    inputs: Any
+    results: Any = None
+    #: The rank and the dtype of each output.
+    layout: Any = ()
+    wanted: Any = ()
+    version: int = _VERSION
+    has_gradient_mode: bool = False
+    #: For a derivative of a linear function, whether it is the adjoint.
+    is_adjoint: bool | None = None
 
 
 def tracing() -> bool:
@@ -117,14 +136,16 @@ def _trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     ints: list[int] = []
     floats: list[float] = []
     inputs = _literal((args, kwargs), tensors, ints, floats)
-    if inputs is None or not tensors:
+    if inputs is None or not tensors or (bridge.is_linear and len(tensors) > 1):
         return None
+    if bridge.framework == "torch" and not bridge.is_by_hand:
+        return [bridge.fn(*args, **kwargs)]
     if bridge.out_like is None:  # The graph then holds for these sizes and numbers only.
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
         ints, floats = [guard_scalar(x) for x in ints], [guard_scalar(x) for x in floats]
         specs = [(tuple([guard_scalar(n) for n in x.shape]), f"{x.dtype}") for x in tensors]
-        outline = _outline(f"({bridge.key!r}, {inputs}, None)", specs, ints, floats)
+        outline = _outline(f"({bridge.key!r}, {inputs})", specs, ints, floats)
         if outline is None:
             return None
         like, results, outputs = _thaw(outline[0]), outline[1], outline[2]
@@ -136,23 +157,37 @@ def _trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outputs = [(y.shape, f"{y.dtype}") for y in likes]
     sizes = [size for shape, _ in outputs for size in shape]
     layout = "".join([f"({len(shape)}, '{dtype}'), " for shape, dtype in outputs])
-    wanted = [i for i, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled()]
-    call = f"({bridge.key!r}, {inputs}, {results}, [{layout}], {wanted}, {_VERSION})"
-    # The compiler would merge two calls with the same arguments, but never two new tensors.
-    unique = torch.empty(0, device="cpu")
-    found = list(torch.ops.devctx.bridge(tensors, ints, floats, sizes, call, unique))
+    mode = torch.is_grad_enabled()
+    wanted = [i for i, x in enumerate(tensors) if x.requires_grad and mode]
+    key = _key(bridge.key)
+    call = f"({key!r}, {inputs}, {results}, [{layout}], {wanted}, {_VERSION}, {mode})"
+    found = list(_apply(tensors, ints, floats, sizes, call))
     return [_map(lambda y: None if y is None else found.pop(0), like)]
+
+
+def _apply(*operands: Any) -> Any:
+    """The compiler would merge two calls with the same arguments, but never two new tensors."""
+    return torch.ops.devctx.bridge(*operands, torch.empty(0, device="cpu"))
+
+
+def _key(key: str) -> str:
+    return keys.for_export(key) if torch.compiler.is_exporting() else key
 
 
 def _outline(call: str, specs: Any, ints: Any, floats: Any) -> Any:
     """The result's structure, its literal, and its arrays' shapes and dtypes, or else None."""
-    started = _decode(call, ints, floats)
+    abstract = [_abstract(shape, dtype) for shape, dtype in specs]
     try:
-        outputs = started.predict([Spec(shape, x.removeprefix("torch.")) for shape, x in specs])
-        like = started.pack([_TENSOR] * len(outputs))
+        started = _start(_parse(call), abstract, ints, floats)
+        outputs = shapes.predict(started, abstract)
+        like = started.results.pack([_TENSOR] * len(outputs))
         return _freeze(like), repr(like), tuple(map(tuple, outputs))
     except DevctxError:
         return None
+
+
+def _abstract(shape: Sequence[int], dtype: str) -> Tensor:
+    return torch.empty(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device="meta")
 
 
 def _freeze(tree: Any) -> Any:
@@ -183,42 +218,44 @@ def _private_apis_work() -> bool:
 @wrapt.when_imported("torch._dynamo")  # type: ignore[untyped-decorator]
 def _mark_constants(_: object) -> None:
     """Marking imports the compiler, which takes seconds, so it waits until somebody else has."""
-    for function in (_member, _outline, _private_apis_work):
+    for function in (_member, _key, _outline, _private_apis_work):
         globals()[function.__name__] = torch.compiler.assume_constant_result(function)
 
 
-_parse = functools.lru_cache(1024)(ast.literal_eval)
+@functools.lru_cache(1024)
+def _parse(call: str) -> _Described:
+    return _Described(*ast.literal_eval(call))
 
 
-def _decode(call: str, ints: Sequence[int], floats: Sequence[float]) -> Call:
-    """Start the call that an operator's string describes."""
-    key, inputs, results, *_ = _parse(call)
-    if key not in bridges:
-        raise DevctxError(
-            f"this program calls a bridge to {key.partition('#')[0]} that does not exist. Before "
-            "you load an exported program, make the same bridges in the same order."
-        )
-    _compiled.add(bridges[key])
+def _start(
+    described: _Described, tensors: Sequence[Tensor], ints: Sequence[int], floats: Sequence[float]
+) -> Call:
+    """Begin the call that an operator's string describes."""
+    bridge = keys.find(described.key)
+    values = {_TENSOR: iter(tensors), _INT: iter(ints), _FLOAT: iter(floats)}
 
-    def fill(template: Any) -> Any:
-        values = {_TENSOR: map(Slot, itertools.count()), _INT: iter(ints), _FLOAT: iter(floats)}
+    def leaf(x: Any) -> Any:
+        if x in values:
+            return next(values[x])
+        if type(x) is bytes and x not in _members:
+            raise DevctxError("a bridge's enum cannot be exported; pass its value.")
+        return _members.get(x, x)
 
-        def leaf(x: Any) -> Any:
-            if x in values:
-                return next(values[x])
-            return _members.get(x, x)
+    callee = callee_of(bridge.framework)
+    _, _, _, args, kwargs = arguments.take_apart(callee, *_map(leaf, described.inputs))
+    call = Call(bridge, registry.framework("torch"), args, kwargs, ())
+    call.is_compiled = True
+    if described.layout:  # Any array will do to set the result's structure.
+        call.results.unpack(_map(lambda y: y and tensors[0], described.results), call.caller)
+    return call
 
-        return _map(leaf, template)
 
-    return bridges[key].start("torch", fill(inputs), fill(results))
-
-
-def _specs(call: str, sizes: Sequence[int]) -> list[Spec]:
+def _specs(described: _Described, sizes: Sequence[int]) -> list[Spec]:
     """The outputs' shapes and dtypes. The string has their ranks, and ``sizes`` their sizes."""
     rest = iter(sizes)
     return [
         Spec(tuple(itertools.islice(rest, ndim)), dtype.removeprefix("torch."))
-        for ndim, dtype in _parse(call)[3]
+        for ndim, dtype in described.layout
     ]
 
 
@@ -239,29 +276,41 @@ def _forward(
     call: str,
     unique: Tensor,
 ) -> list[Tensor]:
-    """The outputs and then a ticket, whose memory holds on to the callee's record."""
-    wanted = _parse(call)[4]
-    started, expected = _decode(call, ints, floats), _specs(call, sizes)
-    outputs, record = started.forward(tensors, wanted, expected, repeated=_is_recomputed())
+    """The outputs and then a ticket, whose memory holds on to the callee's graph."""
+    described, graph = _parse(call), None
+    op, expected = Op(_start(described, tensors, ints, floats)), _specs(described, sizes)
+    wanted, trainable = described.wanted, described.has_gradient_mode and op.may_have_parameters
+    if described.is_adjoint is not None:
+        op = op._replace(like=expected[0], is_adjoint=described.is_adjoint)
+        outputs = op.derivative(tensors, None)
+    elif _is_recomputed():
+        outputs, graph = reruns.again(op, tensors, None, wanted, trainable)
+    else:
+        outputs, graph = reruns.forward(op, tensors, wanted, trainable)
+    op.call.results.check(expected, outputs)
+    if graph and graph.parameters and not wanted:
+        raise op.call.error(
+            "it has trainable parameters of its own, and compiled code makes no backward pass for "
+            "them unless an argument needs a gradient. Leave out_like out, freeze them, or call it "
+            "under torch.no_grad()"
+        )
     ticket = torch.zeros(1, dtype=torch.uint8, device="cpu")
-    ticket.untyped_storage().devctx_record = record
+    ticket.untyped_storage().devctx_graph = graph
     return [*map(_as_promised, outputs), ticket]
 
 
 def _is_recomputed() -> bool:
     """Whether a compiled backward pass is making the call, as it does for a checkpoint."""
     for frame, _ in traceback.walk_stack(None):
-        module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        is_torchs = module.startswith(("torch._functorch", "torch.utils.checkpoint"))
-        if is_torchs and function in ("backward", "unpack_hook"):
+        module = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_name == "backward" and module.startswith("torch._functorch"):
             return True
     return False
 
 
 def _forward_fake(tensors: Any, ints: Any, floats: Any, sizes: Any, call: str, unique: Any) -> Any:
-    """Give the compiler the outputs' shapes. They are on the first device that is not the CPU."""
-    first = next((x for x in tensors if not x.is_cpu), tensors[0])
-    outputs = [first.new_empty(x.shape, dtype=getattr(torch, x.dtype)) for x in _specs(call, sizes)]
+    """Give the compiler the outputs' shapes."""
+    outputs = map(eager.zeros_beside(tensors), _specs(_parse(call), sizes))
     return [*outputs, unique.new_empty(1, dtype=torch.uint8)]
 
 
@@ -270,52 +319,62 @@ def _backward(
     tensors: list[Tensor],
     ints: list[int],
     floats: list[float],
-    grads: list[Tensor],
+    cotangents: list[Tensor],
     wanted: list[int],
     call: str,
     ticket: Tensor,
     given: list[bool],
 ) -> list[Tensor]:
-    """The wanted gradients, from the record that the ticket holds."""
-    record = getattr(ticket.untyped_storage(), "devctx_record", None)
-    passes = [Pass(wanted, given)]
-    found = _decode(call, ints, floats).backward([*tensors, *grads], passes, record)
+    """The wanted gradients. A saved-tensor hook that has copied the ticket has lost the graph."""
+    graph = getattr(ticket.untyped_storage(), "devctx_graph", None)
+    op = Op(_start(_parse(call), tensors, ints, floats))
+    trains = op.may_have_parameters and bool(not graph or graph.parameters) and eager.is_training()
+    op = op.vjp(wanted, given, Spec.of(tensors[0]), trains)
+    found = reruns.derivative(op, [*tensors, *cotangents], graph, lambda: None)
     return [
-        tensors[i].new_zeros(tensors[i].shape) if grad is None else _as_promised(grad)
-        for i, grad in zip(wanted, found, strict=True)
+        tensors[i].new_zeros(tensors[i].shape) if x is None else _as_promised(x)
+        for i, x in zip(wanted, found, strict=True)
     ]
 
 
-def _backward_fake(tensors: Any, ints: Any, floats: Any, grads: Any, wanted: Any, *_: Any) -> Any:
+def _backward_fake(tensors: Any, ints: Any, floats: Any, _: Any, wanted: Any, *__: Any) -> Any:
     """Give the compiler the gradients' shapes, which are those of the wanted inputs."""
     return [tensors[i].new_empty(tensors[i].shape) for i in wanted]
 
 
-def _given(call: str) -> list[bool]:
-    """Return whether each output of a call can have a gradient."""
-    return [differentiable(spec.dtype) for spec in _specs(call, ())]
-
-
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    """Keep the ticket and the inputs for `_gradients`."""
+    """Keep the ticket and the residuals for `_gradients`."""
     tensors, ctx.ints, ctx.floats, ctx.sizes, ctx.call, _ = inputs
     ctx.wanted = [i for i, tensor in enumerate(tensors) if tensor.requires_grad]
-    ctx.save_for_backward(output[-1], *tensors)
-    if bridges[_parse(ctx.call)[0]].backward is None:  # Zero times an infinite slope would be NaN.
+    ctx.like = Spec.of(tensors[0])
+    bridge = keys.find(_parse(ctx.call).key)
+    if not bridge.is_linear:
+        ctx.save_for_backward(output[-1], *tensors)
+    if not bridge.is_by_hand:  # Zero times an infinite slope would be NaN.
         ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, grads: list[Any]) -> Any:
-    """The forward operator's rule for autograd."""
-    if torch.is_grad_enabled():
+def _gradients(ctx: Any, cotangents: list[Any]) -> Any:
+    """The forward operator's rule for autograd. For a linear function, it is the same operator."""
+    described, saved = _parse(ctx.call), ctx.saved_tensors
+    if not saved:
+        shape, dtype = ctx.like
+        flipped = described._replace(
+            layout=[(len(shape), dtype)], is_adjoint=not described.is_adjoint
+        )
+        found = _apply(cotangents[:1], ctx.ints, ctx.floats, shape, repr(tuple(flipped)))[:1]
+    elif torch.is_grad_enabled():
         raise unsupported("second-order gradients in compiled code")
-    ticket, *tensors = ctx.saved_tensors
-    given = [ok and x is not None for ok, x in zip(_given(ctx.call), grads, strict=False)]
-    grads = list(itertools.compress(grads, given))
-    found = _backward(tensors, ctx.ints, ctx.floats, grads, ctx.wanted, ctx.call, ticket, given)
+    else:
+        ticket, *tensors = saved
+        both = zip(described.layout, cotangents, strict=False)
+        given = [differentiable(dtype) and x is not None for (_, dtype), x in both]
+        used = list(itertools.compress(cotangents, given))
+        found = _backward(tensors, ctx.ints, ctx.floats, used, ctx.wanted, ctx.call, ticket, given)
+        found = spread(found, ctx.wanted, len(tensors))
     # torch takes an empty list for a list of tensors, and expects the same back.
     lists: list[Any] = [None if each else [] for each in (ctx.ints, ctx.floats, ctx.sizes)]
-    return spread(found, ctx.wanted, len(tensors)), *lists, None, None
+    return found, *lists, None, None
 
 
 _forward.register_fake(_forward_fake)

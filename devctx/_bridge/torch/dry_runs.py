@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.nn.modules import module as modules
 
 from ..._base.private import in_a_new_thread, private_api
-from ..interface import Function, Notice, Spec
+from ..interface import Function, Spec, Undo, unrepeatable
 
 
 @private_api(
     "torch's dispatch modes",
-    fallback="a bridge to torch needs out_like in compiled code, and a second run of its function "
-    "is judged by torch's default generators and the modules' buffers",
+    fallback="a bridge to torch needs out_like in compiled code, and raises for a second run",
 )
 @in_a_new_thread
 def _modes() -> Any:
@@ -29,34 +28,16 @@ def _modes() -> Any:
     return dispatch_modes
 
 
-def watching(draws: Notice, changes: Notice) -> AbstractContextManager[object]:
-    """Return a block that reports the function's random draws and its changes to tensors."""
+def watching(note: Callable[[Undo], None]) -> AbstractContextManager[object]:
+    """Return the block for `Autodiff.watching`. Without the mode, anything may have changed."""
     if modes := _modes():
-        return modes.Watching(draws, changes)  # type: ignore[no-any-return]
-    return _comparing_state(draws, changes)
+        return modes.Watching(note)  # type: ignore[no-any-return]
+    note(_refuse)
+    return nullcontext()
 
 
-@contextmanager
-def _comparing_state(draws: Notice, changes: Notice) -> Iterator[None]:
-    """Report afterwards if a function has drawn random numbers, or changed a module's buffer."""
-    thread, buffers = threading.get_ident(), list[tuple[Any, Any]]()
-
-    def note_buffers(module: Any, *_: object) -> None:
-        if threading.get_ident() == thread:
-            buffers.extend((x, x.clone()) for x in module.buffers(recurse=False))
-
-    before = _random_states()
-    with modules.register_module_forward_pre_hook(note_buffers):
-        yield
-    if not all(map(torch.equal, before, _random_states())):
-        draws()
-    if not all(torch.equal(now, earlier) for now, earlier in buffers):
-        changes()
-
-
-def _random_states() -> list[Any]:
-    generators = [torch.default_generator, *torch.cuda.default_generators]
-    return [each.get_state() for each in generators]
+def _refuse() -> None:
+    raise unrepeatable("may change tensors")
 
 
 def outline(function: Function, specs: Sequence[Spec]) -> list[Spec]:
@@ -67,8 +48,13 @@ def outline(function: Function, specs: Sequence[Spec]) -> list[Spec]:
     def empty(spec: Spec) -> Any:
         return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device="meta")
 
-    with _restoring_modules(), modes.WithoutData() as mode, torch.no_grad():
-        found = list(map(Spec.of, function(*map(empty, specs))))
+    undos: list[Undo] = []
+    try:
+        with _restoring_modules(), modes.WithoutData(undos.append) as mode, torch.no_grad():
+            found = list(map(Spec.of, function(*map(empty, specs))))
+    finally:
+        for undo in reversed(undos):
+            undo()
     if mode.hollow:
         gc.collect()
     if mode.hollow:

@@ -1,16 +1,11 @@
-"""A bridged call in eager code, as a node of torch's graph. So is each of its backward passes.
-
-There are two nodes. `_Bridged` is the quick one, for ordinary autograd. `_Transformed` has the form
-that ``torch.func`` and forward mode need.
+"""A bridged call in eager code, as a node of torch's graph. So is each of its derivatives.
 
 A node has edges only to its inputs, and the function's own parameters are not among those, or are
-not even torch's. So a leaf, the *anchor*, stands for them, and its hook passes the gradients on.
+not even torch's. So a leaf, the *anchor*, stands for them.
 """
 
 from __future__ import annotations
 
-import copy
-import weakref
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
@@ -21,58 +16,44 @@ from ..._adapters.torch import forward_mode
 from ..._base.errors import DevctxError
 from ..._base.private import confirm, in_a_new_thread, private_api
 from ..._base.registry import registry
-from ..interface import (
-    Call,
-    Pass,
-    Record,
-    differentiable,
-    mask_for_one_call,
-    or_zeros,
-    pushing,
-    spread,
-    with_gaps,
-)
+from .. import reruns
+from ..interface import Spec, differentiable, spread, unsupported, with_gaps
+from ..ops import Graph, Op
 
 _HOST = torch.device("cpu")
 
 
 class Job:
-    """The forward pass of a call if there are no ``passes``, and otherwise the last of them."""
+    """An op, with the graphs of its call. Under ``vmap`` each example has one.
+
+    A *ticket* is a position among them. Under a transform it is a tensor, so that it is batched.
+    """
 
     #: The positions of the arrays that need a gradient, or carry a tangent.
     wanted: Sequence[int] = ()
-    #: Of a forward pass, those for which a transform of ``torch.func`` wants one.
-    transformed: Sequence[int] = ()
     #: What `run` gave, if it has been run ahead of its node.
     ahead: tuple[int, list[Any]] | None = None
-    #: For the function's own parameters, the backward pass that is yet to be added to them.
-    pending: tuple[Any, ...] | None = None
-    #: In `_Transformed`, whether an anchor for those parameters follows the arrays.
-    has_anchor = False
 
-    def __init__(self, call: Call, passes: Sequence[Pass], records: list[Record | None]) -> None:
-        #: Under ``vmap`` each example has a record. A *ticket* is a position in this list.
-        self.call, self.passes, self.records = call, passes, records
+    def __init__(self, op: Op, graphs: list[Graph | None], transformed: Sequence[int] = ()) -> None:
+        self.op, self.graphs = op, graphs
+        #: The positions among the function's arrays that a transform differentiates.
+        self.transformed = transformed
 
-    def further(self, *passes: Pass) -> Job:
-        """The job that goes through these further passes, from the same records."""
-        job = Job(self.call, (*self.passes, *passes), self.records)
-        job.transformed = self.transformed
+    def like(self, op: Op) -> Job:
+        """The job for another op of the same call."""
+        job = Job(op, self.graphs, self.transformed)
+        job.wanted = self.wanted
         return job
 
     def run(
-        self, ticket: int, arrays: Sequence[Any], records: bool = False
+        self, ticket: int, arrays: Sequence[Any], trainable: bool = False
     ) -> tuple[int, list[Any]]:
-        """The ticket, and the outputs or the gradients."""
-        if self.ahead:
-            result, self.ahead = self.ahead, None
-            return result
-        if not self.passes:
-            outputs, record = self.call.forward(arrays, self.wanted, records=records)
-            self.records.append(record)
-            return len(self.records) - 1, outputs
-        found = self.call.backward(arrays, self.passes, self.records[ticket])
-        return ticket, or_zeros(found, arrays, self.passes[-1], torch.zeros_like)
+        """Return the ticket, and the results. A derivative may give None for zeros."""
+        if self.op.is_derivative:
+            return ticket, self.op.derivative(arrays, self.graphs[ticket])
+        outputs, graph = reruns.forward(self.op, arrays, self.wanted, trainable)
+        self.graphs.append(graph)
+        return len(self.graphs) - 1, outputs
 
 
 @private_api(
@@ -96,7 +77,7 @@ def outside_transforms() -> tuple[Callable[[], bool], Callable[..., Any]]:
 
     y = super(torch.autograd.Function, Double).apply(torch.ones(1, requires_grad=True))
     confirm(y.item() == 2 and y.grad_fn, "a Function cannot be applied without its wrapper")
-    return in_transform, super(torch.autograd.Function, _Bridged).apply
+    return in_transform, super(torch.autograd.Function, _Node).apply
 
 
 def may_be_in_transform() -> bool:
@@ -106,22 +87,32 @@ def may_be_in_transform() -> bool:
 
 
 @private_api(
-    "torch's flag for a retained graph",
-    fallback="a bridge's record is freed with its result, and not by the backward pass",
+    "torch's flags of a backward pass",
+    fallback="a bridge's graph is freed with its result, and its function cannot have trainable "
+    "parameters of its own",
 )
 @in_a_new_thread
-def _retains_graph() -> Any:
-    """Return the function that says whether the running backward pass keeps its graph.
+def _flags() -> tuple[Callable[[], bool], Callable[[], bool]]:
+    """Return the tests of whether the running pass keeps its graph, and goes to every leaf.
 
-    It is first asked for in a backward pass, since torch's first one starts the driver.
+    They are first asked for in a backward pass, since torch's first one starts the driver.
     """
-    ask, seen = torch._C._autograd._get_current_graph_task_keep_graph, []
-    y = torch.ones(1, requires_grad=True) + 1
-    y.register_hook(lambda _: seen.append(ask()))
-    y.backward(retain_graph=True)
+    retains = torch._C._autograd._get_current_graph_task_keep_graph
+    is_whole, seen = torch.autograd._is_checkpoint_valid, []
+    x = torch.ones(1, requires_grad=True)
+    y = x + 1
+    y.register_hook(lambda _: seen.extend([retains(), is_whole()]))
+    torch.autograd.grad(y, x, retain_graph=True)
     y.backward()
-    confirm(seen == [True, False], "it does not follow retain_graph")
-    return ask
+    confirm(seen == [True, False, False, True], "they do not follow the pass's arguments")
+    return retains, is_whole
+
+
+def is_training() -> bool:
+    """Whether the running pass is a ``backward()``, which would reach a function's parameters."""
+    if flags := _flags():
+        return flags[1]()
+    raise unsupported("a function with trainable parameters of its own on this torch. Pass them in")
 
 
 def apply(job: Job, ticket: Any, arrays: Sequence[Any]) -> Sequence[Any]:
@@ -130,41 +121,27 @@ def apply(job: Job, ticket: Any, arrays: Sequence[Any]) -> Sequence[Any]:
     if has_tangents or may_be_in_transform() or type(ticket) is not int:
         floats = [i for i, x in enumerate(arrays) if differentiable(x.dtype)]
         job.wanted = [i for i in floats if has_tangents or _needs_gradient(arrays[i])]
-        if not job.passes:
-            job.transformed = [
-                i for i in job.wanted if _is_differentiated_by_a_transform(arrays[i])
-            ]
-        return _Transformed.apply(job, torch.as_tensor(ticket, device=_HOST), *arrays)[1:]  # type: ignore[no-any-return]
-    anchor = None
-    if torch.is_grad_enabled():
-        job.wanted = [i for i, x in enumerate(arrays) if x.requires_grad]
-        if job.call.may_have_parameters:
-            anchor = _anchor_for_parameters(job, ticket, arrays)
-    if not job.wanted and anchor is None:
+        if not job.op.is_derivative:
+            wrapped = [i for i in job.wanted if _is_wrapped(arrays[i])]
+            job.transformed = [i for i in wrapped if has_tangents or arrays[i].requires_grad]
+        return _Node.apply(job, torch.as_tensor(ticket, device=_HOST), None, *arrays)[1:]  # type: ignore[no-any-return]
+    if not torch.is_grad_enabled():
         return job.run(ticket, arrays)[1]
-    _, apply_bridged = outside_transforms()  # type: ignore[misc]
-    return apply_bridged(job, ticket, anchor, *arrays)  # type: ignore[no-any-return]
+    job.wanted = [i for i, x in enumerate(arrays) if x.requires_grad]
+    anchor = _run_ahead(job, ticket, arrays)
+    if not job.wanted and anchor is None:
+        return job.ahead[1]  # type: ignore[index]
+    _, apply_node = outside_transforms()  # type: ignore[misc]
+    return apply_node(job, ticket, anchor, *arrays)[1:]  # type: ignore[no-any-return]
 
 
-def _anchor_for_parameters(job: Job, ticket: int, arrays: Sequence[Any]) -> Any:
-    """Run the job. If the function has parameters of its own, return a leaf that stands for them.
-
-    torch reaches it in ``backward()`` and not in ``grad()``, as it would the parameters.
-    """
-    job.ahead = job.run(ticket, arrays, records=True)
-    ticket, _ = job.ahead
-    record = job.records[ticket]
-    if record is None or not record.has_parameters:
-        return None
-    anchor, alive = torch.zeros((), device=_HOST, requires_grad=True), weakref.ref(job)
-
-    def accumulate(_: object) -> None:
-        if (job := alive()) and job.pending:
-            pending, job.pending = job.pending, None
-            job.call.accumulate(*pending)
-
-    anchor.register_post_accumulate_grad_hook(accumulate)
-    return anchor
+def _run_ahead(job: Job, ticket: int, arrays: Sequence[Any]) -> Any:
+    """Run the job, and return an anchor if the function turns out to have parameters."""
+    job.ahead = job.run(ticket, arrays, job.op.may_have_parameters)
+    graph = job.graphs[job.ahead[0]]
+    if graph and graph.parameters:
+        return torch.zeros((), device=_HOST, requires_grad=True)
+    return None
 
 
 def _needs_gradient(x: Any) -> bool:
@@ -178,159 +155,94 @@ def _is_wrapped(x: Any) -> bool:
     return torch.func.debug_unwrap(x, recurse=False) is not x
 
 
-def _is_differentiated_by_a_transform(x: Any) -> bool:
-    """Whether the tensor's gradient is wanted by a transform, and not only by autograd."""
-    return _is_wrapped(x) and bool(x.requires_grad or forward_mode.may_be_on())
+def zeros_beside(arrays: Sequence[Any]) -> Callable[[Spec], Any]:
+    """Return a function that makes zeros on the first of the arrays' devices that is not the CPU."""
+    first = next((x for x in arrays if not x.is_cpu), arrays[0])
+    return lambda spec: first.new_zeros(spec.shape, dtype=getattr(torch, spec.dtype))
 
 
-def _backward(
-    ctx: Any, ticket: Any, wanted: Sequence[int], inputs: Sequence[Any], grads: Sequence[Any]
-) -> list[Any]:
-    """A node's backward pass: a gradient or None for each input.
-
-    It is a node itself if torch is recording, so that it can be differentiated in turn.
-    """
-    job, given = ctx.job, ctx.given
-    if job.call.needs_record:
-        given = [ok and grad is not None for ok, grad in zip(given, grads, strict=True)]
-    last, arrays = Pass(wanted, given), (*inputs, *compress(grads, given))
-    if ctx.has_anchor:
-        job.pending = arrays, (*job.passes, last), job.records[ticket]
-    if not wanted:
-        found: Sequence[Any] = []
-    elif type(ticket) is int and not (torch.is_grad_enabled() or may_be_in_transform()):
-        found = job.call.backward(arrays, (*job.passes, last), job.records[ticket])
-    else:
-        found = apply(job.further(last), ticket, arrays)
-    retains_graph = _retains_graph()
-    if retains_graph and not retains_graph():  # The callee's graph goes when torch's does.
-        if ctx.has_anchor:
-            job.records = []  # The anchor is yet to need the job.
-        else:
-            ctx.job = None
-    if len(found) == len(inputs):
-        return [*found]
-    return spread(found, wanted, len(inputs))
-
-
-class _Bridged(torch.autograd.Function):  # type: ignore[misc]
-    """The node for ordinary autograd."""
-
-    @staticmethod
-    def forward(ctx: Any, job: Job, ticket: int, anchor: Any, *arrays: Any) -> tuple[Any, ...]:
-        """Save the inputs, so that torch raises if one is changed before the backward pass."""
-        ctx.ticket, outputs = job.run(ticket, arrays)
-        ctx.job, ctx.given = job, [differentiable(y.dtype) for y in outputs]
-        ctx.has_anchor = anchor is not None
-        ctx.save_for_backward(*arrays)
-        if job.call.needs_record:  # Zero times an infinite slope would be NaN.
-            ctx.set_materialize_grads(False)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        """The anchor gets a zero, which is only there to have its hook called."""
-        saved = ctx.saved_tensors  # This raises if the graph has been freed.
-        found = _backward(ctx, ctx.ticket, ctx.job.wanted, saved, grads)
-        for_anchor = None
-        if ctx.has_anchor:
-            for_anchor = torch.zeros((), device=_HOST)
-        return None, None, for_anchor, *found
-
-
-class _Transformed(torch.autograd.Function):  # type: ignore[misc]
-    """The slower form that ``torch.func`` needs. The ticket is a tensor, so that it is batched."""
+class _Node(torch.autograd.Function):  # type: ignore[misc]
+    """It takes a job, a ticket, an anchor or None, and the arrays. Its first result is a ticket."""
 
     @classmethod
-    def apply(cls, job: Job, ticket: Any, *arrays: Any) -> Any:
-        """Add an anchor, once no transform is left to peel off.
-
-        Each transform calls this again, a level down. Beneath the last, autograd takes over.
-        """
-        if job.call.may_have_parameters and torch.is_grad_enabled() and not job.ahead:
+    def apply(cls, job: Job, ticket: Any, anchor: Any, *arrays: Any) -> Any:
+        """Each transform calls this again, a level down. Beneath the last, autograd takes over."""
+        if job.op.may_have_parameters and torch.is_grad_enabled():
             # While a transform that differentiates is on, it wraps even a new tensor.
             if not any(map(_is_wrapped, (ticket, *arrays, torch.empty(0, device=_HOST)))):
-                job = copy.copy(job)  # Under vmap, the examples have shared it so far.
-                if (anchor := _anchor_for_parameters(job, int(ticket), arrays)) is not None:
-                    job.has_anchor, arrays = True, (*arrays, anchor)
-        return super().apply(job, ticket, *arrays)
+                job = job.like(job.op)  # Under vmap, the examples have shared it so far.
+                anchor = _run_ahead(job, int(ticket), arrays)
+        return super().apply(job, ticket, anchor, *arrays)
 
     @staticmethod
-    def forward(job: Job, ticket: Any, *arrays: Any) -> tuple[Any, ...]:
-        number, outputs = job.run(int(ticket), arrays)
-        return torch.tensor(number, device=_HOST), *outputs
+    def forward(job: Job, ticket: Any, _: Any, *arrays: Any) -> tuple[Any, ...]:
+        number, results = job.ahead or job.run(int(ticket), arrays)
+        job.ahead = None
+        if job.op.is_derivative:
+            results = job.op.or_zeros(results, arrays, zeros_beside(arrays))
+        if type(ticket) is int:
+            return number, *results
+        return torch.tensor(number, device=_HOST), *results
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, outputs: Any) -> None:
-        """Save the ticket and the inputs, for reverse mode and for forward mode."""
-        ctx.job, _, *arrays = inputs
-        ctx.given = [differentiable(y.dtype) for y in outputs[1:]]
-        ctx.has_anchor = ctx.job.has_anchor
-        if ctx.has_anchor:
-            arrays.pop()
-        ctx.likes = [(y.shape, y.dtype, y.device) for y in compress(outputs[1:], ctx.given)]
-        ctx.save_for_backward(outputs[0], *arrays)
-        ctx.save_for_forward(outputs[0], *arrays)
-        if ctx.job.call.needs_record:
+        """torch raises if a residual is changed before the backward pass."""
+        job, _, _, *arrays = inputs
+        ctx.ticket, *results = outputs
+        ctx.job, ctx.like = job, Spec.of(arrays[0])
+        ctx.given = [differentiable(y.dtype) for y in results]
+        ctx.save_for_backward(*job.op.residuals(arrays))
+        if type(ctx.ticket) is not int:
+            ctx.save_for_forward(*job.op.residuals(arrays))
+            ctx.outputs = [*map(Spec.of, results)]
+        if job.op.call.has_graph:  # Zero times an infinite slope would be NaN.
             ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, _: Any, *grads: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, _: Any, *cotangents: Any) -> tuple[Any, ...]:
         """Each level of transforms wants its own gradients, so torch is asked which."""
-        ticket, *arrays = ctx.saved_tensors
-        wanted = [i for i in range(len(arrays)) if ctx.needs_input_grad[2 + i]]
-        found = _backward(ctx, ticket, wanted, arrays, grads)
-        if ctx.has_anchor:
-            found.append(torch.zeros((), device=_HOST))
-        return None, None, *found
+        residuals, job = ctx.saved_tensors, ctx.job  # The first raises if the graph has been freed.
+        _, _, has_anchor, *needs = ctx.needs_input_grad
+        wanted, found = [*compress(range(len(needs)), needs)], []
+        trains = has_anchor and is_training()
+        if wanted or trains:
+            given = [ok and x is not None for ok, x in zip(ctx.given, cotangents, strict=True)]
+            derivative = Job(
+                job.op.vjp(wanted, given, ctx.like, trains), job.graphs, job.transformed
+            )
+            found += apply(derivative, ctx.ticket, [*residuals, *compress(cotangents, given)])
+        if residuals and (flags := _flags()) and not flags[0]():
+            ctx.job = None  # The callee's graph goes when torch's does.
+        return None, None, None, *spread(found, wanted, len(needs))
 
     @staticmethod
-    def jvp(ctx: Any, _: None, __: None, *tangents: Any) -> tuple[Any, ...]:
-        """Carry the tangents forward by the two passes of `pushing`."""
-        ticket, *arrays = ctx.saved_tensors
+    def jvp(ctx: Any, _: None, __: None, ___: Any, *tangents: Any) -> tuple[Any, ...]:
         wanted = [i for i in ctx.job.wanted if tangents[i] is not None]
-        zeros = [
-            torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.likes
-        ]
-        job = ctx.job.further(*pushing(len(arrays), wanted, ctx.given))
-        found = apply(job, ticket, [*arrays, *zeros, *(tangents[i] for i in wanted)])
-        return None, *with_gaps(found, ctx.given)
+        derivative = ctx.job.like(ctx.job.op.jvp(wanted, ctx.outputs))
+        arrays = [*ctx.saved_tensors, *(tangents[i] for i in wanted)]
+        return None, *with_gaps(apply(derivative, ctx.ticket, arrays), ctx.given)
 
     @staticmethod
-    def vmap(info: Any, axes: Any, job: Job, *tensors: Any) -> Any:
+    def vmap(info: Any, axes: Any, job: Job, ticket: Any, _: None, *arrays: Any) -> Any:
         """Make one call if the bridge is vectorised, and otherwise one for each example."""
-        size, axes = info.batch_size, axes[1:]
+        size = info.batch_size
         if not size:
             raise DevctxError("a bridge cannot be mapped over an empty batch in eager code.")
-        batched = [axis is not None for axis in axes]
-        if mask := mask_for_one_call(job.call, job.passes, job.transformed, batched):
-            outputs = _all_at_once(job, mask, size, axes, tensors)
-        else:
-            columns = [
-                [x] * size if axis is None else x.unbind(axis)
-                for x, axis in zip(tensors, axes, strict=True)
-            ]
-            rows = [_Transformed.apply(job, *example) for example in zip(*columns, strict=True)]
-            outputs = tuple(map(torch.stack, zip(*rows, strict=True)))
-        return outputs, (0,) * len(outputs)
-
-
-def _all_at_once(job: Job, mask: Sequence[bool], size: int, axes: Any, tensors: Any) -> Any:
-    """Apply one job to the whole batch, whose examples then share a ticket and a record."""
-    whole = Job(job.call.mapped(mask), job.passes, job.records)
-    whole.wanted, whole.transformed = job.wanted, job.transformed
-    ticket, *arrays = [
-        x if axis is None else x.movedim(axis, 0) for x, axis in zip(tensors, axes, strict=True)
-    ]
-    for position in range(len(mask), len(arrays)):  # Every gradient is for a batch.
-        if axes[1 + position] is None:
-            arrays[position] = arrays[position].expand(size, *arrays[position].shape)
-    if job.passes:  # The examples all have the forward pass's one ticket.
-        ticket = ticket[0]
-    ticket, *outputs = _Transformed.apply(whole, ticket, *arrays)
-    return ticket.expand(size), *outputs
+        batched = [axis is not None for axis in axes[3:]]
+        tickets, *columns = [
+            x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0)
+            for x, axis in zip((ticket, *arrays), (axes[1], *axes[3:]), strict=True)
+        ]
+        if whole := job.op.mapped(batched, size, job.transformed):
+            for position, is_batched in enumerate(whole.batched):
+                if not is_batched:
+                    columns[position] = arrays[position]
+            ticket, *results = _Node.apply(job.like(whole), tickets[0], None, *columns)
+            return (ticket.expand(size), *results), 0
+        examples = zip(tickets.unbind(), *[x.unbind() for x in columns], strict=True)
+        rows = [_Node.apply(job, own, None, *example) for own, *example in examples]
+        return tuple(map(torch.stack, zip(*rows, strict=True))), 0
 
 
 # A backward pass that compiled code starts would otherwise be compiled, with the callee in it.
-for _function in (_Bridged.backward, _Transformed.backward):
-    registry.eager("the backward pass of an eager bridge runs eagerly")(_function)
+registry.eager("the backward pass of an eager bridge runs eagerly")(_Node.backward)

@@ -1,0 +1,130 @@
+"""The derivatives that a user has written: ``backward=`` and ``adjoint=``."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any
+
+from .._base.buffer import dtype_name
+from . import template
+from .call import Call
+from .interface import Pullback, Slot, Spec, presence, unsupported, with_gaps, without_gaps
+
+
+def vjp(
+    call: Call, function: Any, inputs: Sequence[Any], wanted: Sequence[int]
+) -> tuple[list[Any], Pullback]:
+    """Run a function of all the inputs under autodiff, with only the wanted ones as primals."""
+    if not call.autodiff:
+        name = call.callee.name
+        raise unsupported(
+            f"forward mode or second-order gradients through {name}, which has no autodiff"
+        )
+
+    def of_primals(*primals: Any) -> Any:
+        merged = list(inputs)
+        for position, primal in zip(wanted, primals, strict=True):
+            merged[position] = primal
+        return function(*merged)
+
+    return call.autodiff.vjp(of_primals, [inputs[position] for position in wanted])
+
+
+class Backward:
+    """``backward=`` as a `Pullback`. Any further order is by autodiff of that function."""
+
+    def __init__(
+        self, call: Call, batched: Sequence[bool], inputs: Sequence[Any], primals: Sequence[int]
+    ) -> None:
+        self.call, self.batched, self.inputs, self.primals = call, batched, inputs, primals
+
+    def __call__(self, cotangents: Sequence[Any]) -> list[Any]:
+        if not self.batched:
+            return _backward(self.call, cotangents, self.inputs, self.primals)
+        given = without_gaps(cotangents)
+
+        def one(*arrays: Any) -> list[Any]:
+            own = with_gaps(arrays, presence(cotangents))
+            return _backward(self.call, own, arrays[len(given) :], self.primals)
+
+        return self.call.over([True] * len(given) + [*self.batched], one, [*given, *self.inputs])
+
+    def derive(self, cotangents: Sequence[Any], picked: Sequence[int]) -> Pullback:
+        count, given = len(self.inputs), without_gaps(cotangents)
+        wanted = [self.primals[n] for n in picked]
+
+        def function(*arrays: Any) -> list[Any]:
+            inner = Backward(self.call, self.batched, arrays[:count], wanted)
+            return inner(with_gaps(arrays[count:], presence(cotangents)))
+
+        primals = [*self.primals, *range(count, count + len(given))]
+        return vjp(self.call, function, [*self.inputs, *given], primals)[1]
+
+
+def _backward(
+    call: Call, cotangents: Sequence[Any], inputs: Sequence[Any], wanted: Sequence[int]
+) -> list[Any]:
+    """Call ``backward=``, and return the wanted cotangents, each checked against its input."""
+    args, kwargs = call.arguments(call.protect(inputs))
+    protected = [None if x is None else call.protect([x])[0] for x in cotangents]
+    backward: Any = call.bridge.backward
+    # One that is written as a method takes the instance first, and gives no gradient for it.
+    start = int(type(backward) is FunctionType and backward.__code__.co_varnames[:1] == ("self",))
+    result = backward(*args[:start], call.results.pack(protected), *args[start:], **kwargs)
+    if not isinstance(result, (tuple, list)):
+        result = (result,)
+    result = [None] * start + [*result]
+    if len(result) != len(args):
+        problem = f"{len(result)}, against {len(args)} for the inputs"
+        raise call.error(f"backward has the wrong count: {problem}")
+    found: dict[int, tuple[object, Any]] = {}
+    for number, argument in enumerate(call.args):
+        if type(argument) is Slot:
+            found[argument.position] = number, result[number]
+        elif type(argument) is template.Tree:
+            what = f"backward[{number}]"
+            for path, slot, x in call.results.pairs(argument, result[number], "the inputs", what):
+                if type(slot) is Slot:
+                    found[slot.position] = f"{number}{path}", x
+    checked = []
+    for position in wanted:
+        if position not in found:
+            raise call.error(
+                "backward covers the positional inputs, and a keyword one needs a gradient"
+            )
+        (name, x), like = found[position], inputs[position]
+        is_plain = type(x) is type(like) and x.shape == like.shape and x.dtype == like.dtype
+        if x is not None and not is_plain:
+            x = _conform(call, x, Spec.of(like), f"backward's gradient for input {name}")
+        checked.append(x)
+    return checked
+
+
+def linear(call: Call, function: Any, batched: Sequence[bool], like: Spec, *inputs: Any) -> Any:
+    """Apply a linear function or its adjoint to a tangent or a cotangent.
+
+    A real input of a complex operator has the real part as its cotangent, as it does in torch.
+    """
+
+    def one(*arrays: Any) -> list[Any]:
+        args, kwargs = call.arguments(arrays)
+        return [call.results.array(function(*args, **kwargs), call.callee, "adjoint's result")]
+
+    (x,) = call.over(batched, one, call.protect(inputs))
+    if Spec.of(x) == like:
+        return x
+    if "complex" in dtype_name(x.dtype) and "complex" not in like.dtype:
+        x = x.real() if callable(x.real) else x.real
+    return _conform(call, x, like, "adjoint's result")
+
+
+def _conform(call: Call, x: Any, like: Spec, what: str) -> Any:
+    """Return a cotangent in its input's dtype if it is a floating-point one, or else raise."""
+    x = call.results.array(x, call.callee, what)
+    old = dtype_name(x.dtype)
+    if old != like.dtype and ("float" in old or ("complex" in old and "complex" in like.dtype)):
+        if (cast := call.callee.cast_array(x, like.dtype)) is not None:
+            x = cast
+    call.results.compare(Spec.of(x), what, like, "the input")
+    return x
