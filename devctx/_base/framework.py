@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from .buffer import DTYPES, Buffer, Lease, dtype_name
@@ -92,9 +92,16 @@ class Transfers(Arrays):
             return name
         return self.export(array, None).dtype
 
-    def _address(self, array: Any) -> int | None:
-        """Where its first element is, if that is quick to say. Tied arrays are found by this."""
+    def _view_key(self, array: Any) -> Hashable:
+        """What is equal only for the same view of the same memory, or None if that is slow to say.
+
+        Tied arrays are found by this.
+        """
         return None
+
+    def _call_on(self, function: Callable[..., Any], array: Any, /, *others: Any) -> Any:
+        """Call one of devctx's own functions on an array, in the way that costs least."""
+        return function(array, *others)
 
     def _never_changes(self, array: Any) -> bool:
         """Whether nobody can write to the array's memory, not even through another array."""
@@ -191,6 +198,10 @@ class HostFramework(Framework):
 
         Raises `Unreadable` if there is none, and `ExchangeError` if it would have wrong values.
         """
+
+    @abstractmethod
+    def take(self, buffer: Buffer) -> Any:
+        """An array that owns its memory, from a download that nobody else has."""
 
     @abstractmethod
     def cast_checked(self, array: Any, dtype: str, *, exact: bool) -> Any:

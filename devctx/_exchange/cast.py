@@ -1,4 +1,4 @@
-"""The ``dtype`` of `to`: what it names, and which casts may be left to any framework.
+"""The ``dtype`` of `to`: what it names, and who makes each cast.
 
 A cast has to give the same values by whichever route. NumPy's are taken as the right ones, so a
 framework may cast only where it is known to agree with NumPy, and where no value needs a check. Any
@@ -14,20 +14,19 @@ from typing import Any
 
 from .._base import availability
 from .._base.buffer import DTYPES, dtype_name
-from .._base.errors import shorten, suggest
+from .._base.errors import ExchangeError, shorten, suggest
 from .._base.framework import Framework
 from .._base.locations import ANY, CPU, Location
 from .._base.registry import registry
-from .foreign import host_framework
-from .options import Casts
-from .places import can_use, on_host, one_device
+from .options import Casts, Options, refuse_copy
+from .places import can_use, current_for, host_framework, on_host, one_device
+from .transfer import convert, hand_on
 
 #: Each kind, with how the names of its dtypes begin.
 _KINDS = {"floating": r"b?float\d", "integer": r"u?int\d", "complex": r"complex\d"}
-_OF_PYTHON = {"int": "int64", "float": "float64", "complex": "complex128", "bool_": "bool"}
-_OF_PYTHON |= {"longlong": "int64", "ulonglong": "uint64"}  # NumPy has these besides.
-#: NumPy's abstract classes, which stand for the kinds as well.
-_OF_NUMPY = {"floating": "floating", "integer": "integer", "complexfloating": "complex"}
+#: The classes of Python's and NumPy's that are not called by the name of their dtype or kind.
+_CLASSES = {"int": "int64", "float": "float64", "complex": "complex128", "bool_": "bool"}
+_CLASSES |= {"longlong": "int64", "ulonglong": "uint64", "complexfloating": "complex"}
 #: The bits of each float's significand, but for the float8s, which round even 8-bit integers.
 _PRECISION = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _PRECISION |= {"complex64": 24, "complex128": 53}
@@ -36,9 +35,9 @@ _PRECISION |= {"complex64": 24, "complex128": 53}
 def parse(dtype: Any) -> Casts:
     """The ``dtype`` argument, as pairs of names."""
     try:
-        if type(dtype) is str or not (type(dtype) is dict or isinstance(dtype, Mapping)):
+        if type(dtype) is str or not isinstance(dtype, Mapping):
             return ((None, _name(dtype)),)
-        return _pairs(*dtype, *dtype.values())
+        return tuple([(_name(old, is_key=True), _name(new)) for old, new in dtype.items()])
     except TypeError:
         raise TypeError(
             "dtype is a name, a framework's dtype, or a mapping of one to another, "
@@ -47,37 +46,21 @@ def parse(dtype: Any) -> Casts:
 
 
 @lru_cache(256, typed=True)
-def _pairs(*olds_then_news: Any) -> Casts:
-    """A mapping's keys and values come flat, so that they can be the cache's key."""
-    count = len(olds_then_news) // 2
-    olds, news = map(_key, olds_then_news[:count]), map(_name, olds_then_news[count:])
-    return tuple(zip(olds, news, strict=True))
-
-
-def _key(old: Any) -> str:
-    """A key of the mapping, which may also stand for a whole kind."""
-    if isinstance(old, str) and old.strip().lower() in _KINDS:
-        return old.strip().lower()
-    if isinstance(old, type) and old.__name__ in _OF_NUMPY:
-        return _OF_NUMPY[old.__name__]
-    return _name(old, "As a key, 'floating', 'integer' and 'complex' stand for all of a kind.")
-
-
-@lru_cache(256, typed=True)
-def _name(dtype: Any, advice: str = "") -> str:
-    """NumPy's name for any framework's dtype, or for a Python type."""
-    name = dtype
-    if isinstance(dtype, type):
-        name = _OF_PYTHON.get(dtype.__name__, dtype.__name__)
-    if registry.owner(type(dtype)) or (name := dtype_name(name).strip()) not in DTYPES:
-        if not isinstance(dtype, (str, type)) and not hasattr(dtype, "itemsize"):
-            raise TypeError
-        raise ValueError(
-            f"{shorten(name)} is not a dtype that devctx can cast to.{suggest(str(name), DTYPES)} "
-            f"Give a name with its width, such as 'float32', or a framework's own dtype. {advice}"
-            .rstrip()
-        )  # fmt: skip
-    return str(name)
+def _name(dtype: Any, *, is_key: bool = False) -> str:
+    """NumPy's name for any framework's dtype, or for a Python type. A key may name a kind."""
+    is_class = isinstance(dtype, type)
+    if registry.owner(type(dtype)):  # It is an array, which must not be printed.
+        raise TypeError
+    name = dtype_name(_CLASSES.get(dtype.__name__, dtype.__name__) if is_class else dtype).strip()
+    if name in DTYPES or (is_key and name in _KINDS):
+        return name
+    if not (is_class or isinstance(dtype, str) or hasattr(dtype, "itemsize")):
+        raise TypeError
+    raise ValueError(
+        f"{shorten(name)} is not a dtype that devctx can cast to.{suggest(name, DTYPES)} Give a "
+        "name with its width, such as 'float32', or a framework's own dtype. As the key of a "
+        "mapping, 'floating', 'integer' and 'complex' stand for all of a kind."
+    )
 
 
 @lru_cache(256)
@@ -100,29 +83,52 @@ def new_dtype(casts: Casts, old: str) -> str:
     return table.get(old) or table.get(kind_of(old)) or table.get(None, old)
 
 
+def convert_dtype(
+    x: Any,
+    source: Framework,
+    origin: Location,
+    target: Framework,
+    where: Location,
+    options: Options,
+) -> Any:
+    """Cast an array on its way to the target, or return None if its dtype is to stay."""
+    old = source.dtype_of(x)
+    if (new := new_dtype(options.casts, old)) == old:
+        return None
+    if old not in DTYPES:
+        raise ExchangeError(f"devctx cannot cast dtype {old}. Use {source.name}'s means.")
+    refuse_copy(options, f"it has to be cast from {old} to {new}")
+    caster, place, is_native = _caster(source, origin, target, where, old, new)
+    x = convert(x, source, Options(caster, place, detach=caster is not source, borrows=True))
+    exact, result = options.exact and may_round(old, new), None
+    if (is_native and not exact) or place.kind == "meta":
+        with current_for(caster, place, caster, place):
+            result = caster.cast_array(x, new)
+    if result is None:
+        host = host_framework()
+        values = convert(x, caster, Options(host, CPU, detach=True, borrows=True))
+        values = host.cast_checked(values, new, exact=exact)
+        result = caster._inherit(hand_on(values, host, caster, one_device(place)), x)
+    return hand_on(result, caster, target, where)
+
+
 @registry.cached
-def caster(
+def _caster(
     source: Framework, origin: Location, target: Framework, where: Location, old: str, new: str
-) -> tuple[Framework, Location]:
-    """Who casts, and where. If either end is the host, it is there."""
+) -> tuple[Framework, Location, bool]:
+    """Who casts, where, and whether by itself. If either end is the host, it is there."""
     place = where if on_host(where) and not on_host(origin) else origin
     if origin.kind == "meta" or (target is source and place.index == ANY):
-        return source, origin
+        return source, origin, rounds_alike(old, new) and source.can_cast(old, new, origin)
     place = one_device(place)
     xp = registry.runtimes[place.kind].array_framework
-    for framework in (target, source, *(x for x in registry.frameworks() if x.name == xp)):
-        if can_use(framework, place.kind) and is_left_to(framework, place, old, new):
-            return framework, place
+    for each in (target, source, *(x for x in registry.frameworks() if x.name == xp)):
+        if can_use(each, place.kind) and rounds_alike(old, new) and each.can_cast(old, new, place):
+            return each, place, True
     # NumPy has to cast. Within one framework that is done in passing, which keeps a gradient.
     if target is source and can_use(source, place.kind):
-        return source, place
-    return host_framework(), CPU
-
-
-@registry.cached
-def is_left_to(framework: Framework, where: Location, old: str, new: str) -> bool:
-    """Whether a framework may cast by itself, with no look at the values."""
-    return rounds_alike(old, new) and framework.can_cast(old, new, where)
+        return source, place, False
+    return host_framework(), CPU, False
 
 
 def may_round(old: str, new: str) -> bool:

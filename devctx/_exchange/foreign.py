@@ -2,41 +2,22 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, NoReturn
 
-from .._base import availability
 from .._base.buffer import HOST, Buffer, plain_device_type
 from .._base.errors import ExchangeError
-from .._base.framework import Framework, HostFramework
-from .._base.locations import CPU, GPU, Location, Stream
+from .._base.framework import Framework
+from .._base.locations import CPU, Location, Stream
 from .._base.registry import registry
-from .._base.spelling import spell
-from .leaves import is_array, offers_host_data
+from .leaves import is_array, offers_host_data, sparse_owner
+from .options import XP, Options
+from .places import host_framework, xp_of
+from .transfer import convert, export
+
+__all__ = ["FOREIGN", "XP", "Consumer", "convert_read", "host_framework", "read", "source_of"]
 
 _MANAGED = 13
-
-
-def host_framework() -> HostFramework:
-    """NumPy's adapter. NumPy is imported if need be."""
-    return xp_of(CPU)  # type: ignore[return-value]
-
-
-def xp_of(where: Location) -> Framework:
-    """The NumPy-like framework of a device."""
-    if framework := availability.xp_of(where.kind):
-        return framework
-    raise TypeError(f"name the framework that this array is to have on {spell(where)}")
-
-
-def export_on_device(source: Framework, array: Any, target: Framework, where: Location) -> Buffer:
-    """The array's memory, in order with the target's current stream."""
-    stream = target.stream(where)
-    if where.kind == GPU:
-        buffer = registry.gpu.lend(source, array, stream or Stream(where.index, 0))
-    else:
-        buffer = source.export(array, stream)
-    buffer.for_adapter = True
-    return buffer
 
 
 class Foreign(Framework):
@@ -45,32 +26,27 @@ class Foreign(Framework):
     name = module = "a DLPack producer"
     kinds = {}
 
-    def owns(self, cls: type) -> bool:
-        return False
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError("a DLPack producer is only ever a source")
+
+    owns = native = wrap = copy = _refuse  # type: ignore[assignment]
 
     def requires_grad(self, array: Any) -> bool:
         return getattr(array, "requires_grad", False) is True
 
     def detach(self, array: Any) -> Any:
-        if not hasattr(array, "detach"):
-            return array
-        return array.detach()
+        return array.detach() if hasattr(array, "detach") else array
 
     def locate(self, array: Any) -> Location:
         """Ask the producer for its DLPack device, and find the runtime that has that type."""
-        if hasattr(array, "__dlpack_device__"):
-            try:
-                device_type, index = array.__dlpack_device__()
-            except Exception as error:
-                raise ExchangeError(
-                    f"this {type(array).__name__} has no device: {error}"
-                ) from error
-        else:
-            device_type, index = Buffer.from_dlpack(array).device
-        if device_type == _MANAGED:  # DLPack gives all managed memory the index 0.
-            buffer = Buffer.from_dlpack(array, stream=-1)
-            if buffer.size:
-                index = registry.gpu.gpu_of_pointer(buffer.pointer)
+        described = array if hasattr(array, "__dlpack_device__") else Buffer.from_dlpack(array)
+        try:
+            device_type, index = described.__dlpack_device__()
+        except Exception as error:
+            raise ExchangeError(f"this {type(array).__name__} has no device: {error}") from error
+        # DLPack gives all managed memory the index 0.
+        if device_type == _MANAGED and (buffer := Buffer.from_dlpack(array, stream=-1)).size:
+            index = registry.gpu.gpu_of_pointer(buffer.pointer)
         device_type = plain_device_type(int(device_type))
         if device_type == HOST[0]:
             return CPU
@@ -86,55 +62,39 @@ class Foreign(Framework):
             buffer.device = buffer.device[0], consumer.gpu
         return buffer
 
-    def native(self, where: Location) -> NoReturn:
-        raise TypeError("a DLPack producer is only ever a source")
-
-    def wrap(self, buffer: Buffer, where: Location) -> Any:
-        self.native(where)
-
-    def carry(self, array: Any) -> tuple[Framework, Any]:
+    def _in_xp(self, array: Any) -> tuple[Framework, Any]:
         """The array in its device's NumPy-like framework, which can copy any layout."""
-        where = self.locate(array)
-        carrier = availability.xp_of(where.kind)
-        if carrier is None:
-            raise ExchangeError(f"no framework can copy this {type(array).__name__} on its device.")
-        return carrier, carrier.wrap(export_on_device(self, array, carrier, where), where)
-
-    def copy(self, array: Any, where: Location) -> Any:
-        carrier, carried = self.carry(array)
-        return carrier.copy(carried, where)
+        xp = xp_of(where := self.locate(array))
+        return xp, xp.wrap(export(array, self, where, xp), where)
 
     def _normalize(self, array: Any) -> Any:
-        carrier, carried = self.carry(array)
-        return carrier._normalize(carried)
+        xp, view = self._in_xp(array)
+        return xp._normalize(view)
 
     def download(self, array: Any) -> Buffer:
         """Have the producer copy to the host, or else do it by the driver or a framework."""
-        try:
+        with suppress(ExchangeError):  # The protocol leaves this to the producer.
             buffer = Buffer.from_dlpack(array, dl_device=HOST, copy=True)
             if buffer.device == HOST:
                 return buffer
-        except ExchangeError:  # The protocol leaves this to the producer.
-            pass
         if isinstance(array, Buffer):  # It speaks for an array interface, and needs no framework.
-            return registry.gpu.download(export_on_device(self, array, self, self.locate(array)))
-        carrier, carried = self.carry(array)
-        return carrier.download(carried)
+            return registry.gpu.download(export(array, self, self.locate(array), self))
+        xp, view = self._in_xp(array)
+        return xp.download(view)
 
 
 FOREIGN = Foreign()
-#: As a target, the NumPy-like framework of the device that the result is on.
-XP = Foreign()
 
 
 class Consumer(Foreign):
     """A module as a target. A framework has to do any moving, casting and copying for it first."""
 
     _makes_copies = False
+    #: The module's own device object, from ``like=``.
+    device: object = None
 
-    def __init__(self, module: Any, device: object = None) -> None:
-        """``device`` is the module's own object, from ``like=``."""
-        self.name, self.from_dlpack, self.device = module.__name__, module.from_dlpack, device
+    def __init__(self, module: Any) -> None:
+        self.name, self.from_dlpack = module.__name__, module.from_dlpack
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         buffer.require()
@@ -146,14 +106,12 @@ class Consumer(Foreign):
 
 def source_of(x: object) -> Framework | None:
     """The framework that can export ``x``, or None if it is not an array."""
-    if owner := registry.owner(type(x)):
-        return owner
-    return FOREIGN if is_array(x) else None
+    return registry.owner(type(x)) or (FOREIGN if is_array(x) else None)
 
 
 def read(x: Any, copy: bool | None = None) -> tuple[Any, Framework] | None:
-    """Whatever has an array protocol, as an array or a DLPack producer, with its framework."""
-    if owner := registry.owner(type(x)):
+    """Whatever can be converted, as an array, a matrix or a DLPack producer, with its framework."""
+    if owner := registry.owner(type(x)) or sparse_owner(x):
         return x, owner
     if is_array(x):
         if not hasattr(x, "__dlpack__"):
@@ -172,11 +130,29 @@ def _needs_numpy(x: Any) -> bool:
     Such a column has ``__dlpack__`` and raises in it. That is told from devctx's own refusals by
     the error's cause.
     """
-    if not hasattr(x, "__array__") or FOREIGN.requires_grad(x):
-        return False
     try:
-        if FOREIGN.locate(x) == CPU:
+        if hasattr(x, "__array__") and not FOREIGN.requires_grad(x) and FOREIGN.locate(x) == CPU:
             Buffer.from_dlpack(x)
     except ExchangeError as error:
         return error.__cause__ is not None
     return False
+
+
+def convert_read(node: Any, x: Any, source: Framework, options: Options) -> Any:
+    """Convert an object that is no framework's array, given what `read` has made of it."""
+    if options.target is None and options.is_idle():
+        return node
+    if x is not node and FOREIGN.requires_grad(node) and not options.detach:
+        raise ExchangeError(
+            f"this {type(node).__name__} requires gradients, which would be lost. Pass detach=True."
+        )
+    if source is FOREIGN:
+        origin = source.locate(x)
+        if options.casts:  # Only an export would tell its dtype, and some allow only one.
+            source = xp_of(origin)
+            x = convert(x, FOREIGN, Options(source, None, None, options.readonly, options.detach))
+        elif options.target or options.copy or options.where not in (None, origin):
+            options = options._replace(target=options.target or XP, non_blocking=False)
+        else:
+            return node
+    return convert(x, source, options)

@@ -32,9 +32,10 @@ def is_array(x: object) -> bool:
         return False
 
 
+@registry.cached
 def is_scalar(cls: type) -> bool:
     """Whether a class is one of Python's or a framework's scalars, which count as labels."""
-    if issubclass(cls, (str, bytes, int, float, complex)) or hasattr(cls, "as_py"):  # Arrow's.
+    if issubclass(cls, tuple(ATOMS)) or hasattr(cls, "as_py"):  # Arrow's have that.
         return True
     return any(framework._is_scalar(cls) for framework in registry.frameworks())
 

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from .._base.errors import ExchangeError
 from .._base.framework import Framework
+from .._base.library import Library
 from .._base.locations import Location
+
+#: As a target, the NumPy-like framework of the device that the result is on.
+XP = cast(Framework, Library())
+XP.name = "xp"
 
 #: Pairs of an old dtype, or a kind of dtype, and a new one. None stands for any old one.
 Casts = tuple[tuple[str | None, str], ...]
@@ -24,6 +29,8 @@ class Options(NamedTuple):
     casts: Casts = ()
     #: Whether a cast must not round an integer.
     exact: bool = False
+    #: Whether devctx itself only reads the result, and drops it. No rule of ownership then applies.
+    borrows: bool = False
 
     def is_idle(self) -> bool:
         """Whether nothing is asked for, but perhaps a framework."""

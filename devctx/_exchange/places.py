@@ -4,16 +4,27 @@ from __future__ import annotations
 
 from .._base import availability
 from .._base.errors import ExchangeError, warn_once
-from .._base.framework import Framework
+from .._base.framework import Framework, HostFramework
 from .._base.locations import ANY, CPU, GPU, Location
 from .._base.registry import registry
 from .._base.spelling import spell
 from .._base.undo import undoing
-from .foreign import FOREIGN, XP, Consumer, xp_of
-from .options import Options
+from .options import XP, Options
 
 can_use = registry.cached(availability.can_use)
 _NOTHING = undoing(None)
+
+
+def xp_of(where: Location) -> Framework:
+    """The NumPy-like framework of a device."""
+    if framework := availability.xp_of(where.kind):
+        return framework
+    raise TypeError(f"name the framework that this array is to have on {spell(where)}")
+
+
+def host_framework() -> HostFramework:
+    """NumPy's adapter. NumPy is imported if need be."""
+    return xp_of(CPU)  # type: ignore[return-value]
 
 
 @registry.cached
@@ -31,20 +42,25 @@ def destination(
     stays where it is if the target can be there.
     """
     target, where = options.target or source, options.where
-    if target is XP or target is FOREIGN:
+    if target is XP:
         target = xp_of(where or origin)
     elif where and not options.target and where.kind not in source.kinds:
-        if registry.runtimes[where.kind].array_framework:
-            target = xp_of(where)
-    if where is None and target is source:
+        target = availability.xp_of(where.kind) or source
+    if target is source and where in (None, origin):
         return target, origin
-    if type(target) is Consumer:
+    if not target.kinds:  # A bare module is taken at its word.
         return target, where or one_device(origin)
     if where is None:
         return target, landing_place(target, one_device(origin))
-    if not (can_use(target, where.kind) or (where == origin and target is source)):
-        _check_reach(target, where)
-    return target, where
+    if can_use(target, where.kind):
+        return target, where
+    if where.kind in target.kinds:
+        raise availability.unavailable(spell(where), str(target.lacks(where.kind)))
+    other = registry.runtimes[where.kind].array_framework
+    advice = f", such as {other!r}" if other else ""
+    raise ExchangeError(
+        f"{target.name} arrays cannot live on {spell(where)}. Name a framework that can{advice}."
+    )
 
 
 def landing_place(framework: Framework, origin: Location) -> Location:
@@ -62,21 +78,6 @@ def landing_place(framework: Framework, origin: Location) -> Location:
             "it. Pass device='cpu' to say that this is meant."
         )
     return CPU
-
-
-def _check_reach(framework: Framework, where: Location) -> None:
-    """Raise unless the framework can have arrays on the device."""
-    if where.kind not in framework.kinds:
-        other = registry.runtimes[where.kind].array_framework
-        advice = ""
-        if other:
-            advice = f", such as {other!r}"
-        raise ExchangeError(
-            f"{framework.name} arrays cannot live on {spell(where)}. "
-            f"Name a framework that can{advice}."
-        )
-    if reason := framework.lacks(where.kind):
-        raise availability.unavailable(spell(where), reason)
 
 
 def one_device(where: Location) -> Location:
@@ -105,10 +106,10 @@ def current_for(source: Framework, origin: Location, target: Framework, where: L
 
     Producers export from the current device only, and some libraries leave another current.
     """
+    if GPU in (origin.kind, where.kind):
+        _refuse_to_spoil_a_capture(origin, where, source.name, target.name)
     for device in (where, origin):
         if device.index != ANY and not on_host(device):
-            if GPU in (origin.kind, where.kind):
-                _refuse_to_spoil_a_capture(origin, where, source.name, target.name)
             if device.kind == GPU:
                 return on_gpu_of(device)
             return undoing(registry.runtimes[device.kind].select(device.index))
@@ -118,16 +119,17 @@ def current_for(source: Framework, origin: Location, target: Framework, where: L
 def _refuse_to_spoil_a_capture(origin: Location, where: Location, *names: str) -> None:
     """While a graph is being captured, only what stays on its GPU and in its streams is safe."""
     gpu = registry.gpu
-    for index in {gpu.current(), *[x.index for x in (origin, where) if x.kind == GPU]} - {ANY}:
-        if not (captured := gpu.capturing(index)):
+    for kind, index in {(GPU, gpu.current()), origin, where}:
+        if kind != GPU or index == ANY or not (captured := gpu.capturing(index)):
             continue
         if not origin == where == (GPU, index):
             raise ExchangeError(
                 f"an array cannot go from {spell(origin)} to {spell(where)} while a graph is being "
-                f"captured on {spell(Location(GPU, index))}. Move it before the capture."
+                f"captured on {GPU}:{index}. Move it before the capture."
             )
-        if outside := sorted({*names} - captured.keys()):
-            raise ExchangeError(
-                f"a graph is being captured, and {outside[0]} is not part of it. For a library "
-                "that has streams, open `with devctx.stream():` inside the capture."
-            )
+        for name in names:
+            if name not in captured:
+                raise ExchangeError(
+                    f"a graph is being captured, and {name} is not part of it. For a library "
+                    "that has streams, open `with devctx.stream():` inside the capture."
+                )

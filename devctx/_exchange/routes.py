@@ -12,10 +12,44 @@ from .._base.capabilities import CAPSULE, Shortcut
 from .._base.framework import Framework
 from .._base.locations import CPU, GPU, Location
 from .._base.registry import registry
+from .options import XP, Options
 
 
 def decline(x: Any) -> None:
     """The route where there is none."""
+
+
+class Table(dict[type, Shortcut]):
+    """By an array's type, the route that does all that the options ask. None of these copies."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def __missing__(self, cls: type) -> Shortcut:
+        if len(self) > 1024:  # Some programs make types without end.
+            self.clear()
+        source = registry.owner(cls)
+        return self.setdefault(cls, _direct(source, self.options) if source else decline)
+
+
+table = registry.cached(Table)
+
+
+def _direct(source: Framework, options: Options) -> Shortcut:
+    target = options.target or source
+    if target is source:
+        return (lambda x: x) if options.is_idle() else decline
+    if (
+        options.copy
+        or options.casts
+        or target is XP
+        or source.kinds.keys().isdisjoint(target.kinds)
+    ):
+        return decline
+    # A route leaves an array where it is. Only what NumPy shares is sure to be on the host.
+    if options.where and not (options.where == CPU and "numpy" in (source.name, target.name)):
+        return decline
+    return sharing(source, target, options.readonly)
 
 
 @registry.cached
@@ -26,21 +60,17 @@ def sharing(source: Framework, target: Framework, is_promised: bool) -> Shortcut
     if direct := source.exporter(target.name) or target.importer(source.name):
         return direct
     # A capsule cannot say whether its memory may be written to.
-    if (target.keeps_readonly or source.immutable) and not (is_promised or target.immutable):
+    if (target.keeps_readonly or source.immutable) and not is_promised:
         return decline
-    export = source.exporter(CAPSULE)
-    if not (wrap := export and target.importer(CAPSULE)):
+    if not ((wrap := target.importer(CAPSULE)) and (export := source.exporter(CAPSULE))):
         return decline
 
     def by_capsule(x: Any) -> Any:
         capsule = export(x)
         try:
-            result = None if capsule is None else wrap(capsule)
+            return capsule and wrap(capsule)
         except (RuntimeError, BufferError, ValueError):  # `transfer` will say what is wrong.
             return None
-        if result is not None:
-            source._note_shared(x)
-        return result
 
     return by_capsule
 
@@ -48,12 +78,16 @@ def sharing(source: Framework, target: Framework, is_promised: bool) -> Shortcut
 @registry.cached
 def copying(source: Framework, origin: Location, target: Framework, where: Location) -> Shortcut:
     """Return the route to a copy, on one device or between the host and a GPU."""
-    gpus = {origin, where} - {CPU}
-    if len(gpus) > 1 or any(each.kind != GPU or each.index < 0 for each in gpus):
+    if origin == where == CPU:
+        return target.copier(source.name, origin, where) or decline
+    gpu = where if origin == CPU else origin
+    if where not in (CPU, gpu) or gpu.kind != GPU or gpu.index < 0:
         return decline
-    is_download = gpus and target.name == "numpy"
-    copy = source._downloader() if is_download else target.copier(source.name, origin, where)
-    if not (copy and gpus):
-        return copy or decline
-    is_ready = registry.gpu.ready_check(gpus.pop().index)
+    if target.name == "numpy":
+        copy = source._downloader()
+    else:
+        copy = target.copier(source.name, origin, where)
+    if copy is None:
+        return decline
+    is_ready = registry.gpu.ready_check(gpu.index)
     return lambda x: copy(x) if is_ready() else None

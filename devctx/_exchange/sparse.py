@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from .._base.errors import CopyNeeded, ExchangeError
@@ -10,11 +9,12 @@ from .._base.framework import Framework
 from . import cast
 from .options import Options, refuse_copy
 from .places import destination, on_gpu_of
+from .transfer import convert
 
 
 def stays_whole(x: Any, source: Framework, options: Options) -> bool:
     """Whether it is one of its framework's arrays, which can do all that is asked by itself."""
-    if options.target not in (None, source):
+    if options.target not in (None, source) or not source.owns(type(x)):
         return False
     if options.where and options.where.kind not in source.kinds:
         return False
@@ -23,10 +23,9 @@ def stays_whole(x: Any, source: Framework, options: Options) -> bool:
     return new == old or (cast.rounds_alike(old, new) and not cast.may_round(old, new))
 
 
-def convert_matrix(x: Any, source: Framework, options: Options, convert: Callable[..., Any]) -> Any:
+def convert_matrix(x: Any, source: Framework, options: Options) -> Any:
     """Split the matrix, convert its values and its indices, and join them in the target."""
-    formats = source.sparse()
-    assert formats is not None
+    formats: Any = source.sparse()
     origin = formats.locate(x)
     target, where = destination(source, origin, options)
     old = source.dtype_of(x)
@@ -53,6 +52,6 @@ def convert_matrix(x: Any, source: Framework, options: Options, convert: Callabl
     if is_cast:  # A matrix changes its indices in place, so it must not share only those.
         options = options._replace(copy=True)
     options = options._replace(casts=casts, exact=False)
-    indices = convert(parts.indices[0], source, options), convert(parts.indices[1], source, options)
+    indices = tuple(convert(each, source, options) for each in parts.indices)
     with on_gpu_of(where):
         return targets.join(parts._replace(values=values, indices=indices))

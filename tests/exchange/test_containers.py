@@ -153,16 +153,17 @@ def test_each_kind_is_entered_keeps_its_type_and_is_not_changed(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_may_be_neither_cyclic_nor_too_deep(kind):
-    inner = []
+    inner = [sample("float32")]
     inner.append(KINDS[kind](inner))
     deep = sample("float32")
     for _ in range(5000):
         deep = KINDS[kind](deep)
-    for walk in (device_of, lambda tree: to(tree, "torch")):
-        with pytest.raises(ExchangeError, match="cyclic"):
-            walk(inner[0])
-        with pytest.raises(ExchangeError, match="more than 100 deep"):
-            walk(deep)
+    with pytest.raises(ExchangeError, match="cyclic"):
+        to(inner[1], "torch")
+    with pytest.raises(ExchangeError, match="more than 100 deep"):
+        to(deep, "torch")
+    for tree in (inner[1], deep):  # Where nothing has to be rebuilt, neither does any harm.
+        assert to(tree, "numpy") is tree and device_of(tree) == "cpu"
 
 
 def test_each_object_is_taken_apart_once():

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import cupy
@@ -54,8 +54,8 @@ class Adapter(Gpu, Framework):
 
         return Cupyx()
 
-    def _address(self, array: Any) -> int:
-        return int(array.data.ptr)
+    def _view_key(self, array: Any) -> Hashable:
+        return array.data.ptr, array.data.device_id, array.shape, array.strides, array.dtype
 
     def native(self, where: Location) -> Any:
         return cupy.cuda.Device(where.index)

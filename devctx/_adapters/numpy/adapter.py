@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy
@@ -47,8 +48,8 @@ class Adapter(HostFramework):
 
         return Scipy()
 
-    def _address(self, array: Any) -> int:
-        return int(array.ctypes.data)
+    def _view_key(self, array: Any) -> Hashable:
+        return array.__array_interface__["data"], array.shape, array.strides, array.dtype
 
     def _never_changes(self, array: Any) -> bool:
         """A read-only view says nothing of its base, so this goes by the memory's owner."""
@@ -92,6 +93,13 @@ class Adapter(HostFramework):
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         return buffer.raw().view(dtypes.named(buffer.dtype, self.name))
+
+    def take(self, buffer: Buffer) -> Any:
+        view = self.wrap(buffer, CPU)
+        owner: Any = buffer.owner
+        if type(owner) is numpy.ndarray and (owner.shape, owner.dtype) == (view.shape, view.dtype):
+            return owner
+        return view.copy("K")
 
     def copy(self, array: Any, where: Location) -> Any:
         return array.copy(order="K")

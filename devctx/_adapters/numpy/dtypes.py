@@ -12,7 +12,6 @@ from ..._base.buffer import PLAIN_DTYPES
 from ..._base.errors import ExchangeError
 
 PLAIN = frozenset(map(numpy.dtype, PLAIN_DTYPES))
-COMPLEX = frozenset(dtype for dtype in PLAIN if dtype.kind == "c")
 
 
 def exists(name: str) -> bool:

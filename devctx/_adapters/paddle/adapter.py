@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import pickle
+from collections.abc import Hashable
 from typing import Any
 
 import paddle
@@ -106,10 +107,10 @@ class Adapter(Framework, cuda_library.Library):
         buffer.readonly = False
         return buffer
 
-    def _address(self, array: Any) -> int | None:
-        if not array.is_dense():
+    def _view_key(self, array: Any) -> Hashable:
+        if not (array.is_dense() and (address := array.data_ptr())):
             return None
-        return int(array.data_ptr())
+        return address, str(array.place), tuple(array.shape), tuple(array.strides), array.dtype
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         """On the host, DLPack is avoided. `host` says why."""

@@ -8,7 +8,7 @@ once had that fault: https://github.com/pytorch/pytorch/issues/51849
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -40,6 +40,7 @@ class Adapter(Framework):
 
     _note_shared = staticmethod(storages.fix_on_host)
     _downloader = staticmethod(shortcuts.downloader)
+    _call_on = staticmethod(shortcuts.past_the_modes)
     exporter = staticmethod(shortcuts.exporter)
     importer = staticmethod(shortcuts.importer)
     copier = staticmethod(shortcuts.copier)
@@ -113,10 +114,13 @@ class Adapter(Framework):
 
         return TorchSparse(self.locate)
 
-    def _address(self, array: Any) -> int | None:
+    def _view_key(self, array: Any) -> Hashable:
         try:
-            return int(array.data_ptr())
-        except RuntimeError:  # It is sparse, or has no memory of its own.
+            if array.is_quantized or not (address := array.data_ptr()):
+                return None
+            lazy = array.is_conj(), array.is_neg()
+            return address, array.device, array.shape, array.stride(), array.dtype, lazy
+        except RuntimeError:  # It is sparse or nested, or has no memory of its own.
             return None
 
     def native(self, where: Location) -> Any:
@@ -165,9 +169,6 @@ class Adapter(Framework):
         return array
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
-        return shortcuts.past_the_modes(lambda x: self._export(x, consumer), array)  # type: ignore[no-any-return]
-
-    def _export(self, array: Any, consumer: Stream | None) -> Buffer:
         """Describe the tensor by its attributes, on the host and on NVIDIA's GPUs.
 
         torch's DLPack is used only on other devices. On a device, ``resize_`` is first kept from

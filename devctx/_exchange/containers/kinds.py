@@ -29,16 +29,6 @@ Opener = Callable[[Any], Branch]
 PLAIN = (dict, list, tuple)
 
 
-def _open_dict(node: dict[Any, Any]) -> Branch:
-    keys = [*node]
-    return Branch([*node.values()], partial(_dict, keys), keys)
-
-
-_plain: dict[type, Opener] = {
-    dict: _open_dict,
-    list: lambda node: Branch([*node], list),
-    tuple: lambda node: Branch([*node], tuple),
-}
 _registered: dict[type, Opener] = {}
 
 
@@ -66,9 +56,8 @@ def register_container(
         raise TypeError(f"register_container() takes a class, not {shorten(cls)}")
     if cls in ATOMS or cls in PLAIN or registry.owner(cls):
         raise ValueError(f"{cls.__name__} is an array, a plain value or a plain container already")
-    for name, function in {"flatten": flatten, "unflatten": unflatten}.items():
-        if not callable(function):
-            raise TypeError(f"{name} must be callable, not {shorten(function)}")
+    if not (callable(flatten) and callable(unflatten)):
+        raise TypeError("register_container() takes two functions, flatten and unflatten")
 
     def opener(node: T) -> Branch:
         parts = flatten(node)
@@ -90,16 +79,17 @@ def registered_opener(cls: type) -> Opener | None:
 def branch_of(node: Any) -> Branch | None:
     """Return one level of a container, or None for an array or any other leaf."""
     cls = type(node)
-    if cls in _plain:
-        return _plain[cls](node)
+    if cls is list or cls is tuple:
+        return Branch([*node], cls)
+    if cls is dict:
+        keys = [*node]
+        return Branch([*node.values()], partial(_dict, keys), keys)
     if cls in ATOMS or registry.owner(cls):
         return None
     if opener := registered_opener(cls):
         return opener(node)
     if isinstance(node, PLAIN):
-        if sparse_owner(node):
-            return None
-        return _subclass(node)
+        return None if sparse_owner(node) else _subclass(node)
     if hasattr(cls, "__dlpack__") or isinstance(node, type):
         return None
     for framework in registry.frameworks():
@@ -135,10 +125,10 @@ def _subclass(node: Any) -> Branch:
         return Branch([*list.__iter__(node)], partial(_assigned, node, range(len(node))))
     roles = (each.index_children(node) for each in registry.frameworks())
     indices = next(filter(None, roles), None)
-    return Branch([*tuple.__iter__(node)], partial(rebuild_tuple, node), indices=indices)
+    return Branch([*tuple.__iter__(node)], partial(_tuple, node), indices=indices)
 
 
-def rebuild_tuple(node: Any, children: list[Any]) -> Any:
+def _tuple(node: Any, children: list[Any]) -> Any:
     """Rebuild an instance of a subclass of tuple, with its attributes."""
     try:
         new = tuple.__new__(type(node), children)  # The subclass may take other arguments.

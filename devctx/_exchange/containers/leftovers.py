@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import gc
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
+from typing import Any
 
 from ..._base.errors import warn_once
 from ..._base.framework import Framework
 from ..._base.registry import registry
-from ..leaves import ATOMS, has_host_protocol, is_scalar
+from ..leaves import has_host_protocol, is_scalar
 from .kinds import PLAIN
 
 #: Through these, any object leads to the whole program.
@@ -36,8 +37,7 @@ class Leftovers:
 
     def check(self, leaf: object, path: Callable[[], str]) -> None:
         """Warn if an object that cannot be entered holds arrays."""
-        if type(leaf) not in self.reported and self.finds_array([leaf]):
-            self.report(leaf, path, "holds arrays, and devctx cannot enter it")
+        self._warn(leaf, [leaf], (), path, "holds arrays, and devctx cannot enter it")
 
     def check_beside(self, node: object, children: list[object], path: Callable[[], str]) -> None:
         """A container can have attributes besides its children."""
@@ -45,44 +45,44 @@ class Leftovers:
             roots = [*object.__getattribute__(node, "__dict__").values()]
         except AttributeError:
             roots = [] if isinstance(node, PLAIN) else [node]
-        if roots and type(node) not in self.reported:
-            if self.finds_array(roots, set(map(id, children))):
-                self.report(node, path, "holds arrays besides its items")
+        self._warn(node, roots, set(map(id, children)), path, "holds arrays besides its items")
 
-    def report(self, node: object, path: Callable[[], str], what: str) -> None:
-        """Warn that an object's arrays are left behind, once for each type."""
-        if type(node) not in self.reported:
+    def _warn(
+        self,
+        node: object,
+        roots: list[object],
+        apart_from: Collection[int],
+        path: Callable[[], str],
+        what: str,
+    ) -> None:
+        if type(node) not in self.reported and self.arrays(roots, apart_from):
             self.reported.add(type(node))
             warn_once(
                 f"the {type(node).__name__} at {path() or 'the top'} {what}, so its arrays "
                 "are left as they are. Take them out, or use devctx.register_container."
             )
 
-    def finds_array(self, level: list[object], apart_from: Collection[int] = ()) -> bool:
-        """Whether any array that counts can be reached from these objects."""
-        return any(True for _ in self.arrays(level, apart_from))
+    def arrays(self, level: list[object], apart_from: Collection[int] = ()) -> list[Any]:
+        """Return the arrays that count, among all that the garbage collector can reach from these.
 
-    def arrays(self, level: list[object], apart_from: Collection[int] = ()) -> Iterator[object]:
-        """Search breadth first, through the references that the garbage collector knows of.
-
-        A search that is taken to its end is not made again, so only the last may take every array.
+        It knows nothing of containers, and so sees into any object.
         """
+        found: list[Any] = []
         seen: dict[int, object] = {}
         while level and len(seen) < _REACH:
             holders = []
             for each in level:
                 cls, key = type(each), id(each)
-                if cls in ATOMS or key in apart_from or key in seen or key in self.searched:
+                if is_scalar(cls) or key in apart_from or key in seen or key in self.searched:
                     continue
                 seen[key] = each
-                if owner := registry.owner(cls):
-                    if self.counts(owner) and not owner._is_label(each):
-                        yield each
-                elif hasattr(cls, "__dlpack__"):
-                    if self.counts(None) and not is_scalar(cls):
-                        yield each
+                if (owner := registry.owner(cls)) or hasattr(cls, "__dlpack__"):
+                    if self.counts(owner) and not (owner and owner._is_label(each)):
+                        found.append(each)
                 # The arrays that a column keeps its own data in do not count.
                 elif not (issubclass(cls, CODE) or (has_host_protocol(cls) and len(seen) > 1)):
                     holders.append(each)
             level = gc.get_referents(*holders)
-        self.searched |= seen
+        if not found:
+            self.searched |= seen
+        return found

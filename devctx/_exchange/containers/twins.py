@@ -1,90 +1,145 @@
-"""A copy of an object for its own ``to`` to work on, since that may change things in place."""
+"""The walks around an object's own ``to``, which go by its attributes as well as by its items."""
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
+from operator import setitem
 from types import MemberDescriptorType
 from typing import Any
 
+from ..._base.capabilities import Branch
+from ..._base.errors import ExchangeError
 from ..._base.registry import registry
 from ..leaves import ATOMS
-from .kinds import PLAIN, rebuild_tuple, shallow_copy, with_state
+from .kinds import PLAIN, branch_of, shallow_copy, with_state
 from .leftovers import CODE, Leftovers
+from .walk import Walk
+
+#: All that an object holds, each by the function that would set it and by its key.
+Entries = dict[tuple[Callable[[Any, Any, Any], None], Any], Any]
 
 
-class Twin:
-    """Its ``root`` has containers of its own, and a copy of each object that holds an array.
+class Twinning(Walk):
+    """Makes a twin that has containers of its own, and a copy of each object that holds an array.
 
-    The arrays are shared. So is any other object, whose attributes are noted in case they change.
+    The arrays are shared. So is any other object, whose entries are noted in case they change.
     """
 
-    def __init__(self, node: Any) -> None:
-        self.root = shallow_copy(node)
-        self._search = Leftovers()
-        #: By the id of each object that has been met, that object and what takes its place.
-        self._met = {id(node): (node, self.root)}
-        self._shared: list[tuple[Any, dict[str, Any]]] = []
-        self._waiting = [self.root]
-        while self._waiting:
-            self._fill(self._waiting.pop())
+    def __init__(self, search: Leftovers) -> None:
+        super().__init__()
+        self.search = search
+        self.shared: list[tuple[Any, Entries]] = []
+
+    def branch(self, node: Any) -> Branch | None:
+        if isinstance(node, tuple):
+            return branch_of(node)
+        is_holder = isinstance(node, PLAIN) or hasattr(type(node), "to")
+        if _is_opaque(node) or not (is_holder or self.search.arrays([node])):
+            return None
+        if self.open and hasattr(node, "__del__"):  # A copy would close what the original holds.
+            return None
+        try:
+            # A link back to the object is to find its twin.
+            twin = self.done[id(node)] = with_state(shallow_copy(node), node)
+        except Exception:
+            if not self.open:
+                raise
+            return None
+        entries = _entries(twin)
+        return Branch([*entries.values()], partial(_fill, twin, entries))
+
+    def leaf(self, node: Any) -> Any:
+        self.shared.append((node, _entries(node)))
+        return node
+
+    def combine(self, node: Any, branch: Branch, results: list[Any]) -> Any:
+        return branch.rebuild(results)
 
     def restore_shared(self) -> bool:
-        """Undo any change to the attributes of a shared object, and say if there was one."""
+        """Undo any change to a shared object, and say if there was one."""
         has_changed = False
-        for each, before in self._shared:
-            now = _attributes(each)
+        for each, before in self.shared:
+            now = _entries(each)
             if [*map(id, now.values())] != [*map(id, before.values())]:
                 has_changed = True
-                for name in now.keys() - before.keys():
+                for _, name in now.keys() - before.keys():
                     object.__delattr__(each, name)
-                for name, value in before.items():
-                    _set(each, name, value)
+                for (put, key), value in before.items():
+                    put(each, key, value)
         return has_changed
 
-    def _fill(self, copy: Any) -> None:
-        """Replace the children of a shallow copy. A subclass of dict has attributes too."""
-        for name, child in _attributes(copy).items():
-            _set(copy, name, self._replacement(child))
-        if isinstance(copy, (dict, list, deque)):
-            for key, child in list(copy.items() if isinstance(copy, dict) else enumerate(copy)):
-                if (own := self._replacement(child)) is not child:
-                    with suppress(TypeError):  # It is immutable.
-                        copy[key] = own
 
-    def _replacement(self, child: Any) -> Any:
-        if type(child) in ATOMS or isinstance(child, CODE) or registry.owner(type(child)):
-            return child
-        if id(child) not in self._met:
-            self._met[id(child)] = child, self._copy_or_share(child)
-        return self._met[id(child)][1]
+class SettingBack(Walk):
+    """Goes through a moved object, and gives its skipped entries the original's values again."""
 
-    def _copy_or_share(self, child: Any) -> Any:
-        if isinstance(child, tuple):
-            return rebuild_tuple(child, [*map(self._replacement, child)])
-        is_holder = isinstance(child, PLAIN) or hasattr(type(child), "to")
-        # A copy with a finaliser would close what the original holds.
-        if not hasattr(child, "__del__") and (is_holder or self._search.finds_array([child])):
-            with suppress(Exception):
-                self._waiting.append(with_state(shallow_copy(child), child))
-                return self._waiting[-1]
-        self._shared.append((child, _attributes(child)))
-        return child
+    def __init__(self, node: Any, moved: Any, names: Collection[object]) -> None:
+        super().__init__()
+        self.skipped = names
+        #: By the id of each part of the moved object, the part of the original in its place.
+        self.originals = {id(moved): node}
+
+    def branch(self, node: Any) -> Branch:
+        original = self.originals[id(node)]
+        olds, children = _entries(original), []
+        for (put, key), new in _entries(node).items():
+            if (old := olds.get((put, key), new)) is new:
+                continue
+            if key in self.skipped and not isinstance(node, (list, tuple, deque)):
+                put(node, key, old)
+            else:
+                self.originals[id(new)] = old
+                children.append(new)
+        return Branch(children, list)
+
+    def combine(self, node: Any, *_: object) -> Any:
+        """A property may keep its value under any name, so it is set by its own."""
+        original = self.originals[id(node)]
+        for name in map(str, self.skipped):
+            if isinstance(getattr(type(node), name, None), property):
+                old = getattr(original, name, None)
+                if registry.owner(type(old)) and old is not getattr(node, name):
+                    try:
+                        setattr(node, name, old)
+                    except AttributeError:
+                        raise ExchangeError(
+                            f"this {type(node).__name__} moves itself, and its {name} cannot be "
+                            "set back for skip=. Move the object in a call of its own."
+                        ) from None
+        return node
+
+    def leaf(self, node: Any) -> Any:
+        """It has none: whatever has no entries is a container without children."""
 
 
-def _attributes(x: Any) -> dict[str, Any]:
-    """Return what an object has in its ``__dict__`` and in its slots."""
-    found = dict(getattr(x, "__dict__", ()))
+def _is_opaque(x: object) -> bool:
+    return type(x) in ATOMS or isinstance(x, CODE) or registry.owner(type(x)) is not None
+
+
+def _entries(x: Any) -> Entries:
+    """Return an object's variables, slots and items."""
+    if _is_opaque(x):
+        return {}
+    found: Entries = {(_set_variable, k): each for k, each in getattr(x, "__dict__", {}).items()}
     for cls in type(x).__mro__:
         for name, member in vars(cls).items() if "__slots__" in vars(cls) else ():
             if type(member) is MemberDescriptorType and hasattr(x, name):
-                found[name] = member.__get__(x)
+                found[object.__setattr__, name] = member.__get__(x)
+    if isinstance(x, (*PLAIN, deque)):
+        for key, each in x.items() if isinstance(x, dict) else enumerate(x):
+            found[setitem, key] = each
     return found
 
 
-def _set(x: Any, name: str, value: object) -> None:
-    """Set an attribute past any setter."""
-    if name in getattr(x, "__dict__", ()):
-        vars(x)[name] = value
-    else:
-        object.__setattr__(x, name, value)
+def _set_variable(x: Any, name: str, value: object) -> None:
+    vars(x)[name] = value
+
+
+def _fill(twin: Any, entries: Entries, values: list[Any]) -> Any:
+    for ((put, key), old), new in zip(entries.items(), values, strict=True):
+        if new is not old:
+            with suppress(TypeError):  # It is immutable.
+                put(twin, key, new)
+    return twin

@@ -1,30 +1,23 @@
-"""The one walk through nested containers. It visits each object once, and makes no cycle.
+"""`Walk.walk`, the one function that goes through nested containers.
 
-A subclass says what becomes of a leaf, and how a container is put together again. The walk keeps
-the path for error messages. It refuses a cycle or a great depth, unless that is inside an object
-that is no plain container and holds only labels.
+A subclass says what becomes of a leaf, and how a container is put together again. A container that
+closes a cycle, or lies too deep, is taken to stay as it is. That is checked afterwards. So such a
+structure passes if it holds only labels, and is refused if anything in it would change.
 """
 
 from __future__ import annotations
 
-import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from ..._base.capabilities import Branch, Indices, Shortcut
 from ..._base.errors import DevctxError, ExchangeError
-from ..leaves import ATOMS, is_array
-from .kinds import PLAIN, branch_of
+from ..leaves import is_array
+from .kinds import branch_of
 
 MAX_DEPTH = 100
-
-
-class Endless(ExchangeError):
-    """A container is cyclic, or too deep."""
-
-    #: Whether it is known to hold arrays. One that has none is a label, and passes.
-    holds_arrays = False
+_TOO_DEEP = f"containers are nested more than {MAX_DEPTH} deep."
 
 
 class Walk(ABC):
@@ -36,10 +29,10 @@ class Walk(ABC):
     #: Whether an object that occurs twice has one result. One that is left as it is always has.
     reuses_results = True
     #: If not, a container is written out as often as it occurs. These repeats, which can grow
-    #: exponentially, may hold this many items in all.
+    #: exponentially, may hold this many items in all. So may all that follows a great depth.
     max_repeats = 100_000
-    #: By a child's type, what to try before `visit`. It gives the child's result, or None.
-    shortcuts: dict[object, Shortcut] = {}
+    #: By a child's type, what to try before `walk`. It gives the child's result, or None.
+    shortcuts: Mapping[type, Shortcut] | None = None
     #: The keys and field names whose values are left alone.
     skip: Collection[object] = ()
 
@@ -48,9 +41,15 @@ class Walk(ABC):
         self.open: dict[int, tuple[object, Branch, list[Any]]] = {}
         #: By the id of each object that has been visited, its result.
         self.done: dict[int, Any] = {}
-        self._alive: list[list[Any]] = []  # No id may be reused while it is in `done`.
         self._entered: set[int] = set()
+        self._alive: list[object] = []  # No id may be reused while it is known here.
+        self._cyclic: set[int] = set()
+        self._too_deep: list[object] = []
         self._repeats = 0
+
+    def branch(self, node: Any) -> Branch | None:
+        """One level of a container, or None for a leaf."""
+        return branch_of(node)
 
     @abstractmethod
     def leaf(self, node: Any) -> Any:
@@ -62,12 +61,12 @@ class Walk(ABC):
 
     def index(self, child: Any, indices: Indices, position: int) -> Any:
         """The result for a child that its container keeps as an index."""
-        return self.visit(child)
+        return self.walk(child)
 
-    def run(self, root: Any, branch: Branch) -> Any:
-        """As `container`, and an error says where it came from."""
+    def run(self, root: Any) -> Any:
+        """As `visit`, and an error says where it came from."""
         try:
-            return self.container(root, branch)
+            return self.visit(root)
         except Exception as error:
             if (path := self.path()) and isinstance(error, DevctxError):
                 error.args = (f"at {path}: {error}",)
@@ -75,80 +74,63 @@ class Walk(ABC):
                 error.add_note(f"devctx was at {path} in the container.")
             raise
 
-    def visit(self, node: Any) -> Any:
-        """The result for any object. A cycle or a great depth passes if it holds only labels."""
-        branch = branch_of(node)
-        if branch is None:
-            return self.leaf(node)
-        depth, closes_a_cycle = len(self.open), id(node) in self.open
-        try:
-            return self.container(node, branch)
-        except Endless as error:
-            if closes_a_cycle or isinstance(node, PLAIN) or error.holds_arrays:
-                raise
-            if not self._pass_as_labels(node):
-                error.holds_arrays = True
-                raise
-        self.open = dict(itertools.islice(self.open.items(), depth))
-        return node
+    def visit(self, root: Any) -> Any:
+        """The result for a whole structure."""
+        result = self.walk(root)
+        for node in self._too_deep:  # The list may grow meanwhile.
+            if self.walk(node) is not node:
+                raise ExchangeError(_TOO_DEEP)
+        self._too_deep.clear()
+        return result
 
-    def container(self, node: Any, branch: Branch) -> Any:
-        """Visit each child, and combine their results."""
-        if id(node) in self.open:
-            raise Endless(f"the {type(node).__name__} is cyclic: it contains itself.")
+    def walk(self, node: Any) -> Any:
+        """The result for one part of the structure."""
+        own = id(node)
+        if own in self.open:
+            self._cyclic.add(own)
+            return node
+        if (branch := self.branch(node)) is None:
+            return self.leaf(node)
         if len(self.open) == MAX_DEPTH:
-            raise Endless(f"containers are nested more than {MAX_DEPTH} deep.")
-        if id(node) in self._entered:
-            self._repeats += len(branch.children)
-            if self._repeats > self.max_repeats:
-                raise ExchangeError(
-                    f"containers that occur more than once hold over {self.max_repeats:,} items "
-                    "in all, which is the most that devctx writes out. Pass each of them once."
-                )
+            self._too_deep.append(node)
+            return node
+        if own in self._entered or self._too_deep:
+            self._count(branch)
+        self._entered.add(own)
         results: list[Any] = []
-        self.open[id(node)] = node, branch, results
-        self._alive.append(branch.children)
+        self.open[own] = level = node, branch, results
+        self._alive.append(level)
         done, shortcuts, indices = self.done, self.shortcuts, branch.indices
-        has_exceptions = bool(self.skip or indices)
         for child in branch.children:
-            if has_exceptions and next(self.names()) in self.skip:
+            if self.skip and next(self.names()) in self.skip:
                 result = child
             elif indices and len(results) in indices.places and is_array(child):
                 result = self.index(child, indices, len(results))
             elif (key := id(child)) in done:
                 result = done[key]
             else:
-                shortcut = shortcuts.get(type(child))
-                if shortcut is None or (result := shortcut(child)) is None:
-                    result = self.visit(child)
+                if shortcuts is None or (result := shortcuts[type(child)](child)) is None:
+                    result = self.walk(child)
                 if self.reuses_results or result is child:
                     done[key] = result
             results.append(result)
-        del self.open[id(node)]
-        self._entered.add(id(node))
-        return self.combine(node, branch, results)
+        del self.open[own]
+        result = self.combine(node, branch, results)
+        if own in self._cyclic and result is not node:
+            raise ExchangeError(f"the {type(node).__name__} is cyclic: it contains itself.")
+        return result
 
-    def _pass_as_labels(self, node: object) -> bool:
-        """If no array can be reached from a container, mark all that can be as done."""
-        found, waiting = {id(node): node}, [node]
-        while waiting:
-            each = waiting.pop()
-            if len(found) > self.max_repeats:  # It may make new objects at each look-up.
-                return False
-            if branch := branch_of(each):
-                for child in branch.children:
-                    is_settled = type(child) in ATOMS or self.done.get(id(child)) is child
-                    if not (is_settled or id(child) in found):
-                        found[id(child)] = child
-                        waiting.append(child)
-            elif self.is_wanted(each):
-                return False
-        self.done |= found
-        return True
-
-    def is_wanted(self, leaf: object) -> bool:
-        """Whether `leaf` could have anything to do."""
-        return is_array(leaf)
+    def _count(self, branch: Branch) -> None:
+        """End a walk that might go on without end, as in a mapping that makes its values anew."""
+        self._repeats += len(branch.children)
+        if self._repeats <= self.max_repeats:
+            return
+        if self._too_deep:
+            raise ExchangeError(_TOO_DEEP)
+        raise ExchangeError(
+            f"containers that occur more than once hold over {self.max_repeats:,} items "
+            "in all, which is the most that devctx writes out. Pass each of them once."
+        )
 
     def names(self) -> Iterator[object]:
         """Yield the key or the field name by which the walk is in each container, innermost first.
@@ -163,5 +145,5 @@ class Walk(ABC):
         """Where the walk is, as Python would write it."""
         steps = [branch.step(len(results)) for _, branch, results in self.open.values()]
         if len(steps) >= 12:
-            steps = [*steps[:8], "...", *steps[-3:]]
+            steps[8:-3] = ["..."]
         return "".join(steps)
