@@ -8,11 +8,10 @@ from typing import Any
 import mlx.core as mx
 import numpy
 
-from .._base.buffer import Buffer, dtype_name
+from .._base.buffer import Buffer, dtype_name, host_buffer
 from .._base.framework import Framework
 from .._base.locations import CPU, Location, Stream
 from .._base.undo import Step, Undo
-from .numpy.adapter import Adapter as NumPy
 
 
 class Adapter(Framework):
@@ -64,20 +63,14 @@ class Adapter(Framework):
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         """The buffer protocol evaluates the array. It has no bfloat16."""
-        dtype = dtype_name(array.dtype)
-        if dtype == "bfloat16":
-            alias = array.view(mx.uint16)
-        else:
-            alias = mx.array(array)
-        buffer = NumPy().export(numpy.asarray(alias), None).retyped(dtype)
-        buffer.readonly = True
+        alias = array.view(mx.uint16) if array.dtype == mx.bfloat16 else mx.array(array)
+        buffer = host_buffer(numpy.asarray(alias))
+        buffer.dtype, buffer.readonly = dtype_name(array.dtype), True
         return buffer
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         """Copy by way of NumPy. A bfloat16 array goes as its bits, since NumPy lacks that."""
-        dtype = getattr(mx, "bool_" if buffer.dtype == "bool" else buffer.dtype, None)
-        if dtype is None:
-            raise self.lack_of(buffer.dtype)
+        dtype = self._dtype_in(mx, buffer.dtype.replace("bool", "bool_"))
         host = buffer.compact_on_host().raw(writable=True)
         if buffer.dtype == "bfloat16":
             return mx.array(host).view(dtype)

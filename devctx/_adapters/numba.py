@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +10,12 @@ import numpy
 from numba.cuda.cudadrv.devicearray import DeviceNDArrayBase
 
 from .. import cuda
-from .._base.buffer import Buffer, dtype_name
+from .._base.buffer import Buffer
 from .._base.framework import Framework
 from .._base.hooks import lasting
-from .._base.locations import Location, Stream
+from .._base.locations import Location, Stream, gpu_at
 from .._base.private import require_private_apis
+from .._cuda.array_interface import describe
 
 
 class Adapter(Framework, cuda.Library):
@@ -61,8 +61,8 @@ class Adapter(Framework, cuda.Library):
     def locate(self, array: Any) -> Location:
         """The memory's context is only the one that was current, if another library made it."""
         if address := self._address(array):
-            return _gpu_at(cuda.gpu_of_pointer(address))
-        return _gpu_at(int(array.gpu_data.context.device.id))
+            return gpu_at(cuda.gpu_of_pointer(address))
+        return gpu_at(int(array.gpu_data.context.device.id))
 
     def native(self, where: Location) -> Any:
         return numba.cuda.gpus[where.index]
@@ -76,16 +76,13 @@ class Adapter(Framework, cuda.Library):
 
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         """Describe the array by its attributes. The loan puts it in order with the consumer."""
-        if not array.dtype.isnative:
-            raise self.lack_of(array.dtype.str)
         gpu = consumer.gpu if consumer else self.locate(array).index
-        layout = self._address(array), array.shape, array.strides, dtype_name(array.dtype)
-        return Buffer(*layout, owner=array, device=(2, gpu))
+        return describe(array, self._address(array), array.shape, array.strides, array.dtype, gpu)
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         """The new array names the legacy stream, which is the one that the loan has made wait."""
         buffer.require()
-        dtype = self._dtype(buffer)
+        dtype = numpy.dtype(self._dtype_in(numpy, buffer.dtype))  # It has none of ml_dtypes'.
         layout = {"shape": buffer.shape, "strides": buffer.strides, "data": (buffer.pointer, False)}
         interface = {**layout, "typestr": dtype.str, "version": 3}
         with cuda.on_gpu(where.index):
@@ -105,33 +102,21 @@ class Adapter(Framework, cuda.Library):
         return target
 
     def upload(self, buffer: Buffer, where: Location) -> Any:
-        source = buffer.compact_on_host()
-        with cuda.on_gpu(where.index):
-            target = self.start_upload(source, where)
+        target = self.start_upload(buffer, where)
         cuda.wait(Stream(where.index, 0))
         return target
 
     def start_upload(self, buffer: Buffer, where: Location) -> Any:
-        """Queue a copy on the legacy stream, or decline memory that is not in C order."""
-        if not buffer.c_ordered:
-            return None
-        target = numba.cuda.device_array(buffer.shape, self._dtype(buffer))
-        cuda.upload(self._address(target), buffer, Stream(where.index, 0))
+        """Queue a copy on the legacy stream. Memory that is not pinned is read at once."""
+        with cuda.on_gpu(where.index):
+            target = numba.cuda.device_array(buffer.shape, self._dtype_in(numpy, buffer.dtype))
+        cuda.upload(self._address(target), buffer.compact_on_host(), Stream(where.index, 0))
         return target
 
     def download(self, array: Any) -> Buffer:
         """Copy after the work on the array's own stream, and wait for that."""
         stream = self.stream_of(array, self.locate(array))
         return cuda.download(self.export(array, stream), stream)
-
-    def _dtype(self, buffer: Buffer) -> Any:
-        """Numba has only NumPy's own dtypes, and none of ml_dtypes'."""
-        if not hasattr(numpy, buffer.dtype):
-            raise self.lack_of(buffer.dtype)
-        return numpy.dtype(buffer.dtype)
-
-
-_gpu_at = functools.cache(functools.partial(Location, "cuda"))
 
 
 def _keeps_the_stack(original: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:

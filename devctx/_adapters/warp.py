@@ -96,9 +96,7 @@ class Adapter(Framework, cuda_library.Library):
         return buffer
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
-        dtype = getattr(warp, buffer.dtype, None)
-        if dtype is None:
-            raise self.lack_of(buffer.dtype)
+        dtype = self._dtype_in(warp, buffer.dtype)
         buffer.require()
         device = self.native(where)  # This starts Warp, as `from_dlpack` does not.
         if not buffer.size:

@@ -7,11 +7,11 @@ torch 2.12 does for a negative stride: https://github.com/pytorch/pytorch/issues
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from .errors import CopyNeeded, ExchangeError
@@ -25,6 +25,8 @@ _PINNED_OR_MANAGED = {3: 1, 11: 1, 13: 2}
 _WITH_HANDLES = (4, 7, 8, 15)
 #: The strictest alignment that a framework asks for on the host.
 _ALIGNMENT = 64
+#: The flags of a versioned capsule.
+_READ_ONLY, _COPIED = 1, 2
 
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 #: DLPack's type code and width in bits, by the name that NumPy or ml_dtypes gives the type.
@@ -63,10 +65,15 @@ class Buffer:
         ('float32', (12, 4))
     """
 
-    __slots__ = (
-        *("device", "dtype", "itemsize", "owner", "pointer", "readonly", "shape", "strides"),
-        *("handle_offset", "make_ready", "producer", "for_adapter"),
-    )
+    #: The object that this was exported from, if it was.
+    producer: Any = None
+    #: Given a stream as DLPack numbers them, has it wait until the memory holds its values.
+    make_ready: Callable[[int | None], object] | None = None
+    #: Set on what a framework's ``wrap`` gets. Its capsules are then not marked read-only, since
+    #: devctx has seen to it that nothing is written, or copies the result.
+    for_adapter = False
+    #: On a device whose memory is known by an opaque handle, how far ``pointer`` is past it.
+    handle_offset = 0
 
     def __init__(
         self,
@@ -86,15 +93,6 @@ class Buffer:
             )
         self.pointer, self.shape, self.dtype, self.device = pointer, shape, dtype, device
         self.owner, self.readonly = owner, readonly
-        #: The object that this was exported from, if it was.
-        self.producer: Any = None
-        #: Given a stream as DLPack numbers them, has it wait until the memory holds its values.
-        self.make_ready: Callable[[int | None], object] | None = None
-        #: Set on what a framework's ``wrap`` gets. Its capsules are then not marked read-only,
-        #: since devctx has seen to it that nothing is written, or copies the result.
-        self.for_adapter = False
-        #: On a device whose memory is known by an opaque handle, how far ``pointer`` is past it.
-        self.handle_offset = 0
         self.itemsize = DTYPES[dtype][1] // 8
         if strides is None or 0 in shape:
             strides = self._compact_strides()
@@ -108,7 +106,6 @@ class Buffer:
     @classmethod
     def from_dlpack(cls, producer: Any, **options: Any) -> Buffer:
         """Describe any DLPack producer. ``options`` go to its ``__dlpack__``."""
-        dlpack = part("_base.dlpack")
         try:
             try:
                 capsule = producer.__dlpack__(max_version=(1, 1), **options)
@@ -120,7 +117,7 @@ class Buffer:
             raise ExchangeError(
                 f"this {type(producer).__name__} cannot be exported through DLPack: {error}"
             ) from error
-        tensor, readonly = dlpack.read(capsule)
+        tensor, readonly = part("_base.dlpack").read(capsule)
         dtype, ndim = _NAMES.get((tensor.code, tensor.bits)), tensor.ndim
         if tensor.lanes != 1 or not dtype:
             raise ExchangeError(
@@ -144,10 +141,9 @@ class Buffer:
         )
         if tensor.device_type in _WITH_HANDLES:
             buffer.handle_offset = tensor.byte_offset
-        if not options.get("copy") and "dl_device" not in options:
-            buffer.producer = producer
-            if buffer.device != HOST:
-                buffer.make_ready = lambda stream: producer.__dlpack__(stream=stream)
+        buffer.producer = producer
+        if buffer.device != HOST:
+            buffer.make_ready = lambda stream: producer.__dlpack__(stream=stream)
         return buffer
 
     def _compact_strides(self) -> tuple[int, ...]:
@@ -201,16 +197,10 @@ class Buffer:
         if self.pointer % alignment:
             raise CopyNeeded(f"it is not aligned to {alignment} bytes")
 
-    def retyped(self, dtype: str) -> Buffer:
-        """The same memory, read as another dtype of the same width."""
-        same = copy.copy(self)
-        same.dtype, same.producer = dtype, None
-        return same
-
     def capsule(self) -> Any:
         """A writable, unversioned capsule, for a consumer that devctx has already put in order."""
         self.for_adapter = True
-        return self._capsule(None, copied=False)
+        return self._capsule(None)
 
     def raw(self, *, writable: bool = False) -> Any:
         """A NumPy array over these addresses that keeps the owner alive, with a stand-in dtype.
@@ -227,7 +217,8 @@ class Buffer:
             "strides": self.strides,
             "typestr": "=c16" if self.itemsize == 16 else f"=u{self.itemsize}",
         }
-        return numpy.asarray(_Memory(interface, self.owner))
+        # NumPy keeps this object, and so the owner, as the array's base.
+        return numpy.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))
 
     def copy_on_host(self) -> Buffer:
         """A compact, writable, well-aligned copy of host memory."""
@@ -257,55 +248,40 @@ class Buffer:
         copy: bool | None = None,
     ) -> Any:
         """A capsule, as the array API standard describes."""
-        moves = dl_device is not None and tuple(dl_device) != self.device
-        if moves and copy is False:
-            raise ExchangeError(
-                f"memory on DLPack device {self.device} cannot be shared elsewhere."
-            )
-        if moves or (copy and self.device != HOST):
-            if self.producer is None:
-                raise ExchangeError("a Buffer can copy only within the host; use devctx.to.")
-            options = {"max_version": max_version, "dl_device": dl_device, "copy": copy}
-            return self.producer.__dlpack__(stream=stream, **options)
+        if tuple(dl_device or self.device) != self.device or (copy and self.device != HOST):
+            raise ExchangeError("a Buffer can copy only within the host; use devctx.to.")
         if self.device == HOST and stream not in (None, -1) and not self.for_adapter:
             raise ExchangeError(f"host memory has no stream, and {stream!r} was given.")
         if self.make_ready and stream != -1:
             self.make_ready(stream)
         if copy:
-            return self.copy_on_host()._capsule(max_version, copied=True)
-        return self._capsule(max_version, copied=False)
-
-    def _capsule(self, max_version: tuple[int, int] | None, copied: bool) -> Any:
-        """Have NumPy make a capsule over these addresses, and put its dtype and device right."""
-        dlpack = part("_base.dlpack")
-        readonly = bool(self.readonly and not self.for_adapter)
-        if readonly and (max_version is None or max_version[0] < 1):
+            return self.copy_on_host()._capsule(max_version, _COPIED)
+        if self.for_adapter or not self.readonly:
+            return self._capsule(max_version)
+        if max_version is None or max_version[0] < 1:
             raise ExchangeError("read-only memory needs DLPack 1, which can say so, or copy=True.")
+        return self._capsule(max_version, _READ_ONLY)
+
+    def _capsule(self, max_version: tuple[int, int] | None, flags: int = 0) -> Any:
+        """Have NumPy make a capsule over these addresses, and put its dtype and device right."""
         try:
             # NumPy lends its deleter, which is C and so is safe in any thread and at exit.
             capsule = self.raw(writable=True).__dlpack__(max_version=max_version)
         except ImportError:
-            if self.producer is None:
+            if self.producer is None or flags:
                 raise
-            if max_version is None:  # The producer may not know that argument.
-                return self.producer.__dlpack__()
-            return self.producer.__dlpack__(max_version=max_version)
-        tensor, _ = dlpack.read(capsule)
+            return self.producer.__dlpack__()
+        tensor, _ = part("_base.dlpack").read(capsule, flags)
         tensor.code, tensor.bits = DTYPES[self.dtype]
         tensor.device_type, tensor.device_id = self.device
-        if not self.size and self.device != HOST:
-            tensor.data = None
-        elif self.handle_offset:
-            tensor.data, tensor.byte_offset = self.pointer - self.handle_offset, self.handle_offset
-        if readonly or copied:
-            dlpack.flag(capsule, readonly=readonly, copied=copied)
+        if self.device != HOST:
+            tensor.data = self.pointer - self.handle_offset if self.size else None
+            tensor.byte_offset = self.handle_offset
         return capsule
 
 
 class Lease:
     """Keeps borrowed memory alive, and calls ``release`` before it lets go."""
-
-    __slots__ = ("owner", "release")
 
     def __init__(self, owner: object, release: Callable[[], object]) -> None:
         self.owner, self.release = owner, release
@@ -315,15 +291,6 @@ class Lease:
             self.release()
 
 
-class _Memory:
-    """Offers addresses to NumPy, which keeps this object, and so the owner, as the array's base."""
-
-    __slots__ = ("__array_interface__", "owner")
-
-    def __init__(self, interface: dict[str, object], owner: object) -> None:
-        self.__array_interface__, self.owner = interface, owner
-
-
 @functools.lru_cache(256, typed=True)
 def dtype_name(dtype: Any) -> str:
     """Any framework's dtype by NumPy's name for it, which NumPy is slow to give."""
@@ -331,7 +298,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def host_buffer(array: Any) -> Buffer:
-    """Describe a NumPy array that a download has just made, and that nobody else has."""
+    """Describe a NumPy array that devctx has just made, as by a download."""
     return Buffer(
         array.ctypes.data, array.shape, array.strides, dtype_name(array.dtype), owner=array
     )

@@ -7,8 +7,6 @@ from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uin
 
 from .errors import ExchangeError, shorten
 
-_READ_ONLY, _COPIED = 1, 2
-
 # Prototypes of our own: the ones in ctypes.pythonapi are shared, and other packages retype them.
 _is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, c_char_p)(
     ("PyCapsule_IsValid", ctypes.pythonapi)
@@ -48,8 +46,11 @@ class _Versioned(ctypes.Structure):
     )
 
 
-def read(capsule: object) -> tuple[Tensor, bool | None]:
-    """The tensor, valid while the capsule lives, and whether it is read-only, if it says."""
+def read(capsule: object, flags: int = 0) -> tuple[Tensor, bool | None]:
+    """The tensor, valid while the capsule lives, and whether it is read-only, if it says.
+
+    ``flags`` are set in the capsule first, if its version has any.
+    """
     if _is_valid(capsule, b"dltensor"):
         return Tensor.from_address(_address(capsule, b"dltensor")), None
     if not _is_valid(capsule, b"dltensor_versioned"):
@@ -57,14 +58,5 @@ def read(capsule: object) -> tuple[Tensor, bool | None]:
     managed = _Versioned.from_address(_address(capsule, b"dltensor_versioned"))
     if managed.major != 1:
         raise ExchangeError(f"the producer speaks DLPack {managed.major}, and devctx version 1")
-    return managed.tensor, bool(managed.flags & _READ_ONLY)
-
-
-def flag(capsule: object, *, readonly: bool, copied: bool) -> None:
-    """Set the flags of a capsule, if its version has any."""
-    if _is_valid(capsule, b"dltensor_versioned"):
-        managed = _Versioned.from_address(_address(capsule, b"dltensor_versioned"))
-        if readonly:
-            managed.flags |= _READ_ONLY
-        if copied:
-            managed.flags |= _COPIED
+    managed.flags |= flags
+    return managed.tensor, bool(managed.flags & 1)

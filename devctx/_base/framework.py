@@ -64,6 +64,12 @@ class Arrays(Library, ABC):
         """The error for a dtype that the framework does not have."""
         return ExchangeError(f"{self.name} has no dtype {dtype}. Cast it with dtype=.")
 
+    def _dtype_in(self, module: object, dtype: str) -> Any:
+        """The dtype of this name in one of the framework's modules."""
+        if not hasattr(module, dtype):
+            raise self.lack_of(dtype)
+        return getattr(module, dtype)
+
 
 class Transfers(Arrays):
     """Ways to move data. The defaults are built from DLPack, `wrap` and `copy`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol, SupportsIndex
 
 
@@ -26,6 +27,8 @@ CPU = Location("cpu", 0)
 GPU, GPU_ALIASES = "cuda", ("gpu", "dcu")
 #: The index of an array that is spread over several devices, or of a device named without one.
 ANY = -1
+#: A GPU's location. Looking it up is quicker than making it.
+gpu_at = cache(partial(Location, GPU))
 
 
 class Stream(NamedTuple):

@@ -18,67 +18,48 @@ from .._base.framework import Framework
 from .._base.locations import Location, Stream
 from . import driver, streams
 
-
-class _Loan:
-    """Memory that a consumer's stream may still be using, and the stream that it goes back to."""
-
-    def __init__(self, memory: object, producer: Stream | None, consumer: Stream) -> None:
-        """If the producer's stream is unknown, only the host can wait for the consumer's."""
-        self.memory, self.producer, self.consumer = memory, producer, consumer
-
+#: Tries to end a use of memory, and says whether it has. Until then it holds that memory.
+Ending = Callable[[], bool]
 
 #: Every loan keeps its memory from here until its streams are in order. So a finaliser that fails,
 #: or is interrupted, can delay the memory's return, but never leave it unprotected.
-_loans: set[_Loan] = set()
+_loans: set[Ending] = set()
 #: Those whose views are gone. They have to wait while either stream is being captured in a graph.
-_dropped: deque[_Loan] = deque()
-#: The sources of uploads that the host did not wait for, each with what says that it is done.
-_uploads: deque[tuple[Callable[[], bool], object]] = deque()
+_dropped: deque[Ending] = deque()
+#: The uploads that the host did not wait for, the oldest first.
+_uploads: deque[Ending] = deque()
 
 
 def lend(source: Framework, array: Any, consumer: Stream) -> Buffer:
     """Export an array for the consumer's stream. The loan ends when the buffer's owner is freed."""
     if _dropped:
         return_dropped()
+    gpu, producer = consumer.gpu, None
     # With its stream's object, the default export would add a wait of its own.
-    buffer = source.export(array, Stream(consumer.gpu, consumer.handle))
-    producer = None
+    buffer = source.export(array, Stream(gpu, consumer.handle))
     if isinstance(library := source._on_gpus(), Library):
-        gpu = consumer.gpu
         producer = library.stream_of(array, Location("cuda", gpu)) or Stream(gpu, 0)
         streams.order(producer, consumer)
     # The consumer's importer may name yet another stream.
-    buffer.make_ready = lambda to: streams.order(consumer, streams.from_protocol(consumer.gpu, to))
+    buffer.make_ready = lambda to: streams.order(consumer, streams.from_protocol(gpu, to))
     if producer is None or producer.handle != consumer.handle:
-        _loans.add(loan := _Loan(buffer.owner, producer, consumer))
+        _loans.add(loan := partial(_give_back, buffer.owner, producer, consumer))
         buffer.owner = Lease(None, partial(_drop, loan))
     return buffer
 
 
-def keep_until_done(memory: object, stream: Stream) -> None:
-    """Keep the source of an upload alive until the work that is queued on the stream has run."""
-    release_uploaded()
-    _uploads.append((streams.mark(stream), memory))
+def _give_back(memory: object, producer: Stream | None, consumer: Stream) -> bool:
+    """Put a loan's streams in order, unless that touches a capture."""
+    if streams.touches_capture(consumer) or (producer and streams.touches_capture(producer)):
+        return False
+    if producer:
+        streams.order(consumer, producer)
+    else:  # Its stream is unknown, so only the host can wait.
+        streams.wait(consumer)
+    return True
 
 
-def release_uploaded() -> None:
-    """Let go of sources, the oldest first, as far as their copies have run."""
-    while _uploads and not driver.Fork.too_late:
-        try:
-            is_done, memory = _uploads.popleft()
-        except IndexError:  # Another thread has seen to it.
-            return
-        done = False
-        try:
-            done = is_done()
-        finally:
-            if not done:
-                _uploads.appendleft((is_done, memory))
-        if not done:
-            return
-
-
-def _drop(loan: _Loan) -> None:
+def _drop(loan: Ending) -> None:
     """End a loan, as the finaliser of its last view. That may run in any thread, at any time."""
     _dropped.append(loan)
     return_dropped()
@@ -86,31 +67,36 @@ def _drop(loan: _Loan) -> None:
 
 def return_dropped() -> None:
     """End the loans whose views are gone, but for those that would touch a capture."""
-    if driver.Fork.too_late:
-        return
     for _ in range(len(_dropped)):
-        try:
-            loan = _dropped.popleft()
-        except IndexError:  # Another thread has seen to it.
-            return
-        is_returned = False
-        try:
-            is_returned = _give_back(loan)
-        except DeviceUnavailableError:  # The driver has refused this thread, so another will try.
-            pass
-        finally:
-            if not is_returned:
-                _dropped.append(loan)
+        _end_the_first(_dropped, _dropped.append)
 
 
-def _give_back(loan: _Loan) -> bool:
-    """Put a loan's streams in order and let go of its memory, unless that touches a capture."""
-    touches = streams.touches_capture
-    if touches(loan.consumer) or (loan.producer and touches(loan.producer)):
+def keep_until_done(memory: object, stream: Stream) -> None:
+    """Keep the source of an upload alive until the work that is queued on the stream has run."""
+    release_uploaded()
+    is_done = streams.mark(stream)
+    _uploads.append(partial(lambda _: is_done(), memory))
+
+
+def release_uploaded() -> None:
+    """Let go of sources, as far as their copies have run."""
+    while _uploads and _end_the_first(_uploads, _uploads.appendleft):
+        pass
+
+
+def _end_the_first(queue: deque[Ending], put_back: Callable[[Ending], None]) -> bool:
+    try:
+        end = queue.popleft()
+    except IndexError:  # Another thread has seen to it.
         return False
-    if loan.producer:
-        streams.order(loan.consumer, loan.producer)
-    else:
-        streams.wait(loan.consumer)
-    _loans.discard(loan)
-    return True
+    has_ended = False
+    try:
+        has_ended = not driver.Fork.too_late and end()
+    except DeviceUnavailableError:  # The driver has refused this thread, so another will try.
+        pass
+    finally:
+        if has_ended:
+            _loans.discard(end)
+        else:
+            put_back(end)
+    return has_ended

@@ -59,7 +59,8 @@ def to(
         array([1., 0.])
     """
     if type(framework) is str and device is like is dtype is copy is None:
-        return _conversion(framework, None, None, readonly, detach, non_blocking)(x, skip)
+        if not (readonly or detach or non_blocking):  # One string is the quickest key.
+            return _conversion(framework)(x, skip)
     if not (copy is None or type(copy) is bool):
         raise TypeError(f"copy is True, False or None, not {shorten(copy)}")
     casts = () if dtype is None else part("_exchange.cast").parse(dtype)
@@ -69,7 +70,7 @@ def to(
         if framework is not None or device is not None:
             raise TypeError("like= gives both framework and device, so neither can go with it")
         target, where = _like(like)
-    elif not isinstance(framework, Hashable):
+    elif framework.__hash__ is None:
         registry.name_of(framework)  # This raises, and says what a framework is.
     elif device is not None:
         availability.check(where := availability.locate(device))

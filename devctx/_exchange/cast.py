@@ -64,23 +64,15 @@ def _name(dtype: Any, *, is_key: bool = False) -> str:
 
 
 @lru_cache(256)
-def kind_of(dtype: str) -> str | None:
-    """Return "floating", "integer" or "complex" for a dtype, or None for any other.
-
-    It goes by the name, so that a dtype which devctx cannot cast, such as int4, is refused, and is
-    not passed over.
-    """
-    for kind, pattern in _KINDS.items():
-        if re.match(pattern, dtype):
-            return kind
-    return None
-
-
-@lru_cache(256)
 def new_dtype(casts: Casts, old: str) -> str:
-    """A dtype's own entry comes before that of its kind."""
+    """A dtype's own entry comes before that of its kind.
+
+    A kind goes by the name, so that a dtype which devctx cannot cast, such as int4, is refused,
+    and is not passed over.
+    """
     table = dict(casts)
-    return table.get(old) or table.get(kind_of(old)) or table.get(None, old)
+    kinds = [kind for kind, pattern in _KINDS.items() if re.match(pattern, old)]
+    return next((table[key] for key in (old, *kinds, None) if key in table), old)
 
 
 def convert_dtype(
@@ -133,34 +125,22 @@ def _caster(
 
 def may_round(old: str, new: str) -> bool:
     """Whether a cast could turn an integer into another number, short of an overflow."""
-    if kind_of(old) != "integer" or kind_of(new) == "integer":
-        return False
-    return DTYPES[old][1] > _PRECISION.get(new, 0)
+    return "int" in old and "int" not in new and DTYPES[old][1] > _PRECISION.get(new, 0)
 
 
 def rounds_alike(old: str, new: str) -> bool:
     """Whether every value fits, and every framework gives NumPy's result."""
-    if "complex32" in (old, new):
-        return True  # Only torch has it.
-    if not _always_fits(old, new):
-        return False
+    if "complex32" in (old, new):  # Only torch has it.
+        return True
+    if "complex" in old:
+        return "complex" in new
+    if "int" in new and old != "bool":
+        loses_sign = old.startswith("int") and new.startswith("uint")
+        return "int" in old and DTYPES[new][1] > DTYPES[old][1] and not loses_sign
+    if "int" in old and ("float8" in new or new == "float16"):
+        return new == "float16" and old in ("int8", "uint8", "int16")
     # Frameworks differ on whether a float8 saturates, and on whether to round by way of float32.
-    rounds_twice = DTYPES[new][1] == 16 and old != "float32" and DTYPES[old][1] > 16
-    if "float8" in new or (rounds_twice and kind_of(new) == "floating"):
+    if "float8" in new or ("float16" in new and old != "float32" and DTYPES[old][1] > 16):
         has_numpy = availability.can_use_as_installed("numpy", CPU.kind)
         return not (has_numpy and host_framework().can_cast(old, new, CPU))
     return True
-
-
-def _always_fits(old: str, new: str) -> bool:
-    """Whether no value of the old dtype is out of the new one's range."""
-    if kind_of(old) == "complex":
-        return kind_of(new) == "complex"
-    if kind_of(old) == "floating":
-        return kind_of(new) != "integer"
-    if kind_of(old) == "integer" and kind_of(new) == "integer":
-        loses_sign = new.startswith("u") and not old.startswith("u")
-        return DTYPES[new][1] > DTYPES[old][1] and not loses_sign
-    if kind_of(old) == "integer" and new == "float16":
-        return old in ("int8", "uint8", "int16")
-    return old == "bool" or "float8" not in new

@@ -13,6 +13,7 @@ from .._base.framework import Framework
 from .._base.locations import CPU, GPU, Location
 from .._base.registry import registry
 from .options import XP, Options
+from .places import destination
 
 
 def decline(x: Any) -> None:
@@ -73,6 +74,17 @@ def sharing(source: Framework, target: Framework, is_promised: bool) -> Shortcut
             return None
 
     return by_capsule
+
+
+@registry.cached
+def moving(source: Framework, origin: Location, options: Options) -> Shortcut | None:
+    """Return the route that does all that the options ask, if that is a move to one fixed place."""
+    if options.casts or options.non_blocking or options.copy is False:
+        return None
+    target, where = destination(source, origin, options)
+    if where != origin and (options.where or where == CPU):
+        return copying(source, origin, target, where)
+    return None
 
 
 @registry.cached

@@ -12,25 +12,20 @@ from .places import destination, on_gpu_of
 from .transfer import convert
 
 
-def stays_whole(x: Any, source: Framework, options: Options) -> bool:
-    """Whether it is one of its framework's arrays, which can do all that is asked by itself."""
-    if options.target not in (None, source) or not source.owns(type(x)):
-        return False
-    if options.where and options.where.kind not in source.kinds:
-        return False
-    old = source.dtype_of(x)
-    new = cast.new_dtype(options.casts, old)
-    return new == old or (cast.rounds_alike(old, new) and not cast.may_round(old, new))
-
-
 def convert_matrix(x: Any, source: Framework, options: Options) -> Any:
-    """Split the matrix, convert its values and its indices, and join them in the target."""
+    """Split the matrix, convert its values and its indices, and join them in the target.
+
+    Returns None for one of a framework's own arrays, if that can do all that is asked by itself.
+    """
     formats: Any = source.sparse()
     origin = formats.locate(x)
     target, where = destination(source, origin, options)
     old = source.dtype_of(x)
-    is_cast = cast.new_dtype(options.casts, old) != old
-    if (target, where) == (source, origin) and not (options.copy or is_cast):
+    new = cast.new_dtype(options.casts, old)
+    if target is source and source.owns(type(x)):
+        if new == old or (cast.rounds_alike(old, new) and not cast.may_round(old, new)):
+            return None
+    elif (target, where, new) == (source, origin, old) and not options.copy:
         return x
     if (targets := target.sparse()) is None:
         raise ExchangeError(
@@ -49,7 +44,7 @@ def convert_matrix(x: Any, source: Framework, options: Options) -> Any:
     values = convert(parts.values, source, options)
     widest = "int64" if "int64" in map(source.dtype_of, parts.indices) else "int32"
     casts = ((None, targets.index_dtype(parts, widest)),)
-    if is_cast:  # A matrix changes its indices in place, so it must not share only those.
+    if new != old:  # A matrix changes its indices in place, so it must not share only those.
         options = options._replace(copy=True)
     options = options._replace(casts=casts, exact=False)
     indices = tuple(convert(each, source, options) for each in parts.indices)

@@ -50,9 +50,13 @@ def converting(options: Options) -> Callable[..., Any]:
 
 def convert(x: Any, source: Framework, options: Options) -> Any:
     """Return an array or a sparse matrix of this framework's as the options ask for it."""
-    if source.is_sparse(x) and not part("_exchange.sparse").stays_whole(x, source, options):
-        return part("_exchange.sparse").convert_matrix(x, source, options)
+    if source.is_sparse(x):
+        if (matrix := part("_exchange.sparse").convert_matrix(x, source, options)) is not None:
+            return matrix
     origin = source.locate(x)
+    move = routes.moving(source, origin, options)
+    if move and not source.requires_grad(x) and (result := move(x)) is not None:
+        return result
     target, where = destination(source, origin, options)
     if (options.detach or target is not source) and source.requires_grad(x):
         if not options.detach and source._is_recording(x):

@@ -392,7 +392,7 @@ def test_the_offset_of_a_metal_array_is_kept_apart_from_its_handle():
     described, _ = dlpack.read(capsule)
     described.device_type, described.data, described.byte_offset = metal, 4096, 16
     producer = type("Producer", (), {"__dlpack__": lambda self, **_: capsule})()
-    passed_on = devctx.Buffer.from_dlpack(producer).retyped("int32").capsule()
+    passed_on = devctx.Buffer.from_dlpack(producer).capsule()
     found, _ = dlpack.read(passed_on)
     assert (found.device_type, found.data, found.byte_offset) == (metal, 4096, 16)
 

@@ -16,12 +16,13 @@ import cupy
 import numpy
 
 from ... import cuda
-from ..._base.buffer import DTYPES, PLAIN_DTYPES, Buffer, dtype_name, host_buffer
+from ..._base.buffer import PLAIN_DTYPES, Buffer, dtype_name, host_buffer
 from ..._base.capabilities import Shortcut
 from ..._base.errors import ExchangeError
 from ..._base.framework import Framework
-from ..._base.locations import CPU, Location, Stream
+from ..._base.locations import Location, Stream, gpu_at
 from ..._base.undo import entered
+from ..._cuda.array_interface import describe
 from ..numpy import dtypes
 from .gpu import ROCM, Gpu, borrowed_allocators, current_stream
 
@@ -41,7 +42,7 @@ class Adapter(Gpu, Framework):
         return issubclass(cls, cupy.ndarray)
 
     def locate(self, array: Any) -> Location:
-        return _gpu_at(array.data.device_id)
+        return gpu_at(array.data.device_id)
 
     def is_sparse(self, x: object) -> bool:
         """cupyx is slow to import, and no matrix can exist until somebody has imported it."""
@@ -75,17 +76,7 @@ class Adapter(Gpu, Framework):
             buffer.readonly = False
             return buffer
         data = array.data
-        buffer = Buffer(
-            data.ptr,
-            array.shape,
-            array.strides,
-            dtype_name(array.dtype),
-            owner=array,
-            device=(2, data.device_id),
-        )
-        if not array.dtype.isnative:
-            raise self.lack_of(array.dtype.str)
-        return buffer
+        return describe(array, data.ptr, array.shape, array.strides, array.dtype, data.device_id)
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         """CuPy takes negative strides, so its memory object has to begin at the lowest address."""
@@ -98,7 +89,15 @@ class Adapter(Gpu, Framework):
         return cupy.ndarray(buffer.shape, dtype, start, buffer.strides)
 
     def copy(self, array: Any, where: Location) -> Any:
-        return self._inherit(self._copy(array, where), array)
+        """Contiguous memory is copied by the driver, so that no third GPU is touched."""
+        origin = array.data.device_id
+        if ROCM or (origin == where.index and not array.flags.c_contiguous):
+            return self._inherit(_copy_by_kernel(array, "K", where.index), array)
+        source = array if array.flags.c_contiguous else self._normalize(array)
+        target = _allocate(array.shape, array.dtype, where.index)
+        to, from_ = current_stream(where.index), current_stream(origin)
+        cuda.copy(target.data.ptr, to, source.data.ptr, from_, source.nbytes)
+        return self._inherit(target, array)
 
     def _inherit(self, cast: Any, array: Any) -> Any:
         """Give a copy or a cast the subclass of its source, and that one's attributes."""
@@ -108,24 +107,11 @@ class Adapter(Gpu, Framework):
         result.__array_finalize__(array)
         return result
 
-    def _copy(self, array: Any, where: Location) -> Any:
-        """Contiguous memory is copied by the driver, so that no third GPU is touched."""
-        origin = array.data.device_id
-        if ROCM or (origin == where.index and not array.flags.c_contiguous):
-            with cuda.on_gpu(where.index):
-                return _retyped(_bits(array).copy(order="K"), array)
-        source = array if array.flags.c_contiguous else self._normalize(array)
-        target = _allocate(array.shape, array.dtype, where.index)
-        to, from_ = current_stream(where.index), current_stream(origin)
-        cuda.copy(target.data.ptr, to, source.data.ptr, from_, source.nbytes)
-        return target
-
     def _normalize(self, array: Any) -> Any:
         """Copy by a kernel only if the layout needs one."""
         if array.flags.c_contiguous:
             return self.copy(array, self.locate(array))
-        with cuda.on_gpu(array.data.device_id):
-            return _retyped(_bits(array).copy(order="C"), array)
+        return _copy_by_kernel(array, "C", array.data.device_id)
 
     def _protect(self, array: Any) -> Any:
         if self.is_sparse(array):
@@ -146,16 +132,11 @@ class Adapter(Gpu, Framework):
                 _flag_differences()(*[_view(x, f"u{x.itemsize}") for x in pair], flag)
             return bool(flag.get()[0])
 
-    def upload(self, buffer: Buffer, where: Location) -> Any:
-        target = self.start_upload(buffer, where)
-        cuda.wait(current_stream(where.index))  # From pinned memory, the copy would read it later.
-        return target
+    def upload(self, buffer: Buffer, where: Location, *, waits: bool = True) -> Any:
+        dtype = dtypes.named(buffer.dtype, self.name)
+        return _view(_upload(buffer.raw(), where.index, waits), dtype)
 
-    def start_upload(self, buffer: Buffer, where: Location) -> Any:
-        """Queue the copy on CuPy's current stream, and do not wait for it."""
-        target = _allocate(buffer.shape, dtypes.named(buffer.dtype, self.name), where.index)
-        cuda.upload(target.data.ptr, buffer.compact_on_host(), current_stream(where.index))
-        return target
+    start_upload = functools.partialmethod(upload, waits=False)
 
     def can_cast(self, old: str, new: str, where: Location) -> bool:
         return old in PLAIN_DTYPES and new in PLAIN_DTYPES
@@ -164,19 +145,20 @@ class Adapter(Gpu, Framework):
         return self._inherit(array.astype(dtype), array)
 
     def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
-        if origin == CPU and form == "numpy":
-            return functools.partial(_plain_upload, where.index)
-        return None
+        if form != "numpy":
+            return None
+        return lambda x: _upload(x, where.index) if _is_plain(x, numpy.ndarray) else None
 
     def _downloader(self) -> Shortcut:
-        return _plain_download
+        return lambda x: x.get(None, "A") if _is_plain(x, cupy.ndarray) else None
 
     def download(self, array: Any) -> Buffer:
         """Copy the bits, in Fortran order if the array is in that, and else in C order."""
         self.export(array, None)  # This refuses a dtype that cannot be handed over.
         with cuda.on_gpu(array.data.device_id):
-            host = _bits(array).get(order="A")
-        return host_buffer(host).retyped(dtype_name(array.dtype))
+            buffer = host_buffer(_bits(array).get(order="A"))
+        buffer.dtype = dtype_name(array.dtype)
+        return buffer
 
     def meter_memory(self, where: Location) -> Callable[[], int] | None:
         """CuPy's pool keeps no peak, so a memory hook adds up its allocations.
@@ -226,7 +208,6 @@ class _Meter(cupy.cuda.MemoryHook):  # type: ignore[misc]
             self.taken -= mem_size
 
 
-_gpu_at = functools.cache(functools.partial(Location, "cuda"))
 #: In bytes.
 _SMALL = 1 << 16
 
@@ -239,42 +220,29 @@ def _flag_differences() -> Any:
     )
 
 
-def _plain_upload(index: int, array: Any) -> Any:
-    """The shortcut for a contiguous NumPy array of one of NumPy's own dtypes."""
-    if (
-        type(array) is not numpy.ndarray
-        or array.dtype not in dtypes.PLAIN
-        or not array.flags.c_contiguous
-    ):
-        return None
+def _is_plain(array: Any, cls: type[Any]) -> bool:
+    """Whether it is of no subclass, and has one of NumPy's own dtypes."""
+    return type(array) is cls and array.dtype in dtypes.PLAIN
+
+
+def _upload(host: Any, index: int, waits: bool = True) -> Any:
+    """Copy a NumPy array on CuPy's current stream. Pinned memory is read only later."""
     with cuda.on_gpu(index):
-        target, stream = cupy.ndarray(array.shape, array.dtype), cupy.cuda.get_current_stream(index)
-        target.set(array, stream)
-        stream.synchronize()  # From pinned memory, the copy would read it later.
+        target, stream = cupy.ndarray(host.shape, host.dtype), cupy.cuda.get_current_stream(index)
+        target.set(host, stream)
+        if waits:
+            stream.synchronize()
     return target
 
 
-def _plain_download(array: Any) -> Any:
-    """The shortcut for an array of one of NumPy's own dtypes, which is not empty."""
-    plain = type(array) is cupy.ndarray and array.dtype in dtypes.PLAIN and array.size
-    if not plain:
-        return None
-    return array.get(None, "A")
+def _copy_by_kernel(array: Any, order: str, index: int) -> Any:
+    with cuda.on_gpu(index):
+        return _view(_bits(array).copy(order), array.dtype)
 
 
 def _bits(array: Any) -> Any:
     """CuPy can hold ml_dtypes' types but has few kernels for them, so they are copied as bits."""
-    exotic = array.dtype.name in DTYPES and array.dtype.isbuiltin != 1
-    if not exotic:
-        return array
-    return _view(array, f"u{array.itemsize}")
-
-
-def _retyped(bits: Any, like: Any) -> Any:
-    """Undo `_bits` for a copy of what that gave."""
-    if bits.dtype == like.dtype:
-        return bits
-    return _view(bits, like.dtype)
+    return _view(array, f"u{array.itemsize}") if array.dtype.isbuiltin == 2 else array
 
 
 def _view(array: Any, dtype: Any) -> Any:
@@ -283,6 +251,6 @@ def _view(array: Any, dtype: Any) -> Any:
 
 
 def _allocate(shape: tuple[int, ...], dtype: Any, index: int) -> Any:
-    """Return a new array on a GPU, which need not be the current one."""
+    """Return a new array on any GPU. Without memory, CuPy's constructor would refuse a float8."""
     with cuda.on_gpu(index):
         return cupy.ndarray(shape, dtype, cupy.cuda.alloc(math.prod(shape) * dtype.itemsize))

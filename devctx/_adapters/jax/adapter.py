@@ -175,9 +175,7 @@ class Adapter(Framework, cuda_library.Library):
                 f"JAX would narrow {buffer.dtype} to {WIDE[buffer.dtype]}. Turn on "
                 f"jax_enable_x64, or cast with dtype={{{buffer.dtype!r}: {WIDE[buffer.dtype]!r}}}."
             )
-        if not hasattr(jax.numpy, buffer.dtype):
-            raise self.lack_of(buffer.dtype)
-        return dtypes.named(buffer.dtype, self.name)
+        return self._dtype_in(jax.numpy, buffer.dtype)
 
     def copy(self, array: Any, where: Location) -> Any:
         """``device_put`` alone may share the memory, so a real copy is made where it would."""

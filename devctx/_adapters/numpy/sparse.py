@@ -48,7 +48,7 @@ class Scipy(SparseFormats):
         return Parts(matrix.format, tuple(matrix.shape), values, (first, second), is_matrix)
 
     def index_dtype(self, parts: Parts, widest: str) -> str:
-        return widest
+        return "int64" if max(parts.shape) >= 2**31 else widest
 
     def join(self, parts: Parts) -> Any:
         """Keep the source's sort of class if it has one, since ``*`` differs between them."""
@@ -60,14 +60,15 @@ class Scipy(SparseFormats):
         cls = getattr(self.library(), f"{parts.format}_matrix")
         if not is_matrix:
             cls = getattr(self.library(), f"{parts.format}_array", cls)
-        return self.construct(cls, parts)
-
-    def construct(self, cls: Any, parts: Parts) -> Any:
-        """Build the matrix over its parts, which SciPy shares if their dtypes suit it."""
-        if parts.format == "coo":
-            return cls((parts.values, parts.indices), shape=parts.shape)
-        offsets, indices = parts.indices
-        return cls((parts.values, indices, offsets), shape=parts.shape)
+        # It starts empty, since cupyx's constructor would have the host wait while it checks.
+        matrix = cls(parts.shape, dtype=parts.values.dtype)
+        matrix.data = parts.values
+        if parts.format != "coo":
+            matrix.indptr, matrix.indices = parts.indices
+        else:
+            matrix.row, matrix.col = parts.indices
+        matrix.has_canonical_format = parts.format != "coo"
+        return matrix
 
     def library(self) -> Any:
         """Import the module only now, since devctx does not depend on it."""

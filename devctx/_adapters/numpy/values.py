@@ -37,7 +37,7 @@ def view_of(data: Any, copy: bool | None) -> Any:
             raise ExchangeError(f"this {type(data).__name__} has to be copied. Pass copy=None.")
         table = numpy.stack(arrays, axis=1)
     for each in arrays:
-        if each.dtype.kind in "iu" and not _survives(each, table.dtype):
+        if each.dtype.kind in "iu" and not _survives(each, table.dtype.name):
             raise ExchangeError(
                 f"this {type(data).__name__} would have its large integers rounded to "
                 f"{table.dtype}. Hand its columns over one by one."
@@ -112,12 +112,10 @@ def _declared_type(column: Any) -> str:
     return str(declared).lower()
 
 
-def _survives(integers: Any, dtype: Any) -> bool:
+def _survives(integers: Any, dtype: str) -> bool:
     """Whether a cast to this dtype changes none of them."""
     with numpy.errstate(all="ignore"):
-        there = _cast(integers, numpy.dtype(dtype)).real
-        if there.dtype.isbuiltin == 2:
-            there = there.astype("float64")
+        there = _plain(cast(integers, dtype).real)
         # The largest integers round up to a float that does not convert back.
         if there.size and not there.max().item() <= numpy.iinfo(integers.dtype).max:
             return False
@@ -126,10 +124,7 @@ def _survives(integers: Any, dtype: Any) -> bool:
 
 def cast(array: Any, dtype: str) -> Any:
     """Cast without a look at the values."""
-    return _cast(array, dtypes.named(dtype, "numpy"))
-
-
-def _cast(array: Any, new: Any) -> Any:
+    new = dtypes.named(dtype, "numpy")
     try:
         return array.astype(new)
     except TypeError:  # ml_dtypes has no cast between some of its own types.
@@ -141,7 +136,7 @@ def cast_checked(array: Any, dtype: str, exact: bool) -> Any:
 
     An integer must not overflow a small float. With ``exact``, it must not be rounded either.
     """
-    if exact and not _survives(array, dtypes.named(dtype, "numpy")):
+    if exact and not _survives(array, dtype):
         raise ExchangeError(
             f"dtype={dtype!r} would round the integers in this {array.dtype.name} array. To cast "
             f'only floating-point arrays, pass dtype={{"floating": {dtype!r}}}.'
@@ -150,25 +145,24 @@ def cast_checked(array: Any, dtype: str, exact: bool) -> Any:
         if array.imag.any():
             raise ExchangeError(f"{dtype} would lose imaginary parts. Take the real part first.")
         array = array.real
-    may_overflow = array.dtype.kind in "iu" and ("float8" in dtype or dtype == "float16")
-    if array.size and ("int" in dtype or may_overflow):
-        if array.dtype.isbuiltin != 2:
-            plain = array
+    is_to_integers = "int" in dtype
+    if not (array.size and (is_to_integers or array.dtype.kind in "iu")):
+        return cast(array, dtype)
+    plain = _plain(array)
+    for end in (plain.min(), plain.max()):
+        if is_to_integers:  # Python compares integers with floats exactly, and NaN is in no range.
+            fits = numpy.iinfo(dtype).min - 1 < end.item() < numpy.iinfo(dtype).max + 1
         else:
-            plain = array.astype("float32")
-        for value in (plain.min().item(), plain.max().item()):
-            if not _fits(value, dtype):
-                raise ExchangeError(
-                    f"the {array.dtype.name} value {value} does not fit in {dtype}. "
-                    "Choose a wider dtype, or clip the values first."
-                )
+            with numpy.errstate(over="ignore"):
+                fits = numpy.isfinite(_plain(cast(end, dtype)))
+        if not fits:
+            raise ExchangeError(
+                f"the {array.dtype.name} value {end} does not fit in {dtype}. "
+                "Choose a wider dtype, or clip the values first."
+            )
     return cast(array, dtype)
 
 
-def _fits(value: float, dtype: str) -> bool:
-    """Whether a number is in the range of an integer dtype, or stays finite in a small float."""
-    if "int" in dtype:  # Python compares integers with floats exactly, and NaN is in no range.
-        return bool(numpy.iinfo(dtype).min - 1 < value < numpy.iinfo(dtype).max + 1)
-    with numpy.errstate(over="ignore"):
-        rounded = numpy.array(value, "float32").astype(dtypes.named(dtype, "numpy"))
-    return bool(numpy.isfinite(rounded.astype("float32")))
+def _plain(array: Any) -> Any:
+    """ml_dtypes' types have few functions, so their values are looked at as float32."""
+    return array.astype("float32") if array.dtype.isbuiltin == 2 else array

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import paddle
@@ -100,10 +100,9 @@ class Adapter(Framework, cuda_library.Library):
         if array.size and not array.data_ptr():
             raise ExchangeError("this Paddle tensor has no data yet, or no longer has.")
         if consumer is None:
-            buffer = super().export(array, consumer)
+            buffer = Buffer.from_dlpack(array)
         else:  # Paddle records its event on the current place's stream, wherever the tensor is.
-            with place.visiting(self.native(self.locate(array))):
-                buffer = super().export(array, consumer)
+            buffer = self._run(super().export, array, consumer)
         buffer.readonly = False
         return buffer
 
@@ -114,9 +113,9 @@ class Adapter(Framework, cuda_library.Library):
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         """On the host, DLPack is avoided. `host` says why."""
-        _check_eager()
-        if not hasattr(paddle, buffer.dtype):
-            raise self.lack_of(buffer.dtype)
+        if not paddle.in_dynamic_mode():  # It would make a node of a program, which has no data.
+            raise ExchangeError("Paddle is in static graph mode; call paddle.disable_static().")
+        self._dtype_in(paddle, buffer.dtype)
         buffer.require()
         if where.kind == "cpu":
             return host.from_buffer(buffer)
@@ -124,15 +123,14 @@ class Adapter(Framework, cuda_library.Library):
 
     def copy(self, array: Any, where: Location) -> Any:
         origin = self.locate(array)
-        # Without a kernel, if it can be: Paddle has none for wide unsigned integers.
-        if origin.kind == where.kind == "cpu" and array.stop_gradient and array.is_dense():
-            return self.wrap(self.export(array, None).copy_on_host(), where)
+        if origin.kind == where.kind == "cpu" and array.is_dense():
+            # Paddle has no kernel for some dtypes, and its clone may keep the strides.
+            if array.stop_gradient and not (array.is_contiguous() and self._is_float(array)):
+                return self.wrap(self.export(array, None).copy_on_host(), where)
         if origin == where or origin.kind == where.kind == "cpu":
-            with place.visiting(self.native(origin)):
-                return array.clone()
+            return self._run(paddle.Tensor.clone, array)
         if not array.is_contiguous():
-            with place.visiting(self.native(origin)):
-                array = array.contiguous()
+            array = self._run(paddle.Tensor.contiguous, array)
         # A copy between places runs no kernel, so neither has to be current.
         if origin.kind != "cuda":
             return array.to(self.native(where), blocking=True)
@@ -152,12 +150,19 @@ class Adapter(Framework, cuda_library.Library):
 
     def cast_array(self, array: Any, dtype: str) -> Any:
         """Decline the dtypes for which Paddle may have no kernel."""
-        if not (dtype in _CASTS and dtype_name(array.dtype) in _CASTS):
-            return None
-        if _HOST_ONLY:
-            return array.astype(dtype)
-        with place.visiting(self.native(self.locate(array))):
-            return array.astype(dtype)
+        if dtype in _CASTS and self._is_float(array):
+            return self._run(paddle.Tensor.astype, array, dtype)
+        return None
+
+    def _is_float(self, array: Any) -> bool:
+        return dtype_name(array.dtype) in _CASTS
+
+    def _run(self, kernel: Callable[..., Any], array: Any, *others: Any) -> Any:
+        """Run an operation in the array's own place."""
+        if (where := self.locate(array)) == CPU:
+            return kernel(array, *others)
+        with place.visiting(self.native(where)):
+            return kernel(array, *others)
 
     def stream(self, where: Location) -> Stream | None:
         if where.kind != "cuda":
@@ -182,9 +187,3 @@ class Adapter(Framework, cuda_library.Library):
                 "Paddle's cache is kept, since emptying it would give every GPU a context. "
                 "Set FLAGS_selected_gpus to those in use before Paddle is imported."
             )
-
-
-def _check_eager() -> None:
-    """In static mode, Paddle would make a node of a program, and no tensor with data."""
-    if not paddle.in_dynamic_mode():
-        raise ExchangeError("Paddle is in static graph mode; call paddle.disable_static() first.")

@@ -6,67 +6,43 @@ DLPack, as after two round trips, the process hangs. Its way of borrowing from N
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy
 import paddle
 
 from ..._base.buffer import PLAIN_DTYPES, Buffer
-from ..._base.private import confirm, private_api
 
 _PLACE = paddle.CPUPlace()
 #: Paddle takes NumPy's uint16 for bfloat16, and refuses the wider ones.
 _BORROWED = set(PLAIN_DTYPES) - {"uint16", "uint32", "uint64"}
 
 
-@private_api(
-    "Paddle's setter of a tensor's memory",
-    fallback="each hand-over to Paddle is slower, and Paddle leaks 100 bytes in it",
-)
-def _setter() -> Callable[[Any], Any]:
-    """The trial sees that the tensor shares the array, and keeps it alive."""
-    empty, set_memory = paddle._C_ops.empty, paddle.base.core.DenseTensor.set
-
-    def borrow(array: Any) -> Any:
-        tensor = empty([0], paddle.float32, _PLACE)
-        set_memory(tensor.get_tensor(), array, _PLACE, True)
-        return tensor
-
-    array = numpy.zeros((2, 3), "int32")
-    tensor, alive = borrow(array), weakref.ref(array)
-    found = tensor.data_ptr(), tuple(tensor.shape), tensor.dtype
-    confirm(found == (array.ctypes.data, (2, 3), paddle.int32), "it does not share the array")
-    del array
-    confirm(alive() is not None, "it does not keep the array alive")
-    return borrow
+@cache
+def _empty() -> Any:
+    return paddle.to_tensor(numpy.empty(0, "float32"), place=_PLACE)
 
 
-def _borrow(array: Any) -> Any:
-    """Return a tensor over a contiguous NumPy array's memory."""
-    if borrow := _setter():
-        return borrow(array)
-    return paddle.Tensor(value=array, place=_PLACE, zero_copy=True, stop_gradient=True)
+def _borrow(buffer: Buffer) -> Any:
+    """Return a tensor over contiguous memory.
+
+    It starts as a clone, since Paddle 3.3 leaks up to 100 bytes in each call of a constructor.
+    """
+    tensor = _empty().clone()
+    tensor.get_tensor().set(buffer.raw(writable=True).view(buffer.dtype), _PLACE, True)
+    return tensor
 
 
 def from_buffer(buffer: Buffer) -> Any:
     """A tensor over host memory of any layout and dtype."""
-    span, dtype = buffer.span, getattr(paddle, buffer.dtype)
-    if not span:  # It holds on to no memory, and so is safe.
-        empty = Buffer(0, buffer.shape, None, buffer.dtype, owner=None)
-        return paddle.from_dlpack(empty.capsule())
-    if buffer.shape and buffer.c_ordered and buffer.dtype in _BORROWED:
-        return _borrow(buffer.raw(writable=True).view(buffer.dtype))
+    if not buffer.size:  # It holds on to no memory, and so is safe.
+        return paddle.from_dlpack(Buffer(0, buffer.shape, None, buffer.dtype, owner=None).capsule())
+    if buffer.shape and buffer.dtype in _BORROWED and buffer.c_ordered:
+        return _borrow(buffer)
     # Paddle can neither borrow nor stride every dtype, but it can do both for one of each width.
-    size = buffer.itemsize
-    if size == 16:
-        carrier = buffer.dtype
-    else:
-        carrier = f"int{8 * size}"
-    flat = Buffer(span.start, (len(span) // size,), None, carrier, owner=buffer.owner)
-    tensor = _borrow(flat.raw(writable=True).view(carrier))
-    tensor = tensor.as_strided(buffer.shape, [step // size for step in buffer.strides])
-    if buffer.dtype == carrier:
-        return tensor
-    return tensor.view(dtype)
+    span, size = buffer.span, buffer.itemsize
+    carrier = buffer.dtype if size == 16 else f"int{8 * size}"
+    flat = _borrow(Buffer(span.start, (len(span) // size,), None, carrier, owner=buffer.owner))
+    tensor = flat.as_strided(buffer.shape, [step // size for step in buffer.strides])
+    return tensor if buffer.dtype == carrier else tensor.view(getattr(paddle, buffer.dtype))

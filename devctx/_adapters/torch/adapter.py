@@ -7,6 +7,7 @@ once had that fault: https://github.com/pytorch/pytorch/issues/51849
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,7 @@ from ..._base.capabilities import Branch, Indices, RandomState
 from ..._base.errors import CopyNeeded, ExchangeError
 from ..._base.framework import Framework
 from ..._base.library import Library
-from ..._base.locations import ANY, CPU, Location, Stream
+from ..._base.locations import ANY, CPU, Location, Stream, gpu_at
 from ..._base.registry import registry
 from ..._base.runtime import Runtime
 from ..._base.undo import undoing
@@ -100,7 +101,7 @@ class Adapter(Framework):
     def locate(self, array: Any) -> Location:
         """The two common cases are answered without making a ``torch.device``, which is slow."""
         if array.is_cuda:
-            return _gpu_at(array.get_device())
+            return gpu_at(array.get_device())
         if array.is_cpu:
             return CPU
         device = array.device
@@ -176,43 +177,43 @@ class Adapter(Framework):
         """
         tensor = _ordinary(array)
         # As NumPy was once given wrong values: https://github.com/pytorch/pytorch/issues/59945
-        if tensor.is_conj() or tensor.is_neg() or _is_zero(tensor):
+        if tensor.is_conj() or tensor.is_neg():
             raise CopyNeeded("it is a lazy view, whose values are not the ones in memory")
-        on_host = tensor.is_cpu
-        if on_host:
+        if not tensor.data_ptr() and tensor.numel():
+            if tensor.untyped_storage().nbytes():
+                raise CopyNeeded("it is autograd's stand-in for zeros, which has no memory")
+            raise ExchangeError("this tensor's storage has been freed.")
+        if tensor.is_cpu:
             shared_memory.install_hooks()
             shared_memory.note_view(tensor)
         else:
-            storages.fix_while_alive(tensor)
+            tensor._devctx_hold = storages.Hold(tensor.untyped_storage())
             if not tensor.is_cuda or torch.version.hip:
                 buffer = super().export(tensor, consumer)
                 buffer.readonly = False
                 return buffer
-        size = tensor.element_size()
-        buffer = Buffer(
+        size = tensor.itemsize
+        return Buffer(
             tensor.data_ptr(),
             tuple(tensor.shape),
             tuple([step * size for step in tensor.stride()]),
             dtype_name(tensor.dtype),
             owner=tensor,
-            device=HOST if on_host else (2, tensor.get_device()),
+            device=HOST if tensor.is_cpu else (2, tensor.get_device()),
         )
-        if not buffer.pointer and buffer.size:
-            raise ExchangeError("this tensor's storage has been freed.")
-        return buffer
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         """The layout is checked first, since torch aborts on some that it cannot take."""
-        dtype = getattr(torch, buffer.dtype, None)
-        if dtype is None:
-            raise self.lack_of(buffer.dtype)
+        dtype = self._dtype_in(torch, buffer.dtype)
         buffer.require()
         if not buffer.size:
             return torch.empty(buffer.shape, dtype=dtype, device=self.native(where))
         if not buffer.dtype.startswith("float8"):
             return torch.from_dlpack(buffer.capsule())
         # torch has had these types for longer than it has read them from DLPack.
-        return torch.from_dlpack(buffer.retyped("uint8").capsule()).view(dtype)
+        bits = copy.copy(buffer)
+        bits.dtype = "uint8"
+        return torch.from_dlpack(bits.capsule()).view(dtype)
 
     def copy(self, array: Any, where: Location) -> Any:
         """Copies that involve a GPU go through `gpu.copy`, which touches no other."""
@@ -230,10 +231,8 @@ class Adapter(Framework):
 
     def start_upload(self, buffer: Buffer, where: Location) -> Any:
         """torch's own ``non_blocking`` copy, on its current stream."""
-        own = isinstance(buffer.producer, torch.Tensor)  # Its gradient is then kept.
-        if own:
-            source = buffer.producer
-        else:
+        source = buffer.producer
+        if not isinstance(source, torch.Tensor):  # If it is, its gradient is kept.
             source = self.wrap(buffer.compact_on_host(), CPU)
         return source.to(self.native(where), non_blocking=True)
 
@@ -292,12 +291,6 @@ class Adapter(Framework):
 
 
 _SPARSE = {torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc}
-_gpu_at = functools.cache(functools.partial(Location, "cuda"))
-
-
-def _is_zero(tensor: Any) -> bool:
-    """Whether it is autograd's stand-in for zeros, whose storage has a size but no memory."""
-    return not tensor.data_ptr() and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
 
 
 def _ordinary(tensor: Any) -> Any:

@@ -19,7 +19,7 @@ from ..._base.locations import CPU, Location
 from ..._base.private import confirm, private_api
 from . import forward_mode, shared_memory, storages
 
-_PLAIN = frozenset(getattr(torch, name) for name in (*PLAIN_DTYPES, "bfloat16"))
+_NAMES = {getattr(torch, name): name for name in PLAIN_DTYPES}
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
@@ -64,7 +64,7 @@ def _without_modes() -> Any:
 
 def past_the_modes(function: Callable[..., Any], x: Any, *others: Any) -> Any:
     """Call a function on a tensor. A block's mode would make each look several times slower."""
-    if has_modes(x) and type(x) in _ORDINARY and (without := _without_modes()):
+    if has_modes(x) and type(x) in _ORDINARY and (without := _without_modes.value or _without_modes()):
         with without():
             return function(x, *others)
     return function(x, *others)
@@ -72,24 +72,24 @@ def past_the_modes(function: Callable[..., Any], x: Any, *others: Any) -> Any:
 
 def _host_capsule(x: Any) -> Any:
     """Return a capsule of a plain tensor's alias, if the tensor is on the host."""
-    if not x.is_cpu or (alias := _alias(x)) is None:
+    if not (x.is_cpu and x.dtype in _NAMES and _plain_address(x)):
         return None
-    shared_memory.note_view(alias)
+    shared_memory.note_view(alias := x.detach())
     storages.fix_on_host(alias)
     return to_dlpack(alias)
 
 
-def _alias(x: Any) -> Any:
-    """For a plain tensor, another that keeps its memory after ``x.data =`` or ``x.set_``."""
-    if type(x) not in _ORDINARY or x.dtype not in _PLAIN or forward_ad._current_level >= 0:
-        return None
-    if x.is_neg() or x.is_conj() or x.is_nested or (x.requires_grad and is_grad_enabled()):
-        return None
+def _plain_address(x: Any) -> int:
+    """Where an aligned tensor begins whose memory says all about it, or 0 for any other."""
+    if type(x) not in _ORDINARY or x.is_neg() or x.is_conj() or x.is_nested:
+        return 0
+    if forward_ad._current_level >= 0 or (x.requires_grad and is_grad_enabled()):
+        return 0
     try:
-        pointer = x.data_ptr()
+        address: int = x.data_ptr()
     except RuntimeError:  # It is sparse, or has no storage.
-        return None
-    return x.detach() if pointer and not pointer % x.itemsize else None
+        return 0
+    return 0 if address % x.itemsize else address
 
 
 def _from_numpy() -> Shortcut:
@@ -114,20 +114,15 @@ def _from_numpy() -> Shortcut:
 
 def downloader() -> Shortcut:
     """Copies into an array that NumPy owns, which can be resized as any other can."""
-    from numpy import dtype, ndarray
-
-    dtypes = {getattr(torch, name): dtype(name) for name in PLAIN_DTYPES}
+    from numpy import ndarray
 
     def shortcut(x: Any) -> Any:
-        try:
-            if type(x) not in _ORDINARY or x.dtype not in dtypes or not x.data_ptr():
-                return None
-            strides = None
-            if not x.is_contiguous():  # As `Tensor.cpu` does, keep the axes' order in memory.
-                strides = [x.itemsize * n for n in torch.empty_like(x, device="meta").stride()]
-            host = ndarray(x.shape, dtypes[x.dtype], None, 0, strides)
-        except RuntimeError:  # It is nested, or has no storage.
+        if not (x.dtype in _NAMES and _plain_address(x)):
             return None
+        strides = None
+        if not x.is_contiguous():  # As `Tensor.cpu` does, keep the axes' order in memory.
+            strides = [x.itemsize * n for n in torch.empty_like(x, device="meta").stride()]
+        host = ndarray(x.shape, _NAMES[x.dtype], None, 0, strides)
         from_numpy(host).copy_(x)
         return host
 
@@ -146,27 +141,32 @@ def _to_numpy(x: Any) -> Any:
     return None
 
 
-# Between torch and CuPy on one stream, there is nothing to order and a bare capsule will do.
+# Between torch and CuPy on one stream, there is nothing to order.
 
 
 def _to_cupy() -> Shortcut:
     """Return the shortcut to CuPy. It declines unless the two have the same current stream."""
-    import cupy
-    from cupy.cuda import get_current_stream
+    from cupy import ndarray
+    from cupy.cuda import MemoryPointer, UnownedMemory, get_current_stream
 
+    from ..numpy.dtypes import exists, named
     from .gpu import streams
 
+    names = _NAMES | {torch.bfloat16: "bfloat16"}
+    dtypes = {own: named(name, "cupy") for own, name in names.items() if exists(name)}
+
     def shortcut(x: Any) -> Any:
-        if x.is_cuda and streams.raw:
-            handle = streams.raw(index := x.get_device())
-            if handle == get_current_stream(index).ptr and (alias := _alias(x)) is not None:
-                streams.record(x, index, handle)
-                storages.fix_while_alive(alias)
-                try:
-                    return cupy.from_dlpack(to_dlpack(alias))
-                except NotImplementedError:  # It is bfloat16, and ml_dtypes is missing.
-                    pass
-        return None
+        if not (x.is_cuda and streams.raw and x.dtype in dtypes and (address := _plain_address(x))):
+            return None
+        handle = streams.raw(index := x.get_device())
+        if handle != get_current_stream(index).ptr:
+            return None
+        streams.record(x, index, handle)
+        storage = x.untyped_storage()
+        start = storage.data_ptr()
+        memory = UnownedMemory(start, storage.nbytes(), storages.Hold(storage), index)
+        strides = None if x.is_contiguous() else [x.itemsize * n for n in x.stride()]
+        return ndarray(x.shape, dtypes[x.dtype], MemoryPointer(memory, address - start), strides)
 
     return shortcut
 

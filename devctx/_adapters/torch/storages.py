@@ -49,37 +49,30 @@ def _flag_offset() -> int:
     return offset
 
 
-def fix_while_alive(alias: Any) -> None:
-    """On a device, for as long as this tensor lives. It has to be devctx's own."""
-    offset = _flag_offset.value or _flag_offset()
-    if offset is not None:
-        storage = alias.untyped_storage()
-        address = storage._cdata + offset
-        with _lock:
-            if address in _counts or storage.resizable():
-                alias._devctx_fixed = _Fixed(storage, address)
-
-
-#: By the address of each flag that devctx has cleared, how many tensors need it so.
+#: By the address of each flag that devctx has cleared, how many holds need it so.
 _counts: dict[int, int] = {}
 _lock = threading.RLock()
 
 
-class _Fixed:
-    """Keeps a storage's flag cleared. The last of these to be freed sets it again."""
+class Hold:
+    """Keeps a device's storage alive, and its flag cleared. The last to be freed sets it again."""
 
     __slots__ = ("address", "storage")
 
-    def __init__(self, storage: Any, address: int) -> None:
-        self.storage, self.address = storage, address
-        _counts[address] = _counts.get(address, 0) + 1
-        _memory[address] = False
+    def __init__(self, storage: Any) -> None:
+        self.storage, self.address = storage, 0
+        if (offset := _flag_offset.value or _flag_offset()) is not None:
+            address = storage._cdata + offset
+            with _lock:
+                if address in _counts or storage.resizable():
+                    _counts[address] = _counts.get(address, 0) + 1
+                    _memory[address] = False
+                    self.address = address
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if finalizing():
-            return
-        with _lock:
-            if others := _counts.pop(self.address) - 1:
-                _counts[self.address] = others
-            else:
-                _memory[self.address] = True
+        if self.address and not finalizing():
+            with _lock:
+                if others := _counts.pop(self.address) - 1:
+                    _counts[self.address] = others
+                else:
+                    _memory[self.address] = True

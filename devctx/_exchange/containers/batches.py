@@ -10,7 +10,7 @@ from __future__ import annotations
 import operator
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -162,7 +162,7 @@ class Converting(ArrayWalk):
 def convert_anything(x: Any, options: Options, skip: Any) -> Any:
     """Convert whatever is no framework's array: a container, a sparse matrix or a column."""
     walk = Converting(options)
-    if isinstance(skip, (str, bytes)) or not isinstance(skip, Iterable):
+    if isinstance(skip, (str, bytes)) or not hasattr(skip, "__iter__"):
         skip = () if skip is None else [skip]
     try:
         walk.skip = frozenset(skip)

@@ -46,6 +46,10 @@ def move(node: Any, options: Options, skip: Collection[object], search: Leftover
     moved = _move_a_twin(node, framework, arrays, where, search)
     if skip:
         SettingBack(node, moved, skip).visit(moved)
+    for name in map(str, skip):  # A property may keep its array under another name.
+        old = getattr(node, name, None)
+        if framework.owns(type(old)) and old is not getattr(moved, name):
+            setattr(moved, name, old)
     return with_state(moved, node)
 
 

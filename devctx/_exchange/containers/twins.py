@@ -11,7 +11,6 @@ from types import MemberDescriptorType
 from typing import Any
 
 from ..._base.capabilities import Branch
-from ..._base.errors import ExchangeError
 from ..._base.registry import registry
 from ..leaves import ATOMS
 from .kinds import PLAIN, branch_of, shallow_copy, with_state
@@ -95,19 +94,6 @@ class SettingBack(Walk):
         return Branch(children, list)
 
     def combine(self, node: Any, *_: object) -> Any:
-        """A property may keep its value under any name, so it is set by its own."""
-        original = self.originals[id(node)]
-        for name in map(str, self.skipped):
-            if isinstance(getattr(type(node), name, None), property):
-                old = getattr(original, name, None)
-                if registry.owner(type(old)) and old is not getattr(node, name):
-                    try:
-                        setattr(node, name, old)
-                    except AttributeError:
-                        raise ExchangeError(
-                            f"this {type(node).__name__} moves itself, and its {name} cannot be "
-                            "set back for skip=. Move the object in a call of its own."
-                        ) from None
         return node
 
     def leaf(self, node: Any) -> Any:
