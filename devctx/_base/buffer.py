@@ -93,8 +93,8 @@ class Buffer:
             )
         self.pointer, self.shape, self.dtype, self.device = pointer, shape, dtype, device
         self.owner, self.readonly = owner, readonly
-        self.itemsize = DTYPES[dtype][1] // 8
-        if strides is None or 0 in shape:
+        self.itemsize, self.size = DTYPES[dtype][1] // 8, math.prod(shape)
+        if strides is None or not self.size:
             strides = self._compact_strides()
         elif 1 in shape:
             # A stride that is never stepped along may hold anything, and producers differ:
@@ -155,17 +155,13 @@ class Buffer:
         return tuple(reversed(strides))
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
     def c_ordered(self) -> bool:
         return self.strides == self._compact_strides()
 
     @property
     def span(self) -> range:
         """The addresses from the lowest byte to the highest."""
-        if 0 in self.shape:
+        if not self.size:
             return range(0)
         low, high = self.pointer, self.pointer + self.itemsize
         for length, step in zip(self.shape, self.strides):  # noqa: B905
@@ -180,7 +176,7 @@ class Buffer:
 
         ``forward`` rules out negative strides, and ``dense`` rules out gaps and overlaps.
         """
-        if 0 in self.shape:
+        if not self.size:
             return
         alignment = alignment or self.itemsize
         for step in self.strides:

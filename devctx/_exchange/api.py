@@ -107,14 +107,14 @@ def _target(spec: object) -> Framework:
 
 def _like(like: Any) -> tuple[Framework, Location]:
     """The framework and the device of an array."""
-    target = registry.owner(type(like))
+    target = registry.owners.get(type(like))
     if target and (where := target.locate(like)).index != ANY:
         return target, where
     from .foreign import Consumer
     from .leaves import sparse_owner
     from .locating import device_of
 
-    target = target or sparse_owner(like)
+    target = registry.owner(type(like)) or sparse_owner(like)
     if target is None:
         if not hasattr(like, "__array_namespace__"):
             raise TypeError(f"like= takes an array of a known framework, not {shorten(like)}")

@@ -183,7 +183,7 @@ def _copy(
         middle, there = xp_of(where), where
     elif can_use(target, origin.kind) and (target._resizable or on_host(origin) == on_host(where)):
         view = _share(x, source, origin, target, origin, _BORROW)
-        return _copy(view, target, origin, target, where, options)
+        return _copy(view, target, origin, target, where, _BORROW)
     elif on_host(origin):
         with current_for(source, origin, target, where):
             try:
@@ -209,8 +209,9 @@ def _start_upload(x: Any, source: Framework, target: Framework, where: Location)
         return None
     buffer.producer = x
     with current_for(source, CPU, target, where):
-        result = target.start_upload(buffer, where)
-        registry.gpu.keep_until_done(buffer.owner, target.stream(where) or Stream(where.index, 0))
+        if (result := target.start_upload(buffer, where)) is not None:
+            stream = target.stream(where) or Stream(where.index, 0)
+            registry.gpu.keep_until_done(buffer.owner, stream)
     return result
 
 

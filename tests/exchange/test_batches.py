@@ -394,3 +394,70 @@ def test_a_method_that_needs_more_than_a_device_is_not_used():
             pytest.fail("it was called")
 
     assert to(Batch(torch.ones(1)), device="meta").x.is_meta
+
+
+def test_views_stay_tied_however_many_start_at_one_address():
+    x = torch.ones(100)
+    found = to([x[:n] for n in range(1, 101)] + [x[:n] for n in range(1, 101)], dtype="float64")
+    assert len(set(map(id, found))) == 100 and found[99] is found[199]
+    z = torch.ones(2, dtype=torch.complex64) * 1j
+    assert [each[0].item() for each in to([z, z.conj()], dtype="complex128")] == [1j, -1j]
+
+
+def test_an_own_method_is_used_however_far_away_the_tensors_are():
+    class Far(Box):
+        def to(self, device):
+            self.x.x.x.x = self.x.x.x.x.to(device)
+
+    original = Far(Box(Box(Box(torch.ones(1)))))
+    original.labels = [Box(n) for n in range(20_000)]
+    moved = to(original, device="meta")
+    assert moved.x.x.x.x.is_meta and original.x.x.x.x.is_cpu
+    assert moved.labels[-1] is original.labels[-1]
+
+
+def test_the_parts_of_a_twin_link_back_to_the_twin():
+    def family(count):
+        parent = Outer([])
+        parent.parts += [
+            types.SimpleNamespace(x=torch.ones(1), parent=parent) for _ in range(count)
+        ]
+        return parent
+
+    original = family(3)
+    moved = to(original, device="meta")
+    assert all(part.parent is moved and part.x.is_meta for part in moved.parts)
+    assert all(part.parent is original and part.x.is_cpu for part in original.parts)
+    few, many = family(100), family(1000)
+    assert count_calls(lambda: to(many, device="meta")) < 12 * count_calls(
+        lambda: to(few, device="meta")
+    )
+
+
+def test_skip_sets_back_a_slot_and_a_property_or_says_that_it_cannot():
+    class Hidden:
+        __slots__ = ("_y", "_z", "x")
+        y = property(lambda self: self._y, lambda self, y: setattr(self, "_y", y))
+        z = property(lambda self: self._z)
+
+        def to(self, device):
+            for name in self.__slots__:
+                setattr(self, name, getattr(self, name).to(device))
+
+    original = Hidden()
+    original.x, original._y, original._z = torch.ones(3, 1).clone()
+    moved = to(original, device="meta", skip=["x", "y"])
+    assert moved.x is original.x and moved.y is original.y and moved.z.is_meta
+    with pytest.raises(ExchangeError, match="its z cannot be set back"):
+        to(original, device="meta", skip="z")
+
+
+def test_a_long_ring_of_labels_passes_unless_any_part_of_it_would_change():
+    ring = [Label(None) for _ in range(500)]
+    for label, parent in zip(ring, ring[1:] + ring[:1], strict=True):
+        label.parent = [parent]
+    assert to([torch.ones(1), ring[0]], "numpy")[1] is ring[0]
+    for far in (torch.ones(1), need("pandas").Series([1.0])):
+        ring[250].parent[1:] = [far]
+        with pytest.raises(ExchangeError, match=r"cyclic|deep"):
+            to([ring[0]], "numpy")

@@ -56,6 +56,14 @@ def test_no_dense_array_is_made(format):
     assert to(to(sparse.coo_array((2, 3)).asformat(format), "torch"), "numpy").nnz == 0
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_matrix_that_has_come_from_torch_computes(format):
+    t = torch.from_numpy(DENSE).to_sparse(layout=getattr(torch, f"sparse_{format}"))
+    x = to(t, "numpy")
+    assert x.nnz == 3 and (x @ x.T).toarray().tolist() == (DENSE @ DENSE.T).tolist()
+    assert (x + x).tocsr()[1, 2] == 6 and x.tocoo().col.max() == 2
+
+
 def test_indices_that_repeat_or_are_out_of_order():
     x = sparse.csr_array(([1.0, 2, 4], [2, 0, 2], [0, 3]), (1, 3))
     with pytest.raises(ExchangeError, match="out of order"):

@@ -8,10 +8,10 @@ import numpy
 import pytest
 
 import devctx
-from devctx import ExchangeError, testing, to
+from devctx import ExchangeError, plugin, testing, to
 
 from ..support import driver, need
-from ..support.arrays import address, assert_same, sample
+from ..support.arrays import address, assert_same, make, sample
 
 torch = need("torch")
 pytestmark = pytest.mark.isolated
@@ -117,6 +117,34 @@ def test_a_plug_in_that_forgets_a_dtype_check_is_caught():
     assert_same(
         to(to(sample("float32"), "careless"), "numpy", dtype="int8"), sample("float32").astype("i1")
     )
+
+
+@pytest.mark.parametrize("source", ["numpy", "torch"])
+@pytest.mark.parametrize("by_capsule", [False, True])
+def test_the_shortcuts_of_a_plug_in_are_taken_and_may_decline(source, by_capsule):
+    taken = []
+
+    def shortcut(name, function):
+        return lambda x: taken.append(name) or function(x)
+
+    def importer(self, form):
+        if form != (plugin.CAPSULE if by_capsule else source):
+            return None
+        return shortcut("in", lambda x: array(torch.from_dlpack(x).numpy()))
+
+    def exporter(self, form):
+        return shortcut("out", lambda x: x.data if x.data.ndim == 2 else None)
+
+    array = careless(
+        importer=importer,
+        exporter=lambda self, form: exporter(self, form) if form == "numpy" else None,
+        copier=lambda *_: shortcut("copy", lambda x: array(x.data.copy())),
+    )
+    values = sample("float32")
+    there = to(make(source, values), "careless")
+    assert address(to(there, "numpy")) == address(there.data) and taken == ["in", "out"]
+    assert address(to(there, copy=True).data) != address(there.data) and taken[2:] == ["copy"]
+    assert_same(to(array(values[0]), "numpy"), values[0])
 
 
 def test_the_suite_says_how_to_declare_what_a_library_lacks():

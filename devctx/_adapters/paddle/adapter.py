@@ -97,7 +97,7 @@ class Adapter(Framework, cuda_library.Library):
                 "this Paddle tensor is sparse or distributed; make it dense and local first, "
                 "with to_dense() or paddle.distributed.unshard_dtensor()."
             )
-        if array.size and not array.data_ptr():
+        if not array.data_ptr() and array.size:
             raise ExchangeError("this Paddle tensor has no data yet, or no longer has.")
         if consumer is None:
             buffer = Buffer.from_dlpack(array)

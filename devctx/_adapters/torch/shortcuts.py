@@ -64,7 +64,11 @@ def _without_modes() -> Any:
 
 def past_the_modes(function: Callable[..., Any], x: Any, *others: Any) -> Any:
     """Call a function on a tensor. A block's mode would make each look several times slower."""
-    if has_modes(x) and type(x) in _ORDINARY and (without := _without_modes.value or _without_modes()):
+    if (
+        has_modes(x)
+        and type(x) in _ORDINARY
+        and (without := _without_modes.value or _without_modes())
+    ):
         with without():
             return function(x, *others)
     return function(x, *others)

@@ -7,6 +7,7 @@ converted once, so that they stay tied. Under ``copy=True``, each place gets a c
 
 from __future__ import annotations
 
+import math
 import operator
 import re
 from abc import abstractmethod
@@ -83,11 +84,16 @@ class Converting(ArrayWalk):
         #: By the id of an object that has just moved itself, the result.
         self.moved: dict[int, Any] = {}
 
+    @cached_property
+    def search(self) -> Leftovers:
+        """For the objects that move themselves. None of their arrays may be missed."""
+        return Leftovers(reach=math.inf)
+
     def branch(self, node: Any) -> Branch | None:
         """An object that moves itself is not taken apart. `leaf` gets its result."""
         if self.options.where and hasattr(type(node), "to") and not registry.owner(type(node)):
             movers = part("_exchange.containers.movers")
-            if (moved := movers.move(node, self.options, self.skip, self.leftovers)) is not None:
+            if (moved := movers.move(node, self.options, self.skip, self.search)) is not None:
                 self.moved[id(node)] = moved
                 return None
         branch, target = branch_of(node), self.options.target

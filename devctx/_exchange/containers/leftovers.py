@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from ..._base.errors import warn_once
@@ -16,8 +16,6 @@ from .kinds import PLAIN
 #: Through these, any object leads to the whole program.
 CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 CODE += (types.FrameType, types.TracebackType, types.GeneratorType)  # type: ignore[assignment]
-#: The search through one object ends after this many others, the nearest first.
-_REACH = 10_000
 
 
 class Leftovers:
@@ -28,10 +26,13 @@ class Leftovers:
 
     Args:
         counts: Whether a framework's arrays count. It gets None for any other DLPack producer.
+        reach: The search through one object ends after this many others, the nearest first.
     """
 
-    def __init__(self, counts: Callable[[Framework | None], bool] = lambda _: True) -> None:
-        self.counts = counts
+    def __init__(
+        self, counts: Callable[[Framework | None], bool] = lambda _: True, reach: float = 10_000
+    ) -> None:
+        self.counts, self.reach = counts, reach
         self.reported: set[type] = set()
         self.searched: dict[int, object] = {}
 
@@ -55,21 +56,24 @@ class Leftovers:
         path: Callable[[], str],
         what: str,
     ) -> None:
-        if type(node) not in self.reported and self.arrays(roots, apart_from):
+        if type(node) not in self.reported and self.finds_array(roots, apart_from):
             self.reported.add(type(node))
             warn_once(
                 f"the {type(node).__name__} at {path() or 'the top'} {what}, so its arrays "
                 "are left as they are. Take them out, or use devctx.register_container."
             )
 
-    def arrays(self, level: list[object], apart_from: Collection[int] = ()) -> list[Any]:
-        """Return the arrays that count, among all that the garbage collector can reach from these.
+    def finds_array(self, level: list[object], apart_from: Collection[int] = ()) -> bool:
+        return next(self.arrays(level, apart_from), None) is not None
+
+    def arrays(self, level: list[object], apart_from: Collection[int] = ()) -> Iterator[Any]:
+        """Yield the arrays that count, among all that the garbage collector can reach from these.
 
         It knows nothing of containers, and so sees into any object.
         """
-        found: list[Any] = []
         seen: dict[int, object] = {}
-        while level and len(seen) < _REACH:
+        is_in_vain = True
+        while level and len(seen) < self.reach:
             holders = []
             for each in level:
                 cls, key = type(each), id(each)
@@ -78,11 +82,11 @@ class Leftovers:
                 seen[key] = each
                 if (owner := registry.owner(cls)) or hasattr(cls, "__dlpack__"):
                     if self.counts(owner) and not (owner and owner._is_label(each)):
-                        found.append(each)
+                        is_in_vain = False
+                        yield each
                 # The arrays that a column keeps its own data in do not count.
                 elif not (issubclass(cls, CODE) or (has_host_protocol(cls) and len(seen) > 1)):
                     holders.append(each)
             level = gc.get_referents(*holders)
-        if not found:
+        if is_in_vain:
             self.searched |= seen
-        return found

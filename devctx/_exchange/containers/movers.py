@@ -33,7 +33,7 @@ def move(node: Any, options: Options, skip: Collection[object], search: Leftover
             break
     else:
         return None
-    found = search.arrays([node])
+    found = list(search.arrays([node]))
     arrays = [each for each in found if framework.owns(type(each))]
     has_others = len(arrays) < len(found)
     if not arrays or ((skip or has_others) and branch_of(node)):  # The walk can do better.
@@ -49,7 +49,13 @@ def move(node: Any, options: Options, skip: Collection[object], search: Leftover
     for name in map(str, skip):  # A property may keep its array under another name.
         old = getattr(node, name, None)
         if framework.owns(type(old)) and old is not getattr(moved, name):
-            setattr(moved, name, old)
+            try:
+                setattr(moved, name, old)
+            except AttributeError:
+                raise ExchangeError(
+                    f"this {type(node).__name__} moves itself, and its {name} cannot be set "
+                    "back for skip=. Move the object in a call of its own."
+                ) from None
     return with_state(moved, node)
 
 

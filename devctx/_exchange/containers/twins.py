@@ -36,7 +36,7 @@ class Twinning(Walk):
         if isinstance(node, tuple):
             return branch_of(node)
         is_holder = isinstance(node, PLAIN) or hasattr(type(node), "to")
-        if _is_opaque(node) or not (is_holder or self.search.arrays([node])):
+        if _is_opaque(node) or not (is_holder or self.search.finds_array([node])):
             return None
         if self.open and hasattr(node, "__del__"):  # A copy would close what the original holds.
             return None
