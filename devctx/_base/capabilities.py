@@ -205,7 +205,8 @@ class FastPaths:
     """For a framework that can hand plain arrays over faster than through a `Buffer`.
 
     A *form* is another framework's name, or `CAPSULE`. `devctx.to` goes straight from one
-    framework to the other if either offers that, and otherwise by way of a capsule.
+    framework to the other if either offers that, and otherwise by way of a capsule. A shortcut
+    returns None to decline an array, which then goes the general way.
     """
 
     def exporter(self, form: str) -> Shortcut | None:

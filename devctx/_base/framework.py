@@ -78,6 +78,7 @@ class Transfers(Arrays):
         """Describe the array's memory, made safe for use on the consumer's stream.
 
         Raises `CopyNeeded` if only a copy can be exported, and `ExchangeError` if nothing can.
+        For a capsule from before DLPack 1, set the buffer's ``readonly``, or writers get a copy.
         """
         if consumer is None:
             return Buffer.from_dlpack(array)
@@ -92,7 +93,7 @@ class Transfers(Arrays):
         return buffer
 
     def dtype_of(self, array: Any) -> str:
-        """NumPy's or ml_dtypes' name for the array's dtype."""
+        """NumPy's or ml_dtypes' name for the array's dtype. Without ``dtype``, it is exported."""
         name = dtype_name(getattr(array, "dtype", None))
         if name in DTYPES or self._checks_imports:
             return name
@@ -129,7 +130,10 @@ class Transfers(Arrays):
         return self.copy(self.wrap(buffer.compact_on_host(), CPU), where)
 
     def start_upload(self, buffer: Buffer, where: Location) -> Any:
-        """As `upload`, from pinned memory, which devctx keeps. It need not wait for the copy."""
+        """As `upload`, from pinned memory, which devctx keeps. It need not wait for the copy.
+
+        If it gives None, `upload` is used.
+        """
         return None
 
     def can_cast(self, old: str, new: str, where: Location) -> bool:

@@ -32,21 +32,60 @@ def to(
 ) -> Any:
     """``x`` as an array of another framework, or on another device, sharing memory where safe.
 
-    It can create a context on the device that the data goes to, and on no other.
+    It can create a context on the device that the data goes to, and on no other. If there is
+    nothing to change, the result is ``x`` itself.
 
     Args:
-        x: An array, a sparse matrix, an object with an array protocol, or a container of those.
-        framework: A name or a module, which is imported if need be. By default, that of ``x``.
-            ``"xp"`` is NumPy on the host, and CuPy on a GPU.
+        x: An array, a sparse matrix, an object with an array protocol, a container, or None.
+        framework: A name, a module or its array-api-compat namespace, which is imported if need be.
+            By default, that of ``x``. ``"xp"`` is NumPy on the host, and CuPy on a GPU.
         device: Where the result goes. By default it stays where ``x`` is.
-        like: An array that gives both framework and device.
+        like: An array that gives both framework and device, but not the dtype.
         dtype: A name or any framework's dtype, or a mapping from old dtypes to new ones. The keys
             ``"floating"``, ``"integer"`` and ``"complex"`` stand for all of a kind.
         copy: None shares when that is safe, False shares or raises, and True copies.
-        non_blocking: Whether the host may go on while pinned memory is copied to a GPU.
+        non_blocking: Whether the host may go on while pinned memory is copied to a GPU. That memory
+            is kept until the copy has run, and let go at a later such copy or at `synchronize`.
         readonly: A promise that nobody writes to the memory, so that it can always be shared.
         detach: Whether an array may leave its autograd graph. With gradient mode off, it may.
         skip: The keys or field names whose values are left alone, at any depth.
+
+    Where framework and device do not fit:
+        Given both, that is an error. Given only a device, the result is that device's ``xp`` array.
+        Given only NumPy, or only CuPy or Numba, it is a copy on the host, or on the current GPU.
+        A CPU-only build gets a copy on the host and one warning, which ``device="cpu"`` avoids.
+        Between GPUs, peer access is enabled if they allow it. If not, a copy goes through the host.
+
+    Sources and targets:
+        A subclass arrives in another framework as the plain array. One that computes its own
+        values, such as a fake or distributed tensor, is refused. So are integers or booleans with
+        missing values, and a table whose common dtype would round its integers. A JAX array on
+        several devices is gathered, and one in pinned memory counts as on the CPU. Warp has no 0-d
+        arrays, and its vectors and matrices arrive as further axes. MLX always gets a copy. Its own
+        arrays are evaluated, are read-only to the others, and count as on the CPU. A bare module
+        gets the same checks of the layout, and an error if it would change the dtype.
+
+    Sparse matrices:
+        None goes through a dense array. The values are shared as any array's are, and only they
+        are cast. JAX's move and cast within JAX, and are refused elsewhere.
+
+    In a container:
+        A NumPy scalar and ``bytes`` are labels, though alone they are converted. So is a list of
+        Python's numbers, which alone is refused. A column or an image is left as it is if only the
+        host is asked for. A mapping that cannot be rebuilt, such as an open ``.npz``, becomes a
+        dict. A ``PackedSequence`` keeps its batch sizes on the host. An error gives its array's
+        path. With ``copy=True``, containers that occur more than once may hold 100,000 items.
+
+    An object's own ``to``:
+        It is used only if it needs nothing but a device, and never for a module. It decides what
+        stays tied. In a mapping, the containers that it passes over are moved too. If it changes a
+        part of the original, such as a module that the object holds, that is undone and raises.
+
+    Casts:
+        A float that is too large becomes infinite, or NaN in a float8 without infinity. An index is
+        an integer array whose nearest name ends in index, indices or indptr, in any case. NumPy
+        makes the casts whose values need a check, those to a float8, and those from a wide type
+        other than float32 to a 16-bit float. On a GPU, those go through the host and wait.
 
     Raises:
         ExchangeError: If an array cannot be handed over as asked.

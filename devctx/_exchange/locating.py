@@ -23,7 +23,7 @@ def device_of(array: Any) -> Device:
         array: Whatever `to` takes, or a torch module. All its arrays must be on one device.
 
     Raises:
-        ExchangeError: If they are on several.
+        ExchangeError: If they are on several. It lists them.
 
     Example:
         >>> import torch

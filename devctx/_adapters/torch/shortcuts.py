@@ -64,13 +64,10 @@ def _without_modes() -> Any:
 
 def past_the_modes(function: Callable[..., Any], x: Any, *others: Any) -> Any:
     """Call a function on a tensor. A block's mode would make each look several times slower."""
-    if (
-        has_modes(x)
-        and type(x) in _ORDINARY
-        and (without := _without_modes.value or _without_modes())
-    ):
-        with without():
-            return function(x, *others)
+    if has_modes(x) and type(x) in _ORDINARY:
+        if without := _without_modes.value or _without_modes():
+            with without():
+                return function(x, *others)
     return function(x, *others)
 
 
@@ -160,17 +157,17 @@ def _to_cupy() -> Shortcut:
     dtypes = {own: named(name, "cupy") for own, name in names.items() if exists(name)}
 
     def shortcut(x: Any) -> Any:
-        if not (x.is_cuda and streams.raw and x.dtype in dtypes and (address := _plain_address(x))):
+        if not (x.is_cuda and streams.raw and (dtype := dtypes.get(x.dtype))):
             return None
         handle = streams.raw(index := x.get_device())
-        if handle != get_current_stream(index).ptr:
+        if handle != get_current_stream(index).ptr or not (address := _plain_address(x)):
             return None
         streams.record(x, index, handle)
         storage = x.untyped_storage()
         start = storage.data_ptr()
         memory = UnownedMemory(start, storage.nbytes(), storages.Hold(storage), index)
         strides = None if x.is_contiguous() else [x.itemsize * n for n in x.stride()]
-        return ndarray(x.shape, dtypes[x.dtype], MemoryPointer(memory, address - start), strides)
+        return ndarray(x.shape, dtype, MemoryPointer(memory, address - start), strides)
 
     return shortcut
 

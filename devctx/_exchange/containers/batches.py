@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import operator
 import re
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -36,7 +36,7 @@ _INDEX = re.compile(r".*(index|indices|indptr)", re.IGNORECASE)
 _NUMBERS = {bool, int, float, complex}
 
 
-class ArrayWalk(Walk):
+class ArrayWalk(Walk, ABC):
     """A walk that passes over labels, and warns of the arrays that it cannot reach."""
 
     options = Options()
@@ -59,7 +59,7 @@ class ArrayWalk(Walk):
         if found is None:
             if self.open:
                 self.leftovers.check(node, self.path)
-        elif not (self.open and found[1]._is_label(found[0])):
+        elif not found[1]._is_label(found[0]):
             return self.array(node, *found)
         return node
 

@@ -93,12 +93,6 @@ class SettingBack(Walk):
                 children.append(new)
         return Branch(children, list)
 
-    def combine(self, node: Any, *_: object) -> Any:
-        return node
-
-    def leaf(self, node: Any) -> Any:
-        """It has none: whatever has no entries is a container without children."""
-
 
 def _is_opaque(x: object) -> bool:
     return type(x) in ATOMS or isinstance(x, CODE) or registry.owner(type(x)) is not None

@@ -7,7 +7,6 @@ structure passes if it holds only labels, and is refused if anything in it would
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -20,7 +19,7 @@ MAX_DEPTH = 100
 _TOO_DEEP = f"containers are nested more than {MAX_DEPTH} deep."
 
 
-class Walk(ABC):
+class Walk:
     """One pass that replaces each leaf, and each container by what `combine` makes of it.
 
     It holds every source and every result, so nothing that it holds may refer back to it.
@@ -51,13 +50,13 @@ class Walk(ABC):
         """One level of a container, or None for a leaf."""
         return branch_of(node)
 
-    @abstractmethod
     def leaf(self, node: Any) -> Any:
         """The result for anything that is not a container."""
+        return node
 
-    @abstractmethod
     def combine(self, node: Any, branch: Branch, results: list[Any]) -> Any:
         """The result for a container, given those for its children."""
+        return node
 
     def index(self, child: Any, indices: Indices, position: int) -> Any:
         """The result for a child that its container keeps as an index."""
