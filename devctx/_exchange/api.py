@@ -103,12 +103,14 @@ def to(
     if not (copy is None or type(copy) is bool):
         raise TypeError(f"copy is True, False or None, not {shorten(copy)}")
     casts = () if dtype is None else part("_exchange.cast").parse(dtype)
-    target: object = framework
+    target: Any = framework
     where = None
     if like is not None:
         if framework is not None or device is not None:
             raise TypeError("like= gives both framework and device, so neither can go with it")
-        target, where = _like(like)
+        target = registry.owners.get(type(like)) or registry.owner(type(like))
+        if target is None or (where := target.locate(like)).index == ANY:
+            target, where = _like(like)
     elif framework.__hash__ is None:
         registry.name_of(framework)  # This raises, and says what a framework is.
     elif device is not None:
@@ -145,10 +147,7 @@ def _target(spec: object) -> Framework:
 
 
 def _like(like: Any) -> tuple[Framework, Location]:
-    """The framework and the device of an array."""
-    target = registry.owners.get(type(like))
-    if target and (where := target.locate(like)).index != ANY:
-        return target, where
+    """The framework and the device of a sparse matrix, or of another library's array."""
     from .foreign import Consumer
     from .leaves import sparse_owner
     from .locating import device_of

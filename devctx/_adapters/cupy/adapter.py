@@ -10,6 +10,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import cupy
@@ -227,7 +228,7 @@ def _is_plain(array: Any, cls: type[Any]) -> bool:
 
 def _upload(host: Any, index: int, waits: bool = True) -> Any:
     """Copy a NumPy array on CuPy's current stream. Pinned memory is read only later."""
-    with cuda.on_gpu(index):
+    with nullcontext() if cupy.cuda.runtime.getDevice() == index else cuda.on_gpu(index):
         target, stream = cupy.ndarray(host.shape, host.dtype), cupy.cuda.get_current_stream(index)
         target.set(host, stream)
         if waits:

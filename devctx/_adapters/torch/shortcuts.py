@@ -33,7 +33,8 @@ def exporter(form: str) -> Shortcut | None:
     if form == "cupy":
         return partial(past_the_modes, _to_cupy())
     shared_memory.install_hooks()
-    return partial(past_the_modes, _host_capsule if form == CAPSULE else _to_numpy)
+    _without_modes()
+    return _host_capsule if form == CAPSULE else _to_numpy
 
 
 def importer(form: str) -> Shortcut | None:
@@ -132,8 +133,12 @@ def downloader() -> Shortcut:
 
 def _to_numpy(x: Any) -> Any:
     """Use ``Tensor.numpy``, which makes an alias itself, and keeps ``resize_`` from the storage."""
+    if type(x) not in _ORDINARY:
+        return None
+    if has_modes(x) and _without_modes.value:
+        return past_the_modes(_to_numpy, x)
     try:
-        if type(x) in _ORDINARY and x.is_cpu and forward_ad._current_level < 0 and x.data_ptr():
+        if x.is_cpu and forward_ad._current_level < 0 and x.data_ptr():
             view = x.numpy()
             shared_memory.note_view(view.base)
             return view
