@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from .buffer import DTYPES, Buffer, Lease, dtype_name
@@ -64,6 +64,12 @@ class Arrays(Library, ABC):
         """The error for a dtype that the framework does not have."""
         return ExchangeError(f"{self.name} has no dtype {dtype}. Cast it with dtype=.")
 
+    def _dtype_in(self, module: object, dtype: str) -> Any:
+        """The dtype of this name in one of the framework's modules."""
+        if not hasattr(module, dtype):
+            raise self.lack_of(dtype)
+        return getattr(module, dtype)
+
 
 class Transfers(Arrays):
     """Ways to move data. The defaults are built from DLPack, `wrap` and `copy`."""
@@ -72,6 +78,7 @@ class Transfers(Arrays):
         """Describe the array's memory, made safe for use on the consumer's stream.
 
         Raises `CopyNeeded` if only a copy can be exported, and `ExchangeError` if nothing can.
+        For a capsule from before DLPack 1, set the buffer's ``readonly``, or writers get a copy.
         """
         if consumer is None:
             return Buffer.from_dlpack(array)
@@ -86,15 +93,22 @@ class Transfers(Arrays):
         return buffer
 
     def dtype_of(self, array: Any) -> str:
-        """NumPy's or ml_dtypes' name for the array's dtype."""
+        """NumPy's or ml_dtypes' name for the array's dtype. Without ``dtype``, it is exported."""
         name = dtype_name(getattr(array, "dtype", None))
         if name in DTYPES or self._checks_imports:
             return name
         return self.export(array, None).dtype
 
-    def _address(self, array: Any) -> int | None:
-        """Where its first element is, if that is quick to say. Tied arrays are found by this."""
+    def _view_key(self, array: Any) -> Hashable:
+        """What is equal only for the same view of the same memory, or None if that is slow to say.
+
+        Tied arrays are found by this.
+        """
         return None
+
+    def _call_on(self, function: Callable[..., Any], array: Any, /, *others: Any) -> Any:
+        """Call one of devctx's own functions on an array, in the way that costs least."""
+        return function(array, *others)
 
     def _never_changes(self, array: Any) -> bool:
         """Whether nobody can write to the array's memory, not even through another array."""
@@ -116,7 +130,10 @@ class Transfers(Arrays):
         return self.copy(self.wrap(buffer.compact_on_host(), CPU), where)
 
     def start_upload(self, buffer: Buffer, where: Location) -> Any:
-        """As `upload`, from pinned memory, which devctx keeps. It need not wait for the copy."""
+        """As `upload`, from pinned memory, which devctx keeps. It need not wait for the copy.
+
+        If it gives None, `upload` is used.
+        """
         return None
 
     def can_cast(self, old: str, new: str, where: Location) -> bool:
@@ -191,6 +208,10 @@ class HostFramework(Framework):
 
         Raises `Unreadable` if there is none, and `ExchangeError` if it would have wrong values.
         """
+
+    @abstractmethod
+    def take(self, buffer: Buffer) -> Any:
+        """An array that owns its memory, from a download that nobody else has."""
 
     @abstractmethod
     def cast_checked(self, array: Any, dtype: str, *, exact: bool) -> Any:

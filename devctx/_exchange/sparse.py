@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from .._base.errors import CopyNeeded, ExchangeError
@@ -10,28 +9,23 @@ from .._base.framework import Framework
 from . import cast
 from .options import Options, refuse_copy
 from .places import destination, on_gpu_of
+from .transfer import convert
 
 
-def stays_whole(x: Any, source: Framework, options: Options) -> bool:
-    """Whether it is one of its framework's arrays, which can do all that is asked by itself."""
-    if options.target not in (None, source):
-        return False
-    if options.where and options.where.kind not in source.kinds:
-        return False
-    old = source.dtype_of(x)
-    new = cast.new_dtype(options.casts, old)
-    return new == old or (cast.rounds_alike(old, new) and not cast.may_round(old, new))
+def convert_matrix(x: Any, source: Framework, options: Options) -> Any:
+    """Split the matrix, convert its values and its indices, and join them in the target.
 
-
-def convert_matrix(x: Any, source: Framework, options: Options, convert: Callable[..., Any]) -> Any:
-    """Split the matrix, convert its values and its indices, and join them in the target."""
-    formats = source.sparse()
-    assert formats is not None
+    Returns None for one of a framework's own arrays, if that can do all that is asked by itself.
+    """
+    formats: Any = source.sparse()
     origin = formats.locate(x)
     target, where = destination(source, origin, options)
     old = source.dtype_of(x)
-    is_cast = cast.new_dtype(options.casts, old) != old
-    if (target, where) == (source, origin) and not (options.copy or is_cast):
+    new = cast.new_dtype(options.casts, old)
+    if target is source and source.owns(type(x)):
+        if new == old or (cast.rounds_alike(old, new) and not cast.may_round(old, new)):
+            return None
+    elif (target, where, new) == (source, origin, old) and not options.copy:
         return x
     if (targets := target.sparse()) is None:
         raise ExchangeError(
@@ -50,9 +44,9 @@ def convert_matrix(x: Any, source: Framework, options: Options, convert: Callabl
     values = convert(parts.values, source, options)
     widest = "int64" if "int64" in map(source.dtype_of, parts.indices) else "int32"
     casts = ((None, targets.index_dtype(parts, widest)),)
-    if is_cast:  # A matrix changes its indices in place, so it must not share only those.
+    if new != old:  # A matrix changes its indices in place, so it must not share only those.
         options = options._replace(copy=True)
     options = options._replace(casts=casts, exact=False)
-    indices = convert(parts.indices[0], source, options), convert(parts.indices[1], source, options)
+    indices = tuple(convert(each, source, options) for each in parts.indices)
     with on_gpu_of(where):
         return targets.join(parts._replace(values=values, indices=indices))
