@@ -77,10 +77,10 @@ def _watch(parser: argparse.ArgumentParser, words: list[str]) -> None:
         sys.stderr.write(f"devctx ({rank}process {os.getpid()}): {text}\n")
 
     def start(package: str) -> None:
-        seen = Watch(only or None, report)._start(package)
-        # So the program's threads and handlers are seen too. `__exit__` looks at its caller.
-        atexit.register(lambda: seen.__exit__(None))
-        watches.append(seen)
+        seen = Watch(only or None, report)
+        seen._packages |= {package, "__main__"}
+        watches.append(seen.__enter__())
+        atexit.register(seen.__exit__, SystemExit)  # So the program's threads are seen too.
 
     watches: list[Watch] = []
     try:

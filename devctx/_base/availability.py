@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from . import launchers
 from .errors import DeviceUnavailableError, InvalidDeviceError, OldFrameworkError, warn
@@ -70,6 +71,12 @@ def locate(spec: DeviceLike) -> Location:
     if by_value and len(_parsed) < 1024 and "-" not in str(spec):
         _parsed[type(spec), spec] = where
     return resolve(where)
+
+
+def as_list(given: Any) -> list[Any]:
+    """Return the items of an argument that takes one value or several, such as devices."""
+    is_one = isinstance(given, (str, bytes)) or not isinstance(given, Iterable)
+    return [given] if is_one else list(given)
 
 
 def resolve(where: Location) -> Location:

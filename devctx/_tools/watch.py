@@ -1,49 +1,44 @@
 """`watch`: finding the line that created each context.
 
-The driver does not announce a new context, and does not say which thread made it. So every thread
-asks after its steps, and each that notices a new one makes a *claim* for the line that it has just
-run. A thread in which that context is current wins at once. Otherwise the claims are collected for
-a moment, and the strongest wins.
+The driver does not announce a new context, but making one is slow. So the driver is asked after
+each line of the user's that is new or slow. A context belongs to that line if it is current in the
+line's thread, or if no other thread was at work. Otherwise no line is named.
 """
 
 from __future__ import annotations
 
 import os
 import sys
+import sysconfig
 import threading
-import time
-import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from math import inf
+from opcode import opmap
+from threading import get_ident
+from time import perf_counter
+from traceback import StackSummary, walk_stack
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._base import availability
-from .._base.availability import locate
 from .._base.errors import DevctxError
 from .._base.locations import GPU, DeviceLike, Location
 from .._base.registry import registry
-from .._blocks.device import Device, device_at
-from .tracing import Tracer, package_of, tracing
+from .._blocks.device import Device, device, device_at
+from . import lines
 
-#: The seconds that a thread waits for others to say that a new context is theirs.
-_LONGEST_WAIT = 0.05
-_MACHINERY = ("devctx", "contextlib")
-
-
-class _Claim(NamedTuple):
-    """One thread's case that its line has created a context."""
-
-    #: Whether the context is current in the thread, whether its line could have made one, whether
-    #: its step was a native call, and how much work that was.
-    strength: tuple[float, ...]
-    stack: traceback.StackSummary
-    line: traceback.FrameSummary
+#: No real driver makes a context in fewer seconds than this.
+_SLOW = 5e-6
+_STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+#: A thread that is in one of these modules is waiting, unless it is in a method called ``run``.
+_WAITING = ("threading", "queue", "selectors", "concurrent.futures.thread")
 
 
 class Watch:
     """What `watch` gives. Looking at it creates no context.
 
     ``contexts`` maps each `Device` that got one to the `traceback.StackSummary` that created it.
+    That is empty if devctx cannot tell.
 
     Example:
         >>> with devctx.watch() as seen:
@@ -52,163 +47,177 @@ class Watch:
         No context was created.
     """
 
-    def __init__(self, only: Any = None, report: Callable[[str], object] | None = None) -> None:
-        self.contexts: dict[Device, traceback.StackSummary] = {}
-        #: For each of those, the user's own line in its stack.
-        self._lines: dict[Device, traceback.FrameSummary] = {}
-        self._allowed = _devices(only)
+    def __init__(self, only: Any = None, report: Callable[[str], object] = str) -> None:
+        self.contexts: dict[Device, StackSummary] = {}
+        self._allowed = None
+        if only is not None:
+            self._allowed = {device(each).resolve() for each in availability.as_list(only)}
         self._report = report
-        self._unraised: list[DevctxError] = []
-        #: The devices that are being watched.
-        self._without_context: tuple[Location, ...] = ()
-        #: For a new context, when the hearing of threads ends, and the claims that they have made.
-        self._claims: dict[Location, tuple[float, list[_Claim]]] = {}
-        #: Each thread's processor time at its last look.
-        self._work = threading.local()
-        self._lock = threading.RLock()
-        self._is_open = False
+        #: The packages that count as the user's, wherever they are installed.
+        self._packages: set[str] = set()
+        #: For each file, whether it is the user's.
+        self._files: dict[str, bool] = {}
+        #: For each watched device, the time before which the line that made its context began.
+        self._made_by: dict[Location, float] = {}
+        #: By thread, the frame and the line that it is running, and when that began.
+        self._steps: dict[int, tuple[Any, int, float]] = {}
+        #: The files and lines that have run.
+        self._seen: set[tuple[str, int]] = set()
+        #: By the thread that made it, or else by 0, a stray context whose error is yet to come.
+        self._unraised: dict[int, Device] = {}
+        self._stop: lines.Stop | None = None
 
     def __enter__(self) -> Watch:
-        frame = sys._getframe(1)
-        while frame.f_back and package_of(frame) in _MACHINERY:
-            frame = frame.f_back
-        return self._start(package_of(frame))
-
-    def _start(self, package: str) -> Watch:
-        """Begin to watch. That package's code counts as the user's, wherever it is installed."""
-        if self._is_open:
+        if self._stop:
             raise DevctxError("this watch is open already; call devctx.watch() for another.")
+        here = sys._getframe()
+        callers = map(_package, _outwards(here))
+        self._packages.add(next(each for each in callers if each not in ("devctx", "contextlib")))
         registry.entry_points.load_all()
-        self._is_open = True
-        bound = self._bound()
-        places = [each for each in availability.locations() if each != bound]
-        self._without_context = tuple(each for each in places if not _is_alive(each))
-        if self._without_context:
-            tracing.start(self._look, package)
+        self._made_by = {where: inf for where in availability.locations() if not _is_used(where)}
+        self._step(here, "return")
+        self._stop, self._misses_threads = bool, False
+        if self._made_by:
+            monitored = lines.monitor(self._follows, self._step)
+            self._misses_threads = not monitored and bool(self._other_threads())
+            self._stop = monitored or lines.trace(self._follows, self._step)
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        tracer = tracing.local.tracer
-        tracing.stop(self._look)
-        self._is_open = False
-        frame = sys._getframe(1)
-        # No thread that is followed has seen these.
-        for where in filter(_is_alive, self._without_context):
-            self._record(where, self._claim(frame, frame.f_lineno, ()), found=False)
-        self._without_context = ()
-        if tracer and tracer.error in self._unraised:
-            tracer.error = None
-        errors = [each for each in self._unraised if not each.__traceback__]
-        self._unraised = []
-        if errors and kind is None:
-            raise errors[0]
+        if self._stop and self._stop():
+            self._step(sys._getframe(), "return")
+        self._look(None, 0, 0)
+        self._stop, self._made_by, self._steps = None, {}, {}
+        if kind is None:
+            for stray in self._unraised.values():
+                raise self._error(stray)
 
-    @staticmethod
-    def _bound() -> Location | None:
-        """The GPU whose context is current in this thread, if any."""
-        index = registry.gpu.bound()
-        if index is None:
-            return None
-        return Location(GPU, index)
+    def _is_users(self, frame: FrameType) -> bool:
+        """Whether a frame's code is the user's own, and not an installed library's."""
+        path = frame.f_code.co_filename
+        if path not in self._files:
+            package = _package(frame)
+            installed = path.startswith(_STANDARD_LIBRARY) or f"-packages{os.sep}" in path
+            is_library = installed or package in ("devctx", *registry.listings)
+            self._files[path] = package in self._packages or not is_library
+        return self._files[path]
 
-    def _look(self, tracer: Tracer, frame: FrameType, line: int) -> None:
-        """After a step of some thread: if a device has gained a context, claim it for this line."""
-        if not self._without_context:
-            return
-        now, bound = time.thread_time(), self._bound()
-        for where in self._without_context:
-            # A context that is not a GPU's primary one shows only by being current.
-            if where != bound and not _is_alive(where):
-                continue
-            is_likely = not (tracer.hot or tracer.waited)
-            work = now - getattr(self._work, "time", now)
-            claim = self._claim(frame, line, (where == bound, is_likely, tracer.native_call, work))
-            if self._wins(where, claim) and (error := self._record(where, claim)):
-                tracer.error = tracer.error or error
-        self._work.time = time.thread_time()
+    def _follows(self, frame: FrameType) -> bool:
+        """A thread that runs only libraries is heard of when it passes through ``threading``."""
+        return self._is_users(frame) or frame.f_globals is vars(threading)
 
-    def _claim(self, frame: FrameType, line: int, strength: tuple[float, ...]) -> _Claim:
-        """A thread's claim, with its stack and the innermost line of the user's in that."""
-        steps = [(frame, line), *list(traceback.walk_stack(frame))[1:]]
-        users = next((n for n, (each, _) in enumerate(steps) if tracing.is_users(each)), 0)
-        stack = traceback.StackSummary.extract(iter(steps))
-        own = stack[users]
-        stack.reverse()
-        return _Claim(strength, stack, own)
+    @lines.eager
+    def _step(self, frame: Any, event: str, _: object = None) -> None:
+        """End this thread's step, and begin the next."""
+        thread = get_ident()
+        last, line, began = self._steps.get(thread, (None, 0, 0))
+        place = last and (last.f_code.co_filename, line)
+        if perf_counter() - began > _SLOW or place not in self._seen:
+            self._seen.add(place)
+            self._look(last, line, began)
+        if event in ("return", "unwind"):  # The rest of the caller's line runs next.
+            frame = next(filter(self._follows, _outwards(frame.f_back)), None)
+        self._steps[thread] = frame, frame and frame.f_lineno, perf_counter()
+        if thread in self._unraised and event == "line" and frame is last:
+            if self._is_users(frame) and _is_safe_to_raise(frame, line):
+                raise self._error(self._unraised.pop(thread))
 
-    def _wins(self, where: Location, claim: _Claim) -> bool:
-        """Any thread may be the first to notice, so in a doubtful case the others are heard."""
-        is_plain = bool(claim.strength[0]) or threading.active_count() == 1
-        with self._lock:
-            deadline, claims = self._claims.setdefault(
-                where, (time.monotonic() + _LONGEST_WAIT, [])
-            )
-            claims.append(claim)
-        while not is_plain and where in self._without_context and time.monotonic() < deadline:
-            time.sleep(0.001)
-        with self._lock:
-            best = max(claims, key=lambda each: each.strength)
-            won = where in self._without_context and (is_plain or best is claim)
-            if won:
-                self._without_context = tuple(
-                    each for each in self._without_context if each != where
-                )
-            return won
+    def _look(self, frame: FrameType | None, line: int, began: float) -> None:
+        """Note any context that this thread's last step may have made."""
+        for where, latest in self._made_by.items():
+            if began < latest and _is_used(where):
+                found, is_new = device_at(where), latest == inf
+                is_own = _is_current(where) or (is_new and self._is_alone())
+                if is_own and frame and self._is_users(frame):
+                    self._made_by[where] = 0
+                    _, *callers = walk_stack(frame)
+                    stack = StackSummary.extract(reversed([(frame, line), *callers]))
+                    self._record(found, stack, get_ident())
+                elif found not in self.contexts:  # A step that is under way may yet own up to it.
+                    self._made_by[where] = perf_counter()
+                    self._record(found, StackSummary(), 0)
 
-    def _record(self, where: Location, claim: _Claim, found: bool = True) -> DevctxError | None:
-        """Note who created a context, and return the error if the device was not allowed one."""
-        device = device_at(where)
-        self.contexts[device] = claim.stack
-        if found:
-            self._lines[device] = claim.line
-        if self._report:
-            self._report(self._describe(device))
-        if self._allowed is None or device in self._allowed:
-            return None
-        allowed = ", ".join(sorted(self._allowed)) or "no device"
-        self._unraised.append(
-            DevctxError(f"only {allowed} may get a context, but {self._describe(device)}")
+    def _other_threads(self) -> list[FrameType]:
+        """Return the other threads' frames, less those of daemons that mind their own business."""
+        frames = sys._current_frames()
+        del frames[get_ident()]
+        known = {each.ident for each in threading.enumerate() if not each.daemon}.union(self._steps)
+        return [
+            frame
+            for thread, frame in frames.items()
+            if thread in known or any(map(self._is_users, _outwards(frame)))
+        ]
+
+    def _is_alone(self) -> bool:
+        return not self._misses_threads and all(
+            frame.f_globals.get("__name__") in _WAITING and frame.f_code.co_name != "run"
+            for frame in self._other_threads()
         )
-        return self._unraised[-1]
+
+    def _record(self, found: Device, stack: StackSummary, thread: int) -> None:
+        self.contexts[found] = stack
+        self._report(self._describe(found))
+        if found in self._strays():
+            if self._unraised.get(0) is found:
+                del self._unraised[0]
+            self._unraised.setdefault(thread, found)
 
     def _strays(self) -> list[Device]:
         """Return the devices that have got a context, though they were not allowed one."""
-        if self._allowed is None:
-            return []
-        return [device for device in self.contexts if device not in self._allowed]
+        allowed = self._allowed
+        return [each for each in self.contexts if allowed is not None and each not in allowed]
 
-    def _describe(self, device: Device) -> str:
+    def _error(self, stray: Device) -> DevctxError:
+        allowed = ", ".join(sorted(self._allowed or ["no device"]))
+        return DevctxError(f"only {allowed} may get a context, but {self._describe(stray)}")
+
+    def _describe(self, found: Device) -> str:
         """Return the sentence on one context, with the user's line beneath it."""
-        if (line := self._lines.get(device)) is None:
-            return f"{device} got a context, from code that runs outside Python's threads"
-        source = ""
-        if line.line:
-            source = f"\n    {line.line}"
-        path = line.filename.removeprefix(os.getcwd() + os.sep)
-        return f"{device} got a context at {path}:{line.lineno}, in {line.name}{source}"
+        if not self.contexts[found]:
+            return f"{found} got a context, and devctx cannot tell from which line or thread"
+        path, number, function, source = self.contexts[found][-1]
+        path = path.removeprefix(os.getcwd() + os.sep)
+        return f"{found} got a context at {path}:{number}, in {function}\n    {source}".rstrip()
 
     def __repr__(self) -> str:
         return "\n".join(map(self._describe, self.contexts)) or "No context was created."
 
 
-def _devices(only: Any) -> set[Device] | None:
-    """Return the devices that ``only`` allows, or None if all are allowed."""
-    if only is None:
-        return None
-    if isinstance(only, (str, bytes)) or not isinstance(only, Iterable):
-        only = [only]
-    return {device_at(locate(name)) for name in only}
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
 
 
-def _is_alive(where: Location) -> bool:
-    return registry.runtimes[where.kind].is_initialized(where.index)
+def _package(frame: FrameType) -> str:
+    """Return the top-level package of a frame's module, which may be running as ``__main__``."""
+    names = frame.f_globals
+    return str(names.get("__package__") or names.get("__name__")).partition(".")[0]
+
+
+def _is_safe_to_raise(frame: FrameType, earlier_line: int) -> bool:
+    """Whether an error at the start of this line would run the exit of each open ``with``.
+
+    A step back may be that exit, and no handler covers the empty instruction of ``try:``.
+    """
+    return frame.f_lineno > earlier_line and frame.f_code.co_code[frame.f_lasti] != opmap["NOP"]
+
+
+def _is_current(where: Location) -> bool:
+    return where == (GPU, registry.gpu.bound())
+
+
+def _is_used(where: Location) -> bool:
+    """A context that is not a GPU's primary one shows only by being current."""
+    return registry.runtimes[where.kind].is_initialized(where.index) or _is_current(where)
 
 
 def watch(only: DeviceLike | Iterable[DeviceLike] | None = None) -> Watch:
     """A block that finds the line which created each context, in any thread. It creates none.
 
     Args:
-        only: The device or devices that may get one. Any other raises `DevctxError` from its line.
+        only: The device or devices that may get one. Any other raises `DevctxError`, which names
+            the line. It comes before that thread's next line, or else at the end of the block.
 
     Example:
         >>> import torch

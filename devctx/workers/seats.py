@@ -16,6 +16,7 @@ import uuid
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from .._base.availability import as_list
 from .._base.locations import GPU, DeviceLike, Location
 from .._base.locks import FileLock
 from .._base.registry import registry
@@ -62,8 +63,7 @@ def named(choice: Choice) -> list[Device] | None:
     """The devices that the user has given, with their spelling checked."""
     if choice is None:
         return None
-    several = isinstance(choice, Iterable) and not isinstance(choice, (str, bytes))
-    found = list(map(device, choice if several else [choice]))  # type: ignore[arg-type]
+    found = list(map(device, as_list(choice)))
     if not found:
         raise ValueError("devices is empty. Pass None for the visible GPUs, or else the CPU.")
     return found

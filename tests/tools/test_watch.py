@@ -6,6 +6,7 @@ import ctypes
 import inspect
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,6 +20,7 @@ from ..support.driver import FAR
 torch, cupy, numba = need("torch"), need("cupy"), need("numba.cuda")
 pytestmark = pytest.mark.gpu
 GPU = f"cuda:{FAR}"
+MONITORS = sys.version_info >= (3, 12)
 
 
 def by_torch():
@@ -76,24 +78,117 @@ def assert_found(seen, maker):
     )
 
 
-@pytest.mark.parametrize("thread", ["main", "new", "running", "beside a busy one"])
+def assert_unknown(seen):
+    assert seen.contexts == {GPU: []} and "cannot tell" in str(seen)
+
+
+def assert_nothing_is_left():
+    assert sys.gettrace() is threading.gettrace() is inspect.currentframe().f_back.f_trace is None
+    assert not (MONITORS and any(map(sys.monitoring.get_tool, range(6))))
+
+
 @pytest.mark.parametrize("maker", MAKERS)
-def test_the_line_is_named(maker, thread):
+def test_the_line_is_named(maker):
+    with watch() as seen:
+        globals()[maker]()
+    assert_found(seen, maker)
+    assert_nothing_is_left()
+
+
+def once_the_main_thread_waits(maker):
+    while sys._current_frames()[threading.main_thread().ident].f_code.co_name != "wait":
+        time.sleep(0.001)
+    globals()[maker]()
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+@pytest.mark.parametrize("maker", MAKERS)
+def test_the_line_of_another_thread_is_named(maker, is_running):
     with ThreadPoolExecutor(1) as pool:
-        if thread == "running":
+        if is_running:
             pool.submit(list).result()
         with watch() as seen:
-            if thread == "main":
-                globals()[maker]()
-            else:
-                future = pool.submit(globals()[maker])
-                while thread == "beside a busy one" and not future.done():
-                    pass
-                future.result()
+            pool.submit(time.sleep, 0.01)
+            pool.submit(once_the_main_thread_waits, maker).result()
+        assert pool.submit(lambda: sys.gettrace()).result() is None
+    if MONITORS or not is_running:
         assert_found(seen, maker)
-        assert pool.submit(sys.gettrace).result() is None and sys.gettrace() is None
-    assert inspect.currentframe().f_trace is None and threading.getprofile() is None
-    assert inspect.isbuiltin(sys.settrace) and sys.getprofile() is None
+    elif maker != "by_own_context":  # That kind can be seen only from its own thread.
+        assert_unknown(seen)
+    assert_nothing_is_left()
+
+
+@pytest.mark.parametrize("maker", MAKERS)
+def test_a_busy_thread_is_never_blamed(maker):
+    with watch() as seen, ThreadPoolExecutor(1) as pool:
+        future = pool.submit(globals()[maker])
+        while not future.done():
+            sum(range(10_000))
+    if maker == "by_ctypes":  # Its context is current in no thread.
+        assert_unknown(seen)
+    else:
+        assert_found(seen, maker)
+
+
+@pytest.mark.parametrize("daemon", [False, True])
+def test_a_sleeping_line_is_not_blamed_for_a_thread_of_a_library(daemon):
+    timer = threading.Timer(0.05, torch.empty, [1], {"device": GPU})
+    timer.daemon = daemon
+    with watch() as seen:
+        timer.start()
+        while timer.is_alive():
+            time.sleep(0.5)
+        by_cupy()
+    assert_unknown(seen)
+
+
+def size():
+    return 1
+
+
+def fails():
+    raise KeyError
+
+
+def after_a_call():
+    torch.empty(size(), device=GPU)  # here
+
+
+def after_an_error():
+    with contextlib.suppress(KeyError):
+        fails()
+    torch.empty(1, device=GPU)  # here
+
+
+def in_a_generator():
+    torch.empty((yield), device=GPU)  # here
+    yield
+
+
+@pytest.mark.parametrize("name", ["after_a_call", "after_an_error", "in_a_generator"])
+def test_a_line_that_is_left_and_entered_again(name):
+    with watch() as seen:
+        if started := globals()[name]():
+            next(started)
+            started.send(1)
+    assert_found(seen, name)
+
+
+@pytest.mark.gpu(3)
+def test_each_of_several_raw_calls_is_named():
+    cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.byref(ctypes.c_void_p())
+    cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(context, 0)
+    with watch() as seen:
+        cuda.cuDevicePrimaryCtxRetain(context, 1)
+        cuda.cuDevicePrimaryCtxRetain(context, 2)
+        time.sleep(0.01)
+    assert [stack[-1].line[-2] for stack in seen.contexts.values()] == ["1", "2"]
+
+
+def test_a_block_on_one_line():
+    scope = {"watch": watch, "torch": torch}
+    exec(f"\nwith watch() as seen: torch.empty(1, device={GPU!r})", scope)
+    assert str(scope["seen"]) == f"{GPU} got a context at <string>:2, in <module>"
 
 
 def test_it_starts_nothing_and_ignores_earlier_contexts():
@@ -125,16 +220,31 @@ def test_jax_starts_on_every_gpu():
 
 
 @pytest.mark.gpu(4)
-def test_only_raises_from_the_line_and_goes_on_watching():
+def test_only_raises_before_the_next_line_and_skips_no_exit():
+    reached, lock = [], threading.Lock()
     with watch(only=[1, "cpu"]) as seen:
         torch.empty(1, device="cuda:1")
-        for gpu in (2, 3):
-            with pytest.raises(DevctxError, match=f"only cpu, cuda:1 .* but cuda:{gpu}") as caught:
-                torch.empty(1, device=gpu)  # here
-            assert str(caught.traceback[0].statement).endswith("# here")
-        with ThreadPoolExecutor(1) as pool, pytest.raises(DevctxError, match="cuda:0"):
-            pool.submit(lambda: torch.empty(1, device=0)).result()
-    assert len(seen.contexts) == 4
+        with pytest.raises(DevctxError, match=r"(?s)only cpu, cuda:1 .* but cuda:2 .*# here"):
+            with lock, devctx.device("meta"):
+                torch.empty(1, device=2)  # here
+                try:  # noqa: SIM105
+                    pass
+                except KeyError:
+                    pass
+            reached.append(True)
+        assert not reached and not lock.locked() and devctx.current_device() == "cpu"
+    assert list(seen.contexts) == ["cuda:1", "cuda:2"]
+    assert_nothing_is_left()
+
+
+@pytest.mark.gpu(4)
+def test_a_context_after_a_caught_error_is_still_refused():
+    with pytest.raises(DevctxError, match="but cuda:3"), watch(only=[]) as seen:
+        with contextlib.suppress(DevctxError):
+            torch.empty(1, device=2)
+            pytest.fail("it went on")
+        torch.empty(1, device=3)  # here
+    assert bool(lines_here(seen.contexts["cuda:3"])) == bool(seen.contexts["cuda:3"]) == MONITORS
 
 
 def test_only_raises_at_the_end_for_a_thread_that_runs_no_code_of_the_users():
@@ -144,14 +254,17 @@ def test_only_raises_at_the_end_for_a_thread_that_runs_no_code_of_the_users():
         watch(only="cdua")
 
 
-def test_watches_nest():
-    with watch() as outer:
+def test_watches_nest_beyond_the_numbers_that_python_has_for_tools():
+    with contextlib.ExitStack() as stack:
+        outer = [stack.enter_context(watch()) for _ in range(7)]
         with watch() as first:
             pass
         with watch() as second:
             by_torch()
-    assert_found(outer, "by_torch"), assert_found(second, "by_torch")
+    for seen in (*outer, second):
+        assert_found(seen, "by_torch")
     assert not first.contexts
+    assert_nothing_is_left()
 
 
 def test_assert_no_new_contexts_names_the_line():
@@ -160,16 +273,13 @@ def test_assert_no_new_contexts_names_the_line():
         by_cupy()
 
 
-def test_a_hot_loop_seldom_asks_the_driver():
-    from devctx._tools.tracing import tracing
-
-    looks = []
+def test_the_driver_is_not_asked_after_a_quick_line_that_has_run_before():
+    looks, module = [], sys.modules[watch.__module__]
+    module.perf_counter, module._is_current = (1.0).__float__, looks.append  # The clock stands.
     with watch():
-        tracing.observers += (lambda *_: looks.append(1),)
-        for _ in range(20_000):
+        for _ in range(1000):
             pass
-        tracing.observers = tracing.observers[:1]
-    assert 0 < len(looks) < 10_000
+    assert 0 < len(looks) < 100
 
 
 class Stepper(bdb.Bdb):
@@ -203,7 +313,9 @@ def test_a_debugger_may_come_and_go_inside(leave_after):
         by_ctypes()
         torch.empty(1, device="cuda:0")  # here
     assert len(debugger.lines) == leave_after and sys.gettrace() is None
-    assert len(seen.contexts) == 1 + bool(FAR) and all(map(lines_here, seen.contexts.values()))
+    assert len(seen.contexts) == 1 + bool(FAR)
+    for stack in seen.contexts.values():  # Before Python 3.12, the debugger has displaced it.
+        assert lines_here(stack) if MONITORS else not stack
 
 
 @pytest.mark.parametrize("pure_python", [False, True])
@@ -212,7 +324,7 @@ def test_beside_coverage(pure_python):
 
     def program():
         with watch() as seen, ThreadPoolExecutor(1) as pool:
-            pool.submit(by_ctypes).result()
+            pool.submit(once_the_main_thread_waits, "by_ctypes").result()
             by_torch()
         by_cupy()
         return seen
@@ -256,12 +368,12 @@ def test_the_command(tmp_path):
     assert "cuda:1 got a context at program.py:4, in <module>\n    torch.empty(1, d" in done.stderr
     done = python("-m", "devctx", "watch", "--only", "0", "program.py", cwd=tmp_path, check=False)
     assert done.returncode == 1 and "the end" not in done.stdout
-    assert 'program.py", line 4' in done.stderr and "only cuda:0 may get" in done.stderr
+    assert "may get a context, but cuda:1 got a context at program.py:4" in done.stderr
 
 
 @pytest.mark.gpu(2)
 def test_the_command_fails_though_the_program_catches_the_error(tmp_path):
-    probe = "import torch\ntry:\n    torch.empty(1, device=1)\nexcept Exception:\n    exit()"
+    probe = "import torch\ntry:\n    torch.empty(1, device=1)\n    print()\nexcept Exception:\n    exit()"
     (tmp_path / "program.py").write_text(probe)
     done = python("-m", "devctx", "watch", "--only=0", "program.py", cwd=tmp_path, check=False)
     assert done.returncode == 1 and "does not allow a context on cuda:1" in done.stderr
