@@ -47,14 +47,16 @@ class Watch:
         No context was created.
     """
 
-    def __init__(self, only: Any = None, report: Callable[[str], object] = str) -> None:
+    def __init__(
+        self, only: Any = None, report: Callable[[str], object] = str, packages: Iterable[str] = ()
+    ) -> None:
         self.contexts: dict[Device, StackSummary] = {}
         self._allowed = None
         if only is not None:
             self._allowed = {device(each).resolve() for each in availability.as_list(only)}
         self._report = report
         #: The packages that count as the user's, wherever they are installed.
-        self._packages: set[str] = set()
+        self._packages = set(packages)
         #: For each file, whether it is the user's.
         self._files: dict[str, bool] = {}
         #: For each watched device, the time before which the line that made its context began.
@@ -63,6 +65,7 @@ class Watch:
         self._steps: dict[int, tuple[Any, int, float]] = {}
         #: The files and lines that have run.
         self._seen: set[tuple[str, int]] = set()
+        self._strays: set[Device] = set()
         #: By the thread that made it, or else by 0, a stray context whose error is yet to come.
         self._unraised: dict[int, Device] = {}
         self._stop: lines.Stop | None = None
@@ -157,15 +160,9 @@ class Watch:
     def _record(self, found: Device, stack: StackSummary, thread: int) -> None:
         self.contexts[found] = stack
         self._report(self._describe(found))
-        if found in self._strays():
-            if self._unraised.get(0) is found:
-                del self._unraised[0]
+        if self._allowed is not None and found not in self._allowed:
+            self._strays.add(found)
             self._unraised.setdefault(thread, found)
-
-    def _strays(self) -> list[Device]:
-        """Return the devices that have got a context, though they were not allowed one."""
-        allowed = self._allowed
-        return [each for each in self.contexts if allowed is not None and each not in allowed]
 
     def _error(self, stray: Device) -> DevctxError:
         allowed = ", ".join(sorted(self._allowed or ["no device"]))

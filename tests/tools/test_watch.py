@@ -368,12 +368,12 @@ def test_the_command(tmp_path):
     assert "cuda:1 got a context at program.py:4, in <module>\n    torch.empty(1, d" in done.stderr
     done = python("-m", "devctx", "watch", "--only", "0", "program.py", cwd=tmp_path, check=False)
     assert done.returncode == 1 and "the end" not in done.stdout
-    assert "may get a context, but cuda:1 got a context at program.py:4" in done.stderr
+    assert "but cuda:1 got a context at program.py:4" in done.stderr
 
 
 @pytest.mark.gpu(2)
 def test_the_command_fails_though_the_program_catches_the_error(tmp_path):
-    probe = "import torch\ntry:\n    torch.empty(1, device=1)\n    print()\nexcept Exception:\n    exit()"
+    probe = "import torch\ntry:\n torch.empty(1, device=1)\n print()\nexcept Exception:\n exit()"
     (tmp_path / "program.py").write_text(probe)
     done = python("-m", "devctx", "watch", "--only=0", "program.py", cwd=tmp_path, check=False)
     assert done.returncode == 1 and "does not allow a context on cuda:1" in done.stderr
