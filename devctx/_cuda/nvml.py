@@ -113,9 +113,13 @@ def _ask_of(uuid: str, question: Callable[[Any, Any], T]) -> T | None:
     return _ask(lambda nvml: question(nvml, nvml.nvmlDeviceGetHandleByIndex(numbers[0])))
 
 
+def _memory(uuid: str) -> Any:
+    return _ask_of(uuid, lambda nvml, gpu: nvml.nvmlDeviceGetMemoryInfo(gpu))
+
+
 def free_memory(uuid: str) -> int:
     """The bytes that no process has taken, or 0 if NVML cannot tell."""
-    return _ask_of(uuid, lambda nvml, gpu: int(nvml.nvmlDeviceGetMemoryInfo(gpu).free)) or 0
+    return getattr(_memory(uuid), "free", 0)
 
 
 def refuses(uuid: str) -> bool:
@@ -131,11 +135,10 @@ def refuses(uuid: str) -> bool:
 
 
 def describe(index: int) -> dict[str, object]:
-    """A visible GPU's name and memory, or nothing if NVML cannot tell."""
-    shown = visible() or []
-
-    def question(nvml: Any, gpu: Any) -> dict[str, object]:
-        memory = nvml.nvmlDeviceGetMemoryInfo(gpu)
-        return {"name": shown[index].name, "memory_used": memory.used, "memory_total": memory.total}
-
-    return (index < len(shown) and _ask_of(shown[index].uuid, question)) or {}
+    """The driver's version, and a visible GPU's name and memory, as far as NVML can tell."""
+    facts: dict[str, object] = {"driver": _ask(lambda nvml: nvml.nvmlSystemGetDriverVersion())}
+    for gpu in (visible() or [])[index : index + 1]:
+        facts["name"] = gpu.name
+        if memory := _memory(gpu.uuid):
+            facts.update(memory_used=memory.used, memory_total=memory.total)
+    return facts

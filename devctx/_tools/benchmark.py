@@ -1,27 +1,29 @@
-"""`benchmark`: timing that waits for every framework's work."""
+"""`benchmark`: its arguments, and the rows that they make."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Set
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import nullcontext
+from functools import cache, partial
 from numbers import Integral
 from typing import Any, TypeVar, overload
 
 from .._base import availability
+from .._base.availability import as_list
 from .._base.errors import shorten
 from .._base.locations import DeviceLike
+from .._base.registry import registry
 from .._blocks import device as blocks
 from .._blocks.device import Device
-from .sampling import Sampler
-from .timings import Comparison, Timing  # Version 0.2's pickles look for Timing here.
+from .._blocks.stack import local
+from .._exchange import to
+from . import machine
+from .sampling import Sampler, progress, take_turns
+from .timings import FIELDS, Comparison, Timing, key_of  # Version 0.2's pickles look here.
 
 K = TypeVar("K")
-Function = Callable[[], object]
-Devices = Sequence[DeviceLike] | Set[DeviceLike]
-
-#: Without ``repeat``, the seconds that each function is sampled for, and the bounds on its samples.
-_BUDGET = 0.5
-_FEWEST, _MOST = 5, 200
+Function = Callable[..., object]
 
 
 @overload
@@ -29,6 +31,7 @@ def benchmark(
     fn: Mapping[K, Function],
     *,
     device: DeviceLike | None = None,
+    inputs: Function | None = None,
     warmup: int = 3,
     repeat: int | None = None,
     setup: Function | None = None,
@@ -38,6 +41,7 @@ def benchmark(  # type: ignore[overload-overlap]  # A string is a sequence too.
     fn: Function,
     *,
     device: DeviceLike | None = None,
+    inputs: Function | None = None,
     warmup: int = 3,
     repeat: int | None = None,
     setup: Function | None = None,
@@ -46,7 +50,9 @@ def benchmark(  # type: ignore[overload-overlap]  # A string is a sequence too.
 def benchmark(
     fn: Mapping[Any, Function] | Function,
     *,
-    device: Devices,
+    device: DeviceLike | Sequence[DeviceLike] | Set[DeviceLike] | None = None,
+    over: Mapping[str, Any] | None = None,
+    inputs: Function | None = None,
     warmup: int = 3,
     repeat: int | None = None,
     setup: Function | None = None,
@@ -55,92 +61,152 @@ def benchmark(
     fn: Any,
     *,
     device: Any = None,
+    over: Mapping[str, Any] | None = None,
+    inputs: Function | None = None,
     warmup: int = 3,
     repeat: int | None = None,
     setup: Function | None = None,
 ) -> Any:
-    """Time ``fn()``, waiting for every framework's work. It creates no context of its own.
+    """Time functions, waiting for every framework's work. It creates no context of its own.
+
+    With ``over`` or ``inputs``, a function whose key starts with a framework's name, in any case,
+    gets that framework's arrays, and is skipped on a device that the framework lacks.
 
     Args:
-        fn: A function without arguments, or a dict of them, which are timed in turn, in rounds.
+        fn: A function, or a dict of them, which are timed in turn, in rounds.
         device: The device of the block to run in, or a list of devices to compare each function
             on. By default, the thread stays as it is.
+        over: Maps names to their values. Each combination is a *case*. A row that fails then has
+            its error in the result, and the others go on.
+        inputs: It gets a case by keyword, and returns the functions' argument, or a tuple of them.
+            Each row gets a copy on its own device, which is not timed. Without it, the functions
+            get the case.
         warmup: How many calls come after the first and are not timed.
-        repeat: How many calls to time, each by itself. By default, sampling takes about half a
+        repeat: How many calls to time, each by itself. By default, each row takes about half a
             second, and a quick function is called many times for each sample.
-        setup: It is called in the block before each call, and is not timed.
+        setup: It is called without arguments in the block before each call, and is not timed.
 
     Returns:
-        A `Timing` for one function on one device, and otherwise a `Comparison`.
+        A `Timing` for one function on one device without ``over``, and otherwise a `Comparison`.
 
     Example:
         >>> import numpy
-        >>> timing = devctx.benchmark(lambda: numpy.ones(1000), device="cpu", repeat=20)
-        >>> len(timing.times), timing.device, timing.peak_memory
-        (20, 'cpu', None)
+        >>> ones = lambda n: numpy.ones(n)
+        >>> found = devctx.benchmark(numpy.sort, over={"n": [10, 1000]}, inputs=ones, repeat=3)
+        >>> [(row["function"], row["device"], row["n"]) for row in found.records()]
+        [('sort', 'cpu', 10), ('sort', 'cpu', 1000)]
     """
     has_keys = isinstance(fn, Mapping)
-    if has_keys:
-        functions = dict(fn)
-    else:
-        functions = {getattr(fn, "__name__", type(fn).__name__): fn}
-    _check(functions, warmup, repeat, setup)
+    functions = fn if has_keys else {getattr(fn, "__name__", type(fn).__name__): fn}
+    _check(functions, inputs, warmup, repeat, setup)
+    cases = _cases(over)
+    is_list = isinstance(device, Iterable) and not isinstance(device, (str, bytes))
+    devices = _resolve(device) if is_list else [None]
+    found: Comparison[Any] = Comparison()
+    found._blocks, found._cases = {}, {}
 
-    if isinstance(device, (Sequence, Set)) and not isinstance(device, (str, bytes)):
-        devices = _resolve(device)
-        pairs = [(name, each) for name in functions for each in devices]
-        samplers = [Sampler(functions[name], each, setup, warmup) for name, each in pairs]
-        keys: list[Any] = list(pairs) if has_keys else list(devices)
-        comparison = Comparison(zip(keys, _sample(samplers, repeat), strict=True))
-        labels = [(str(name), str(each)) for name, each in pairs]
-        comparison._blocks = dict(zip(keys, labels, strict=True))
-        return comparison
+    outer: Any = nullcontext() if is_list or device is None else blocks.device(device)
+    with outer, progress(len(cases)) as advance:
+        rows = _rows(functions, devices, by_key=has_keys and bool(over or inputs))
+        for case in cases:
+            made, samplers = inputs and cache(partial(inputs, **case)), {}
+            for name, block, framework, where in rows:
+                parts = [name] if has_keys else []
+                if is_list:
+                    parts.append(block)
+                key = key_of([*parts, *case.values()])
+                bind = partial(_bind, functions[name], case, made, framework, where)
+                samplers[key] = Sampler(bind, block or nullcontext(), setup, warmup)
+                if is_list or over:
+                    found._blocks[key] = _name(name), str(where or "")
+                    found._cases[key] = case
+            found |= take_turns(samplers, repeat, Exception if over else (), advance)
 
-    with nullcontext() if device is None else blocks.device(device):
-        samplers = [Sampler(each, nullcontext(), setup, warmup) for each in functions.values()]
-        timings = _sample(samplers, repeat)
-    if has_keys:
-        return Comparison(zip(functions, timings, strict=True))
-    return timings[0]
+    if not (has_keys or is_list or over):
+        return found[()]
+    found._notes = machine.describe(machine.facts())
+    return found
 
 
-def _check(functions: dict[Any, Any], warmup: Any, repeat: Any, setup: Any) -> None:
+def _name(named: object) -> str:
+    return str(getattr(named, "__name__", named))
+
+
+def _check(functions: Any, inputs: Any, warmup: Any, repeat: Any, setup: Any) -> None:
     """Raise for a bad argument before any function has run."""
     if not functions:
         raise ValueError("benchmark() was given no function")
     for each in functions.values():
         if not callable(each):
             raise TypeError(f"benchmark() takes a function or a dict of them, not {shorten(each)}")
-    if not _is_whole(warmup) or warmup < 0:
-        raise ValueError(f"warmup is a whole number of at least 0, not {shorten(warmup)}")
-    if repeat is not None and (not _is_whole(repeat) or repeat < 1):
-        raise ValueError(f"repeat is a whole number of at least 1, not {shorten(repeat)}")
-    if setup is not None and not callable(setup):
-        raise TypeError(f"setup is a function without arguments, not {shorten(setup)}")
+    for name, function in ("inputs", inputs), ("setup", setup):
+        if not (function is None or callable(function)):
+            raise TypeError(f"{name} is a function, not {shorten(function)}")
+    for name, count, least in ("warmup", warmup, 0), ("repeat", 1 if repeat is None else repeat, 1):
+        if not isinstance(count, Integral) or isinstance(count, bool) or count < least:
+            raise ValueError(f"{name} is a whole number of at least {least}, not {shorten(count)}")
 
 
-def _is_whole(number: object) -> bool:
-    return isinstance(number, Integral) and not isinstance(number, bool)
-
-
-def _resolve(specs: Devices) -> list[Device]:
+def _resolve(specs: Any) -> list[Any]:
     """Return each device once. A missing one is refused before any function has run."""
-    if not specs:
-        raise ValueError("benchmark() was given an empty list of devices")
     places = dict.fromkeys(map(availability.locate, specs))
+    if not places:
+        raise ValueError("benchmark() was given an empty list of devices")
     for where in places:
         availability.check(where)
     return list(map(blocks.device_at, places))
 
 
-def _sample(samplers: list[Sampler], repeat: int | None) -> list[Timing]:
-    """The functions take turns, so that a change in the machine's speed falls on all alike."""
-    if repeat is None:
-        each_round = sum(sampler.calibrate() for sampler in samplers)
-        repeat = max(_FEWEST, min(_MOST, int(_BUDGET * len(samplers) / each_round)))
-    order = list(samplers)
-    for _ in range(repeat):
-        for sampler in order:
-            sampler.sample()
-        order.reverse()  # None of them always has the same place.
-    return [sampler.timing() for sampler in samplers]
+def _cases(over: Any) -> list[dict[str, Any]]:
+    """Return each combination of the values. An array's items become Python's own numbers."""
+    if over is None:
+        return [{}]
+    if not (isinstance(over, Mapping) and over and all(isinstance(x, str) for x in over)):
+        raise TypeError("over is a dict of names and their values, such as {'n': [10, 100]}")
+    axes = []
+    for name, given in over.items():
+        if name in FIELDS.split():
+            raise ValueError(f"over cannot have the name {name!r}. Records have these: {FIELDS}")
+        axes.append(list(map(_plain, as_list(given))))
+        if not axes[-1]:
+            raise ValueError(f"over has no value for {name!r}")
+    return [dict(zip(over, values, strict=True)) for values in itertools.product(*axes)]
+
+
+def _plain(value: Any) -> Any:
+    is_scalar = getattr(value, "shape", None) == () and hasattr(value, "item")
+    return value.item() if is_scalar else value
+
+
+def _rows(functions: Any, devices: list[Any], by_key: bool) -> list[Any]:
+    """Return each row's key and block, and the framework and the device for its inputs.
+
+    A block of None leaves the thread as it is. Outside every block, the inputs have no device.
+    """
+    rows, here = [], blocks.current_device() if local.stack.innermost() else None
+    for key, block in itertools.product(functions, devices):
+        framework, where = _framework_of(key) if by_key else None, block or here
+        places = [where] if where else blocks.devices()
+        if not framework or any(each.supports(framework) for each in places):
+            rows.append((key, block, framework, where))
+    if not rows:
+        raise ValueError(f"none of {', '.join(map(_name, functions))} can use these devices")
+    return rows
+
+
+def _framework_of(key: object) -> str | None:
+    text = _name(key).lower().replace("pytorch", "torch")
+    return max(filter(text.startswith, registry.framework_names()), key=len, default=None)
+
+
+def _bind(
+    function: Function, case: dict[str, Any], made: Any, framework: Any, where: Device | None
+) -> Function:
+    """Return a row's function with its own arguments."""
+    if not made:
+        return partial(function, **case) if case else function
+    arguments = made() if type(made()) is tuple else (made(),)
+    # These two can keep a graph, so that a backward pass can be timed.
+    detach = framework not in (None, "torch", "paddle")
+    moved = to({"inputs": arguments}, framework, device=where, copy=True, detach=detach)
+    return partial(function, *moved["inputs"])

@@ -2,121 +2,102 @@
 
 from __future__ import annotations
 
-import html
-import sys
 from typing import Any
 
 from .._base import availability, private
-from .._base.availability import locate
 from .._base.errors import InvalidDeviceError
 from .._base.framework import Framework
-from .._base.library import Build
 from .._base.listings import too_old
-from .._base.locations import Location
+from .._base.locations import GPU, Location
 from .._base.registry import registry
 from .._base.spelling import spell
 from .._blocks.device import current_device
 from .._blocks.stack import local
-from . import tables
-
-#: A header and rows.
-Table = tuple[list[str], list[list[str]]]
+from . import machine
+from .tables import Shown, Table
 
 
-class Report(dict[str, Any]):
+class Report(Shown, dict[str, Any]):
     """A dict that `json.dumps` takes, which prints, and shows in a notebook, as tables.
 
-    `info` makes it. Showing it creates no context.
+    `info` makes it, and its docstring has the keys. Showing it creates no context.
 
     Example:
-        >>> list(devctx.info())
-        ['version', 'current_device', 'devices', 'frameworks', 'plugins', 'problems']
+        >>> print(devctx.info())
+        devctx 0..., current device cpu...
     """
 
-    def _tables(self) -> list[Table]:
-        """Return the tables of devices, frameworks and plug-ins, less any that is empty."""
-        devices = [
-            [row["device"], row["name"] or "", _memory(row), _CONTEXT[row["context"]]]
-            for row in self["devices"]
+    def _parts(self) -> list[str | Table]:
+        return [
+            f"devctx {self['version']}, current device {self['current_device']}\n"
+            f"{machine.hardware(self)}",
+            list(map(_device_cells, self["devices"])),
+            list(map(_framework_cells, self["frameworks"])),
+            [{"plug-in": row["name"], "state": row["state"]} for row in self["plugins"]],
+            "\n".join(f"! {problem}" for problem in self["problems"]),
         ]
-        found: list[Table] = [
-            (["device", "name", "memory in use", "context"], devices),
-            (
-                ["framework", "version", "built for", "current device"],
-                [_framework_cells(row) for row in self["frameworks"]],
-            ),
-            (["plug-in", "state"], [list(row.values()) for row in self["plugins"]]),
-        ]
-        return [(header, rows) for header, rows in found if rows]
-
-    def _title(self) -> str:
-        return f"devctx {self['version']}, current device {self['current_device']}"
-
-    def __repr__(self) -> str:
-        lines = [self._title()]
-        for header, rows in self._tables():
-            lines += ["", tables.as_text([header, *rows])]
-        if self["problems"]:
-            lines += ["", *(f"! {problem}" for problem in self["problems"])]
-        return "\n".join(lines)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
-
-    def _repr_html_(self) -> str:
-        parts = [f"<p><b>{html.escape(self._title())}</b></p>"]
-        parts += [tables.as_html([header, *rows]) for header, rows in self._tables()]
-        if self["problems"]:
-            items = "".join(f"<li>{html.escape(problem)}</li>" for problem in self["problems"])
-            parts.append(f"<ul>{items}</ul>")
-        return "".join(parts)
 
 
-_CONTEXT = {True: "yes", False: "no", None: ""}
+def _device_cells(row: dict[str, Any]) -> dict[str, Any]:
+    used, total = row["memory_used"] or 0, row["memory_total"]
+    return {
+        "device": row["device"],
+        "name": row["name"],
+        "memory in use": total and f"{used >> 20} of {total >> 20} MiB",
+        "context": {True: "yes", False: "no"}.get(row["context"]),
+    }
 
 
-def _framework_cells(row: dict[str, Any]) -> list[str]:
-    version, device = row["version"] or "", row["device"] or ""
-    if not row["imported"]:
-        if version:
-            device = "not imported"
-        else:
-            version = "not installed"
-    return [row["name"], version, ", ".join(row["built_for"]), device]
-
-
-def _memory(row: dict[str, Any]) -> str:
-    if row["memory_total"] is None:
-        return ""
-    return f"{(row['memory_used'] or 0) >> 20} of {row['memory_total'] >> 20} MiB"
+def _framework_cells(row: dict[str, Any]) -> dict[str, Any]:
+    absence = "not imported" if row["version"] else "not installed"
+    return {
+        "framework": row["name"],
+        "version": row["version"],
+        "built for": ", ".join(row["built_for"]),
+        "current device": row["device"] if row["imported"] else absence,
+    }
 
 
 def info() -> Report:
-    """Report devices, memory, contexts, frameworks and plug-ins. It creates no context.
+    """Report the machine, its devices, the frameworks and the plug-ins. It creates no context.
+
+    Returns:
+        A dict with these keys. What is unknown is None.
+
+        - ``version``, ``python``, ``system``, ``processor``, ``current_device``: strings.
+        - ``threads``: how many of the processor's threads the process may use.
+        - ``driver`` and ``gpus``: the version of NVIDIA's driver, and the GPUs' names.
+        - ``devices``: for each, ``device``, ``name``, ``memory_used`` and ``memory_total`` in bytes
+          for all processes, and whether this process has a ``context``.
+        - ``frameworks``: for each, ``name``, ``version``, ``built_for``, ``imported``, and the
+          ``device`` where its new arrays go. None is imported to find out.
+        - ``plugins``: for each, ``name``, and ``state``, which is ``ok`` or the fault.
+        - ``problems``: sentences on a missing driver, hidden GPUs, a build that cannot use them,
+          frameworks that disagree on the device, JAX holding most of a GPU, or code that makes
+          blocks create their context on entry.
 
     Example:
         >>> devctx.info()["current_device"]
         'cpu'
     """
     registry.entry_points.load_all()
-    registry.imported()
-    return Report(
-        version=sys.modules["devctx"].__version__,
+    report = Report(machine.facts())
+    report.update(
         current_device=str(current_device()),
         devices=list(map(_device, availability.locations())),
         frameworks=list(map(_framework, registry.framework_names())),
         plugins=[
             {"name": name, "state": state} for name, state in registry.entry_points.states.items()
         ],
-        problems=[
-            *registry.gpu.problems(),
-            *_bad_setting(),
-            *_unable(),
-            *_too_old(),
-            *_disagreements(),
-            *private.fallbacks(),
-        ],
     )
+    problems = [*registry.gpu.problems(), _bad_setting(), *private.fallbacks()]
+    for row in report["frameworks"]:
+        name = row["name"]
+        problems += [too_old(name, row["version"] or ""), _disagreement(name, row["device"])]
+        if report["gpus"] and (reason := _why_unable(name)):
+            problems.append(f"{reason}.")
+    report["problems"] = list(filter(None, problems))
+    return report
 
 
 def _device(where: Location) -> dict[str, Any]:
@@ -133,73 +114,46 @@ def _device(where: Location) -> dict[str, Any]:
 def _framework(name: str) -> dict[str, Any]:
     """A framework's row. What it was built for is known without importing it."""
     build, adapter = registry.build(name), registry.libraries.get(name)
-    module = sys.modules.get(registry.listings[name].module)
-    version = getattr(module, "__version__", None)
+    built_for = list(getattr(adapter, "kinds", ()))
     if build:
-        version = version or build.version
-        built_for = _accelerators(build) or ["cpu"]
-    else:
-        built_for = list(getattr(adapter, "kinds", ()))
-    where = None
-    if isinstance(adapter, Framework):
-        where = adapter.current()
+        kinds = sorted(build.kinds.keys() - {"cpu", "meta"}) or ["cpu"]
+        built_for = [f"{kind} {build.kinds[kind] or ''}".strip() for kind in kinds]
+    where = adapter.current() if isinstance(adapter, Framework) else None
     return {
         "name": name,
-        "version": version and str(version),
+        "version": machine.version_of(name),
         "built_for": built_for,
         "imported": adapter is not None,
         "device": where and spell(where),
     }
 
 
-def _accelerators(build: Build) -> list[str]:
-    """Return the kinds that a build is for, each with its toolkit's version if that is known."""
-    kinds = sorted(build.kinds.keys() - {"cpu", "meta"})
-    return [f"{kind} {build.kinds[kind]}" if build.kinds[kind] else kind for kind in kinds]
-
-
-def _bad_setting() -> list[str]:
+def _bad_setting() -> str | None:
     """What is wrong with DEVCTX_DEVICE, which would otherwise show only when ``auto`` is used."""
     try:
         availability.chosen_for_auto()
     except InvalidDeviceError as error:
-        return [str(error)]
-    return []
+        return str(error)
+    return None
 
 
-def _unable() -> list[str]:
-    """Which frameworks cannot use a GPU."""
-    gpu, reasons = registry.gpu, []
-    for name in registry.framework_names():
-        adapter, build = registry.libraries.get(name), registry.build(name)
-        if isinstance(adapter, Framework):
-            reasons += availability.reasons_unable(gpu.kind, [adapter])
-        elif build and gpu.kind in build.kinds:
-            reasons += filter(None, [gpu.cannot_run(name, build.kinds[gpu.kind])])
-        elif build and name != registry.runtimes["cpu"].array_framework:
-            reasons.append(f"{name} {build.version} is a CPU-only build")
-    return [f"{reason}." for reason in reasons]
+def _why_unable(name: str) -> str | None:
+    """Why a framework cannot use a GPU, as a clause."""
+    adapter, build = registry.libraries.get(name), registry.build(name)
+    if isinstance(adapter, Framework):
+        return adapter.lacks(GPU) if GPU in adapter.kinds else None
+    if build is None or name == "numpy":
+        return None
+    if GPU in build.kinds:
+        return registry.gpu.cannot_run(name, build.kinds[GPU])
+    return f"{name} {build.version} is a CPU-only build"
 
 
-def _too_old() -> list[str]:
-    """Which of the installed frameworks devctx does not support."""
-    builds = {name: registry.build(name) for name in registry.framework_names()}
-    messages = [too_old(name, build.version) for name, build in builds.items() if build]
-    return list(filter(None, messages))
-
-
-def _disagreements() -> list[str]:
-    """Which frameworks would put a new array somewhere other than on the block's device."""
-    if not local.stack.innermost():
-        return []
-    here, problems = locate(current_device()), []
-    for each in registry.frameworks():
-        where = None
-        if availability.can_use(each, here.kind):
-            where = each.current()
-        plain_cpu = where and where.kind == here.kind == "cpu" and not where.index
-        if where and where != here and not plain_cpu:
-            problems.append(
-                f"{each.name} disagrees with devctx: {spell(where)}, not {spell(here)}."
-            )
-    return problems
+def _disagreement(name: str, device: str | None) -> str | None:
+    """Whether a framework would put a new array somewhere other than on the block's device."""
+    here = current_device()
+    # To most frameworks, cpu:N is the plain CPU.
+    agrees = device in (None, here) or device == here.kind == "cpu"
+    if local.stack.innermost() and not agrees and here.supports(name):
+        return f"{name} disagrees with devctx: {device}, not {here}."
+    return None

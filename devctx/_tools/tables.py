@@ -1,31 +1,77 @@
-"""Tables as text and as HTML. The first row is the header."""
+"""Showing paragraphs and tables as text, Markdown and HTML. What they say is never markup."""
 
 from __future__ import annotations
 
 import html
-from collections.abc import Sequence
+import re
+from collections.abc import Callable
+from typing import Any
 
-Rows = Sequence[Sequence[str]]
-
-
-def as_text(rows: Rows) -> str:
-    """Return the table with each column padded to its widest cell."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+#: Each row maps the columns' titles to its cells. A float is the length of a bar, from 0 to 1.
+Table = list[dict[str, Any]]
 
 
-def as_html(rows: Rows, bars: Sequence[float] = ()) -> str:
-    """With ``bars``, each row of the body ends in one, of that share of the full length."""
+class Shown:
+    """An object that prints, and shows in a notebook, as its `_parts`."""
 
-    def cells(tag: str, row: Sequence[str]) -> str:
-        return "".join(f'<{tag} style="text-align:left">{html.escape(x)}</{tag}>' for x in row)
+    def _parts(self) -> list[str | Table]:
+        raise NotImplementedError
 
-    header = cells("th", rows[0])
-    lines = [cells("td", row) for row in rows[1:]]
-    if bars:
-        header += cells("th", [""])
-    for number, share in enumerate(bars):
-        style = f"width:{12 * share:.2f}em;height:0.9em;background:steelblue"
-        lines[number] += f'<td><div style="{style}"></div></td>'
-    body = "".join(f"<tr>{line}</tr>" for line in lines)
-    return f"<table><thead><tr>{header}</tr></thead><tbody>{body}</tbody></table>"
+    def _show(self, paragraph: Callable[[str], str], table: Callable[[Table], str]) -> str:
+        parts = filter(None, self._parts())
+        return "\n\n".join(paragraph(x) if isinstance(x, str) else table(x) for x in parts)
+
+    def __repr__(self) -> str:
+        return self._show(str, as_text)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def _repr_html_(self) -> str:
+        body = self._show(lambda text: f"<p>{_in_html(text)}</p>", _as_html)
+        # Without these classes, a notebook takes the text between two dollars for a formula.
+        return f'<div class="mathjax_ignore tex2jax_ignore">{body}</div>'
+
+
+def _grid(table: Table, write: Callable[[Any], str]) -> list[list[str]]:
+    """Return the header and the rows, less any column that is empty."""
+    titles = [title for title in table[0] if any(write(row[title]) for row in table)]
+    rows = [titles, *([row[title] for title in titles] for row in table)]
+    return [list(map(write, row)) for row in rows]
+
+
+def _padded(grid: list[list[str]], gap: str) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+    return [gap.join(map(str.ljust, row, widths)) for row in grid]
+
+
+def as_text(table: Table) -> str:
+    return "\n".join(map(str.rstrip, _padded(_grid(table, _on_one_line), "  ")))
+
+
+def as_markdown(table: Table) -> str:
+    grid = _grid(table, in_markdown)
+    grid.insert(1, ["---"] * len(grid[0]))
+    return "\n".join(f"| {line} |" for line in _padded(grid, " | "))
+
+
+def _as_html(table: Table) -> str:
+    lines, tag = [], "th"
+    for row in _grid(table, _in_html):
+        lines.append("".join(f'<{tag} style="text-align:left">{cell}</{tag}>' for cell in row))
+        tag = "td"
+    return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
+
+
+def _on_one_line(cell: object) -> str:
+    return " ".join(cell.split()) if isinstance(cell, str) else ""
+
+
+def in_markdown(cell: object) -> str:
+    return re.sub(r"[\\`*_\[\]<>&|$~]", r"\\\g<0>", _on_one_line(cell))
+
+
+def _in_html(cell: str | float | None) -> str:
+    if isinstance(cell, float):
+        return f'<div style="width:{12 * cell:.2f}em;height:0.9em;background:steelblue"></div>'
+    return html.escape(cell or "").replace("\n", "<br>")

@@ -1,6 +1,7 @@
 """`info`, and ``python -m devctx`` with no command."""
 
 import json
+import os
 
 import pytest
 
@@ -68,3 +69,26 @@ def test_a_bad_default_device_is_a_problem(monkeypatch):
 def test_the_command_says_when_the_driver_finds_none_of_nvmls_gpus(monkeypatch):
     monkeypatch.setenv("SIMCUDA_INIT_ERROR", "100")
     assert "though NVML lists some" in python("-m", "devctx").stdout
+
+
+def test_without_a_gpu_that_is_said_once():
+    done = python("-m", "devctx", "--json", env={"CUDA_VISIBLE_DEVICES": ""})
+    report = json.loads(done.stdout)
+    (problem,) = report["problems"]
+    assert problem.startswith("No GPU is usable") and report["gpus"] == []
+    assert report["processor"] and 1 <= report["threads"] <= os.cpu_count()
+    assert f"{report['processor']}, {report['threads']} threads" in python("-m", "devctx").stdout
+
+
+@pytest.mark.gpu
+def test_the_drivers_version_is_found_without_starting_it():
+    pynvml, report = need("pynvml"), devctx.info()
+    pynvml.nvmlInit()
+    assert report["driver"] == pynvml.nvmlSystemGetDriverVersion() and not driver.started()
+    assert f"x {report['devices'][1]['name']}, driver {report['driver']}" in str(report)
+
+
+def test_what_a_problem_quotes_is_text_in_a_notebook(monkeypatch):
+    monkeypatch.setenv("DEVCTX_DEVICE", "<b>")
+    html = devctx.info()._repr_html_()
+    assert "&lt;b&gt;" in html and "<b>" not in html
