@@ -8,16 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base import availability
-from .._base.availability import locate
 from .._base.errors import ExchangeError
 from .._base.framework import Framework
 from .._base.locations import CPU
 from .._base.registry import registry
-from .._blocks.device import Device, device_at, device_guard
+from .._blocks.device import Device, device_at
 from .._exchange import to
 from .._exchange.locating import device_of
 from .._exchange.places import landing_place
-from .assertions import NotTried, assert_no_new_contexts, expect
+from .assertions import NotTried, assert_no_new_contexts, expect, expect_blocks_to_nest
 
 
 class FrameworkSuite:
@@ -58,18 +57,7 @@ class FrameworkSuite:
         expect(same, f"{what}: {expected!r} came back as {found!r}")
 
     def check_guard_nests_and_initializes_nothing(self) -> None:
-        """Each device inside each other is entered and restored, with no new context."""
-        current = self.framework.current
-        first = current()
-        with assert_no_new_contexts():
-            for outer in self.devices:
-                # Once the process has used a GPU, only a lazy block leaves another alone.
-                with device_guard(outer, lazy=True):
-                    for inner in self.devices:
-                        with device_guard(inner, lazy=True):
-                            expect(current() in (None, locate(inner)), f"{inner} was not entered")
-                    expect(current() in (None, locate(outer)), f"{outer} was not restored")
-        expect(current() == first, f"the device was {first}, and is left as {current()}")
+        expect_blocks_to_nest(self.devices, self.framework.current)
 
     def check_new_arrays_follow_the_block(self) -> None:
         if self.make is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -21,7 +21,7 @@ from .._blocks.sharing import stream
 from .._cuda import driver, streams
 from .._cuda.libraries import cuda_libraries
 from .._exchange.api import to
-from .assertions import NotTried, assert_no_new_contexts, control, expect
+from .assertions import NotTried, expect, expect_blocks_to_nest
 
 _SIZE = 4096
 _PAUSE_MS = 200
@@ -33,16 +33,11 @@ class LibrarySuite:
     Args:
         library: The library's adapter.
         use: Does some work with the library, and returns the GPU that it was done on.
-        gpus: Those to use, if not all.
     """
 
-    def __init__(
-        self, library: Library, use: Callable[[], DeviceLike], gpus: Iterable[int] | None = None
-    ) -> None:
+    def __init__(self, library: Library, use: Callable[[], DeviceLike]) -> None:
         self.library, self.use = library._on_gpus(), use
-        if gpus is None:
-            gpus = range(len(devices("cuda")))
-        self.gpus = sorted(set(gpus), reverse=True)
+        self.gpus = range(len(devices("cuda")))[::-1]
         expect(self.gpus, "there is no GPU to check it on")
         registry.gpu.note_imports()
         cuda_libraries.update(start=False)
@@ -73,10 +68,9 @@ class LibrarySuite:
             raise NotTried(f"blocks defer nothing, since {without_hooks[0]} has no hooks")
         if all(map(cuda.has_context, self.gpus)):
             raise NotTried("every GPU has a context already")
-        with assert_no_new_contexts():
-            for gpu in self.gpus:
-                with device_guard(gpu, lazy=True):
-                    pass
+        had_started = driver.started()
+        expect_blocks_to_nest(devices("cuda"), lambda: None)
+        expect(driver.started() == had_started, "an empty block started the driver")
 
     def check_its_first_use_is_on_the_blocks_gpu(self) -> None:
         """Also note any stray context for the next check, since a GPU has only one first use."""
@@ -155,8 +149,8 @@ class StreamOrderSuite:
             _queue_a_pause(on)
             streams.fill(address, 7, _SIZE, on)
             streams.read(self.zeros.ctypes.data, address, _SIZE, reader)
-        with control("a read that did not wait for the write"):
-            expect(self.zeros.all(), "it is stale")
+        if self.zeros.all():
+            raise NotTried("its control passed too, which was a read that did not wait")
 
     def check_it_waits_for_a_producer(self) -> None:
         """As a target, the framework reads only after the producer's stream has written."""
@@ -179,17 +173,12 @@ class StreamOrderSuite:
         expect((seen == 7).all(), "a consumer read its array before its stream had written it")
 
 
-def load_driver() -> ctypes.CDLL:
-    """Return the CUDA driver itself, past devctx and NVIDIA's bindings."""
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
 def _queue_a_pause(on: Stream) -> None:
     """Have the driver call the system's sleep. Some releases of the bindings would hold the GIL."""
     if sys.platform == "win32":
-        sleep, length = ctypes.CDLL("kernel32").Sleep, _PAUSE_MS
+        library, sleep, length = "nvcuda.dll", ctypes.CDLL("kernel32").Sleep, _PAUSE_MS
     else:
-        sleep, length = ctypes.CDLL(None).usleep, 1000 * _PAUSE_MS
+        library, sleep, length = "libcuda.so.1", ctypes.CDLL(None).usleep, 1000 * _PAUSE_MS
     handle = ctypes.c_void_p(on.handle or 1)
-    status = load_driver().cuLaunchHostFunc(handle, sleep, ctypes.c_void_p(length))
+    status = ctypes.CDLL(library).cuLaunchHostFunc(handle, sleep, ctypes.c_void_p(length))
     expect(not status, f"the driver refused a pause, with status {status}")

@@ -20,7 +20,10 @@ def test_every_promise_holds(tmp_path):
     found = json.loads(python("-m", "devctx", "check", "--json", env=env).stdout)
     passed = [" ".join(x["frameworks"]) for x in found["checks"] if x["result"] == "passed"]
     assert found["ok"] and len(found["gpus"]) > 1
-    assert (passed.count("torch"), passed.count("cupy"), passed.count("torch cupy")) == (4, 3, 1)
+    assert {"", "numpy", "torch", "cupy", "torch cupy", "torch jax"} <= set(passed)
+    details = {" ".join(x["frameworks"]): x["detail"] for x in found["checks"]}
+    assert "17 checks on cpu, cuda:0, cuda:1" in details["torch"]
+    assert "not tried: check_host_memory_is_shared" in details["cupy"]
 
 
 def run_first(code, folder):
@@ -31,65 +34,86 @@ def run_first(code, folder):
     os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
 
 
+#: Each has the code that breaks a promise, the trial that has to find it, and what that says.
 FAULTS = {
     "a stray context": (
         "from devctx._cuda import driver; driver.context(0)",
-        ("keeps_to_its_gpu", "had contexts"),
+        "share_a_gpu torch cupy",
+        "have contexts",
+    ),
+    "a copy for a view": (
+        "import devctx, functools; devctx.to = functools.partial(devctx.to, copy=True)",
+        "share_a_gpu torch cupy",
+        "was copied",
     ),
     "a block that does nothing": (
         "from devctx._cuda.runtime import CUDA; CUDA.state = lambda *_: {}",
-        ("keeps_to_its_gpu", "was on cuda:0"),
+        "conformance cupy",
+        "was on cuda:0",
+    ),
+    "a block that makes a context": (
+        "from devctx._cuda.runtime import CUDA as c; c.has = lambda n: n < 4 and not c.activate(n)",
+        "blocks",
+        "new contexts",
     ),
     "a driver that starts early": (
         "from devctx._cuda import driver; driver.start(0)",
-        ("is_thin", "driver was started"),
+        "is_thin",
+        "driver was started",
     ),
+    "an import": (
+        "import devctx as d; d.device = lambda x, f=d.device: __import__('numpy') and f(x)",
+        "is_thin",
+        "imported {'numpy'}",
+    ),
+    "a start of JAX": ("import jax; jax.devices()", "is_thin jax", "jax_num_cpu_devices"),
     "no stream order": (
         "from devctx._cuda import streams; streams.order = lambda first, then: None",
-        ("conforms", "before the producer's stream"),
+        "conformance cupy",
+        "before the producer's stream",
     ),
-    "a crash": ("import os; os._exit(9)", ("is_thin", "status 9")),
+    "a wrong gradient": (
+        "import devctx as d; d.bridge = lambda *a, f=d.bridge: f(*a, backward=lambda g, x: g)",
+        "bridges torch jax",
+        "the gradient is",
+    ),
+    "a crash": ("import os; os.write(2, b'alas'); os._exit(9)", "is_thin", "status 9: alas"),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.gpu(2)
-def test_a_broken_promise_is_found(fault, tmp_path):
-    code, (trial, message) = FAULTS[fault]
-    run_first(code, tmp_path)
-    result, detail = check._try(trial, ["cupy"] * (trial != "is_thin"), ["cupy"])
-    assert result == "FAILED" and message in detail
-
-
-#: For each trial, its frameworks, and what makes its observation blind.
-BLIND = {
-    "is_thin": ("", "trials._expect_no_start = lambda *_: None"),
-    "starts_nothing": ("cupy", "trials._contexts = list; trials._driver_has_started = bool"),
-    "keeps_to_its_gpu": ("cupy", "gpus.expect = lambda *_: None"),
-    "conforms": ("cupy", "gpus.streams.fill = lambda *a, f=gpus.streams.fill: (f(*a), wait(a[3]))"),
-    "share_a_gpu": ("torch cupy", "trials._address = callable; trials._gpu_of = lambda x: last"),
-    "copies_between_gpus": ("torch", "trials._contexts = lambda: [last - 1, last]"),
-    "bridges": ("torch jax", "trials.expect = lambda *_: None"),
-}
-
-
-@pytest.mark.parametrize("trial", BLIND)
 @pytest.mark.gpu(3)
+def test_a_broken_promise_is_found(fault, tmp_path):
+    code, trial, message = FAULTS[fault]
+    run_first(code, tmp_path)
+    row = check._try(*trial.split())
+    assert row["result"] == "FAILED" and message in row["detail"], row
+
+
+def test_each_trial_has_a_fault_to_find():
+    assert {trial.split()[0] for _, trial, _ in FAULTS.values()} == check._PROMISES.keys()
+
+
+@pytest.mark.gpu
 @pytest.mark.simulator
-def test_a_trial_that_cannot_fail_does_not_pass(trial):
-    names, blinding = BLIND[trial]
-    program = f"""if True:
+def test_stream_order_is_not_passed_if_an_unordered_read_is_right_too():
+    program = """if True:
         from devctx.cuda import wait
         from devctx.testing import gpus, trials
-        last = 3
-        {blinding}
-        trials.main({trial!r}, *{names.split()})
+        gpus.streams.fill = lambda *a, fill=gpus.streams.fill: (fill(*a), wait(a[3]))
+        trials.main("conformance", "cupy")
     """
-    assert '"not tried", "its control passed too' in python("-c", program).stdout
+    said = python("-c", program).stdout
+    assert "not tried: check_it_waits_for_a_producer: its control passed too" in said
 
 
-def test_each_trial_has_been_blinded():
-    assert {function for _, function, _ in check._trials()} == BLIND.keys()
+def test_a_framework_that_is_missing_is_not_tried():
+    program = """if True:
+        import sys; sys.modules["jax"] = None
+        from devctx.testing import trials
+        trials.main("bridges", "torch", "jax")
+    """
+    assert '["not tried", "jax cannot be imported' in python("-c", program).stdout
 
 
 def test_the_check_passes_with_mlx_on_a_mac():
@@ -104,8 +128,8 @@ def test_the_check_passes_with_mlx_on_a_mac():
         devctx.register(type("Mps", (Cpu,), members))
         mx.metal.is_available, mx.gpu = lambda: True, mx.cpu
         registry.framework("mlx").parse = lambda device: None
-        assert "mps" in trials._devices_of("mlx")
-        trials.main("conforms", "mlx")
+        assert "mps" in trials._devices(None, "mlx")
+        trials.main("conformance", "mlx")
     """
     assert '"passed"' in python("-c", program).stdout
 
