@@ -7,7 +7,6 @@ from types import FunctionType
 from typing import Any
 
 from .._base.buffer import dtype_name
-from . import template
 from .call import Call
 from .interface import Pullback, Slot, Spec, presence, unsupported, with_gaps, without_gaps
 
@@ -78,15 +77,15 @@ def _backward(
     if len(result) != len(args):
         problem = f"{len(result)}, against {len(args)} for the inputs"
         raise call.error(f"backward has the wrong count: {problem}")
-    found: dict[int, tuple[object, Any]] = {}
+    found: dict[int, tuple[str, Any]] = {}
     for number, argument in enumerate(call.args):
-        if type(argument) is Slot:
-            found[argument.position] = number, result[number]
-        elif type(argument) is template.Tree:
-            what = f"backward[{number}]"
-            for path, slot, x in call.results.pairs(argument, result[number], "the inputs", what):
+        what = f"backward's gradient for input {number}"
+        if type(argument) is Slot:  # This is only for speed.
+            found[argument.position] = what, result[number]
+        else:
+            for place, slot, x in call.results.pairs(argument, result[number], "the input", what):
                 if type(slot) is Slot:
-                    found[slot.position] = f"{number}{path}", x
+                    found[slot.position] = place, x
     checked = []
     for position in wanted:
         if position not in found:
@@ -96,7 +95,7 @@ def _backward(
         (name, x), like = found[position], inputs[position]
         is_plain = type(x) is type(like) and x.shape == like.shape and x.dtype == like.dtype
         if x is not None and not is_plain:
-            x = _conform(call, x, Spec.of(like), f"backward's gradient for input {name}")
+            x = _conform(call, x, Spec.of(like), name)
         checked.append(x)
     return checked
 

@@ -16,8 +16,8 @@ from .._base.framework import Framework
 from .._base.locations import CPU, Location
 from .._base.registry import registry
 from .._exchange.containers.kinds import PLAIN
-from .._exchange.foreign import source_of, xp_of
-from .._exchange.places import landing_place, one_device
+from .._exchange.foreign import source_of
+from .._exchange.places import landing_place, one_device, xp_of
 from . import template, writes
 from .autodiffs import autodiff_of
 from .crossing import Crossing, crossing, widths_between

@@ -110,6 +110,7 @@ class Autodiff(ABC):
 
     def set_random_state(self, where: Location, key: bytes) -> None:
         """As the callee: go back to the `RandomState` that had this key."""
+        raise unrepeatable()
 
     def is_distributed(self) -> bool:
         """As the callee: whether a wrapper could be averaging gradients over processes."""

@@ -56,7 +56,7 @@ class Op(NamedTuple):
     passes: tuple[Pass, ...] = ()
     #: Under ``vmap``, whether each of the function's arrays has a leading batch axis.
     batched: tuple[bool, ...] = ()
-    #: For a derivative of a linear function, what its result is like, and whether it is the adjoint.
+    #: For a linear function's derivative, what its result is like, and whether it is the adjoint.
     like: Spec | None = None
     is_adjoint: bool = False
     #: Whether this backward pass also adds to the gradients of the function's own parameters.
@@ -108,7 +108,7 @@ class Op(NamedTuple):
         like = self.like and self.like.times(size)
         return self._replace(passes=tuple(passes), batched=mask, like=like)
 
-    def count(self, arrays: Sequence[Any]) -> int:  # type: ignore[override]
+    def count(self, arrays: Sequence[Any]) -> int:
         """How many of its arrays are the function's."""
         count = len(arrays)
         for each in self.passes:

@@ -6,15 +6,19 @@ finds the arrays in the places that it was promised.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from .._base.capabilities import Branch
 from .._base.errors import DevctxError, shorten
 from .._base.framework import Framework
 from .._base.registry import registry
+from .._exchange.containers.kinds import branch_of
 from .._exchange.leaves import ATOMS
 from . import template
 from .interface import Slot, Spec
+from .template import Tree, Unavailable
 
 if TYPE_CHECKING:
     from .bridge import Bridge
@@ -55,14 +59,14 @@ class Results:
                 raise self.error(f"with adjoint=, it returns one array, not {shorten(result)}")
             return arrays
         source = "out_like" if self.bridge.out_like else "its first run"
-        for path, slot, leaf in self.pairs(self.template, result, source, "the result"):
+        for place, slot, leaf in self.pairs(self.template, result, source, "the result"):
             if (slot is None) != (leaf is None):
-                raise self.error(f"{source} and fn disagree on whether the result{path} is None")
+                raise self.error(f"{source} and fn disagree on whether {place} is None")
             if type(slot) is Slot:
-                take(self.array(leaf, callee, f"the result{path}"))
+                take(self.array(leaf, callee, place))
             elif is_array(leaf) or (type(slot) in ATOMS and slot != leaf):
                 raise self.error(
-                    f"the result{path} was {shorten(slot)} when the call was traced, and is now "
+                    f"{place} was {shorten(slot)} when the call was traced, and is now "
                     f"{shorten(leaf)}. Compiled code can only get a changing value as an array"
                 )
         return arrays
@@ -75,14 +79,34 @@ class Results:
         for n, (spec, y) in enumerate(zip(expected, outputs, strict=True)):
             self.compare(spec, f"{source} array {n}", Spec.of(y), "the output")
 
-    def pairs(self, expected: Any, tree: Any, first: str, second: str) -> list[Any]:
-        """`template.pairs`, with an error that calls the two sides ``first`` and ``second``."""
-        try:
-            return list(template.pairs(expected, tree))
-        except template.Mismatch as error:
-            path, what, one, other = error.args
-            problem = f"{second}{path} has the wrong {what}: {other}, against {one} for {first}"
-            raise self.error(problem) from None
+    def pairs(self, own: Any, tree: Any, first: str, second: str) -> list[tuple[str, Any, Any]]:
+        """Return each leaf of a template, with the name of its place and what the tree has there.
+
+        Children are matched by key, or else by position. None matches any container, since a
+        backward function may give one None for a whole argument. Messages call the template
+        ``first``, and the tree ``second``.
+        """
+        branch = branch_of(tree)
+        if type(own) is not Tree and not (type(own) is Slot and branch):
+            return [(second, own, tree)]
+        expected = _children(own.branch) if type(own) is Tree else {0: own}
+        found = _children(branch) if branch else {}
+        for key, child in expected.items():
+            # A Hugging Face model has a cache in a dry run, and none under gradient checkpointing.
+            if type(child) is Unavailable:
+                found.setdefault(key, child)
+        if type(own) is not Tree or (tree is not None and len(found) != len(expected)):
+            problem = (
+                f"count: {len(found) if branch else 'a single value'}, against {len(expected)}"
+            )
+            raise self.error(f"{second} has the wrong {problem} for {first}")
+        if tree is not None and found.keys() != expected.keys():
+            problem = f"keys: {[*found]}, against {[*expected]}"
+            raise self.error(f"{second} has the wrong {problem} for {first}")
+        pairs = []
+        for position, (key, child) in enumerate(expected.items()):
+            pairs += self.pairs(child, found.get(key), first, second + own.branch.step(position))
+        return pairs
 
     def array(self, leaf: Any, callee: Framework, what: str) -> Any:
         """Return a leaf of what one of the user's functions gave as an array, or raise."""
@@ -100,6 +124,10 @@ class Results:
 
     def error(self, problem: str) -> DevctxError:
         return DevctxError(f"the bridge to {self.bridge.__name__}: {problem}.")
+
+
+def _children(branch: Branch) -> dict[Any, Any]:
+    return dict(zip(branch.keys or itertools.count(), branch.children, strict=False))
 
 
 def is_array(x: Any) -> bool:

@@ -13,7 +13,6 @@ from typing import Any
 
 from .._base.capabilities import Branch
 from .._base.errors import DevctxError
-from .._exchange.containers.kinds import branch_of
 from .._exchange.containers.walk import Walk
 from .interface import Slot
 
@@ -97,47 +96,3 @@ def fill(template: Any, arrays: Sequence[Any], through: Callable[[Any], Any] | N
         branch = template.branch
         return branch.rebuild([fill(child, arrays, through) for child in branch.children])
     return template
-
-
-class Mismatch(Exception):
-    """Its arguments are a path, what differs there, and the template's and the tree's."""
-
-
-def pairs(template: Any, tree: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Yield each leaf of the template, with its path and what the tree has there.
-
-    Children are matched by key, or else by position. None matches any container, since a backward
-    function may give one None for a whole argument.
-    """
-    if type(template) is not Tree:
-        if type(template) is Slot and (branch := branch_of(tree)):
-            raise Mismatch(path, "count", 1, len(branch.children))
-        yield path, template, tree
-        return
-    own = template.branch
-    if tree is None:
-        values = [None] * len(own.children)
-    else:
-        values = _children_like(own, tree, path)
-    for position, child in enumerate(own.children):
-        yield from pairs(child, values[position], path + own.step(position))
-
-
-def _children_like(own: Branch, tree: Any, path: str) -> list[Any]:
-    """The tree's children, in the order of the template's."""
-    branch = branch_of(tree)
-    if branch is None:
-        raise Mismatch(path, "count", len(own.children), "a single value")
-    if own.keys == branch.keys and len(own.children) == len(branch.children):
-        return branch.children
-    keys = list(own.keys or range(len(own.children)))
-    found = dict(zip(branch.keys or range(len(branch.children)), branch.children, strict=True))
-    # A Hugging Face model has a cache in a dry run, and none under gradient checkpointing.
-    for key, child in zip(own.keys or (), own.children, strict=False):
-        if type(child) is Unavailable:
-            found.setdefault(key, child)
-    if len(found) != len(keys):
-        raise Mismatch(path, "count", len(keys), len(branch.children))
-    if found.keys() != set(keys):
-        raise Mismatch(path, "keys", keys, list(found))
-    return [found[key] for key in keys]

@@ -34,7 +34,6 @@ class Comparison(NamedTuple):
     second: Any
 
     def differs(self) -> bool:
-        self.wait()
         return bool(self.first.tobytes() != self.second.tobytes())
 
 
@@ -54,14 +53,13 @@ def check(call: Call, copies: Sequence[Any], originals: Sequence[Any]) -> None:
             is_written = callee._differ(copy, original)
         else:
             raise_for_earlier()
-            comparison, is_compared_on_gpu = (
-                part(_QUEUEING[callee.name]).compare(copy, original),
-                True,
-            )
+            comparison = part(_QUEUEING[callee.name]).compare(copy, original)
+            is_compared_on_gpu = True
             # In eager code, a callee that marks no write at all is always waited for.
             if bridge.has_run_on_gpu and (is_marked is False or call.crossing.relay):
                 _queued.append((bridge.__name__, comparison))
                 continue
+            comparison.wait()
             is_written = comparison.differs()
         if is_written:
             raise _error(bridge.__name__)

@@ -176,18 +176,15 @@ def test_a_gradient_penalty_from_paddle_with_two_tracked_arguments():
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
-def test_a_paddle_callee_that_recomputes_gets_its_gradients_once_or_is_refused(is_reentrant):
+def test_a_paddle_callee_that_recomputes_gets_its_gradients_once(is_reentrant):
     paddle, recompute = need("paddle"), need("paddle.distributed.fleet.utils").recompute
     first, second = paddle.nn.Linear(1, 1), paddle.nn.Linear(1, 1)
     options = {"preserve_rng_state": False, "use_reentrant": is_reentrant}
     f = devctx.bridge(lambda x: second(recompute(first, x, **options)), "paddle")
     x = torch.ones(1, 1, requires_grad=True)
-    if is_reentrant:
-        with pytest.raises(devctx.DevctxError, match="use_reentrant=False"):
-            f(x)
-    else:
-        f(x).sum().backward()
-        assert first.bias.grad.item() == second.weight.item()
+    f(x).sum().backward()
+    assert first.bias.grad.item() == second.weight.item()
+    assert x.grad.item() == pytest.approx(first.weight.item() * second.weight.item())
 
 
 def test_a_reentrant_checkpoint_in_a_torch_callee_is_refused_by_name():
@@ -221,10 +218,15 @@ def test_an_array_that_is_put_into_a_rebuilt_container_is_not_lost_in_silence():
     assert devctx.bridge(lambda batch: batch.pop("x"), "numpy")({"x": x}).tolist() == [1]
 
 
-def test_an_exported_program_does_not_run_another_bridge_of_the_same_name(tmp_path):
-    script = """
+@pytest.mark.parametrize(
+    "functions",
+    ["lambda x: x * 2, lambda x: x + 100", "*[(lambda n: lambda x: x * n)(n) for n in (2, 100)]"],
+    ids=["other code", "one factory"],
+)
+def test_an_exported_program_does_not_run_another_bridge_of_the_same_name(functions, tmp_path):
+    script = f"""
 import sys, torch, devctx
-functions = [lambda x: x * 2, lambda x: x + 100][:: int(sys.argv[2])]
+functions = [{functions}][:: int(sys.argv[2])]
 bridges = [devctx.bridge(each, "numpy", out_like=abs) for each in functions]
 class Model(torch.nn.Module):
     def forward(self, x): return bridges[0](x)
@@ -233,5 +235,6 @@ if sys.argv[1] == "save":
 print(torch.export.load("program.pt2").module()(torch.ones(1)).item())
 """
     assert python("-c", script, "save", "1", cwd=tmp_path).stdout == "2.0\n"
+    assert python("-c", script, "load", "1", cwd=tmp_path).stdout == "2.0\n"
     other = python("-c", script, "load", "-1", cwd=tmp_path, check=False)
     assert "in the same order" in other.stderr

@@ -85,7 +85,7 @@ def test_under_jit_the_arrays_stay_on_xlas_stream(callee, dtype):
 
 @pytest.mark.simulator
 @pytest.mark.parametrize(("callee", "most_waits"), [("cupy", 0), ("torch", 2)])
-def test_under_jit_a_backward_pass_waits_only_to_find_its_record(callee, most_waits):
+def test_under_jit_a_backward_pass_waits_only_to_find_its_graph(callee, most_waits):
     """The simulator counts the copy of the ticket to pageable memory, and the wait after it."""
     backward = (lambda grad, x, unused: (grad, None)) if callee == "cupy" else None
     bridged = devctx.bridge(unchanged, callee, backward=backward, out_like=unchanged)
@@ -98,15 +98,13 @@ def test_under_jit_a_backward_pass_waits_only_to_find_its_record(callee, most_wa
     assert (found.tolist(), unused.tolist()) == ([8] * 3, [0] * 3)
 
 
-def test_under_jit_a_record_for_which_there_was_no_room_is_made_again(monkeypatch):
-    monkeypatch.setattr(need("devctx._bridge.jax.graphs"), "MAX_RECORDS", 1)
-    step = jax.jit(devctx.bridge(unchanged, "torch", out_like=unchanged))
-    first, second = (jax.vjp(step, put(HOST * n, FAR))[1] for n in (1, 2))
+def test_under_jit_the_graph_of_an_earlier_run_is_made_again():
+    runs = []
+    step = jax.jit(devctx.bridge(lambda x: runs.append(1) or x, "torch", out_like=unchanged))
+    first, second = (jax.block_until_ready(jax.vjp(step, put(HOST * n, FAR)))[1] for n in (1, 2))
     grad = put(HOST * 8, FAR)
-    assert first(grad)[0].tolist() == second(grad)[0].tolist() == [8] * 3
-    jax.block_until_ready(jax.vjp(step, grad)[0])
-    with pytest.raises(Exception, match="record has been freed"):
-        jax.block_until_ready(second(grad))
+    assert second(grad)[0].tolist() == [8] * 3 and len(runs) == 2
+    assert first(grad)[0].tolist() == [8] * 3 and len(runs) == 3
 
 
 def test_under_jit_a_function_on_the_host_gets_copies():
@@ -124,3 +122,20 @@ def test_under_jit_a_cupy_function_that_writes_to_its_argument_raises():
     for _ in range(2):
         with pytest.raises(Exception, match="wrote to one of its arguments"):
             step(put(HOST, FAR)).block_until_ready()
+
+
+@pytest.mark.parametrize("then", ["synchronize", "call"])
+def test_under_jit_a_write_after_the_first_run_raises_later(then):
+    writes = []
+
+    def clear(x):
+        if writes:
+            x.data.memset_async(0, x.nbytes, cupy.cuda.get_current_stream())
+        return x
+
+    step, x = jax.jit(devctx.bridge(clear, "cupy", out_like=unchanged)), put(HOST, FAR)
+    step(x).block_until_ready()
+    writes.append(True)
+    step(x).tolist()
+    with pytest.raises(Exception, match="wrote to one of its arguments in an earlier call"):
+        devctx.synchronize(FAR) if then == "synchronize" else step(x).block_until_ready()

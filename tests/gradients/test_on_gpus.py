@@ -184,6 +184,7 @@ def test_the_scatter_examples_values(case):
     assert torch.autograd.gradcheck(lambda *a: function(*a, **keywords), arguments, fast_mode=True)
 
 
+@pytest.mark.hardware
 @pytest.mark.parametrize("training", [False, True])
 def test_statistics_that_are_passed_as_arguments_are_not_lost_on_a_gpu(training):
     def normalise(x, mean, variance):
@@ -192,8 +193,45 @@ def test_statistics_that_are_passed_as_arguments_are_not_lost_on_a_gpu(training)
 
     with devctx.device(FAR):
         arrays = cupy.ones((4, 2), "f"), cupy.zeros(2, "f"), cupy.ones(2, "f")
-    if training:
+    if training and not driver.SIMULATED:  # It takes a kernel to change them.
         with pytest.raises(devctx.DevctxError, match="wrote to one of its arguments"):
             devctx.bridge(normalise, "torch")(*arrays)
     else:
         assert devctx.bridge(normalise, "torch")(*arrays).shape == (4, 2)
+
+
+def test_xp_is_numpy_or_cupy_for_each_call():
+    seen, host = [], numpy.ones(2, "f")
+
+    def same(x):
+        seen.append((type(x), str(devctx.current_device())))
+        return x
+
+    f = devctx.bridge(same, "xp", adjoint=same)
+    for device in ("cpu", f"cuda:{FAR}", "cpu"):
+        x = torch.tensor([1.0, 2.0], device=device, requires_grad=True)
+        (grad,) = torch.autograd.grad(f(x), x, x.detach())
+        assert (grad.device, grad.tolist()) == (x.device, [1, 2])
+        assert seen[-2:] == [(numpy.ndarray if x.is_cpu else cupy.ndarray, device)] * 2
+    with devctx.device(FAR):
+        assert gpu_of(f(cupy.asarray(host))) == FAR and type(f(host)) is numpy.ndarray
+    assert driver.contexts() == [FAR]
+
+
+@pytest.mark.parametrize("first_writes", [True, False])
+def test_a_write_of_torchs_that_leaves_no_mark_raises_at_once_or_at_a_wait(first_writes):
+    def function(x, writes):
+        if writes:
+            x.data.copy_(torch.tensor([5.0, 6.0], device="cpu"))
+        return x
+
+    bridged = devctx.bridge(function, "torch")
+    with devctx.device(FAR):
+        x = cupy.asarray(numpy.ones(2, "f"))
+        if not first_writes:
+            bridged(x, False)
+            bridged(x, True)
+        with pytest.raises(devctx.DevctxError, match="wrote to one of its arguments"):
+            bridged(x, True) if first_writes else devctx.synchronize()
+        devctx.synchronize()
+        assert x.tolist() == [1, 1]

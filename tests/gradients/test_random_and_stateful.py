@@ -3,9 +3,7 @@
 import copy
 import dataclasses
 import functools
-import gc
 import sys
-import weakref
 
 import numpy
 import pytest
@@ -154,7 +152,7 @@ def test_jaxs_checkpoint_gets_the_first_runs_mask(callee, wrap):
     step = wrap(with_gradient(jax.checkpoint(lambda x: f(x) ** 2)))
     (grad, y), (_, later) = step(ONES), step(ONES)
     assert_array_equal(grad, 2 * y)
-    # The record is dropped and made again, unless its random numbers cannot be drawn again.
+    # The graph is dropped and made again, unless its random numbers cannot be drawn again.
     assert (y != later).any() and len(runs) == (2 if "generator" in callee else 4)
 
 
@@ -182,48 +180,34 @@ def test_a_checkpoint_does_not_repeat_a_call_that_has_no_gradient():
     assert_array_equal(grad, y)
 
 
-def test_a_record_that_was_dropped_is_made_again_only_for_a_pure_function(monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORDS", 2)
-    grad, _ = jax.jit(with_gradient(scanned(bridge(torch.square, "torch"))))(ONES)
-    assert_array_equal(grad, 2 * ONES)
-    with pytest.raises(Exception, match="draws random numbers"):
-        jax.block_until_ready(jax.jit(with_gradient(scanned(bridge(nn.Dropout(), "torch"))))(ONES))
+@pytest.mark.parametrize("callee", ["torch", "paddle"])
+def test_an_earlier_runs_pullback_has_that_runs_mask(callee):
+    dropout = (nn if callee == "torch" else paddle.nn).functional.dropout
+    step = jax.jit(bridge(dropout, callee, out_like=lambda x: x))
+    runs = [jax.block_until_ready(jax.vjp(step, ONES)) for _ in range(3)]
+    for y, pullback in runs * 2:
+        assert_array_equal(pullback(ONES)[0], y)
+    assert (runs[0][0] != runs[1][0]).any()
 
 
-@pytest.mark.parametrize("name", [*IN_JAX, "value only"])
-def test_records_do_not_pile_up(name):
-    alive = weakref.WeakSet()
-
-    class Held:
-        pass
-
-    def square(x):
-        y = x * x
-        if y.grad_fn:
-            alive.add(y.grad_fn.metadata.setdefault("held", Held()))
-        return y
-
-    f, x = bridge(square, "torch"), ONES
-    step = IN_JAX[name][1](f) if name in IN_JAX else jax.jit(lambda x: with_gradient(f)(x)[1])
-    for _ in range(12):
-        jax.block_until_ready(step(x))
-    gc.collect()
-    assert len(alive) <= 4
+def test_a_second_run_undoes_its_writes_and_its_draws():
+    norm, x = nn.BatchNorm1d(64), jnp.arange(256.0).reshape(4, 64)
+    step = jax.jit(bridge(nn.Sequential(norm, nn.Dropout()), "torch"))
+    (_, pullback), _ = (jax.block_until_ready(jax.vjp(step, x)) for _ in range(2))
+    before = copy.deepcopy(norm.state_dict()), torch.get_rng_state()
+    jax.block_until_ready(pullback(x))
+    torch.testing.assert_close((norm.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+    assert norm.num_batches_tracked == 2
 
 
-def test_a_paddle_record_goes_with_the_compiled_graph():
-    values = numpy.ones(16, "f")
-    alive, constant = weakref.ref(values), [values]
-    del values
-    scale = bridge(
-        lambda x: x * devctx.to(constant.pop(), "paddle"), "paddle", out_like=lambda x: x
-    )
-    y = torch.compile(lambda x: scale(x), backend="aot_eager")(torch.ones(16, requires_grad=True))
-    gc.collect()
-    assert alive() is not None
-    y.sum().backward()
-    gc.collect()
-    assert alive() is None
+def test_an_earlier_runs_pullback_raises_if_the_function_has_changed():
+    scale = torch.ones(())
+    step = jax.jit(bridge(lambda x: x * scale.clone(), "torch"))
+    (_, earlier), (_, latest) = (jax.block_until_ready(jax.vjp(step, ONES)) for _ in range(2))
+    scale += 1
+    assert_array_equal(latest(ONES)[0], ONES)
+    with pytest.raises(Exception, match="run a second time"):
+        jax.block_until_ready(earlier(ONES))
 
 
 def test_working_out_shapes_leaves_a_module_as_it_was():

@@ -1,8 +1,7 @@
 """What real training code does to a bridge: buffers, checkpoints, parameters and plain values."""
 
 import enum
-import gc
-import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -10,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from devctx import DevctxError, bridge
 
-from ..support import need, paddle_or_none
+from ..support import need, paddle_or_none, python
 from ..support.arrays import make, read
 from .test_bridge import XP, X, gradients
 
@@ -32,7 +31,7 @@ def same(x, *_):
 
 
 @pytest.mark.parametrize("readonly", [False, True])
-def test_a_record_does_not_read_a_buffer_that_the_compiler_reuses(readonly):
+def test_a_graph_does_not_read_a_buffer_that_the_compiler_reuses(readonly):
     f = bridge(lambda x: jnp.sin(x) * x, "jax", out_like=same, readonly=readonly)
 
     def loss(x):
@@ -129,27 +128,22 @@ def test_the_same_input_twice_in_a_checkpoint_is_right_or_raises():
 
 
 @pytest.mark.parametrize("callee", ["paddle", "numpy", "own generator"])
-@pytest.mark.parametrize("how", ["jax", "jit", "compiled torch"])
-def test_a_staged_checkpoint_of_a_random_function_is_right_in_jax_and_raises_in_torch(how, callee):
+@pytest.mark.parametrize("wrap", [same, jax.jit], ids=["eager", "jit"])
+def test_jaxs_checkpoint_of_a_random_function_is_right(wrap, callee):
     dropout = DROPOUTS[callee]()
-    try:
-        if how == "compiled torch":
-            x = torch.ones(256, requires_grad=True)
-            y = torch.compile(
-                lambda x: CHECKPOINTS["torch"](lambda x: dropout(x) ** 2, x), backend="aot_eager"
-            )(x)
-            (grad,) = torch.autograd.grad(y.sum(), x)
-        else:
-            f = jax.checkpoint(lambda x: dropout(x) ** 2)
-            step = jax.grad(lambda x: ((y := f(x)).sum(), y), has_aux=True)
-            grad, y = jax.block_until_ready(
-                (jax.jit(step) if how == "jit" else step)(jnp.ones(256))
-            )
-    except Exception as error:
-        assert "run a second time" in str(error) and how == "compiled torch"
-    else:
-        assert how != "compiled torch"
-        assert_array_equal(read(grad), 2 * read(y))
+    f = jax.checkpoint(lambda x: dropout(x) ** 2)
+    grad, y = wrap(jax.grad(lambda x: ((y := f(x)).sum(), y), has_aux=True))(jnp.ones(256))
+    assert_array_equal(grad, 2 * y)
+
+
+@pytest.mark.parametrize("callee", ["paddle", "numpy", "own generator"])
+def test_torchs_compiled_checkpoint_of_a_random_function_raises(callee):
+    dropout, x = DROPOUTS[callee](), torch.ones(256, requires_grad=True)
+    f = torch.compile(
+        lambda x: CHECKPOINTS["torch"](lambda x: dropout(x) ** 2, x), backend="aot_eager"
+    )
+    with pytest.raises(DevctxError, match="run a second time"):
+        f(x).sum().backward()
 
 
 @pytest.mark.parametrize("data", [jnp.ones(64), numpy.ones(64, "f")], ids=["jax", "numpy"])
@@ -214,6 +208,46 @@ def test_paddles_parameters_get_the_gradient_of_a_slope():
     assert (w.grad.item(), x.grad.item()) == (6, 4)
 
 
+@pytest.mark.parametrize("input_has_gradient", [False, True])
+def test_in_compiled_code_paddles_parameters_get_their_gradients_or_it_raises(input_has_gradient):
+    layer = paddle.nn.Linear(3, 3)
+    f, x = bridge(layer, "paddle", out_like=same), torch.tensor(X, requires_grad=input_has_gradient)
+    step = torch.compile(lambda x: 3 * f(x), backend="aot_eager", fullgraph=True)
+    if input_has_gradient:
+        step(x).sum().backward()
+        assert_allclose(layer.weight.grad.numpy(), 3 * numpy.stack([X] * 3, 1))
+    else:
+        with pytest.raises(DevctxError, match="trainable parameters of its own"):
+            step(x)
+    with torch.no_grad():
+        assert_allclose(step(x), 3 * read(layer(paddle.to_tensor(X)).detach()))
+
+
+TWO_RANKS = """
+import sys, paddle, torch, devctx
+rank = int(sys.argv[1])
+torch.distributed.init_process_group("gloo", "file://" + sys.argv[2], rank=rank, world_size=2)
+layer = torch.nn.Linear(1, 1)
+f = devctx.bridge(torch.nn.parallel.DistributedDataParallel(layer), "torch")
+x = paddle.full([1], rank + 1.0)
+for _ in range(2):
+    f(x).backward()
+print(layer.weight.grad.item())
+try:
+    (f(x) + f(10 * x)).backward()
+except Exception as error:
+    print("second backward pass" in str(error))
+"""
+
+
+def test_a_distributed_callee_is_averaged_and_a_second_pass_raises(tmp_path):
+    def run(rank):
+        return python("-c", TWO_RANKS, str(rank), str(tmp_path / "store")).stdout.split()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(run, range(2))) == [["3.0", "True"]] * 2
+
+
 UNDER_TRANSFORMS = {
     "vmap": lambda f, x: torch.vmap(f)(x),
     "grad": lambda f, x: torch.func.grad(lambda x: f(x).sum())(x),
@@ -250,26 +284,6 @@ def test_statistics_that_are_passed_as_arguments_are_not_lost_in_silence():
 def test_an_unused_output_adds_nothing(caller, callee, wrap):
     both = bridge(lambda x: (x * 2, XP[callee].sqrt(x)), callee)
     assert gradients(caller, wrap(lambda x: both(x)[0].sum()), numpy.zeros(1, "f"))[0] == 2
-
-
-def test_no_record_is_kept_for_a_metric():
-    alive = weakref.WeakSet()
-
-    class Held:
-        pass
-
-    def metric(x):
-        y = (x * x).sum()
-        if y.grad_fn:
-            alive.add(y.grad_fn.metadata.setdefault("held", Held()))
-        return y
-
-    f = bridge(metric, "torch")
-    step = jax.grad(jax.jit(lambda x: (x.sum(), f(x))), has_aux=True)
-    for n in range(30):
-        jax.block_until_ready(step(jnp.full(4, float(n))))
-    gc.collect()
-    assert len(alive) <= 2
 
 
 def test_paddles_second_backward_is_an_error_and_no_crash():

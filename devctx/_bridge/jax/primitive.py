@@ -1,8 +1,8 @@
 """An op as a JAX primitive. `rules` transforms it, and `callbacks` compiles it.
 
-Where derivatives come from the callee's graph, a forward pass that is differentiated has a ticket as
-its last result. Each derivative takes all of that pass's results before its arrays: the ticket to
-find the graph by, and the outputs in case the function has to run again.
+Where derivatives come from the callee's graph, a forward pass that is differentiated has a ticket
+as its last result. Each derivative takes all of that pass's results before its arrays: the ticket
+to find the graph by, and the outputs in case the function has to run again.
 """
 
 from __future__ import annotations
@@ -88,7 +88,7 @@ class Job:
         return reruns.derivative(op, arrays, self.graphs.find(ticket), first)
 
     def _forward(self, op: Op, arrays: Sequence[Any]) -> list[Any]:
-        """A checkpoint's graph is kept only if the function has changed more than its generators."""
+        """In a checkpoint, the graph is kept only if the run changed more than generators."""
         effects = reruns.Effects(op.call)
         if self.repeated:
             outputs, graph = reruns.again(op, arrays, None, self.wanted)

@@ -6,7 +6,9 @@ only its graph can tell whether the function has parameters of its own that need
 
 from __future__ import annotations
 
+import ctypes
 import pickle
+import sys
 import threading
 import traceback
 import weakref
@@ -116,7 +118,7 @@ class _Tape(Tape):
     def parameters(self) -> set[int]:
         """Paddle's nodes do not show their tensors, so the leaves are told by their own nodes."""
         with paddle.enable_grad():
-            own = {x.clone().grad_fn.next_functions[0].node_ptr() for x in self.leaves}
+            own = {_node_of(x.clone()).next_functions[0].node_ptr() for x in self.leaves}
         return {x.node_ptr() for x in _nodes(self.outputs) if "Accumulation" in x.name()} - own
 
     def backward(self, ys: list[Any], given: list[Any]) -> list[Any]:
@@ -154,9 +156,19 @@ def _is_in_grad() -> bool:
     return False
 
 
+def _node_of(y: Any) -> Any:
+    """In Paddle 3.3, each look-up of ``grad_fn`` leaks a reference, and with it the whole graph."""
+    node = y.grad_fn
+    count = sys.getrefcount(node)
+    if y.grad_fn is node and sys.getrefcount(node) > count:
+        for _ in range(2):
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(node))
+    return node
+
+
 def _nodes(ys: Sequence[Any]) -> Iterator[Any]:
     """Yield each node of the graph that leads to these outputs, once."""
-    waiting = [y.grad_fn for y in ys if y is not None and not y.stop_gradient]
+    waiting = [_node_of(y) for y in ys if y is not None and not y.stop_gradient]
     seen = set()
     while waiting:
         node = waiting.pop()

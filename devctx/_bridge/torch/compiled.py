@@ -14,7 +14,7 @@ import functools
 import itertools
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +30,9 @@ from ..interface import Spec, differentiable, spread, unsupported
 from ..ops import Op
 from . import eager
 
-_TENSOR, _INT, _FLOAT = b"tensor", b"int", b"float"
+#: What stands for a leaf in a frozen structure. The operators take a list of each, but the last.
+_TENSOR, _INT, _FLOAT, _OTHER = b"tensor", b"int", b"float", b"other"
+Leaves = dict[bytes, list[Any]]
 #: Part of each call, so that torch's cache on disk gives no graph for other operators' schemas.
 _VERSION = 3
 _members: dict[bytes, enum.Enum] = {}
@@ -40,7 +42,7 @@ class _Described(NamedTuple):
     """What an operator's string holds."""
 
     key: str
-    #: The structures of ``(args, kwargs)`` and of the result.
+    #: The frozen structures of ``(args, kwargs)`` and of the result.
     inputs: Any
     results: Any = None
     #: The rank and the dtype of each output.
@@ -60,51 +62,51 @@ def tracing() -> bool:
     return proxies is not None and proxies.get_proxy_mode() is not None
 
 
-def _literal(tree: Any, tensors: list[Any], ints: list[int], floats: list[float]) -> str | None:
-    """The structure as a Python literal, if it has one. Tensors and numbers go into the lists."""
-    if isinstance(tree, Tensor):
-        tensors.append(tree)
-        return repr(_TENSOR)
+def _take_apart(tree: Any) -> tuple[Any, Leaves]:
+    """Return the structure as nested tuples, which the compiler takes for a constant."""
+    leaves: Leaves = {_TENSOR: [], _INT: [], _FLOAT: [], _OTHER: []}
+    return _freeze(tree, leaves), leaves
+
+
+def _freeze(tree: Any, leaves: Leaves) -> Any:
+    if tree is None or type(tree) in (bool, str):
+        return tree
     if isinstance(tree, enum.Enum):
         return _member(tree)
-    if tree is None or type(tree) in (bool, str):
-        return repr(tree)
+    if type(tree) is dict and all([type(key) in (str, int) for key in tree]):  # noqa: C419
+        return "dict", tuple([(key, _freeze(x, leaves)) for key, x in tree.items()])
+    if type(tree) in (list, tuple, torch.Size):
+        return "list" if type(tree) is list else "tuple", tuple([_freeze(x, leaves) for x in tree])
+    kind = _TENSOR if isinstance(tree, Tensor) else _OTHER
     if type(tree) in (int, torch.SymInt):
-        ints.append(tree)
-        return repr(_INT)
+        kind = _INT
     if type(tree) in (float, torch.SymFloat):
-        floats.append(tree)
-        return repr(_FLOAT)
-    if type(tree) not in (dict, list, tuple, torch.Size):
-        return None
-    if type(tree) is dict and any([type(key) not in (str, int) for key in tree]):  # noqa: C419
-        return None
-    children = list(tree.values() if type(tree) is dict else tree)
-    parts = [_literal(child, tensors, ints, floats) for child in children]
-    if any([part is None for part in parts]):  # noqa: C419
-        return None
-    if type(tree) is dict:
-        return "{" + ", ".join([f"{key!r}: {x}" for key, x in zip(tree, parts, strict=True)]) + "}"
-    text = "".join([f"{part}, " for part in parts])
-    if type(tree) is list:
-        return f"[{text}]"
-    return f"({text})"
+        kind = _FLOAT
+    leaves[kind].append(tree)
+    return kind
 
 
-def _member(member: enum.Enum) -> str:
-    """A literal that stands for a member of an enum."""
+def _member(member: enum.Enum) -> bytes:
     key = f"{type(member).__qualname__} {id(member)}".encode()
     _members[key] = member
-    return repr(key)
+    return key
 
 
-def _map(function: Any, tree: Any) -> Any:
-    """Apply a function to each leaf of plain containers, in a way that Dynamo can trace."""
-    if isinstance(tree, dict):
-        return {key: _map(function, x) for key, x in tree.items()}
-    if isinstance(tree, (list, tuple)):
-        return type(tree)([_map(function, x) for x in tree])
-    return function(tree)
+def _thaw(frozen: Any, leaves: dict[bytes, Iterator[Any]]) -> Any:
+    """Undo `_freeze`."""
+    if type(frozen) is bytes:
+        if frozen in leaves:
+            return next(leaves[frozen])
+        if frozen not in _members:
+            raise DevctxError("a bridge's enum cannot be exported; pass its value.")
+        return _members[frozen]
+    if type(frozen) is not tuple:
+        return frozen
+    kind, items = frozen
+    if kind == "dict":
+        return {key: _thaw(x, leaves) for key, x in items}
+    children = [_thaw(x, leaves) for x in items]
+    return children if kind == "list" else tuple(children)
 
 
 def trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -132,11 +134,9 @@ def _trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return None
     if bridge.out_like is None and bridge.framework != "jax":
         return None
-    tensors: list[Tensor] = []
-    ints: list[int] = []
-    floats: list[float] = []
-    inputs = _literal((args, kwargs), tensors, ints, floats)
-    if inputs is None or not tensors or (bridge.is_linear and len(tensors) > 1):
+    inputs, leaves = _take_apart((args, kwargs))
+    tensors, ints, floats, others = leaves.values()
+    if others or not tensors or (bridge.is_linear and len(tensors) > 1):
         return None
     if bridge.framework == "torch" and not bridge.is_by_hand:
         return [bridge.fn(*args, **kwargs)]
@@ -145,24 +145,18 @@ def _trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
         ints, floats = [guard_scalar(x) for x in ints], [guard_scalar(x) for x in floats]
         specs = [(tuple([guard_scalar(n) for n in x.shape]), f"{x.dtype}") for x in tensors]
-        outline = _outline(f"({bridge.key!r}, {inputs})", specs, ints, floats)
-        if outline is None:
-            return None
-        like, results, outputs = _thaw(outline[0]), outline[1], outline[2]
+        outline = _outline(bridge.key, inputs, specs, ints, floats)
     else:
-        like, likes, strays = bridge.out_like(*args, **kwargs), [], []  # type: ignore[var-annotated]
-        results = _literal(like, likes, strays, strays)
-        if strays or results is None:
-            raise DevctxError("out_like returned something that is not an array")
-        outputs = [(y.shape, f"{y.dtype}") for y in likes]
+        outline = _structure_of(bridge.out_like(*args, **kwargs))
+    if outline is None:
+        return None
+    results, outputs = outline
     sizes = [size for shape, _ in outputs for size in shape]
-    layout = "".join([f"({len(shape)}, '{dtype}'), " for shape, dtype in outputs])
+    layout = [(len(shape), dtype) for shape, dtype in outputs]
     mode = torch.is_grad_enabled()
     wanted = [i for i, x in enumerate(tensors) if x.requires_grad and mode]
-    key = _key(bridge.key)
-    call = f"({key!r}, {inputs}, {results}, [{layout}], {wanted}, {_VERSION}, {mode})"
-    found = list(_apply(tensors, ints, floats, sizes, call))
-    return [_map(lambda y: None if y is None else found.pop(0), like)]
+    call = _describe(bridge.key, inputs, results, layout, wanted, _VERSION, mode)
+    return [_thaw(results, {_TENSOR: iter(_apply(tensors, ints, floats, sizes, call))})]
 
 
 def _apply(*operands: Any) -> Any:
@@ -170,44 +164,32 @@ def _apply(*operands: Any) -> Any:
     return torch.ops.devctx.bridge(*operands, torch.empty(0, device="cpu"))
 
 
-def _key(key: str) -> str:
-    return keys.for_export(key) if torch.compiler.is_exporting() else key
+def _describe(key: str, *rest: Any) -> str:
+    """Write the fields of a `_Described` as a literal."""
+    return repr((keys.for_export(key) if torch.compiler.is_exporting() else key, *rest))
 
 
-def _outline(call: str, specs: Any, ints: Any, floats: Any) -> Any:
-    """The result's structure, its literal, and its arrays' shapes and dtypes, or else None."""
-    abstract = [_abstract(shape, dtype) for shape, dtype in specs]
+def _structure_of(result: Any) -> Any:
+    """Return a result's frozen structure, and the shape and the dtype of each of its tensors."""
+    frozen, leaves = _take_apart(result)
+    if leaves[_INT] or leaves[_FLOAT] or leaves[_OTHER]:
+        raise DevctxError("out_like returned something that is not an array")
+    return frozen, tuple([(tuple(y.shape), f"{y.dtype}") for y in leaves[_TENSOR]])
+
+
+def _outline(key: str, inputs: Any, specs: Any, ints: Any, floats: Any) -> Any:
+    """`_structure_of` the result, from a run without data, or else None."""
+    abstract = [*itertools.starmap(_abstract, specs)]
     try:
-        started = _start(_parse(call), abstract, ints, floats)
-        outputs = shapes.predict(started, abstract)
-        like = started.results.pack([_TENSOR] * len(outputs))
-        return _freeze(like), repr(like), tuple(map(tuple, outputs))
+        call = _start(_Described(key, inputs), abstract, ints, floats)
+        outputs = itertools.starmap(_abstract, shapes.predict(call, abstract))
+        return _structure_of(call.results.pack([*outputs]))
     except DevctxError:
         return None
 
 
 def _abstract(shape: Sequence[int], dtype: str) -> Tensor:
     return torch.empty(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device="meta")
-
-
-def _freeze(tree: Any) -> Any:
-    """As nested tuples, which are all that the compiler takes for a constant."""
-    if tree is None or tree is _TENSOR:
-        return tree
-    if type(tree) not in (dict, list, tuple):
-        raise DevctxError("a compiled bridge returns plain containers")
-    items: Any = enumerate(tree)
-    if type(tree) is dict:
-        items = tree.items()
-    return type(tree).__name__, tuple((key, _freeze(child)) for key, child in items)
-
-
-def _thaw(frozen: Any) -> Any:
-    """Undo `_freeze`."""
-    if not isinstance(frozen, tuple):
-        return frozen
-    items = {key: _thaw(child) for key, child in frozen[1]}
-    return {"dict": items, "list": list(items.values()), "tuple": tuple(items.values())}[frozen[0]]
 
 
 def _private_apis_work() -> bool:
@@ -218,7 +200,7 @@ def _private_apis_work() -> bool:
 @wrapt.when_imported("torch._dynamo")  # type: ignore[untyped-decorator]
 def _mark_constants(_: object) -> None:
     """Marking imports the compiler, which takes seconds, so it waits until somebody else has."""
-    for function in (_member, _key, _outline, _private_apis_work):
+    for function in (_member, _describe, _outline, _private_apis_work):
         globals()[function.__name__] = torch.compiler.assume_constant_result(function)
 
 
@@ -232,21 +214,15 @@ def _start(
 ) -> Call:
     """Begin the call that an operator's string describes."""
     bridge = keys.find(described.key)
-    values = {_TENSOR: iter(tensors), _INT: iter(ints), _FLOAT: iter(floats)}
-
-    def leaf(x: Any) -> Any:
-        if x in values:
-            return next(values[x])
-        if type(x) is bytes and x not in _members:
-            raise DevctxError("a bridge's enum cannot be exported; pass its value.")
-        return _members.get(x, x)
-
-    callee = callee_of(bridge.framework)
-    _, _, _, args, kwargs = arguments.take_apart(callee, *_map(leaf, described.inputs))
+    given = _thaw(
+        described.inputs, {_TENSOR: iter(tensors), _INT: iter(ints), _FLOAT: iter(floats)}
+    )
+    _, _, _, args, kwargs = arguments.take_apart(callee_of(bridge.framework), *given)
     call = Call(bridge, registry.framework("torch"), args, kwargs, ())
     call.is_compiled = True
     if described.layout:  # Any array will do to set the result's structure.
-        call.results.unpack(_map(lambda y: y and tensors[0], described.results), call.caller)
+        result = _thaw(described.results, {_TENSOR: itertools.repeat(tensors[0])})
+        call.results.unpack(result, call.caller)
     return call
 
 

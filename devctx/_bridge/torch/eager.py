@@ -156,7 +156,7 @@ def _is_wrapped(x: Any) -> bool:
 
 
 def zeros_beside(arrays: Sequence[Any]) -> Callable[[Spec], Any]:
-    """Return a function that makes zeros on the first of the arrays' devices that is not the CPU."""
+    """Return what makes zeros on the first of the arrays' devices that is not the CPU."""
     first = next((x for x in arrays if not x.is_cpu), arrays[0])
     return lambda spec: first.new_zeros(spec.shape, dtype=getattr(torch, spec.dtype))
 
@@ -203,7 +203,8 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         """Each level of transforms wants its own gradients, so torch is asked which."""
         residuals, job = ctx.saved_tensors, ctx.job  # The first raises if the graph has been freed.
         _, _, has_anchor, *needs = ctx.needs_input_grad
-        wanted, found = [*compress(range(len(needs)), needs)], []
+        wanted = [*compress(range(len(needs)), needs)]
+        found: list[Any] = []
         trains = has_anchor and is_training()
         if wanted or trains:
             given = [ok and x is not None for ok, x in zip(ctx.given, cotangents, strict=True)]
