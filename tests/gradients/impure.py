@@ -16,6 +16,7 @@ import traceback
 from typing import NamedTuple
 
 import numpy
+import pytest
 from numpy.testing import assert_allclose
 
 import devctx
@@ -51,6 +52,8 @@ WRAPPERS = {
     "torch": ("checkpoint", "reentrant checkpoint", "hooks", "vmap"),
     "paddle": ("recompute",),
 }
+#: What a program may do besides. With "write", it is also run with a function that has to raise.
+MOVES = (None, None, "method", "frozen teacher", "z += A(z)", "write")
 
 
 class Program(NamedTuple):
@@ -60,6 +63,7 @@ class Program(NamedTuple):
     wrappers: tuple[str, ...]
     is_compiled: bool
     is_forward_mode: bool
+    move: str | None
 
     @property
     def is_ordinary(self):
@@ -84,7 +88,8 @@ def generate(seed):
     wrappers = choose.sample(options, choose.randint(0, min(2, len(options))))
     is_compiled = caller != "paddle" and choose.random() < 0.4
     is_forward_mode = caller != "paddle" and choose.random() < 0.2
-    return Program(caller, callee, habit, tuple(wrappers), is_compiled, is_forward_mode)
+    move = choose.choice(MOVES)
+    return Program(caller, callee, habit, tuple(wrappers), is_compiled, is_forward_mode, move)
 
 
 def make_parameter(callee):
@@ -93,7 +98,51 @@ def make_parameter(callee):
     return paddle.to_tensor(WEIGHT, stop_gradient=False)
 
 
-def make_bridge(callee, habit, parameter):
+def as_method(fn, callee, out_like):
+    class Model:
+        @devctx.bridge(callee, out_like=lambda self, *args: out_like(*args))
+        def call(self, *args):
+            return fn(*args)
+
+    return Model().call
+
+
+def with_move(program, f, is_native):
+    """Put the program's move before ``f``, by bridges or by the caller's own operations."""
+    caller, callee = program.caller, program.callee
+    half, cosine = (lambda z: z / 2), XP[caller].cos
+    if not is_native:
+        half = devctx.bridge(half, callee, adjoint=half, out_like=lambda z: z)
+        backward = (lambda grad, x: None) if callee == "numpy" else None
+        cosine = devctx.bridge(
+            lambda x: XP[callee].cos(x), callee, backward=backward, out_like=lambda x: x
+        )
+
+    def moved(x, given):
+        if program.move == "frozen teacher" and caller == "jax":
+            x = x * jax.lax.stop_gradient(jax.jit(cosine)(x))
+        elif program.move == "frozen teacher":
+            x = x * cosine(x).detach()
+        elif program.move == "z += A(z)":
+            x = x * 1
+            x += half(x)
+        return f(x, given)
+
+    return moved
+
+
+def assert_that_a_write_raises(program):
+    def double(x):
+        target = x.data if program.callee == "torch" else x
+        target[...] = x * 2
+        return x
+
+    bridged = devctx.bridge(double, program.callee, out_like=lambda x: x)
+    with pytest.raises(Exception, match=r"read-only|wrote to one of its|immutable|forward mode"):
+        run(program, lambda x, given: (bridged(x), given * 1), X)
+
+
+def make_bridge(callee, habit, parameter, make_one):
     xp, calls, generator = XP[callee], itertools.count(1), numpy.random.default_rng(0)
     buffer = functools.cache(lambda shape: numpy.empty(shape, "float32"))
 
@@ -118,9 +167,9 @@ def make_bridge(callee, habit, parameter):
         return y, factor, xp.sqrt(x - x) if habit == "unused output" else x
 
     if callee != "numpy":
-        bridged = devctx.bridge(fn, callee, out_like=lambda x, mode: (x, x, x))
+        bridged = make_one(fn, callee, out_like=lambda x, mode: (x, x, x))
         return lambda x: bridged(x, Mode.TRIPLE)[:2]
-    # NumPy has no record, so its factor goes to its gradient as an argument.
+    # NumPy has no graph, so its factor goes to its gradient as an argument.
     draw = devctx.bridge(
         lambda x, mode: fn(x, mode)[1],
         callee,
@@ -201,13 +250,17 @@ def check(program):
         return XP[caller].sin(x) * factor, factor * (x * 0 + 1)
 
     try:
+        natively = with_move(program, natively, True)
         run(program, natively, X)
     except Exception:
         return "impossible"
     parameter = make_parameter(callee) if habit == "parameter" else None
-    bridged = make_bridge(callee, habit, parameter)
+    make_one = as_method if program.move == "method" else devctx.bridge
+    bridged = make_bridge(callee, habit, parameter, make_one)
+    if program.move == "write":
+        assert_that_a_write_raises(program)
     try:
-        y, factors, slope = run(program, lambda x, _: bridged(x), X)
+        y, factors, slope = run(program, with_move(program, lambda x, _: bridged(x), False), X)
     except Exception:
         if "DevctxError" not in traceback.format_exc():  # A compiler wraps it in its own error.
             raise
@@ -216,8 +269,7 @@ def check(program):
     assert_allclose([y, slope], [own_y, own_slope], rtol=1e-4, atol=1e-6)
     if habit in ("dropout", "own generator"):
         assert len(numpy.unique(factors, axis=0)) == len(X), "a draw was reused"
-    is_eager = caller != "jax" and not (program.is_compiled or program.is_forward_mode)
-    if habit == "parameter" and is_eager:
+    if habit == "parameter" and caller != "jax" and not program.is_forward_mode:
         assert parameter.grad is not None, "the parameter's gradient was dropped"
         assert_allclose(read(parameter.grad), (2 * y / WEIGHT).sum(), rtol=1e-4)
     return "right"
