@@ -39,15 +39,14 @@ class Backward:
         self.call, self.batched, self.inputs, self.primals = call, batched, inputs, primals
 
     def __call__(self, cotangents: Sequence[Any]) -> list[Any]:
-        if not self.batched:
-            return _backward(self.call, cotangents, self.inputs, self.primals)
         given = without_gaps(cotangents)
+        batched = self.batched and [True] * len(given) + [*self.batched]
 
         def one(*arrays: Any) -> list[Any]:
             own = with_gaps(arrays, presence(cotangents))
-            return _backward(self.call, own, arrays[len(given) :], self.primals)
+            return backward(self.call, own, arrays[len(given) :], self.primals)
 
-        return self.call.over([True] * len(given) + [*self.batched], one, [*given, *self.inputs])
+        return self.call.over(batched, one, [*given, *self.inputs])
 
     def derive(self, cotangents: Sequence[Any], picked: Sequence[int]) -> Pullback:
         count, given = len(self.inputs), without_gaps(cotangents)
@@ -61,16 +60,16 @@ class Backward:
         return vjp(self.call, function, [*self.inputs, *given], primals)[1]
 
 
-def _backward(
+def backward(
     call: Call, cotangents: Sequence[Any], inputs: Sequence[Any], wanted: Sequence[int]
 ) -> list[Any]:
     """Call ``backward=``, and return the wanted cotangents, each checked against its input."""
     args, kwargs = call.arguments(call.protect(inputs))
     protected = [None if x is None else call.protect([x])[0] for x in cotangents]
-    backward: Any = call.bridge.backward
+    rule: Any = call.bridge.backward
     # One that is written as a method takes the instance first, and gives no gradient for it.
-    start = int(type(backward) is FunctionType and backward.__code__.co_varnames[:1] == ("self",))
-    result = backward(*args[:start], call.results.pack(protected), *args[start:], **kwargs)
+    start = int(type(rule) is FunctionType and rule.__code__.co_varnames[:1] == ("self",))
+    result = rule(*args[:start], call.results.pack(protected), *args[start:], **kwargs)
     if not isinstance(result, (tuple, list)):
         result = (result,)
     result = [None] * start + [*result]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import DevctxError
@@ -129,10 +128,10 @@ class Call:
         if not batched:
             return function(*inputs)
         if self.autodiff:
-            function = partial(self.autodiff.vmap, function, inputs, batched)
+            outputs = self.autodiff.vmap(function, inputs, batched)
         else:
-            function = partial(function, *inputs)
-        outputs, size = function(), inputs[batched.index(True)].shape[0]
+            outputs = function(*inputs)
+        size = inputs[batched.index(True)].shape[0]
         for y in outputs:
             if y is not None and tuple(y.shape[:1]) != (size,):
                 raise self.error(

@@ -89,6 +89,10 @@ class Autodiff(ABC):
     def call(self, op: Op, arrays: Sequence[Any]) -> Sequence[Any]:
         """As the caller: the outputs of the op, joined to the graph of ``arrays``."""
 
+    def call_linear(self, bridge: Bridge, bound: tuple[Any, ...], x: Any) -> Any:
+        """As the caller: a quicker way to a linear function's result, or None for `call`."""
+        return None
+
     def zeros(self, spec: Spec) -> Any:
         """As the callee: an array on the current device, which forward mode needs."""
         raise unsupported("forward mode through this framework")

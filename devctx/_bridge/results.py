@@ -56,7 +56,7 @@ class Results:
         if self.template is None:
             self.template = template.Flattening(take).template(result)
             if self.bridge.is_linear and type(self.template) is not Slot:
-                raise self.error(f"with adjoint=, it returns one array, not {shorten(result)}")
+                raise self.not_one_array(result)
             return arrays
         source = "out_like" if self.bridge.out_like else "its first run"
         for place, slot, leaf in self.pairs(self.template, result, source, "the result"):
@@ -121,6 +121,9 @@ class Results:
             if mine != theirs:
                 problem = f"{what} has the wrong {field}: {mine}, where {whose} has {theirs}"
                 raise self.error(problem)
+
+    def not_one_array(self, result: object) -> DevctxError:
+        return self.error(f"with adjoint=, it returns one array, not {shorten(result)}")
 
     def error(self, problem: str) -> DevctxError:
         return DevctxError(f"the bridge to {self.bridge.__name__}: {problem}.")

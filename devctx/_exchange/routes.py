@@ -21,7 +21,7 @@ def decline(x: Any) -> None:
 
 
 class Table(dict[type, Shortcut]):
-    """By an array's type, the route that does all that the options ask. None of these copies."""
+    """By an array's type, the route that does all that the options ask."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -40,17 +40,17 @@ def _direct(source: Framework, options: Options) -> Shortcut:
     target = options.target or source
     if target is source:
         return (lambda x: x) if options.is_idle() else decline
-    if (
-        options.copy
-        or options.casts
-        or target is XP
-        or source.kinds.keys().isdisjoint(target.kinds)
-    ):
+    if options.casts or target is XP or source.kinds.keys().isdisjoint(target.kinds):
         return decline
     # A route leaves an array where it is. Only what NumPy shares is sure to be on the host.
     if options.where and not (options.where == CPU and "numpy" in (source.name, target.name)):
         return decline
-    return sharing(source, target, options.readonly)
+    if not options.copy:
+        return sharing(source, target, options.readonly)
+    if source.name != "numpy":
+        return decline
+    share, copy = sharing(source, target, True), copying(target, CPU, target, CPU)
+    return lambda x: None if (view := share(x)) is None else copy(view)
 
 
 @registry.cached

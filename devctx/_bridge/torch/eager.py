@@ -77,13 +77,18 @@ def outside_transforms() -> tuple[Callable[[], bool], Callable[..., Any]]:
 
     y = super(torch.autograd.Function, Double).apply(torch.ones(1, requires_grad=True))
     confirm(y.item() == 2 and y.grad_fn, "a Function cannot be applied without its wrapper")
-    return in_transform, super(torch.autograd.Function, _Node).apply
+    return in_transform, super(torch.autograd.Function, _PlainNode).apply
 
 
 def may_be_in_transform() -> bool:
     """Whether a transform of ``torch.func`` is running, or there is no way to tell."""
     private = outside_transforms()
     return private is None or private[0]()
+
+
+def is_plain() -> bool:
+    """Whether nothing but autograd's reverse mode can be at work."""
+    return not (forward_mode.may_be_on() or may_be_in_transform())
 
 
 @private_api(
@@ -117,8 +122,8 @@ def is_training() -> bool:
 
 def apply(job: Job, ticket: Any, arrays: Sequence[Any]) -> Sequence[Any]:
     """Run a job as a node of torch's graph, or without one if nothing needs a gradient."""
-    has_tangents = forward_mode.may_be_on()
-    if has_tangents or may_be_in_transform() or type(ticket) is not int:
+    if not is_plain() or type(ticket) is not int:
+        has_tangents = forward_mode.may_be_on()
         floats = [i for i, x in enumerate(arrays) if differentiable(x.dtype)]
         job.wanted = [i for i in floats if has_tangents or _needs_gradient(arrays[i])]
         if not job.op.is_derivative:
@@ -128,16 +133,16 @@ def apply(job: Job, ticket: Any, arrays: Sequence[Any]) -> Sequence[Any]:
     if not torch.is_grad_enabled():
         return job.run(ticket, arrays)[1]
     job.wanted = [i for i, x in enumerate(arrays) if x.requires_grad]
-    anchor = _run_ahead(job, ticket, arrays)
+    anchor = _run_ahead(job, ticket, arrays) if job.op.may_have_parameters else None
     if not job.wanted and anchor is None:
-        return job.ahead[1]  # type: ignore[index]
+        return (job.ahead or job.run(ticket, arrays))[1]
     _, apply_node = outside_transforms()  # type: ignore[misc]
     return apply_node(job, ticket, anchor, *arrays)[1:]  # type: ignore[no-any-return]
 
 
 def _run_ahead(job: Job, ticket: int, arrays: Sequence[Any]) -> Any:
     """Run the job, and return an anchor if the function turns out to have parameters."""
-    job.ahead = job.run(ticket, arrays, job.op.may_have_parameters)
+    job.ahead = job.run(ticket, arrays, trainable=True)
     graph = job.graphs[job.ahead[0]]
     if graph and graph.parameters:
         return torch.zeros((), device=_HOST, requires_grad=True)
@@ -243,6 +248,18 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         examples = zip(tickets.unbind(), *[x.unbind() for x in columns], strict=True)
         rows = [_Node.apply(job, own, None, *example) for own, *example in examples]
         return tuple(map(torch.stack, zip(*rows, strict=True))), 0
+
+
+class _PlainNode(torch.autograd.Function):  # type: ignore[misc]
+    """The same outside transforms. torch takes twice as long for one that has ``setup_context``."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
+        outputs = _Node.forward(*inputs)
+        _Node.setup_context(ctx, inputs, outputs)
+        return outputs
+
+    backward = _Node.backward
 
 
 # A backward pass that compiled code starts would otherwise be compiled, with the callee in it.
