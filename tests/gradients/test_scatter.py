@@ -49,27 +49,27 @@ def test_gradients_equal_torchs_and_pass_gradcheck(callee, case):
 
 
 class Operators(torch.utils._python_dispatch.TorchDispatchMode):
-    """Records the calls of devctx's custom operators."""
+    """Records the calls of devctx's custom operator."""
 
     def __init__(self):
         super().__init__()
-        self.calls = {}
+        self.calls = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "devctx":
-            self.calls[func] = args
+            self.calls.append((func, args))
         return func(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("case", scatter.CASES)
 @pytest.mark.parametrize("callee", CALLEES)
-def test_both_operators_pass_opcheck(callee, case):
+def test_both_passes_satisfy_opcheck(callee, case):
     from devctx._bridge.torch import compiled
 
     function, _, arguments, keywords = prepare(callee, case)
     with Operators() as seen:
         compiled.trace(function, arguments, keywords)[0].sum().backward()
-    (forward, (_, *rest)), (backward, (tensors, *others)) = seen.calls.items()
+    (forward, (_, *rest)), (backward, (tensors, *others)) = seen.calls
     torch.library.opcheck(forward, (list(arguments), *rest))
     torch.library.opcheck(backward, ([x.detach() for x in tensors], *others))
 
@@ -93,7 +93,7 @@ def test_five_shapes_need_one_compilation(callee, case):
     run_five_shapes(callee, case, backend)
     (forward,), (backward,) = graphs.values()
     assert torch.ops.devctx.bridge.default in forward
-    assert torch.ops.devctx.bridge_backward.default in backward
+    assert torch.ops.devctx.bridge.default in backward
 
 
 @pytest.mark.parametrize("callee", CALLEES)
@@ -102,7 +102,7 @@ def test_five_shapes_need_one_compilation_by_inductor(callee):
 
     _, (forward, backward) = run_and_get_code(run_five_shapes, callee, "overwrite", "inductor")
     assert "torch.ops.devctx.bridge.default(" in forward
-    assert "torch.ops.devctx.bridge_backward.default(" in backward
+    assert "torch.ops.devctx.bridge.default(" in backward
 
 
 def run_five_shapes(callee, case, backend):

@@ -7,7 +7,6 @@ import operator
 import os
 import pkgutil
 import re
-import types
 from unittest import mock
 
 import pytest
@@ -87,13 +86,6 @@ def torch_gets_its_gradients():
     assert gradient(x.detach()) == torch.compile(gradient, backend="aot_eager")(x.detach()) == 6
 
 
-def a_batch_goes_in_one_call():
-    calls = []
-    total = devctx.bridge(lambda x: calls.append(x.shape) or x.sum(), "torch", vectorize=True)
-    assert jax.vmap(total)(jax.numpy.arange(6.0).reshape(2, 3)).tolist() == [3, 12]
-    assert calls == [(3,)]
-
-
 def a_second_run_is_right_or_refused():
     ones = numpy.ones((4, 16), "float32")
 
@@ -167,15 +159,10 @@ APIS = {
         gives(False),
         torch_gets_its_gradients,
     ),
-    "torch's flag for a retained graph": (
+    "torch's flags of a backward pass": (
         "torch._C:_autograd._get_current_graph_task_keep_graph",
         gives(False),
         torch_gets_its_gradients,
-    ),
-    "torch's batching of tensors": (
-        "torch._C:_functorch._add_batch_dim",
-        lambda _: lambda x, axis, level: x,
-        a_batch_goes_in_one_call,
     ),
     "torch's dispatch modes": (
         "torch.utils._python_dispatch:TorchDispatchMode",
@@ -192,12 +179,7 @@ APIS = {
         gives(False),
         blocks_place_jaxs_arrays,
     ),
-    "JAX's removal of dead code": (
-        "jax.interpreters.partial_eval:dce_rules",
-        lambda _: {},
-        a_second_run_is_right_or_refused,
-    ),
-    "JAX's rules for checkpoints": (
+    "JAX's rules for checkpoints and loops": (
         "jax.interpreters.partial_eval:partial_eval_jaxpr_custom_rules",
         lambda _: {},
         a_second_run_is_right_or_refused,
@@ -205,11 +187,6 @@ APIS = {
     "JAX's callback with buffers": (
         "jax.experimental.buffer_callback:buffer_callback",
         gives(lambda x: x),
-        a_second_run_is_right_or_refused,
-    ),
-    "JAX's hoisting from loops": (
-        "jax.interpreters.partial_eval:custom_partial_eval_rules",
-        types.MappingProxyType,
         a_second_run_is_right_or_refused,
     ),
     "Paddle's setter of a tensor's memory": (

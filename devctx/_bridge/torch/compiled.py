@@ -1,4 +1,4 @@
-"""A bridged call under ``torch.compile``: one custom operator forward, and one backward.
+"""A bridged call under ``torch.compile``: one custom operator, forward and backward.
 
 All that the compiler needs is in an operator's arguments, output shapes included. So sizes can
 stay symbolic, and a graph from torch's on-disk cache cannot belong to a different ``out_like``.
@@ -30,11 +30,11 @@ from ..interface import Spec, differentiable, spread, unsupported
 from ..ops import Op
 from . import eager
 
-#: What stands for a leaf in a frozen structure. The operators take a list of each, but the last.
+#: What stands for a leaf in a frozen structure. The operator takes a list of each, but the last.
 _TENSOR, _INT, _FLOAT, _OTHER = b"tensor", b"int", b"float", b"other"
 Leaves = dict[bytes, list[Any]]
 #: Part of each call, so that torch's cache on disk gives no graph for other operators' schemas.
-_VERSION = 3
+_VERSION = 4
 _members: dict[bytes, enum.Enum] = {}
 
 
@@ -50,8 +50,8 @@ class _Described(NamedTuple):
     wanted: Any = ()
     version: int = _VERSION
     has_gradient_mode: bool = False
-    #: For a derivative of a linear function, whether it is the adjoint.
-    is_adjoint: bool | None = None
+    #: For each backward pass that leads to this call, which outputs it was given cotangents of.
+    passes: Any = ()
 
 
 def tracing() -> bool:
@@ -94,13 +94,13 @@ def _member(member: enum.Enum) -> bytes:
 
 def _thaw(frozen: Any, leaves: dict[bytes, Iterator[Any]]) -> Any:
     """Undo `_freeze`."""
-    if type(frozen) is bytes:
+    if isinstance(frozen, bytes):
         if frozen in leaves:
             return next(leaves[frozen])
         if frozen not in _members:
             raise DevctxError("a bridge's enum cannot be exported; pass its value.")
         return _members[frozen]
-    if type(frozen) is not tuple:
+    if not isinstance(frozen, tuple):
         return frozen
     kind, items = frozen
     if kind == "dict":
@@ -150,18 +150,21 @@ def _trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outline = _structure_of(bridge.out_like(*args, **kwargs))
     if outline is None:
         return None
-    results, outputs = outline
-    sizes = [size for shape, _ in outputs for size in shape]
-    layout = [(len(shape), dtype) for shape, dtype in outputs]
+    results, specs = outline
+    layout, sizes = _layout(specs)
     mode = torch.is_grad_enabled()
     wanted = [i for i, x in enumerate(tensors) if x.requires_grad and mode]
     call = _describe(bridge.key, inputs, results, layout, wanted, _VERSION, mode)
-    return [_thaw(results, {_TENSOR: iter(_apply(tensors, ints, floats, sizes, call))})]
+    # The compiler would merge two calls with the same arguments, but never two new tensors.
+    outputs = torch.ops.devctx.bridge(
+        tensors, ints, floats, sizes, call, torch.empty(0, device="cpu")
+    )
+    return [_thaw(results, {_TENSOR: iter(outputs)})]
 
 
-def _apply(*operands: Any) -> Any:
-    """The compiler would merge two calls with the same arguments, but never two new tensors."""
-    return torch.ops.devctx.bridge(*operands, torch.empty(0, device="cpu"))
+def _layout(specs: Any) -> tuple[list[tuple[int, str]], list[int]]:
+    """Return the ranks and dtypes, which are constants, and the sizes, which may be symbols."""
+    return [(len(shape), dtype) for shape, dtype in specs], [n for shape, _ in specs for n in shape]
 
 
 def _describe(key: str, *rest: Any) -> str:
@@ -220,14 +223,14 @@ def _start(
     _, _, _, args, kwargs = arguments.take_apart(callee_of(bridge.framework), *given)
     call = Call(bridge, registry.framework("torch"), args, kwargs, ())
     call.is_compiled = True
-    if described.layout:  # Any array will do to set the result's structure.
+    if described.results:  # Any array will do to set the result's structure.
         result = _thaw(described.results, {_TENSOR: itertools.repeat(tensors[0])})
         call.results.unpack(result, call.caller)
     return call
 
 
 def _specs(described: _Described, sizes: Sequence[int]) -> list[Spec]:
-    """The outputs' shapes and dtypes. The string has their ranks, and ``sizes`` their sizes."""
+    """Undo `_layout`."""
     rest = iter(sizes)
     return [
         Spec(tuple(itertools.islice(rest, ndim)), dtype.removeprefix("torch."))
@@ -244,35 +247,50 @@ def _as_promised(tensor: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("devctx::bridge", mutates_args=())  # type: ignore[untyped-decorator]
-def _forward(
+def _run(
     tensors: list[Tensor],
     ints: list[int],
     floats: list[float],
     sizes: list[int],
     call: str,
-    unique: Tensor,
+    ticket: Tensor,
 ) -> list[Tensor]:
-    """The outputs and then a ticket, whose memory holds on to the callee's graph."""
-    described, graph = _parse(call), None
+    """The results and then a ticket, whose memory holds on to the callee's graph.
+
+    A saved-tensor hook that has copied a ticket has lost the graph.
+    """
+    described = _parse(call)
     op, expected = Op(_start(described, tensors, ints, floats)), _specs(described, sizes)
+    graph = getattr(ticket.untyped_storage(), "devctx_graph", None)
+    if described.passes:
+        trains = op.may_have_parameters and (not graph or graph.parameters) and eager.is_training()
+        for given in described.passes:
+            op = op.vjp(described.wanted, given, expected[0], bool(trains))
+        results, graph = reruns.derivative(op, tensors, graph, lambda: None), None
+        for n, spec in enumerate(expected):
+            if results[n] is None:
+                results[n] = _zeros(described, tensors, n, spec)
+    else:
+        results, graph = _forward(op, tensors, described)
+        op.call.results.check(expected, results)
+    ticket = torch.zeros(1, dtype=torch.uint8, device="cpu")
+    ticket.untyped_storage().devctx_graph = graph
+    return [*map(_as_promised, results), ticket]
+
+
+def _forward(op: Op, tensors: list[Tensor], described: _Described) -> reruns.Result:
     wanted, trainable = described.wanted, described.has_gradient_mode and op.may_have_parameters
-    if described.is_adjoint is not None:
-        op = op._replace(like=expected[0], is_adjoint=described.is_adjoint)
-        outputs = op.derivative(tensors, None)
-    elif _is_recomputed():
+    if _is_recomputed():
         outputs, graph = reruns.again(op, tensors, None, wanted, trainable)
     else:
         outputs, graph = reruns.forward(op, tensors, wanted, trainable)
-    op.call.results.check(expected, outputs)
     if graph and graph.parameters and not wanted:
         raise op.call.error(
             "it has trainable parameters of its own, and compiled code makes no backward pass for "
             "them unless an argument needs a gradient. Leave out_like out, freeze them, or call it "
             "under torch.no_grad()"
         )
-    ticket = torch.zeros(1, dtype=torch.uint8, device="cpu")
-    ticket.untyped_storage().devctx_graph = graph
-    return [*map(_as_promised, outputs), ticket]
+    return outputs, graph
 
 
 def _is_recomputed() -> bool:
@@ -284,75 +302,46 @@ def _is_recomputed() -> bool:
     return False
 
 
-def _forward_fake(tensors: Any, ints: Any, floats: Any, sizes: Any, call: str, unique: Any) -> Any:
-    """Give the compiler the outputs' shapes."""
-    outputs = map(eager.zeros_beside(tensors), _specs(_parse(call), sizes))
-    return [*outputs, unique.new_empty(1, dtype=torch.uint8)]
+def _zeros(described: _Described, tensors: Sequence[Tensor], number: int, spec: Spec) -> Any:
+    """Return zeros for one of the results. A cotangent is on the device of its input."""
+    if described.passes:
+        tensors = [tensors[described.wanted[number]]]
+    return eager.zeros_beside(tensors)(spec)
 
 
-@torch.library.custom_op("devctx::bridge_backward", mutates_args=())  # type: ignore[untyped-decorator]
-def _backward(
-    tensors: list[Tensor],
-    ints: list[int],
-    floats: list[float],
-    cotangents: list[Tensor],
-    wanted: list[int],
-    call: str,
-    ticket: Tensor,
-    given: list[bool],
-) -> list[Tensor]:
-    """The wanted gradients. A saved-tensor hook that has copied the ticket has lost the graph."""
-    graph = getattr(ticket.untyped_storage(), "devctx_graph", None)
-    op = Op(_start(_parse(call), tensors, ints, floats))
-    trains = op.may_have_parameters and bool(not graph or graph.parameters) and eager.is_training()
-    op = op.vjp(wanted, given, Spec.of(tensors[0]), trains)
-    found = reruns.derivative(op, [*tensors, *cotangents], graph, lambda: None)
-    return [
-        tensors[i].new_zeros(tensors[i].shape) if x is None else _as_promised(x)
-        for i, x in zip(wanted, found, strict=True)
-    ]
-
-
-def _backward_fake(tensors: Any, ints: Any, floats: Any, _: Any, wanted: Any, *__: Any) -> Any:
-    """Give the compiler the gradients' shapes, which are those of the wanted inputs."""
-    return [tensors[i].new_empty(tensors[i].shape) for i in wanted]
+@_run.register_fake  # type: ignore[untyped-decorator]
+def _fake(tensors: Any, ints: Any, floats: Any, sizes: Any, call: str, ticket: Any) -> Any:
+    """Give the compiler the results' shapes."""
+    described = _parse(call)
+    results = [_zeros(described, tensors, *each) for each in enumerate(_specs(described, sizes))]
+    return [*results, ticket.new_empty(1, dtype=torch.uint8)]
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
     """Keep the ticket and the residuals for `_gradients`."""
-    tensors, ctx.ints, ctx.floats, ctx.sizes, ctx.call, _ = inputs
-    ctx.wanted = [i for i, tensor in enumerate(tensors) if tensor.requires_grad]
-    ctx.like = Spec.of(tensors[0])
-    bridge = keys.find(_parse(ctx.call).key)
-    if not bridge.is_linear:
-        ctx.save_for_backward(output[-1], *tensors)
+    tensors, ctx.ints, ctx.floats, ctx.sizes, call, _ = inputs
+    wanted = [i for i, tensor in enumerate(tensors) if tensor.requires_grad]
+    ctx.described, ctx.specs = _parse(call)._replace(wanted=wanted), [*map(Spec.of, tensors)]
+    bridge = keys.find(ctx.described.key)
+    ctx.save_for_backward(output[-1], *([] if bridge.is_linear else tensors))
     if not bridge.is_by_hand:  # Zero times an infinite slope would be NaN.
         ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, cotangents: list[Any]) -> Any:
-    """The forward operator's rule for autograd. For a linear function, it is the same operator."""
-    described, saved = _parse(ctx.call), ctx.saved_tensors
-    if not saved:
-        shape, dtype = ctx.like
-        flipped = described._replace(
-            layout=[(len(shape), dtype)], is_adjoint=not described.is_adjoint
-        )
-        found = _apply(cotangents[:1], ctx.ints, ctx.floats, shape, repr(tuple(flipped)))[:1]
-    elif torch.is_grad_enabled():
+    """The operator's rule for autograd, which is the same operator with one more pass."""
+    described, (ticket, *residuals) = ctx.described, ctx.saved_tensors
+    if residuals and torch.is_grad_enabled():
         raise unsupported("second-order gradients in compiled code")
-    else:
-        ticket, *tensors = saved
-        both = zip(described.layout, cotangents, strict=False)
-        given = [differentiable(dtype) and x is not None for (_, dtype), x in both]
-        used = list(itertools.compress(cotangents, given))
-        found = _backward(tensors, ctx.ints, ctx.floats, used, ctx.wanted, ctx.call, ticket, given)
-        found = spread(found, ctx.wanted, len(tensors))
+    both = zip(described.layout, cotangents, strict=False)
+    given = [differentiable(dtype) and x is not None for (_, dtype), x in both]
+    layout, sizes = _layout([ctx.specs[i] for i in described.wanted])
+    call = repr(tuple(described._replace(layout=layout, passes=(*described.passes, given))))
+    tensors = [*residuals, *itertools.compress(cotangents, given)]
+    *found, _ = _run(tensors, ctx.ints, ctx.floats, sizes, call, ticket)
     # torch takes an empty list for a list of tensors, and expects the same back.
     lists: list[Any] = [None if each else [] for each in (ctx.ints, ctx.floats, ctx.sizes)]
-    return found, *lists, None, None
+    return spread(found, described.wanted, len(ctx.specs)), *lists, None, None
 
 
-_forward.register_fake(_forward_fake)
-_backward.register_fake(_backward_fake)
-_forward.register_autograd(_gradients, setup_context=_save)
+_run.register_autograd(_gradients, setup_context=_save)

@@ -5,19 +5,20 @@ from __future__ import annotations
 import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn.modules import module as modules
 
 from ..._base.private import in_a_new_thread, private_api
-from ..interface import Function, Spec, Undo, unrepeatable
+from ..interface import Function, Spec, Undo
 
 
 @private_api(
     "torch's dispatch modes",
-    fallback="a bridge to torch needs out_like in compiled code, and raises for a second run",
+    fallback="a bridge to torch needs out_like, and a second run undoes only modules' buffers",
 )
 @in_a_new_thread
 def _modes() -> Any:
@@ -29,15 +30,25 @@ def _modes() -> Any:
 
 
 def watching(note: Callable[[Undo], None]) -> AbstractContextManager[object]:
-    """Return the block for `Autodiff.watching`. Without the mode, anything may have changed."""
+    """Return the block for `Autodiff.watching`."""
     if modes := _modes():
         return modes.Watching(note)  # type: ignore[no-any-return]
-    note(_refuse)
-    return nullcontext()
+    return _watching_buffers(note)
 
 
-def _refuse() -> None:
-    raise unrepeatable("may change tensors")
+@contextmanager
+def _watching_buffers(note: Callable[[Undo], None]) -> Iterator[None]:
+    thread, saved = threading.get_ident(), []
+
+    def before(module: Any, _: object) -> None:
+        if threading.get_ident() == thread:
+            saved.extend([(x, x.clone()) for x in module.buffers(recurse=False)])
+
+    with modules.register_module_forward_pre_hook(before):
+        yield
+    for buffer, values in saved:
+        if not torch.equal(buffer, values):
+            note(partial(buffer.data.copy_, values))
 
 
 def outline(function: Function, specs: Sequence[Spec]) -> list[Spec]:
