@@ -23,6 +23,7 @@ validation:
   anchors: warn
 nav:
   - index.md
+  - guide.md
   - blocks.md
   - exchange.md
   - sharing.md
@@ -34,6 +35,7 @@ nav:
   - performance.md
   - Overview of the API: api.md
   - reference.md
+  - authors.md
   - plugins.md
   - internals.md
   - contributing.md

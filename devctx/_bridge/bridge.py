@@ -78,6 +78,24 @@ def bridge(
     Given only a framework, it returns a decorator. Making a bridge imports no framework and creates
     no context.
 
+    The caller is told from the arguments' types. An argument from another framework is a constant,
+    which is copied if there will be a backward pass, and an object that holds only the callee's own
+    arrays is passed as it is. Integer arrays get no gradient, and an output that is not used adds
+    nothing to one, not even a NaN. Without x64, JAX gets 64-bit integers as 32-bit ones if every
+    value fits, its own reach torch and Paddle as int64, and it refuses float64.
+
+    Outputs and gradients are always copied, so ``fn`` may return a buffer that it fills again.
+    NumPy gets read-only views of the inputs, JAX gets copies if there will be a backward pass, and
+    the others get copies, which are compared afterwards. On a GPU the host waits for that in a
+    bridge's first call, and in each eager one to CuPy. While a graph is being captured, a write can
+    go unseen, and changes only the copy. Containers are rebuilt, so putting an array into one
+    raises too.
+
+    Inside ``jax.jit``, a call is part of the program even if no argument is traced, and an error is
+    JAX's own, with devctx's message in it. In a compiled result, a plain value has to be the same
+    in each run. An object that each run makes anew, such as a key-value cache, is replaced by one
+    that raises when it is used.
+
     Args:
         fn: A function of arrays, which may be in any containers that `to` takes. Containers that
             occur more than once in the arguments may hold 10,000 items in all.
@@ -92,11 +110,12 @@ def bridge(
             return one. It is called as ``fn`` is, with a cotangent in the array's place. Nothing is
             saved for the backward pass, and every order and mode works.
         out_like: ``out_like(*inputs)`` returns arrays of the caller's with the outputs' shapes
-            and dtypes, for a compiler. For JAX and torch, devctx tries to work that out.
+            and dtypes, for a compiler. For JAX and torch, devctx tries to work that out by a call
+            without data. It raises if the function keeps a tensor from that call.
         readonly: A promise that no function writes to its inputs, so that they need no protective
-            copy.
-        vectorize: Whether ``vmap`` makes one call for the whole batch. That goes through the
-            callee's own ``vmap`` for torch and JAX. The others get the batched arguments with a
+            copy or comparison. Under ``jax.jit`` they are copied anyway, since XLA only lends them.
+        vectorize: Whether ``vmap`` makes one call for the whole batch, and not one for each
+            example whose arguments differ. That goes through the callee's own ``vmap`` for torch and JAX. The others get the batched arguments with a
             leading axis. Of nested ``vmap`` calls only the innermost is vectorised, and gradients
             for each example of an argument that they share still take a call each.
 
