@@ -7,23 +7,19 @@ cannot be made is named on stderr, and is not among those that passed.
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from .._base import availability
-from .._base.library import Library
 from .._base.locations import DeviceLike
 from .._base.registry import registry
 from .._blocks.device import device, devices
 from .._cuda import driver
 from .._exchange.locating import device_of
+from . import libraries, placement, runtimes
 from .assertions import NotTried, assert_no_new_contexts, expect
-from .frameworks import FrameworkSuite
-from .gpus import LibrarySuite, StreamOrderSuite
-from .runtimes import RuntimeSuite
 
 __all__ = ["assert_no_new_contexts", "check_cuda_library", "check_framework", "check_runtime"]
 
@@ -35,20 +31,25 @@ class Passed(list[str]):
         self.skipped: dict[str, str] = {}
 
 
-def _run(name: str, *suites: object) -> Passed:
-    """Run every ``check_`` method of the suites, in the order in which they are written."""
-    passed, failures = Passed(), []
-    for suite in suites:
-        for check in [each for each in vars(type(suite)) if each.startswith("check_")]:
+def _run(name: str, suites: dict[ModuleType, tuple[Any, ...]]) -> Passed:
+    """Call each module's ``check_`` functions in their order, with that module's arguments.
+
+    A failure quotes its check's docstring, which says what was expected.
+    """
+    passed, failures = Passed(), ""
+    for suite, arguments in suites.items():
+        for title, check in vars(suite).items():
+            if not title.startswith("check_"):
+                continue
             try:
-                getattr(suite, check)()
-                passed.append(check)
+                check(*arguments)
+                passed.append(title)
             except NotTried as reason:
-                passed.skipped[check] = str(reason)
-                print(f"devctx: skipped {check} for {name}: {reason}.", file=sys.stderr)
+                passed.skipped[title] = str(reason)
+                print(f"devctx: skipped {title} for {name}: {reason}.", file=sys.stderr)
             except Exception as error:
-                failures.append(f"{check}: {type(error).__name__}: {error}")
-    expect(not failures, "\n  ".join([f"{name} does not conform:", *failures]))
+                failures += f"\n  {title}: {type(error).__name__}: {error} ({check.__doc__})"
+    expect(not failures, f"{name} does not conform:{failures}")
     return passed
 
 
@@ -65,13 +66,14 @@ def check_runtime(kind: str) -> Passed:
         >>> "check_names" in devctx.testing.check_runtime("cpu")
         True
     """
-    return _run(f"the runtime {kind!r}", RuntimeSuite(availability.runtime_of(device(kind).kind)))
+    runtime = availability.runtime_of(device(kind).kind)
+    return _run(f"the runtime {kind!r}", {runtimes: (runtime, devices(runtime.kind))})
 
 
 def check_framework(framework: str | ModuleType, make: Callable[[], Any] | None = None) -> Passed:
     """Check a registered framework against NumPy. It creates a context on each of its devices.
 
-    On NVIDIA's GPUs, stream order is checked too, and with ``make`` all of `check_cuda_library`.
+    On NVIDIA's GPUs, stream order is checked too, and all that `check_cuda_library` checks.
 
     Args:
         framework: Its name or module.
@@ -82,16 +84,28 @@ def check_framework(framework: str | ModuleType, make: Callable[[], Any] | None 
 
     Example:
         >>> import numpy
-        >>> len(devctx.testing.check_framework("numpy", lambda: numpy.zeros(2)))
-        9
+        >>> passed = devctx.testing.check_framework("numpy", lambda: numpy.zeros(2))
+        >>> "check_copies_are_separate" in passed
+        True
     """
+    from . import arrays, stream_order  # These import NumPy.
+
+    def use() -> DeviceLike:
+        if make is None:
+            raise NotTried("make was not given")
+        return device_of(make())
+
     adapter = registry.framework(framework)
-    suites: list[object] = [FrameworkSuite(adapter, make)]
-    if availability.can_use(adapter, "cuda") and devices("cuda") and driver.api():
-        suites.append(StreamOrderSuite(adapter))
-        if make and "cuda" in adapter.follows:
-            suites.insert(0, LibrarySuite(adapter, lambda: device_of(make())))
-    return _run(f"the framework {adapter.name!r}", *suites)
+    name = adapter.name
+    # MLX's arrays are in unified memory, and count as the host's on any of its devices.
+    able = [each for each in devices("cpu" if name == "mlx" else None) if each.supports(name)]
+    expect(able, f"{name} has no available device to be checked on")
+    suites: dict[ModuleType, Any] = {placement: (adapter, able, use), arrays: (adapter, able)}
+    if device(0) in able and driver.api():
+        if "cuda" in adapter.follows:
+            suites[libraries] = (adapter,)
+        suites[stream_order] = (adapter,)
+    return _run(f"the framework {name!r}", suites)
 
 
 def check_cuda_library(library: str | ModuleType, use: Callable[[], DeviceLike]) -> Passed:
@@ -110,12 +124,7 @@ def check_cuda_library(library: str | ModuleType, use: Callable[[], DeviceLike])
         >>> "check_its_hooks_fit" in passed, passed.skipped["check_it_joins_a_shared_stream"]
         (True, 'it has no use_stream')
     """
-    adapter = _adapter_of(library)
-    return _run(f"the library {adapter.name!r}", LibrarySuite(adapter, use))
-
-
-def _adapter_of(library: str | ModuleType) -> Library:
-    name = registry.name_of(library, has_arrays=False)
-    importlib.import_module(registry.listings[name].module)
-    (adapter,) = [each for each in registry.watch() if each.name == name]
-    return adapter
+    adapter, gpus = registry._load(registry.name_of(library, has_arrays=False)), devices("cuda")
+    expect(gpus, "there is no GPU to check it on")
+    suites = {placement: (adapter, gpus, use), libraries: (adapter,)}
+    return _run(f"the library {adapter.name!r}", suites)

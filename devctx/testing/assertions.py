@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import product
 
-from .._base.availability import locate
 from .._base.locations import DeviceLike
-from .._blocks.device import Device, device_guard
+from .._blocks.device import device
 from .._tools.watch import watch
 
 
@@ -33,25 +31,8 @@ def assert_no_new_contexts(*allowed: DeviceLike) -> Iterator[None]:
         >>> with devctx.testing.assert_no_new_contexts(), devctx.device("auto"):
         ...     pass
     """
-    expected = set(map(locate, allowed))
+    expected = [device(each).resolve() for each in allowed]
     with watch() as seen:
         yield
-    new = sorted(each for each in seen.contexts if locate(each) not in expected)
-    expect(not new, "\n".join([f"new contexts on {', '.join(new)}", *map(seen._describe, new)]))
-
-
-def expect_blocks_to_nest(devices: Iterable[Device], current: Callable[[], object]) -> None:
-    """Open an empty block of each device inside each other. None may create a context.
-
-    ``current`` gives the `Location` that is current, or None if there is no such notion.
-    """
-    first = current()
-    with watch() as seen:
-        for outer, inner in product(devices, repeat=2):
-            # Once the process has used a GPU, only a lazy block leaves another alone.
-            with device_guard(outer, lazy=True):
-                with device_guard(inner, lazy=True):
-                    expect(current() in (None, locate(inner)), f"{inner} was not entered")
-                expect(current() in (None, locate(outer)), f"{outer} was not restored")
-            expect(current() == first, f"the device was {first}, and is left as {current()}")
-    expect(not seen.contexts, f"an empty block initialised a device: {seen}")
+    new = sorted(seen.contexts.keys() - expected)
+    expect(not new, f"new contexts on {', '.join(new)}\n{seen}")

@@ -1,7 +1,8 @@
 """What ``python -m devctx check`` runs. Each function is the only thing in a new process.
 
 Two run the conformance suites. The others try what those cannot: a process that has started
-nothing, and two frameworks together. What a function returns is shown beside its result.
+nothing, and two frameworks together. The table shows a function's docstring as the promise,
+and what it returns as a note.
 """
 
 from __future__ import annotations
@@ -47,31 +48,33 @@ def _summary(devices: list[devctx.Device], passed: Passed) -> str:
 
 
 def blocks() -> str:
+    """The suite for the CUDA runtime: blocks and contexts"""
     return _summary(_devices("cuda"), check_runtime("cuda"))
 
 
 def conformance(name: str) -> str:
+    """Its suites: placement, exchange, and stream order on a GPU"""
     _import("numpy")
     return _summary(_devices(None, name), check_framework(name, lambda: _make(name)))
 
 
 def is_thin(*names: str) -> None:
-    """An empty block on each device imports no framework, and starts neither CUDA nor JAX."""
-    before = sys.modules.keys() & registry.framework_names()
+    """An empty block starts and imports nothing"""
+    before = set(sys.modules)
     # Only a framework can count AMD's GPUs, and only the driver those with MIG.
     gpus = devctx.devices("cuda") if nvml.visible() else []
     for each in [devctx.device("cpu"), *gpus]:
         if all(map(each.supports, names)):
             with each:
                 expect(not (gpus and driver.started()), "the driver was started")
-    imported = sys.modules.keys() & registry.framework_names()
-    expect(imported == before, f"it imported {imported - before}")
+    imported = (sys.modules.keys() - before).intersection(registry.framework_names())
+    expect(not imported, f"it imported {imported}")
     if names:  # JAX refuses this once it has started.
         _import("jax").config.update("jax_num_cpu_devices", 17)
 
 
-def share_a_gpu(*names: str) -> str:
-    """torch's and CuPy's arrays are exchanged on the last GPU, and copied to the one before it."""
+def share_a_gpu(*names: str) -> None:
+    """They share memory, and a copy touches no third GPU"""
     gpus = _devices("cuda", *names)[-2:]
     with gpus[-1]:
         tensor, array = map(_make, names)
@@ -79,13 +82,12 @@ def share_a_gpu(*names: str) -> str:
     for tensor, array in pairs:
         expect(tensor.data_ptr() == array.data.ptr, "the memory was copied")
         expect(devctx.to(array, device=gpus[0]).tolist() == _VALUES, "the values are wrong")
-    used = registry.gpu.in_use()
-    expect(used == [each.index for each in gpus], f"GPUs {used} have contexts")
-    return f"on {', '.join(gpus)}"
+    used = [each for each in devctx.devices("cuda") if each.initialized]
+    expect(used == gpus, f"{used} have contexts")
 
 
 def bridges(caller: str, callee: str) -> None:
-    """A gradient crosses a bridge on the CPU, and has the right values."""
+    """Gradients cross a bridge"""
     own = _import(caller)
     with devctx.device("cpu"):
         square, x = devctx.bridge(lambda x: x * x, callee), _make(caller)
@@ -101,7 +103,7 @@ def main(trial: str, *names: str) -> None:
     warnings.filterwarnings("error", ".*no hook for", devctx.DevctxWarning)
     try:
         list(map(_import, names))
-        verdict = "passed", globals()[trial](*names) or ""
+        verdict = "passed", globals()[trial](*names)
     except (NotTried, MissingFrameworkError) as reason:
         verdict = "not tried", str(reason)
     except Exception as error:

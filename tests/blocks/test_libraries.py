@@ -44,7 +44,7 @@ def test_first_in_a_block_and_first_after_one(name):
 def test_each_conforms(name):
     passed = testing.check_cuda_library(name, USES[name])
     if driver.FAR:
-        assert len(passed) == 5 and list(passed.skipped) == ["check_it_joins_a_shared_stream"]
+        assert len(passed) == 4 and list(passed.skipped) == ["check_it_joins_a_shared_stream"]
 
 
 @pytest.mark.gpu(4)

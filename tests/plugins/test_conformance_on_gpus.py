@@ -31,7 +31,7 @@ def test_a_suite_passes_in_a_process_that_has_used_a_gpu(name):
     if name == "the runtime":
         assert "check_blocks_nest_and_initialize_nothing" in testing.check_runtime("cuda")
     else:
-        assert "check_guard_nests_and_initializes_nothing" in testing.check_framework(name)
+        assert "check_an_empty_block_creates_no_context" in testing.check_framework(name)
 
 
 def test_assert_no_new_contexts():
@@ -60,7 +60,7 @@ def test_a_check_that_cannot_be_made_says_so_and_does_not_pass():
             testing.check_cuda_library("cupy", lambda: cupy.empty(1).device) for _ in range(2)
         ]
     deferral = "check_an_empty_block_creates_no_context"
-    strays = "check_its_first_use_gives_no_other_gpu_a_context"
+    strays = "check_its_first_use_is_on_the_blocks_device"
     assert first.skipped == {deferral: "blocks defer nothing, since plain has no hooks"}
     assert deferral not in first and f"skipped {deferral}" in said.getvalue()
     assert strays in first and strays not in second and strays in second.skipped
@@ -76,5 +76,5 @@ def test_a_stray_context_is_found_though_jax_is_imported():
             cupy.empty(1)
         return cupy.empty(1).device
 
-    with pytest.raises(AssertionError, match=r"GPUs \[0\] got contexts"):
+    with pytest.raises(AssertionError, match=r"cuda:0 got a context"):
         testing.check_cuda_library("cupy", use)

@@ -110,8 +110,15 @@ def test_the_example_end_to_end():
 def test_the_example_conforms():
     import custom_cpu
 
-    assert len(testing.check_runtime("custom_cpu")) == 6
-    assert len(testing.check_framework("custom_cpu", lambda: custom_cpu.full(2, 0))) == 9
+    assert not testing.check_runtime("custom_cpu").skipped
+    passed = testing.check_framework("custom_cpu", lambda: custom_cpu.full(2, 0))
+    assert len(passed) == 7 and len(passed.skipped) == 2  # The first suite has started its devices.
+
+
+def test_the_first_suite_in_a_process_can_make_every_check():
+    import custom_cpu
+
+    assert not testing.check_framework("custom_cpu", lambda: custom_cpu.full(2, 0)).skipped
 
 
 @pytest.mark.parametrize("kind", ["cpu", "meta"])
@@ -138,6 +145,10 @@ def activate_all(self, index, activate):
     activate(self, 0), activate(self, 1)
 
 
+def has_any(self, index, has):
+    return True
+
+
 def ignore_strides(self, buffer, where, wrap):
     flat = devctx.Buffer(buffer.span.start, (buffer.size,), None, buffer.dtype, owner=buffer.owner)
     return wrap(self, flat if buffer.strides == (-4,) else buffer, where)
@@ -158,9 +169,10 @@ def share_for_a_copy(self, array, where, copy):
 
 #: The method that each stands in for, and what the suite must then say.
 FAULTS = {
-    eager_select: ("select", "an empty block initialised a device"),
+    eager_select: ("select", "check_blocks_nest.*new contexts on custom_cpu"),
     forgetful_select: ("select", "check_blocks_nest"),
     activate_all: ("activate", "check_activation"),
+    has_any: ("has", "one device more"),
     ignore_strides: ("wrap", "reversed"),
     always_copy: ("wrap", "copies it.*can_share = False"),
     leak: ("wrap", "the source outlived its view"),
@@ -173,7 +185,7 @@ def test_the_suites_fail_a_faulty_plug_in(faulty):
     from custom_cpu.plugin import CustomCpuFramework, CustomCpuRuntime
 
     method, complaint = FAULTS[faulty]
-    cls = CustomCpuRuntime if method in ("select", "activate") else CustomCpuFramework
+    cls = CustomCpuRuntime if method in ("select", "activate", "has") else CustomCpuFramework
     sound = getattr(cls, method)
     setattr(cls, method, lambda *args: faulty(*args, sound))
     check = testing.check_runtime if cls is CustomCpuRuntime else testing.check_framework

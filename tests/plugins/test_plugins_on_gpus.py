@@ -83,7 +83,7 @@ def test_the_suite_fails_a_library_whose_hooks_miss_its_first_use():
         driver.runtime().cudaMalloc(ctypes.byref(address), ctypes.c_size_t(8))
         return gpu_of(address.value)
 
-    with pytest.raises(AssertionError, match="check_its_first_use_is_on_the_blocks_gpu"):
+    with pytest.raises(AssertionError, match="check_its_first_use_is_on_the_blocks_device"):
         testing.check_cuda_library("missed", use)
 
 

@@ -266,6 +266,7 @@ def test_warp_follows_blocks_without_its_private_attribute():
     with broken("warp._src.context:Runtime.get_device", gives(None)):
         devctx.device("cpu").native("numpy"), devctx.info()
         private.apis["Warp's default device"]()
+    warp.set_device("cpu")  # It started while broken, and so found no default.
     assert testing.check_framework("warp", lambda: warp.zeros(2))
     assert fallbacks()[0].startswith("Warp's default device")
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from devctx.testing import check
+from devctx.testing import check, trials
 
 from ..simcuda import build
 from ..support import driver, need, python
@@ -18,11 +18,11 @@ def test_every_promise_holds(tmp_path):
         (tmp_path / "warp.py").write_text("raise ImportError")
         env["PYTHONPATH"] = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
     found = json.loads(python("-m", "devctx", "check", "--json", env=env).stdout)
-    passed = [" ".join(x["frameworks"]) for x in found["checks"] if x["result"] == "passed"]
+    passed = [x["frameworks"] for x in found["checks"] if x["result"] == "passed"]
     assert found["ok"] and len(found["gpus"]) > 1
-    assert {"", "numpy", "torch", "cupy", "torch cupy", "torch jax"} <= set(passed)
-    details = {" ".join(x["frameworks"]): x["detail"] for x in found["checks"]}
-    assert "17 checks on cpu, cuda:0, cuda:1" in details["torch"]
+    assert {"devctx", "numpy", "torch", "cupy", "torch + cupy", "torch + jax"} <= set(passed)
+    details = {x["frameworks"]: x["detail"] for x in found["checks"]}
+    assert "13 checks on cpu, cuda:0, cuda:1" in details["torch"]
     assert "not tried: check_host_memory_is_shared" in details["cupy"]
 
 
@@ -86,12 +86,14 @@ FAULTS = {
 def test_a_broken_promise_is_found(fault, tmp_path):
     code, trial, message = FAULTS[fault]
     run_first(code, tmp_path)
-    row = check._try(*trial.split())
+    row = check._try(trial.split())
     assert row["result"] == "FAILED" and message in row["detail"], row
 
 
 def test_each_trial_has_a_fault_to_find():
-    assert {trial.split()[0] for _, trial, _ in FAULTS.values()} == check._PROMISES.keys()
+    own = {x for x, f in vars(trials).items() if getattr(f, "__module__", "") == trials.__name__}
+    public = {name for name in own if not name.startswith("_")} - {"main"}
+    assert {trial.split()[0] for _, trial, _ in FAULTS.values()} == public
 
 
 @pytest.mark.gpu
@@ -99,8 +101,9 @@ def test_each_trial_has_a_fault_to_find():
 def test_stream_order_is_not_passed_if_an_unordered_read_is_right_too():
     program = """if True:
         from devctx.cuda import wait
-        from devctx.testing import gpus, trials
-        gpus.streams.fill = lambda *a, fill=gpus.streams.fill: (fill(*a), wait(a[3]))
+        from devctx._cuda import streams
+        from devctx.testing import trials
+        streams.fill = lambda *a, fill=streams.fill: (fill(*a), wait(a[3]))
         trials.main("conformance", "cupy")
     """
     said = python("-c", program).stdout
@@ -136,5 +139,5 @@ def test_the_check_passes_with_mlx_on_a_mac():
 
 def test_the_check_passes_without_a_gpu():
     said = python("-m", "devctx", "check", env={"CUDA_VISIBLE_DEVICES": ""}).stdout
-    assert "there is no GPU" in said and " 0 failed" in said
+    assert "there is no GPU" in said and "FAILED" not in said
     assert "passed     torch + jax" in said
