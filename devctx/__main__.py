@@ -7,10 +7,9 @@ import atexit
 import json
 import os
 import sys
-from collections.abc import Callable
-from importlib.util import find_spec
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from . import DevctxError, set_device
@@ -27,108 +26,96 @@ commands:
   run     run a program on a device
   watch   run a program, and report the line that creates each context; with --only, which may
           be repeated, a context on any other device is an error"""
-_parser = argparse.ArgumentParser(prog="python -m devctx", usage=_USAGE)
-_parser.add_argument("--json", action="store_true", help="print JSON, and not tables")
+_parser = argparse.ArgumentParser(prog="python -m devctx", usage=_USAGE, allow_abbrev=False)
 
 
 def main() -> None:
     command, *words = sys.argv[1:] or [""]
-    # All that follows a program is its own, so argparse must not see it.
-    if words[:1] in (["-h"], ["--help"]):
-        _parser.print_help()
-    elif command == "run":
-        # The device is never unset, so it holds for exit handlers too.
-        _run(words[1:], "run needs a device, and", lambda _: set_device(words[0]))
-    elif command == "watch":
-        _watch(words)
-    elif command == "check":
+    if command in ("run", "watch"):
+        return _launch(command, words)
+    _parser.add_argument("--json", action="store_true", help="print JSON, and not tables")
+    if command == "check":
         from .testing import check
 
         as_json, found = _parser.parse_args(words).json, check.run()
         print(json.dumps(found, indent=2) if as_json else check.as_text(found))
         sys.exit(0 if found["ok"] else 1)
-    else:
-        from . import info
-        from ._base.registry import registry
+    from . import info
+    from ._base.registry import registry
 
-        registry.gpu.try_the_driver()  # This process will never fork, so it may as well.
-        print(json.dumps(info(), indent=2) if _parser.parse_args().json else info())
+    registry.gpu.try_the_driver()  # This process will never fork, so it may as well.
+    print(json.dumps(info(), indent=2) if _parser.parse_args().json else info())
 
 
-def _watch(words: list[str]) -> None:
-    """Take the ``--only`` options, and run the rest under a watch that lasts until the exit."""
+def _launch(command: str, words: list[str]) -> None:
+    """Run a program on a device or under a watch, which lasts for its threads and exit handlers."""
     from ._tools.watch import Watch
 
-    only = []
-    while words and words[0].partition("=")[0] == "--only":
-        _, equals, name = words.pop(0).partition("=")
-        only.append(words.pop(0) if words and not equals else name)
-    seen: Any = None
-
-    def report(text: str) -> None:
-        rank = f"rank {os.environ['RANK']}, " if "RANK" in os.environ else ""
-        sys.stderr.write(f"devctx ({rank}process {os.getpid()}): {text}\n")
-
-    def start(package: str) -> None:
-        nonlocal seen
-        seen = Watch(only or None, report, [package, "__main__"]).__enter__()
-        atexit.register(seen.__exit__, SystemExit)  # So the program's threads are seen too.
-
+    if command == "run":  # As an option's value, the device may be followed by -m.
+        _parser.add_argument("--device", help=argparse.SUPPRESS)
+        words = ["--device", *words]
+    else:
+        _parser.add_argument("--only", action="append")
+    _parser.add_argument("-m", action="store_true")
+    _parser.add_argument("program", nargs=argparse.REMAINDER)
+    options = _parser.parse_args(words)
+    if not options.program:
+        _parser.error(f"{command} needs a script or -m module")
+    sys.argv = options.program
+    program = sys.argv[0]
+    strays: set[Any] = set()
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.getcwd() if options.m else str(Path(program).resolve().parent)
     try:
-        _run(words, "watch needs", start)
+        if command == "run":
+            set_device(options.device)
+        else:
+            seen = Watch(options.only, _report, [program.partition(".")[0], "__main__"])
+            atexit.register(seen.__enter__().__exit__, SystemExit)
+            strays = seen._strays
+    except DevctxError as error:
+        _parser.exit(2, f"devctx: {error}\n")
+    code = _load_module(program) if options.m else _load_script(program)
+    try:
+        exec(code, vars(sys.modules["__main__"]))
     except SystemExit as end:
         if end.code:
             raise
     # The program may have caught the error, as libraries do when they probe for GPUs.
-    if seen._strays:
-        sys.exit(f"devctx: --only does not allow a context on {', '.join(sorted(seen._strays))}")
+    if strays:
+        sys.exit(f"devctx: --only does not allow a context on {', '.join(sorted(strays))}")
 
 
-def _run(words: list[str], needs: str, prepare: Callable[[str], object]) -> None:
-    """Run a script or a module as Python would, once ``prepare`` has been told its package."""
-    as_module = words[:1] == ["-m"]
-    sys.argv = words[1:] if as_module else words
-    if not sys.argv:
-        _parser.error(f"{needs} a script or -m module")
-    program = sys.argv[0]
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.getcwd() if as_module else str(Path(program).resolve().parent)
-    try:
-        prepare(program.partition(".")[0] if as_module else "__main__")
-    except DevctxError as error:
-        _parser.exit(2, f"devctx: {error}\n")
-    # A __main__ of its own, for good: threads and exit handlers may still pickle from it.
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    code = _load_module(program, main) if as_module else _load_script(program, main)
-    if not code:
-        _parser.exit(2, f"devctx: there is no {'module' if as_module else 'file'} {program!r}\n")
-    exec(code, vars(main))
+def _report(text: str) -> None:
+    rank = f"rank {os.environ['RANK']}, " if "RANK" in os.environ else ""
+    sys.stderr.write(f"devctx ({rank}process {os.getpid()}): {text}\n")
 
 
-def _load_script(path: str, main: ModuleType) -> CodeType | None:
-    main.__file__ = os.path.abspath(path)
+def _load_script(path: str) -> Any:
+    """Make the ``__main__`` that ``python path`` would, and return its code.
+
+    runpy will not do. It takes its ``__main__`` away again on return, when threads and exit
+    handlers may still pickle from it.
+    """
     if not os.path.isfile(path):
-        return None
+        _parser.exit(2, f"devctx: there is no file {path!r}\n")
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = os.path.abspath(path)
     return compile(Path(path).read_bytes(), main.__file__, "exec", dont_inherit=True)
 
 
-def _load_module(name: str, main: ModuleType) -> Any:
-    """The code that ``python -m name`` runs, with ``main`` set up for it.
-
-    ``runpy.run_module`` will not do, since it takes its ``__main__`` away again on return.
-    """
+def _load_module(name: str) -> Any:
+    """As `_load_script`, for ``python -m name``."""
     try:
-        spec: Any = not name.startswith(".") and find_spec(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):  # A package lacks something of its own.
-            raise
-        return None
-    if not spec:
-        return None
+        spec: Any = find_spec(name)
+        if not spec:
+            raise ImportError("it is not on the path")
+    except ImportError as error:
+        _parser.exit(2, f"devctx: there is no module {name!r}: {error}\n")
     if spec.submodule_search_locations is not None:
-        return _load_module(f"{name}.__main__", main)
-    main.__spec__, main.__loader__, main.__package__ = spec, spec.loader, spec.parent
-    main.__file__ = sys.argv[0] = spec.origin
+        return _load_module(f"{name}.__main__")
+    main = sys.modules["__main__"] = module_from_spec(spec)
+    main.__name__, sys.argv[0] = "__main__", spec.origin
     return spec.loader.get_code(name)
 
 

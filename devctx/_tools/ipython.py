@@ -55,7 +55,6 @@ def _run(shell: Any, cell: str) -> Any:
     last = None
     if body and isinstance(body[-1], ast.Expr):
         last = body.pop().value
-    spaces = shell.user_global_ns, shell.user_ns
-    exec(shell.compile(ast.Module(body, []), name, "exec"), *spaces)
-    result = last and eval(shell.compile(ast.Expression(last), name, "eval"), *spaces)
+    shell.ex(shell.compile(ast.Module(body, []), name, "exec"))
+    result = last and shell.ev(shell.compile(ast.Expression(last), name, "eval"))
     return None if source.rstrip().endswith(";") else result

@@ -5,6 +5,7 @@ import pytest
 from ..support import ROOT, need, python
 
 need("torch")
+WORDS = ["--", "--json", "-h", "-m", "--device", "--", "a b"]
 PROGRAM = """
 import atexit, os, pickle, sys, torch, helper
 assert os.path.isabs(__file__)
@@ -22,20 +23,21 @@ def test_run_passes_on_arguments_and_the_exit_status(how, tmp_path):
     program, cwd = (
         ([tmp_path / "program.py"], ROOT) if how == "script" else (["-m", "program"], tmp_path)
     )
-    done = python(
-        "-m", "devctx", "run", "meta", *program, "--json", "-h", "a b", check=False, cwd=cwd
-    )
+    done = python("-m", "devctx", "run", "meta", *program, *WORDS, check=False, cwd=cwd)
     assert (done.returncode, done.stdout) == (
         3,
-        "__main__ ['--json', '-h', 'a b'] meta sibling\npickled\n",
+        f"__main__ {WORDS} meta sibling\npickled\n",
     )
 
 
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
-        ("run cpu", 2, "needs a device"),
-        ("run cpu -m", 2, "needs a device"),
+        ("run", 2, "usage:"),
+        ("run cpu", 2, "needs a script"),
+        ("run cpu -m", 2, "needs a script"),
+        ("run cpu --only cpu fails.py", 2, "unrecognized"),
+        ("run cpu -m .json", 2, "no module"),
         ("run cdua fails.py", 2, "Did you mean 'cuda'"),
         ("run cuda:99 fails.py", 2, "cuda:99 is unavailable"),
         ("run cpu absent.py", 2, "no file 'absent.py'"),
@@ -43,7 +45,7 @@ def test_run_passes_on_arguments_and_the_exit_status(how, tmp_path):
         ("run cpu -m json.absent.too", 2, "no module 'json.absent.too'"),
         ("run cpu fails.py", 1, "ZeroDivisionError"),
         ("watch", 2, "needs a script"),
-        ("watch --only", 2, "needs a script"),
+        ("watch --only", 2, "expected one argument"),
         ("watch --only=cdua fails.py", 2, "Did you mean 'cuda'"),
         ("watch fails.py", 1, "ZeroDivisionError"),
         ("check --jsno", 2, "unrecognized"),
