@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import nullcontext
 from functools import cache, partial
 from numbers import Integral
@@ -19,11 +19,10 @@ from .._blocks.device import Device
 from .._blocks.stack import local
 from .._exchange import to
 from . import machine
-from .sampling import Sampler, progress, take_turns
+from .sampling import Function, progress, steps, take_turns
 from .timings import FIELDS, Comparison, Timing, key_of  # Version 0.2's pickles look here.
 
 K = TypeVar("K")
-Function = Callable[..., object]
 
 
 @overload
@@ -80,10 +79,11 @@ def benchmark(
             its error in the result, and the others go on.
         inputs: It gets a case by keyword, and returns the functions' argument, or a tuple of them.
             Each row gets a copy on its own device, which is not timed. Without it, the functions
-            get the case.
+            get the case. A copy of a tensor that requires gradients is not a leaf, so time a
+            backward pass with ``torch.autograd.grad``, which stops at the copy.
         warmup: How many calls come after the first and are not timed.
         repeat: How many calls to time, each by itself. By default, each row takes about half a
-            second, and a quick function is called many times for each sample.
+            second, and without ``setup`` a quick function is called many times for each sample.
         setup: It is called without arguments in the block before each call, and is not timed.
 
     Returns:
@@ -98,10 +98,11 @@ def benchmark(
     """
     has_keys = isinstance(fn, Mapping)
     functions = fn if has_keys else {getattr(fn, "__name__", type(fn).__name__): fn}
-    _check(functions, inputs, warmup, repeat, setup)
-    cases = _cases(over)
-    is_list = isinstance(device, Iterable) and not isinstance(device, (str, bytes))
+    is_list = isinstance(device, Iterable) and not isinstance(device, str)
     devices = _resolve(device) if is_list else [None]
+    helpers = [each for each in (inputs, setup) if each is not None]
+    _check([*functions.values(), *helpers], warmup, repeat)
+    cases = _cases(over)
     found: Comparison[Any] = Comparison()
     found._blocks, found._cases = {}, {}
 
@@ -109,22 +110,20 @@ def benchmark(
     with outer, progress(len(cases)) as advance:
         rows = _rows(functions, devices, by_key=has_keys and bool(over or inputs))
         for case in cases:
-            made, samplers = inputs and cache(partial(inputs, **case)), {}
+            made, work = inputs and cache(partial(inputs, **case)), {}
             for name, block, framework, where in rows:
                 parts = [name] if has_keys else []
                 if is_list:
                     parts.append(block)
                 key = key_of([*parts, *case.values()])
                 bind = partial(_bind, functions[name], case, made, framework, where)
-                samplers[key] = Sampler(bind, block or nullcontext(), setup, warmup)
-                if is_list or over:
-                    found._blocks[key] = _name(name), str(where or "")
-                    found._cases[key] = case
-            found |= take_turns(samplers, repeat, Exception if over else (), advance)
+                work[key] = steps(bind, block or nullcontext(), setup, warmup, repeat or setup)
+                found._blocks[key], found._cases[key] = (_name(name), str(where or "")), case
+            found |= take_turns(work, repeat, Exception if over else (), advance)
 
     if not (has_keys or is_list or over):
         return found[()]
-    found._notes = machine.describe(machine.facts())
+    found._notes = machine.describe(machine.facts(each.name for each in registry.frameworks()))
     return found
 
 
@@ -132,26 +131,21 @@ def _name(named: object) -> str:
     return str(getattr(named, "__name__", named))
 
 
-def _check(functions: Any, inputs: Any, warmup: Any, repeat: Any, setup: Any) -> None:
+def _check(functions: list[Any], warmup: Any, repeat: Any) -> None:
     """Raise for a bad argument before any function has run."""
-    if not functions:
-        raise ValueError("benchmark() was given no function")
-    for each in functions.values():
+    for each in functions:
         if not callable(each):
-            raise TypeError(f"benchmark() takes a function or a dict of them, not {shorten(each)}")
-    for name, function in ("inputs", inputs), ("setup", setup):
-        if not (function is None or callable(function)):
-            raise TypeError(f"{name} is a function, not {shorten(function)}")
+            raise TypeError(
+                f"benchmark() takes functions as fn, inputs and setup, not {shorten(each)}"
+            )
     for name, count, least in ("warmup", warmup, 0), ("repeat", 1 if repeat is None else repeat, 1):
-        if not isinstance(count, Integral) or isinstance(count, bool) or count < least:
+        if not isinstance(count, Integral) or count < least:
             raise ValueError(f"{name} is a whole number of at least {least}, not {shorten(count)}")
 
 
 def _resolve(specs: Any) -> list[Any]:
     """Return each device once. A missing one is refused before any function has run."""
     places = dict.fromkeys(map(availability.locate, specs))
-    if not places:
-        raise ValueError("benchmark() was given an empty list of devices")
     for where in places:
         availability.check(where)
     return list(map(blocks.device_at, places))
@@ -190,7 +184,7 @@ def _rows(functions: Any, devices: list[Any], by_key: bool) -> list[Any]:
         if not framework or any(each.supports(framework) for each in places):
             rows.append((key, block, framework, where))
     if not rows:
-        raise ValueError(f"none of {', '.join(map(_name, functions))} can use these devices")
+        raise ValueError(f"no function of {list(functions)} can use any of the devices")
     return rows
 
 

@@ -7,6 +7,7 @@ import platform
 import re
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,8 @@ from .._base.locations import GPU
 from .._base.registry import registry
 
 
-def facts() -> dict[str, Any]:
-    """Return them as values that `json.dumps` takes. The frameworks are those that are imported."""
+def facts(frameworks: Iterable[str] = ()) -> dict[str, Any]:
+    """Return them, with these frameworks' versions, as values that `json.dumps` takes."""
     processor, threads = platform.processor() or platform.machine(), os.cpu_count()
     with suppress(OSError, IndexError):  # Linux knows better.
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
@@ -31,7 +32,7 @@ def facts() -> dict[str, Any]:
         "threads": threads,
         "driver": registry.gpu.describe(0).get("driver"),
         "gpus": [each.get("name", "GPU") for each in gpus],
-        "frameworks": {each.name: version_of(each.name) for each in registry.frameworks()},
+        "frameworks": {name: version_of(name) for name in frameworks},
     }
 
 

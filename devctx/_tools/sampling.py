@@ -10,10 +10,10 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from itertools import repeat
-from math import nan
+from math import ceil, nan
 from statistics import median
 from time import perf_counter
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
@@ -31,10 +31,12 @@ from .._exchange.containers.kinds import branch_of
 from .._exchange.containers.leftovers import Leftovers
 from .timings import Timing
 
+Function = Callable[..., object]
+#: One row's work. Each step takes a sample, and yields what makes the `Timing` of all so far.
+Steps = Iterator[Callable[[], Timing]]
+
 #: How many seconds a sample should last, when a quick function is called many times for each.
 _SAMPLE = 0.002
-#: A reading of at least this many seconds is too long to be a stall of the thread.
-_SLOW = 0.25
 #: Without ``repeat``, the seconds that each function is sampled for, and the bounds on its samples.
 _BUDGET = 0.5
 _FEWEST, _MOST = 5, 200
@@ -42,153 +44,123 @@ _FEWEST, _MOST = 5, 200
 
 @contextmanager
 def progress(cases: int) -> Iterator[Callable[[float], object]]:
-    """Give a function that takes the share of a case that is done, and shows it in a long run."""
-    is_watched = "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())
-    if is_watched and find_spec("tqdm"):
+    """Give a function that takes how many more cases are done, and shows that in a long run."""
+    in_a_notebook = "ipykernel" in sys.modules
+    screen = sys.stdout if in_a_notebook else sys.stderr  # There, stderr would leave a red strip.
+    if (in_a_notebook or (screen and screen.isatty())) and find_spec("tqdm"):
         from tqdm import tqdm  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
         layout = "benchmark: {percentage:3.0f}%|{bar}| {elapsed}"
-        with tqdm(total=cases, delay=2, leave=False, bar_format=layout) as bar:
+        with tqdm(total=cases, file=screen, delay=2, leave=False, bar_format=layout) as bar:
             yield bar.update
     else:
         yield abs
 
 
 def take_turns(
-    samplers: dict[Any, Sampler], repeat: int | None, tolerated: Any, advance: Any
+    rows: dict[Any, Steps], repeat: int | None, tolerated: Any, advance: Any
 ) -> dict[Any, Timing]:
-    """The functions take turns, so that a change in the machine's speed falls on all alike.
+    """The rows take turns, so that a change in the machine's speed falls on all alike.
 
-    One that raises a ``tolerated`` error drops out.
+    One that raises a ``tolerated`` error drops out, and keeps none of the memory that it took.
     """
-    order = list(samplers.values())
+    order = list(rows)
+    found: dict[Any, Any] = {}
 
-    def one_round(step: Callable[[Sampler], object]) -> None:
-        for sampler in order.copy():
+    def one_round() -> None:
+        for key in order:
             try:
-                step(sampler)
+                found[key] = next(rows[key], found.get(key))
             except tolerated as error:
-                order.remove(sampler)
-                sampler.fail(error)
-            advance(0)
+                text = f"{type(error).__name__}: {error}".strip(": ")
+                found[key] = partial(Timing, "", nan, [], None, error=text)
 
-    one_round(Sampler.start)
-    if repeat is None:
-        one_round(Sampler.calibrate)
-        seconds = sum(each.sample_time for each in order) or 1
-        repeat = max(_FEWEST, min(_MOST, int(_BUDGET * len(order) / seconds)))
-    for _ in range(repeat):
-        one_round(Sampler.sample)
+    one_round()  # The first calls, and the warm-up.
+    start, rounds, done = perf_counter(), 0, 0.0
+    while done < 1:
+        one_round()
         order.reverse()  # None of them always has the same place.
-        advance(0.999 / repeat)  # tqdm warns if rounding takes it past the end.
-    return {key: sampler.timing() for key, sampler in samplers.items()}
+        rounds += 1
+        spent, earlier = (perf_counter() - start) / (_BUDGET * len(rows)), done
+        done = rounds / repeat if repeat else max(rounds / _MOST, min(rounds / _FEWEST, spent))
+        advance(0.999 * (min(done, 1) - earlier))  # tqdm warns if rounding takes it past the end.
+    return {key: timing() for key, timing in found.items()}
 
 
-@dataclass(eq=False)
-class Sampler:
-    """One row's measurements. ``bind`` gives its function, and is called in its block."""
+def steps(
+    bind: Callable[[], Function],
+    block: AbstractContextManager[object],
+    setup: Function | None,
+    warmup: int,
+    one_by_one: object,
+) -> Steps:
+    """Measure one row. ``bind`` gives its function, and is called in its block."""
+    with block:
+        function = bind()
+        observed = [_observe(function, setup) for _ in range(1 + warmup)]
+    # A first call may take memory that the others do not, so the last one counts.
+    seconds, device, peak_memory, is_lazy = observed[-1]
+    work = (lambda: _finish(function())) if is_lazy else function
+    times: list[float] = []
+    on_the_host: list[float] = []
+    calls = 1
+    while True:
+        yield lambda: Timing(device, observed[0][0], times, peak_memory, median(on_the_host))
+        if not one_by_one:  # The last reading sets the count, so a stall spoils only one sample.
+            calls = min(100 * calls, ceil(_SAMPLE / seconds))
+        with block:
+            _prepare(setup)
+            seconds, returned = _time(work, calls)
+        times.append(seconds)
+        on_the_host.append(returned)
 
-    bind: Callable[[], Callable[[], object]]
-    block: AbstractContextManager[object]
-    setup: Callable[[], object] | None
-    warmup: int
-    calls_per_sample = 1
-    device = error = ""
 
-    def start(self) -> None:
-        """Take the first call, and the warm-up."""
-        with self.block:
-            self.device = str(current_device())
-            self.function = self.bind()
-        # Each call replaces the last one's peak memory, so a first call's set-up is not counted.
-        self.first, *self.warm_times = [self._observe() for _ in range(1 + self.warmup)]
-        self.samples: list[tuple[float, float]] = []
+def _prepare(setup: Function | None) -> None:
+    """Run ``setup``, and wait until no earlier work is left to be counted."""
+    if setup:
+        _finish(setup())
+    synchronize()
 
-    def calibrate(self) -> None:
-        """Choose how many calls make a sample, and note how long a sample then takes."""
-        if self.setup:  # It has to run between any two calls, and may take far longer than one.
-            start = perf_counter()
-            self._measure()
-            self.sample_time = perf_counter() - start
-            return
-        seconds = self._best_reading(self.warm_times)
-        while seconds * self.calls_per_sample < _SAMPLE / 2:
-            self.calls_per_sample = min(100 * self.calls_per_sample, int(_SAMPLE / seconds))
-            seconds = self._best_reading([])
-        self.sample_time = seconds * self.calls_per_sample
 
-    def sample(self) -> None:
-        self.samples.append(self._measure())
+def _observe(function: Function, setup: Function | None) -> tuple[float, str, int | None, bool]:
+    """Return one call's seconds, its device and peak memory, and whether its result was lazy."""
+    result, is_lazy = None, False
 
-    def fail(self, error: Exception) -> None:
-        """Keep the error's text, and none of the memory that the row has taken."""
-        self.error, self.function = f"{type(error).__name__}: {error}".strip(": "), object
+    def call() -> None:
+        nonlocal result, is_lazy
+        result = function()
+        is_lazy = _finish(result)
 
-    def timing(self) -> Timing:
-        if self.error:
-            return Timing(self.device, nan, [], None, error=self.error)
-        times, on_the_host = zip(*self.samples, strict=True)
-        return Timing(self.device, self.first, list(times), self.peak_memory, median(on_the_host))
+    _prepare(setup)
+    local.stack.last_entered = None
+    meters = [
+        (framework, gpu, framework.meter_memory(gpu))
+        for framework in registry.frameworks()
+        if availability.can_use(framework, GPU)
+        for gpu in availability.locations([GPU])
+    ]
+    try:
+        seconds, _ = _time(call, 1)
+    finally:
+        readings = [(gpu, read()) for _, gpu, read in reversed(meters) if read]
+    device = getattr(local.stack.last_entered, "device", None) or current_device()
 
-    def _best_reading(self, readings: list[float]) -> float:
-        """Return the seconds for one call, as the least of three readings.
-
-        A busy machine stalls a thread for longer than a sample lasts, so that one reading can make
-        a quick function look slow. A function that is plainly slow is not called again.
-        """
-        while len(readings) < 3 and min(readings, default=0) * self.calls_per_sample < _SLOW:
-            readings.append(self._measure()[0])
-        return min(readings)
-
-    def _prepare(self) -> None:
-        """Run ``setup``, and wait until no earlier work is left to be counted."""
-        if self.setup:
-            _finish(self.setup())
-        synchronize()
-
-    def _measure(self) -> tuple[float, float]:
-        with self.block:
-            self._prepare()
-            work = (lambda: _finish(self.function())) if self.is_lazy else self.function
-            return _time(work, self.calls_per_sample)
-
-    def _observe(self) -> float:
-        """Time one call, and take note of where it ran and what memory it took."""
-        result = None
-
-        def call() -> None:
-            nonlocal result
-            result = self.function()
-            self.is_lazy = _finish(result)
-
-        with self.block:
-            self._prepare()
-            block_device, local.stack.last_entered = current_device(), None
-            meters = [
-                (framework, gpu, framework.meter_memory(gpu))
-                for framework in registry.frameworks()
-                if availability.can_use(framework, GPU)
-                for gpu in availability.locations([GPU])
-            ]
-            try:
-                seconds, _ = _time(call, 1)
-            finally:
-                readings = [(gpu, read()) for _, gpu, read in reversed(meters) if read]
-            block_device = getattr(local.stack.last_entered, "device", None) or block_device
-
-        arrays, places = _arrays_in(result), []
-        for framework, array in arrays:
-            with suppress(DevctxError):  # It may have been deleted.
-                places.append(framework.locate(array))
-        used_gpus = [gpu for gpu, taken in readings if taken != 0]
-        # A result on the host may have come from a GPU, so it counts least.
-        signs = sorted(places + used_gpus, key=lambda where: where.kind == CPU.kind)
-        device = device_at(signs[0]) if signs else block_device
-        self.device, self.peak_memory = str(device), None
-        if used_gpus or device.kind == GPU:
-            unmetered = {framework for framework, _, read in meters if not read}
-            self.peak_memory = _total([taken for _, taken in readings], unmetered, arrays)
-        return seconds
+    arrays, places = _arrays_in(result), []
+    for framework, array in arrays:
+        with suppress(DevctxError):  # It may have been deleted.
+            places.append(framework.locate(array))
+    used_gpus = [gpu for gpu, taken in readings if taken != 0]
+    if signs := places + used_gpus:  # A result on the host may have come from a GPU.
+        device = device_at(min(signs, key=lambda where: where.kind == CPU.kind))
+    if not used_gpus and device.kind != GPU:
+        return seconds, str(device), None, is_lazy
+    unmetered = {framework for framework, _, read in meters if not read}
+    return (
+        seconds,
+        str(device),
+        _total([taken for _, taken in readings], unmetered, arrays),
+        is_lazy,
+    )
 
 
 def _time(function: Callable[[], object], calls: int) -> tuple[float, float]:
@@ -228,8 +200,8 @@ def _finish(result: Any) -> bool:
     if dask := sys.modules.get("dask"):
         if parts := list(filter(dask.is_dask_collection, _contents(result))):
             dask.compute(*parts)
-    for framework in list(registry.libraries.values()):
-        if isinstance(framework, Framework) and framework.lazy:
+    for framework in registry.frameworks():
+        if framework.lazy:
             arrays = [x for owner, x in _arrays_in(result) if owner is framework]
             framework.evaluate(arrays)
             parts += arrays

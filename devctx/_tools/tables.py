@@ -68,7 +68,9 @@ def _on_one_line(cell: object) -> str:
 
 
 def in_markdown(cell: object) -> str:
-    return re.sub(r"[\\`*_\[\]<>&|$~]", r"\\\g<0>", _on_one_line(cell))
+    text = re.sub(r"[\\`*_\[\]<>&|~]", r"\\\g<0>", _on_one_line(cell))
+    # JupyterLab finds formulas after it has read the escapes, but never across elements.
+    return text.replace("$", "<span>&#36;</span>")
 
 
 def _in_html(cell: str | float | None) -> str:

@@ -35,7 +35,8 @@ class Timing:
             CuPy without a pool, and for JAX unless the call raised JAX's peak.
         host: The median seconds until the call returned. If that is nearly all of ``median`` on a
             GPU, the host is what limits the speed.
-        error: What a row of ``over`` raised. It then has no ``times``, and its median is NaN.
+        error: What a row of ``over`` raised. It then has no ``device`` and no ``times``, and its
+            median is NaN.
 
     Example:
         >>> timing = devctx.benchmark(list, device="cpu", repeat=3)
@@ -79,14 +80,20 @@ class Timing:
             found.update(first=None, median=None, iqr=None)
         return found
 
+    def _details(self) -> dict[str, str]:
+        """Return what is shown after the median. What would say nothing is empty."""
+        is_waited_for = self.host and self.host < 0.9 * self.median
+        return {
+            "IQR": _seconds(self.iqr),
+            "host": _seconds(self.host) if is_waited_for else "",
+            "first call": _seconds(self.first),
+            "peak memory": _bytes(self.peak_memory),
+            "note": "noisy" if self.noisy else (self.error or "")[:120],
+        }
+
     def __repr__(self) -> str:
-        facts = f"IQR {_seconds(self.iqr)}, {len(self.times)} samples"
-        facts += f", first call {_seconds(self.first)}"
-        if self.peak_memory is not None:
-            facts += f", peak memory {_bytes(self.peak_memory)}"
-        if self.noisy:
-            facts += ", noisy"
-        return self.error or f"{_seconds(self.median)} on {self.device} ({facts})"
+        details = ", ".join(f"{name} {text}" for name, text in self._details().items() if text)
+        return self.error or f"{_seconds(self.median)} on {self.device} ({details})"
 
 
 class Comparison(tables.Shown, dict[K, Timing]):
@@ -102,7 +109,7 @@ class Comparison(tables.Shown, dict[K, Timing]):
         [('zeros', 8), ('zeros', 64)]
     """
 
-    #: With a list of devices or with ``over``, each row's function and block, and its case.
+    #: Each row's function and the device of its block, if it had one, and its case.
     _blocks: dict[K, tuple[str, str]] = {}
     _cases: dict[K, dict[str, Any]] = {}
     #: The lines on the machine where the timings were taken.
@@ -139,23 +146,23 @@ class Comparison(tables.Shown, dict[K, Timing]):
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         """Everything, as values that `json.dumps` takes. A pair becomes "function on device"."""
-        found = {}
-        for key, timing in self.items():
-            is_tuple = key in self._blocks and isinstance(key, tuple)
-            found[self._label(key) if is_tuple else str(key)] = timing.to_dict()
-        return found
+        return {
+            self._label(key) if isinstance(key, tuple) else str(key): timing.to_dict()
+            for key, timing in self.items()
+        }
 
     def _label(self, key: K, apart_from: str = "") -> str:
-        """Return a row's function, its device, and the names and values of its case."""
-        name, device = self._blocks[key]
-        case = self._cases.get(key, {})
-        values = (f", {each}={case[each]}" for each in case if each != apart_from)
-        return f"{name} on {device or self[key].device}{''.join(values)}"
+        """Return a row's function, its block's device, and the names and values of its case."""
+        label = " on ".join(filter(None, self._blocks.get(key, [str(key)])))
+        for name, value in self._cases.get(key, {}).items():
+            if name != apart_from:
+                label += f", {name}={value}"
+        return label
 
     def to_markdown(self) -> str:
         """Return the table, with the machine and the versions under it."""
         notes = map(tables.in_markdown, self._notes.splitlines())
-        return "\n\n".join([tables.as_markdown(self._table()), *notes])
+        return "\n\n".join([tables.as_markdown(*self._parts()), *notes])
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the median against the first name of ``over``, with a band for the middle half.
@@ -178,35 +185,24 @@ class Comparison(tables.Shown, dict[K, Timing]):
             lines.setdefault(self._label(key, names[0]), []).append(point)
         return draw(lines, names[0], ax)
 
-    def _parts(self) -> list[str | tables.Table]:
-        return [self._table()]
-
-    def _table(self) -> tables.Table:
-        """Return the rows. A cell that would say nothing is empty, and so is a whole column."""
-        table, on_the_cpu = [], all(each.device == "cpu" for each in self.values())
-        records = self.records()
-        longest = max((row["ratio"] or 1 for row in records), default=1)
-        for key, row in zip(self, records, strict=True):
-            device, median, ratio = row["device"], row["median"], row["ratio"]
-            if row["ran_on"] != device:
-                device += f" (ran on {row['ran_on']})"
-            is_waited_for = row["host"] and row["host"] < 0.9 * median
+    def _parts(self) -> list[Any]:
+        table = []
+        for (key, timing), row in zip(self.items(), self.records(), strict=True):
+            device, ratio = row["device"], row["ratio"]
+            if timing.device not in (device, ""):
+                device += f" (ran on {timing.device})"
             table.append(
-                {name: str(value) for name, value in self._cases.get(key, {}).items()}
-                | {
+                {
+                    **{name: str(value) for name, value in self._cases.get(key, {}).items()},
                     "function": row["function"],
-                    "device": None if on_the_cpu and not self._blocks else device,
-                    "median": _seconds(median),
+                    "device": device,
+                    "median": _seconds(timing.median),
                     "ratio": ratio and f"{ratio:.2f}",
-                    "IQR": _seconds(row["iqr"]),
-                    "host": _seconds(row["host"]) if is_waited_for else None,
-                    "first call": _seconds(row["first"]),
-                    "peak memory": _bytes(row["peak_memory"]),
-                    "note": "noisy" if row["noisy"] else (row["error"] or "")[:120],
-                    "": ratio and ratio / longest,
+                    "speed": ratio and 1 / ratio,
+                    **timing._details(),
                 }
             )
-        return table
+        return [table]
 
 
 def key_of(parts: list[Any]) -> Any:
@@ -215,16 +211,13 @@ def key_of(parts: list[Any]) -> Any:
     return key[0] if len(key) == 1 else key
 
 
-def _seconds(value: float | None) -> str:
-    """Write a time with three digits, in the unit that suits it."""
-    if value is None:
-        return ""
-    if value >= 999:
-        return f"{value:.0f} s"
-    for unit, size in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):
-        if value >= 0.9995 * size:  # Three digits would round this up to 1.
-            return f"{value / size:.3g} {unit}"
-    return f"{value / 1e-9:.3g} ns"
+def _seconds(value: Any) -> str:
+    """Write a time with three digits, in the unit that suits it. NaN is left blank."""
+    rounded = float(f"{value:.3g}")
+    for unit, size in ("s", 1), ("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9):
+        if rounded >= size:
+            return f"{rounded / size:g} {unit}"
+    return ""
 
 
 def _bytes(count: int | None) -> str:

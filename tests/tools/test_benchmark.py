@@ -57,7 +57,7 @@ def test_a_quick_function_is_called_many_times_for_each_sample(clock, warmup, st
     assert 99 <= next(calls) / len(timing.times) <= 210
 
 
-@pytest.mark.parametrize(("warmup", "expected"), [(0, 1 + 1 + 5), (1, 1 + 1 + 5), (3, 1 + 3 + 5)])
+@pytest.mark.parametrize(("warmup", "expected"), [(0, 1 + 5), (1, 1 + 1 + 5), (3, 1 + 3 + 5)])
 def test_a_slow_function_is_called_no_more_than_it_must_be(clock, warmup, expected):
     def slow():
         clock.now += 1
@@ -78,7 +78,8 @@ def test_a_dict_is_timed_in_rounds_and_shown_as_a_table():
         slow,
     ]
     header, *rows = (line.split() for line in str(found).splitlines())
-    assert header[:3] == ["function", "median", "ratio"] and "1.00" in [row[3] for row in rows]
+    assert header[:4] == ["function", "device", "median", "ratio"]
+    assert "1.00" in [row[4] for row in rows]
     html = found._repr_html_()
     assert "&lt;b&gt;slow" in html and "<b>" not in html and html.count("<div style") == 2
 

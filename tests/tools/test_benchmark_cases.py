@@ -49,7 +49,7 @@ def test_each_combination_is_a_case_with_its_own_ratios(clock):
         *[("a", 1, 1, 1, 1), ("b", 1, 1, 4, 4), ("a", 1, 2, 2, 1), ("b", 1, 2, 4, 2)],
         *[("a", 8, 1, 8, 2), ("b", 8, 1, 4, 1), ("a", 8, 2, 16, 4), ("b", 8, 2, 4, 1)],
     ]
-    assert found["a", 8, 2].median == found.to_dict()["a on cpu, n=8, k=2"]["median"] == 16
+    assert found["a", 8, 2].median == found.to_dict()["a, n=8, k=2"]["median"] == 16
     restored = pickle.loads(pickle.dumps(found))
     assert restored.records() == found.records() and restored.to_markdown() == found.to_markdown()
 
@@ -83,8 +83,8 @@ def test_values_as_people_write_them(values, expected):
         ({"over": {1: [2]}}, "over is a dict"),
         ({"over": {"n": []}}, "no value for 'n'"),
         ({"over": {"device": ["cpu"]}}, "cannot have the name 'device'"),
-        ({"inputs": [1]}, "inputs is a function"),
-        ({"over": {"n": 1}, "device": "meta"}, "none of numpy can use"),
+        ({"inputs": [1]}, "takes functions as fn, inputs and setup"),
+        ({"over": {"n": 1}, "device": "meta"}, "no function of .*numpy.* can use"),
     ],
 )
 def test_bad_arguments_are_refused_before_anything_runs(options, message):
@@ -204,9 +204,9 @@ def test_names_stay_text_in_markdown_and_html():
     markdown = need("markdown_it").MarkdownIt("commonmark").enable(["table", "strikethrough"])
     for page in markdown.render(found.to_markdown()), found._repr_html_():
         page = need("xml.etree.ElementTree").fromstring(f"<div>{page}</div>")
-        rows = [[cell.text for cell in row[:2]] for row in page.iter("tr")]
+        rows = [["".join(cell.itertext()) for cell in row[:2]] for row in page.iter("tr")]
         assert rows == [[AWKWARD[0], "function"], *([AWKWARD[1], name] for name in AWKWARD)]
-    assert r"\$x^\$" in found.to_markdown()
+    assert "$" not in found.to_markdown()
     under = found.to_markdown().rpartition("|")[2]
     assert devctx.info()["processor"] in under and f"numpy {numpy.__version__}" in under
 
@@ -251,7 +251,7 @@ def test_the_plot_takes_any_values_and_names(pyplot, values, scale):
     ax = benchmark(dict.fromkeys(AWKWARD, lambda **_: None), over=over, **ONCE).plot(given)
     ax.figure.savefig(io.BytesIO())  # A bad formula would raise here.
     labels = [each.get_text().replace(r"\$", "$") for each in ax.get_legend().get_texts()]
-    assert labels == [f"{name} on cpu, k={k}" for k in (1, 2) for name in AWKWARD]
+    assert labels == [f"{name}, k={k}" for k in (1, 2) for name in AWKWARD]
     assert ax is given and ax.get_xscale() == scale
 
 
