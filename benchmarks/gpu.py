@@ -111,7 +111,7 @@ def rows():
             measure = f"CuPy's {code} in a block, GPU 0 unused"
             inside = statement(code, on_gpu, lambda: devctx.device(gpu))
             yield compare(measure, "a process without blocks", inside, without_blocks(code), limit)
-        loop = "for _ in range(500): a + a"
+        loop = "for _ in range(500):\n a + a"  # On one line, Python 3.12 would report no step.
         for label, a in (("the host", torch.zeros(4)), ("a GPU", on_gpu["a"])):
             contenders = (
                 statement(loop, {"a": a}, x) for x in (devctx.watch, contextlib.nullcontext)
@@ -137,7 +137,7 @@ def rows():
     with cupy.cuda.Device(gpu):
         measure = "to: torch to cupy, outside every block"
         yield beside(measure, "devctx.to(t, 'cupy')", "cupy.asarray(t)", names, 1.0)
-    by_hand = "torch's guard, `from_external` and `asarray`"
+    by_hand = "torch's guard, from_external and asarray"
     yield beside(
         "a kernel's launch, outside every block", LAUNCH, LAUNCH_BY_HAND, names, 1.0, by_hand
     )
@@ -164,9 +164,9 @@ def exchange(names, name):
         ("the host to torch", "h, device=gpu", "h.to(gpu)", 1.3),
         ("the host to cupy", "x, 'cupy'", "cupy.asarray(x)", 1.3),
     ]:
-        label = "`cupy.asarray`" if theirs is each else None
+        label = "cupy.asarray" if theirs is each else None
         yield beside(f"to: {measure}", f"devctx.to({ours})", theirs, names, limit, label)
-    by_hand = "torch's guard, `from_external` and `asarray`"
+    by_hand = "torch's guard, from_external and asarray"
     yield beside("a kernel's launch", LAUNCH, LAUNCH_BY_HAND, names, 1.0, by_hand)
     with cupy.cuda.Stream(non_blocking=True):
         measure = "to: torch to cupy, two streams"

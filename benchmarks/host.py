@@ -133,6 +133,51 @@ class InJax(torch.autograd.Function):
         return torch.from_dlpack(ctx.pullback(jax.numpy.from_dlpack(grad))[0])
 
 
+def double(x):
+    """A linear function, which is its own adjoint."""
+    return 2 * x
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.from_numpy(double(x.detach().numpy()))
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.from_numpy(double(grad.numpy()))
+
+
+class DoubledAndCopied(torch.autograd.Function):
+    """A bridge copies each result, since the function may keep it and write to it again."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return torch.from_numpy(double(x.detach().numpy()).copy())
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.from_numpy(double(grad.numpy()).copy())
+
+
+def adjoints():
+    plain = devctx.bridge(double, "numpy", adjoint=double)
+    readonly = devctx.bridge(double, "numpy", adjoint=double, readonly=True)
+    both, copied = (
+        "torch.autograd.grad(f(x), x, grad)",
+        "autograd.Function, and a copy of each result",
+    )
+    for label, code, size, bridged, theirs, by_hand, limit in [
+        ("forward and backward", both, 64, plain, "autograd.Function", Doubled, 1.5),
+        ("read-only, 64 MiB, forward", "f(x)", 2**24, readonly, copied, DoubledAndCopied, 1.1),
+        ("read-only, 64 MiB, and backward", both, 2**24, readonly, copied, DoubledAndCopied, 1.1),
+    ]:
+        names = NAMES | {"x": torch.ones(size, requires_grad=True), "grad": torch.ones(size)}
+        contenders = (statement(code, names | {"f": f}) for f in (bridged, by_hand.apply))
+        measure = f"bridge to numpy with adjoint=, {label}"
+        yield compare(measure, theirs, *contenders, limit, effort=1 if size == 64 else 0.2)
+
+
 def gradients():
     bridges = {
         "numpy": (
@@ -149,12 +194,13 @@ def gradients():
         )
         measure, limit = f"bridge to {callee}, forward and backward", {"numpy": 2.2}.get(callee)
         yield compare(measure, "autograd.Function", *contenders, limit)
+    yield from adjoints()
     yield from from_jax()
-    double = devctx.bridge(
+    double_each = devctx.bridge(
         lambda xs: [2 * x for x in xs], "numpy", backward=lambda gs, xs: [[2 * g for g in gs]]
     )
     many = [torch.ones(4, requires_grad=True) for _ in range(2500)]
-    code, names = "torch.stack(double(xs)).sum().backward()", NAMES | {"double": double}
+    code, names = "torch.stack(f(xs)).sum().backward()", NAMES | {"f": double_each}
     contenders = (statement(code, names | {"xs": xs}) for xs in (many, many[:250]))
     yield compare("bridge to numpy, 2,500 arrays", "the same for 250", *contenders, 15, effort=0.1)
 

@@ -126,7 +126,7 @@ def rows_of(pairs, gpu=None):
                     with_fresh_arrays(each, scope) for each in (f"devctx.to({ours})", theirs)
                 ]
             measure = f"{source} to {target}, {label}"
-            found.append(compare(measure, f"`{theirs}`", *contenders, effort=0.1))
+            found.append(compare(measure, theirs, *contenders, effort=0.1))
     return sorted(found, key=lambda row: -row["ratio"])
 
 

@@ -1,15 +1,15 @@
 """Rows of the tables. A contender is a function that does its work a given number of times."""
 
 import contextlib
-import functools
 import itertools
+import math
 import statistics
 import textwrap
 
 import devctx
 
 ROUNDS = 151
-SLICE = 0.002  # seconds for each contender in a round
+SLICE = 0.002  # seconds for the slowest contender in a round
 
 
 def statement(code, names, around=contextlib.nullcontext):
@@ -24,35 +24,36 @@ def statement(code, names, around=contextlib.nullcontext):
     return run
 
 
-def per_repetition(contenders, counts, rounds):
-    """Each is timed with and without its repetitions, which takes out the cost of getting ready."""
-    functions = {
-        (name, extra): functools.partial(run, counts[name] // 4 + extra)
-        for name, run in contenders.items()
-        for extra in (counts[name], 0)
-    }
-    found = devctx.benchmark(functions, warmup=0, repeat=rounds)
+def per_repetition(contenders, count, rounds):
+    """Return each contender's seconds for one repetition, in each round.
+
+    A second case with fewer repetitions takes out the cost of getting ready.
+    """
+    few = count // 4
+    found = devctx.benchmark(
+        contenders, over={"count": [few, few + count]}, warmup=0, repeat=rounds
+    )
+    for row in found.records():
+        if row["error"]:
+            raise RuntimeError(f"{row['function']}: {row['error']}")
     return {
         name: [
-            max(more - less, 1e-9) / count
-            for more, less in zip(found[name, count].times, found[name, 0].times, strict=True)
+            max(seconds - found[name, few].median, 1e-9) / count
+            for seconds in found[name, few + count].times
         ]
-        for name, count in counts.items()
+        for name in contenders
     }
 
 
 def compare(measure, beside, ours, theirs, limit=None, routes=None, effort=1.0):
     """One row. Every round times each contender once; the ratio is the median of the rounds'."""
-    contenders = {"devctx": ours, beside: theirs, **(routes or {})}
-    counts = {}
-    for name, run in contenders.items():
-        rough = devctx.benchmark(functools.partial(run, 1), warmup=1, repeat=1).median
-        count = max(1, int(SLICE * effort / rough))
-        if rough < 10 * SLICE and ROUNDS > 1:  # One repetition is mostly the getting ready.
-            finer = per_repetition({name: run}, {name: count + 20}, 3)[name]
-            count = min(10_000, max(1, int(SLICE * effort / statistics.median(finer))))
-        counts[name] = count
-    times = per_repetition(contenders, counts, max(1, int(ROUNDS * effort)))
+    contenders, count = {"devctx": ours, beside: theirs, **(routes or {})}, 1
+    for _ in range(3 if ROUNDS > 1 else 0):  # With few repetitions, the estimate is rough.
+        slowest = max(map(statistics.median, per_repetition(contenders, count, 3).values()))
+        if slowest > SLICE and count == 1:
+            break
+        count = min(30 * count, math.ceil(SLICE * effort / slowest))
+    times = per_repetition(contenders, count, max(1, int(ROUNDS * effort)))
     micros = {name: 1e6 * statistics.median(found) for name, found in times.items()}
     ratios = [a / b for a, b in zip(times["devctx"], times[beside], strict=True)]
     row = {
@@ -72,7 +73,7 @@ def compare(measure, beside, ours, theirs, limit=None, routes=None, effort=1.0):
 def beside(measure, ours, theirs, names, limit=None, label=None):
     """One row for two statements."""
     contenders = statement(ours, names), statement(theirs, names)
-    return compare(measure, label or f"`{theirs}`", *contenders, limit)
+    return compare(measure, label or theirs, *contenders, limit)
 
 
 def hand_over(source, target, names, limit, routes, extra=""):
