@@ -1,4 +1,4 @@
-"""Time the same work in each installed framework: python examples/benchmark.py cuda:0"""
+"""Time the same work in each installed framework: python examples/benchmark.py cpu cuda:0"""
 
 import argparse
 import importlib
@@ -16,25 +16,34 @@ MODULES = {
 }
 
 
-def work(name, data, device):
-    xp, x = importlib.import_module(MODULES[name]), devctx.to(data, name, device=device, copy=True)
-    return lambda: xp.tanh(x) * x + x
+def work(name):
+    xp = importlib.import_module(MODULES[name])
+    return lambda x: xp.tanh(x) * x + x
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("device", nargs="?", default="auto", type=devctx.device)
-parser.add_argument("--size", type=int, default=1024, help="the side of the square array")
+parser.add_argument("devices", nargs="*", default=["cpu", "auto"])
+parser.add_argument("--size", type=int, nargs="+", default=[10**3, 10**5, 10**7])
+parser.add_argument("--plot", metavar="FILE", help="save a plot, which needs matplotlib")
 options = parser.parse_args()
 
 try:
-    device = devctx.set_device(options.device)
+    devices = [devctx.device(each) for each in options.devices]
+    able = [name for name in MODULES if any(each.supports(name) for each in devices)]
+    # Each key names a framework, so its function gets that framework's arrays on each device.
+    found = devctx.benchmark(
+        {name: work(name) for name in able},
+        device=devices,
+        over={"n": options.size},
+        inputs=lambda n: numpy.random.default_rng(0).random(n, dtype="float32"),
+    )
 except devctx.DevctxError as error:
     parser.error(str(error))
 
-data = numpy.random.default_rng(0).random((options.size, options.size), dtype="float32")
-able = list(filter(device.supports, MODULES))
-print(f"tanh(x) * x + x, {options.size} x {options.size} float32, on {device}")
-print(devctx.benchmark({name: work(name, data, device) for name in able}))
-print("left out:", ", ".join(name for name in MODULES if name not in able) or "nothing")
-live = [each for each in devctx.devices() if each.kind != "cpu" and each.initialized]
+print("tanh(x) * x + x, on n float32 values\n")
+print(found.to_markdown())
+print("\nleft out:", ", ".join(name for name in MODULES if name not in able) or "nothing")
+live = [each for each in devctx.devices("cuda") if each.initialized]
 print("contexts:", ", ".join(live) or "none")
+if options.plot:
+    found.plot().figure.savefig(options.plot)

@@ -43,8 +43,11 @@ def _devices(kind: str | None, *names: str) -> list[devctx.Device]:
 
 
 def _summary(devices: list[devctx.Device], passed: Passed) -> str:
-    left_out = (f"\n  not tried: {check}: {why}" for check, why in passed.skipped.items())
-    return f"{len(passed)} checks on {', '.join(devices)}{''.join(left_out)}"
+    summary = f"{len(passed)} checks on {', '.join(devices)}"
+    if devices != ["cpu"]:  # With no other device, the checks of placement are always left out.
+        for check, why in passed.skipped.items():
+            summary += f"\n  not tried: {check}: {why}"
+    return summary
 
 
 def blocks() -> str:

@@ -78,6 +78,7 @@ found, where(), seen
 
 
 def test_the_tour_from_an_installed_package(tmp_path, monkeypatch):
+    need("matplotlib")
     site = installs.devctx_itself()["PYTHONPATH"]
     monkeypatch.setenv("PYTHONPATH", site)
     notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", 4)
@@ -85,5 +86,7 @@ def test_the_tour_from_an_installed_package(tmp_path, monkeypatch):
     *outputs, origin = execute(notebook, tmp_path)
     said = "\n".join(map(text, outputs))
     assert "device(type='meta')" in said and "tensor([100.," in said and "jax_enable_x64" in said
-    assert "context" in text(outputs[-2]) and "<div style" in outputs[-1][-1].data["text/html"]
+    watched, timed, plotted = outputs[-3:]
+    assert "context" in text(watched) and "<div style" in timed[-1].data["text/html"]
+    assert "Error" not in text(timed) and "image/png" in plotted[-1].data
     assert site in text(origin)
