@@ -52,7 +52,7 @@ def _launch(command: str, words: list[str]) -> None:
     from ._tools.watch import Watch
 
     if command == "run":  # As an option's value, the device may be followed by -m.
-        _parser.add_argument("--device", help=argparse.SUPPRESS)
+        _parser.add_argument("--device", nargs="?", help=argparse.SUPPRESS)
         words = ["--device", *words]
     else:
         _parser.add_argument("--only", action="append")

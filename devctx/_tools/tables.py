@@ -41,12 +41,13 @@ def _grid(table: Table, write: Callable[[Any], str]) -> list[list[str]]:
 
 
 def _padded(grid: list[list[str]], gap: str) -> list[str]:
+    """The last column is not padded, so that one long error widens only its own row."""
     widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
-    return [gap.join(map(str.ljust, row, widths)) for row in grid]
+    return [gap.join(map(str.ljust, row, widths)).rstrip() for row in grid]
 
 
 def as_text(table: Table) -> str:
-    return "\n".join(map(str.rstrip, _padded(_grid(table, _on_one_line), "  ")))
+    return "\n".join(_padded(_grid(table, _on_one_line), "  "))
 
 
 def as_markdown(table: Table) -> str:

@@ -88,11 +88,13 @@ class Timing:
             "host": _seconds(self.host) if is_waited_for else "",
             "first call": _seconds(self.first),
             "peak memory": _bytes(self.peak_memory),
-            "note": "noisy" if self.noisy else (self.error or "")[:120],
+            "": "noisy" if self.noisy else (self.error or "")[:120],
         }
 
     def __repr__(self) -> str:
-        details = ", ".join(f"{name} {text}" for name, text in self._details().items() if text)
+        details = ", ".join(
+            f"{name} {text}".strip() for name, text in self._details().items() if text
+        )
         return self.error or f"{_seconds(self.median)} on {self.device} ({details})"
 
 

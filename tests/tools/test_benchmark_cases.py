@@ -160,7 +160,7 @@ def test_a_row_that_fails_has_its_error_and_the_others_go_on(repeat, clock):
     assert errors == ["RuntimeError", None, "MemoryError", "MemoryError", None, None]
     assert columns(found, "ratio") == [(None,), (1,), (None,), (None,), (1,), (2,)]
     assert math.isnan(found["tires", 1].median) and "RuntimeError: too tired" in str(found)
-    assert len(str(found).splitlines()) == 7
+    assert len(str(found).splitlines()) == 7 and len(found.to_markdown().splitlines()[0]) < 80
     json.dumps([found.records(), found.to_dict()], allow_nan=False)
     csv.DictWriter(io.StringIO(), found.records()[0]).writerows(found.records())
 

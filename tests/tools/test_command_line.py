@@ -33,7 +33,8 @@ def test_run_passes_on_arguments_and_the_exit_status(how, tmp_path):
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
-        ("run", 2, "usage:"),
+        ("run", 2, "needs a script"),
+        ("run -m fails", 2, "device"),
         ("run cpu", 2, "needs a script"),
         ("run cpu -m", 2, "needs a script"),
         ("run cpu --only cpu fails.py", 2, "unrecognized"),
@@ -57,3 +58,8 @@ def test_run_goes_wrong(words, status, message, tmp_path):
     done = python("-m", "devctx", *words.split(), check=False, cwd=tmp_path)
     assert done.returncode == status and message in done.stderr
     assert ("Traceback" in done.stderr) == (status == 1)
+
+
+@pytest.mark.parametrize("command", ["", "check", "run", "watch"])
+def test_each_command_has_help(command):
+    assert "commands:" in python("-m", "devctx", *command.split(), "--help").stdout
