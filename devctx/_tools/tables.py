@@ -41,12 +41,13 @@ def _grid(table: Table, write: Callable[[Any], str]) -> list[list[str]]:
 
 
 def _padded(grid: list[list[str]], gap: str) -> list[str]:
+    """The last column is not padded, so that one long error widens only its own row."""
     widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
-    return [gap.join(map(str.ljust, row, widths)) for row in grid]
+    return [gap.join(map(str.ljust, row, widths)).rstrip() for row in grid]
 
 
 def as_text(table: Table) -> str:
-    return "\n".join(map(str.rstrip, _padded(_grid(table, _on_one_line), "  ")))
+    return "\n".join(_padded(_grid(table, _on_one_line), "  "))
 
 
 def as_markdown(table: Table) -> str:
@@ -68,7 +69,9 @@ def _on_one_line(cell: object) -> str:
 
 
 def in_markdown(cell: object) -> str:
-    return re.sub(r"[\\`*_\[\]<>&|$~]", r"\\\g<0>", _on_one_line(cell))
+    text = re.sub(r"[\\`*_\[\]<>&|~]", r"\\\g<0>", _on_one_line(cell))
+    # JupyterLab finds formulas after it has read the escapes, but never across elements.
+    return text.replace("$", "<span>&#36;</span>")
 
 
 def _in_html(cell: str | float | None) -> str:
