@@ -245,7 +245,11 @@ class Buffer:
     ) -> Any:
         """A capsule, as the array API standard describes."""
         if tuple(dl_device or self.device) != self.device or (copy and self.device != HOST):
-            raise ExchangeError("a Buffer can copy only within the host; use devctx.to.")
+            if self.producer is None or copy is False:
+                raise ExchangeError("only a Buffer's producer can copy it there; use devctx.to.")
+            return self.producer.__dlpack__(
+                stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+            )
         if self.device == HOST and stream not in (None, -1) and not self.for_adapter:
             raise ExchangeError(f"host memory has no stream, and {stream!r} was given.")
         if self.make_ready and stream != -1:

@@ -91,7 +91,7 @@ def convert_dtype(
         raise ExchangeError(f"devctx cannot cast dtype {old}. Use {source.name}'s means.")
     refuse_copy(options, f"it has to be cast from {old} to {new}")
     caster, place, is_native = _caster(source, origin, target, where, old, new)
-    x = convert(x, source, Options(caster, place, detach=caster is not source, borrows=True))
+    x = convert(x, source, Options(caster, place, borrows=True))
     exact, result = options.exact and may_round(old, new), None
     if (is_native and not exact) or place.kind == "meta":
         with current_for(caster, place, caster, place):

@@ -75,6 +75,12 @@ def test_indices_that_repeat_or_are_out_of_order():
     assert to(to(repeated, "numpy"), "torch").to_dense().tolist() == [[0, 3]]
 
 
+def test_scipy_finds_out_that_torchs_indices_are_out_of_order():
+    t = torch.sparse_csr_tensor([0, 3], [2, 0, 2], [1.0, 2, 4], (1, 3))
+    x = to(t, "numpy")
+    assert x.power(2).toarray().tolist() == [[4, 0, 25]]
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_gradients(format):
     t = to(sparse.coo_array(DENSE).asformat(format), "torch").requires_grad_()

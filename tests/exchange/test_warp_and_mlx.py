@@ -119,6 +119,13 @@ def test_a_plug_in_that_forgets_a_dtype_check_is_caught():
     )
 
 
+def test_a_cast_that_a_plug_in_leaves_to_numpy_drops_no_gradient():
+    x = careless(requires_grad=lambda self, array: True)(sample("float32"))
+    for dtype in ("float16", "int8"):
+        with pytest.raises(ExchangeError, match="gradient"):
+            to(x, dtype=dtype)
+
+
 @pytest.mark.parametrize("source", ["numpy", "torch"])
 @pytest.mark.parametrize("by_capsule", [False, True])
 def test_the_shortcuts_of_a_plug_in_are_taken_and_may_decline(source, by_capsule):

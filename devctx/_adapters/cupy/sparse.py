@@ -21,6 +21,12 @@ class Cupyx(Scipy):
     def locate(self, matrix: Any) -> Location:
         return Location("cuda", matrix.data.device.id)
 
+    def join(self, parts: Parts) -> Any:
+        """To find out whether it is in order, cupyx would have the host wait."""
+        matrix = super().join(parts)
+        matrix.has_canonical_format = parts.format != "coo"
+        return matrix
+
     def index_dtype(self, parts: Parts, widest: str) -> str:
         """Many of its routines have only 32-bit indices. A larger index is then refused."""
         fits = max(*parts.shape, parts.values.shape[0]) < 2**31

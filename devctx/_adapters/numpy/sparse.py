@@ -67,7 +67,7 @@ class Scipy(SparseFormats):
             matrix.indptr, matrix.indices = parts.indices
         else:
             matrix.row, matrix.col = parts.indices
-        matrix.has_canonical_format = parts.format != "coo"
+            matrix.has_canonical_format = False
         return matrix
 
     def library(self) -> Any:
