@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -11,7 +10,7 @@ import numpy
 from .._base.buffer import Buffer, dtype_name, host_buffer
 from .._base.framework import Framework
 from .._base.locations import CPU, Location, Stream
-from .._base.undo import Step, Undo
+from .._base.undo import Step, entered
 
 
 class Adapter(Framework):
@@ -46,14 +45,7 @@ class Adapter(Framework):
 
     def guard(self, where: Location) -> Step:
         """Set MLX's default device, which decides where new operations run."""
-        device = self.native(where)
-
-        def enter() -> Undo:
-            undo = partial(mx.set_default_device, mx.default_device())
-            mx.set_default_device(device)
-            return undo
-
-        return enter
+        return lambda: entered(mx.stream(self.native(where)))
 
     def evaluate(self, arrays: list[Any]) -> None:
         mx.eval(arrays)

@@ -121,21 +121,15 @@ class Branch(NamedTuple):
     @staticmethod
     def keys_of(steps: list[Any]) -> tuple[list[Any] | None, bool]:
         """``keys`` and ``attributes``, from the entries of a key path of JAX's or torch's."""
-        if steps and all(hasattr(step, "name") for step in steps):
-            return [step.name for step in steps], True
-        if steps and all(hasattr(step, "key") for step in steps):
-            return [step.key for step in steps], False
+        for field in ("name", "key"):
+            if steps and all(hasattr(step, field) for step in steps):
+                return [getattr(step, field) for step in steps], field == "name"
         return None, False
 
     def step(self, position: int) -> str:
         """A child's part of a path."""
-        if self.keys:
-            key = self.keys[position]
-        else:
-            key = position
-        if self.attributes:
-            return f".{key}"
-        return f"[{shorten(key)}]"
+        key = self.keys[position] if self.keys else position
+        return f".{key}" if self.attributes else f"[{shorten(key)}]"
 
 
 class Containers:

@@ -110,10 +110,6 @@ class Transfers(Arrays):
         """Call one of devctx's own functions on an array, in the way that costs least."""
         return function(array, *others)
 
-    def _never_changes(self, array: Any) -> bool:
-        """Whether nobody can write to the array's memory, not even through another array."""
-        return self.immutable
-
     def _note_shared(self, array: Any) -> None:
         """Another framework has been given the array's memory, which must not be freed under it."""
 
@@ -160,15 +156,16 @@ class Transfers(Arrays):
 
     def _differ(self, first: Any, second: Any) -> bool:
         """Compare the bits of two arrays of one shape, dtype and device. The host may wait."""
-        first, second = self.detach(first), self.detach(second)  # type: ignore[attr-defined]
         try:
-            if self.locate(first).kind == CPU.kind:
-                buffers = self.export(first, None), self.export(second, None)
-            else:
-                buffers = self.download(first), self.download(second)
+            return self._bytes_of(first) != self._bytes_of(second)
         except ExchangeError:  # It has no memory to look at.
             return False
-        return bool(buffers[0].raw().tobytes() != buffers[1].raw().tobytes())
+
+    def _bytes_of(self, array: Any) -> bytes:
+        array = self.detach(array)  # type: ignore[attr-defined]
+        is_on_host = self.locate(array).kind == CPU.kind
+        buffer = self.export(array, None) if is_on_host else self.download(array)
+        return buffer.raw().tobytes()  # type: ignore[no-any-return]
 
     def _protect(self, array: Any) -> Any:
         """The same values, in an array through which ``array`` cannot be written to."""

@@ -75,8 +75,9 @@ def _plan_for(shared: Stream, give_back: Undo | None) -> Plan:
 
 
 @registry.cached
-def _default_plan(gpu: int) -> Plan:
-    return _plan_for(Stream(gpu, 0), None)
+def _lasting_plan(gpu: int, handle: int) -> Plan:
+    """For a stream that no object has to keep alive: the default one, or torch's current one."""
+    return _plan_for(Stream(gpu, handle), None)
 
 
 class _StreamBlock(Opener[Any]):
@@ -97,9 +98,11 @@ class _StreamBlock(Opener[Any]):
             if where.kind != _gpu.kind:
                 return _bare_plan(None)
             shared = _gpu.shared.of_array(owner, source, where)
+            if owner.name == "torch":
+                return _lasting_plan(shared.gpu, shared.handle)
         elif (shared := _gpu.shared.parse(source)).gpu == ANY:
             shared = shared._replace(gpu=_gpu.current())
-        return _plan_for(shared, give_back) if shared.handle else _default_plan(shared.gpu)
+        return _plan_for(shared, give_back) if shared.handle else _lasting_plan(shared.gpu, 0)
 
     def __repr__(self) -> str:
         return "devctx.stream()"

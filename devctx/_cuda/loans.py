@@ -15,7 +15,7 @@ from .._base.buffer import Buffer, Lease
 from .._base.cuda_library import Library
 from .._base.errors import DeviceUnavailableError
 from .._base.framework import Framework
-from .._base.locations import Location, Stream
+from .._base.locations import Stream, gpu_at
 from . import driver, streams
 
 #: Tries to end a use of memory, and says whether it has. Until then it holds that memory.
@@ -38,7 +38,7 @@ def lend(source: Framework, array: Any, consumer: Stream) -> Buffer:
     # With its stream's object, the default export would add a wait of its own.
     buffer = source.export(array, Stream(gpu, consumer.handle))
     if isinstance(library := source._on_gpus(), Library):
-        producer = library.stream_of(array, Location("cuda", gpu)) or Stream(gpu, 0)
+        producer = library.stream_of(array, gpu_at(gpu)) or Stream(gpu, 0)
         streams.order(producer, consumer)
     # The consumer's importer may name yet another stream.
     buffer.make_ready = lambda to: streams.order(consumer, streams.from_protocol(gpu, to))

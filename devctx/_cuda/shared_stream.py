@@ -13,7 +13,7 @@ from typing import Any
 from .._base.cuda_library import Library
 from .._base.errors import DevctxError, shorten
 from .._base.framework import Framework
-from .._base.locations import ANY, Location, Stream
+from .._base.locations import ANY, Location, Stream, gpu_at
 from .._base.settings import State, ThreadLocal, stepwise
 from .._base.undo import Undo, together, undoing
 from . import driver, pool, streams
@@ -48,14 +48,15 @@ def parse(source: Any) -> Stream:
 
 def capturing(gpu: int) -> dict[str, Stream]:
     """The libraries whose current stream on a GPU is being captured, with those streams."""
-    if not driver.has_context(gpu):
-        return {}
     found = {}
-    for library in cuda_libraries.with_method("use_stream"):
-        if streams.is_captured(library.stream_handle(gpu)):
-            if stream := library.stream(Location("cuda", gpu)):
-                found[library.name] = stream
+    for library in cuda_libraries.with_method("use_stream") if driver.has_context(gpu) else ():
+        if (handle := library.stream_handle(gpu)) and streams.is_captured(handle):
+            found[library.name] = _stream(library, gpu)
     return found
+
+
+def _stream(library: Library, gpu: int) -> Stream:
+    return library.stream(gpu_at(gpu)) or Stream(gpu, 0)
 
 
 def state(shared: Stream) -> Callable[[], State]:
@@ -79,7 +80,7 @@ def side_stream_check(gpu: int) -> Callable[[], object] | None:
 
 
 def of_torch(gpu: int) -> Stream:
-    return _by_name()["torch"].stream(Location("cuda", gpu)) or Stream(gpu, 0)
+    return _stream(_by_name()["torch"], gpu)
 
 
 def for_torch(stream: Stream) -> Any:
@@ -131,22 +132,20 @@ def _join(libraries: list[Library], shared: Stream) -> Undo | None:
 
 def _steps_to_join(libraries: list[Library], shared: Stream) -> Iterator[Undo | None]:
     """A stream that is outside a capture is not ordered with one inside: that would spoil it."""
-    gpu = shared.gpu
+    captured = capturing(shared.gpu)
     # One for each handle. Its owner keeps it alive for the wait at the end.
-    found = [library.stream(Location("cuda", gpu)) or Stream(gpu, 0) for library in libraries]
-    earlier = {stream.handle: stream for stream in found}.values()
-    recording, captured = streams.is_captured(shared.handle), capturing(gpu)
+    found = [_stream(library, shared.gpu) for library in libraries]
+    earlier = {stream.handle: stream for stream in found if stream.handle != shared.handle}
     if captured and shared.handle <= 1:
         raise DevctxError("the default stream cannot be used while a CUDA graph is being captured.")
 
     def have_the_earlier_wait() -> None:
-        still_recording = streams.is_captured(shared.handle)
-        for stream in earlier:
-            if streams.is_captured(stream.handle) == still_recording:
+        for handle, stream in earlier.items():
+            if streams.is_captured(handle) == streams.is_captured(shared.handle):
                 streams.order(shared, stream)
 
-    for stream in earlier:
-        if not (recording or captured) or streams.is_captured(stream.handle):
+    for handle, stream in earlier.items():
+        if streams.is_captured(handle) or not (captured or streams.is_captured(shared.handle)):
             streams.order(stream, shared)
     yield have_the_earlier_wait
     yield partial(setattr, _local, "shared", _local.shared)

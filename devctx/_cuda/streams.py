@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from .._base.buffer import Buffer
+from .._base.buffer import PLAIN_DTYPES, Buffer, host_buffer
 from .._base.locations import Stream
 from .._base.undo import Undo
 from . import driver
@@ -83,12 +83,10 @@ def is_captured(handle: int) -> bool:
 
 def touches_capture(stream: Stream) -> bool:
     """Also true of the legacy stream, while a stream that would wait for it is being captured."""
-    if driver.bound() != stream.gpu:  # A finaliser may run in a thread that has no context.
-        with driver.Pushed(driver.context(stream.gpu)):
-            return touches_capture(stream)
-    if stream.handle > PER_THREAD:
-        return is_captured(stream.handle)
-    return bool(driver.api().cuStreamIsCapturing(_LEGACY)[0])
+    with driver.Pushed(driver.context(stream.gpu)):  # A finaliser's thread may have no context.
+        if stream.handle > PER_THREAD:
+            return is_captured(stream.handle)
+        return bool(driver.api().cuStreamIsCapturing(_LEGACY)[0])
 
 
 def _anywhere(stream: Stream) -> int:
@@ -103,30 +101,19 @@ def order(first: Stream, then: Stream) -> None:
     if driver.Fork.too_late or (first.handle == then.handle and first.gpu == then.gpu):
         return
     context = _context(first)
-    primary = context == driver.context(first.gpu)
+    is_primary = context == driver.context(first.gpu)  # Any other may yet be destroyed.
     with driver.Pushed(context):
-        return _signal(first, then, primary)
-
-
-def _signal(first: Stream, then: Stream, primary: bool) -> None:
-    """The context of ``first`` is current. Unless it is a primary one, it may yet be destroyed."""
-    api, waiter = driver.api(), _anywhere(then)
-    spare = _events[first.gpu] if primary else []
-    try:
-        event = spare.pop()
-    except IndexError:
-        event = driver.call("cuEventCreate", _DISABLE_TIMING)
-    if status := api.cuEventRecord(event, _anywhere(first))[0]:
-        raise driver.refusal("cuEventRecord", status)
-    if waiter <= PER_THREAD and not (primary and then.gpu == first.gpu):
+        try:
+            event = (_events[first.gpu] if is_primary else []).pop()
+        except IndexError:
+            event = driver.call("cuEventCreate", _DISABLE_TIMING)
+        driver.call("cuEventRecord", event, _anywhere(first))
         with driver.Pushed(driver.context(then.gpu)):  # A default stream is the current context's.
-            driver.call("cuStreamWaitEvent", waiter, event, 0)
-    elif status := api.cuStreamWaitEvent(waiter, event, 0)[0]:
-        raise driver.refusal("cuStreamWaitEvent", status)
-    if primary:
-        spare.append(event)
-    else:
-        driver.call("cuEventDestroy", event)
+            driver.call("cuStreamWaitEvent", _anywhere(then), event, 0)
+        if is_primary:
+            _events[first.gpu].append(event)
+        else:
+            driver.call("cuEventDestroy", event)
 
 
 def wait(stream: Stream) -> None:
@@ -192,12 +179,14 @@ def download(buffer: Buffer, stream: Stream) -> Buffer:
     """A compact copy on the host, of GPU memory in any layout, after the work on a stream."""
     import numpy
 
+    if buffer.c_ordered and buffer.dtype in PLAIN_DTYPES:
+        host = host_buffer(numpy.empty(buffer.shape, buffer.dtype))
+        read(host.pointer, buffer.pointer, host.size * host.itemsize, stream)
+        return host
     span = buffer.span
     block = numpy.empty(len(span), "u1")
     read(block.ctypes.data, span.start, len(span), stream)
-    start = block.ctypes.data
-    if span:  # With a negative stride, the first element is not the lowest.
-        start += buffer.pointer - span.start
+    start = block.ctypes.data + buffer.pointer - span.start  # It need not be the lowest.
     return Buffer(start, buffer.shape, buffer.strides, buffer.dtype, owner=block).copy_on_host()
 
 

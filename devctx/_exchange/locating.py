@@ -66,7 +66,7 @@ class _Survey(ArrayWalk):
         for framework in registry.frameworks():
             arrays: Any = framework.module_arrays(node)
             if arrays is None and not self.open and framework._moves_itself(node):
-                arrays = list(self.leftovers.arrays([node]))
+                arrays = list(self.search.arrays([node]))
             if arrays:
                 self.walk(arrays)
                 return node

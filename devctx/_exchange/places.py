@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from .._base import availability
 from .._base.errors import ExchangeError, warn_once
 from .._base.framework import Framework, HostFramework
@@ -82,9 +84,7 @@ def landing_place(framework: Framework, origin: Location) -> Location:
 
 def one_device(where: Location) -> Location:
     """An array that is spread over several devices is gathered on the first."""
-    if where.index != ANY:
-        return where
-    return where._replace(index=0)
+    return where._replace(index=0) if where.index == ANY else where
 
 
 def is_one_place(framework: Framework, origin: Location, where: Location) -> bool:
@@ -96,9 +96,14 @@ def is_one_place(framework: Framework, origin: Location, where: Location) -> boo
     return bool(framework.native(where) == framework.native(origin))
 
 
-def on_gpu_of(where: Location) -> undoing:
-    """Return a block in which the device is current if it is a GPU, and that else does nothing."""
-    return undoing(registry.gpu.visit(where.index)) if where.kind == GPU else _NOTHING
+def visiting(*places: Location) -> undoing:
+    """Return a block in which the first of these is current that is not on the host."""
+    for where in places:
+        if where.index != ANY and not on_host(where):
+            runtime: Any = registry.runtimes[where.kind]
+            enter = runtime.visit if where.kind == GPU else runtime.select
+            return undoing(enter(where.index))
+    return _NOTHING
 
 
 def current_for(source: Framework, origin: Location, target: Framework, where: Location) -> undoing:
@@ -108,12 +113,7 @@ def current_for(source: Framework, origin: Location, target: Framework, where: L
     """
     if GPU in (origin.kind, where.kind):
         _refuse_to_spoil_a_capture(origin, where, source.name, target.name)
-    for device in (where, origin):
-        if device.index != ANY and not on_host(device):
-            if device.kind == GPU:
-                return on_gpu_of(device)
-            return undoing(registry.runtimes[device.kind].select(device.index))
-    return _NOTHING
+    return visiting(where, origin)
 
 
 def _refuse_to_spoil_a_capture(origin: Location, where: Location, *names: str) -> None:

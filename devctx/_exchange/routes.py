@@ -77,14 +77,16 @@ def sharing(source: Framework, target: Framework, is_promised: bool) -> Shortcut
 
 
 @registry.cached
-def moving(source: Framework, origin: Location, options: Options) -> Shortcut | None:
-    """Return the route that does all that the options ask, if that is a move to one fixed place."""
-    if options.casts or options.non_blocking or options.copy is False:
-        return None
+def plan(
+    source: Framework, origin: Location, options: Options
+) -> tuple[Framework, Location | None, Shortcut | None]:
+    """Return the target, the device if that is always the same, and any route to move there."""
     target, where = destination(source, origin, options)
-    if where != origin and (options.where or where == CPU):
-        return copying(source, origin, target, where)
-    return None
+    if not (options.where or where in (origin, CPU)):
+        return target, None, None
+    if where == origin or options.casts or options.non_blocking or options.copy is False:
+        return target, where, None
+    return target, where, copying(source, origin, target, where)
 
 
 @registry.cached

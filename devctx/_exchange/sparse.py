@@ -8,7 +8,7 @@ from .._base.errors import CopyNeeded, ExchangeError
 from .._base.framework import Framework
 from . import cast
 from .options import Options, refuse_copy
-from .places import destination, on_gpu_of
+from .places import destination, visiting
 from .transfer import convert
 
 
@@ -35,7 +35,7 @@ def convert_matrix(x: Any, source: Framework, options: Options) -> Any:
     if options.detach:
         x = source.detach(x)
     try:
-        with on_gpu_of(origin):
+        with visiting(origin):
             parts = formats.split(x, may_copy=options.copy is not False)
     except CopyNeeded as reason:
         refuse_copy(options, reason)
@@ -48,5 +48,5 @@ def convert_matrix(x: Any, source: Framework, options: Options) -> Any:
         options = options._replace(copy=True)
     options = options._replace(casts=casts, exact=False)
     indices = tuple(convert(each, source, options) for each in parts.indices)
-    with on_gpu_of(where):
+    with visiting(where):
         return targets.join(parts._replace(values=values, indices=indices))

@@ -54,10 +54,10 @@ def convert(x: Any, source: Framework, options: Options) -> Any:
         if (matrix := part("_exchange.sparse").convert_matrix(x, source, options)) is not None:
             return matrix
     origin = source.locate(x)
-    move = routes.moving(source, origin, options)
+    target, where, move = routes.plan(source, origin, options)
     if move and not source.requires_grad(x) and (result := move(x)) is not None:
         return result
-    target, where = destination(source, origin, options)
+    where = where or destination(source, origin, options)[1]
     if (options.detach or target is not source) and source.requires_grad(x):
         if not options.detach and source._is_recording(x):
             raise ExchangeError(
@@ -105,40 +105,40 @@ def _share(
         refuse_copy(options, f"{target.name} can only copy")
         options = _BORROW
     reason = "that was asked for" if options.copy else None
-    is_kept, view = not (reason or options.borrows), None
+    is_kept = not (reason or options.borrows)
     # A route from torch on the host would fix its storage for good, though it is only read.
     if origin == where and (is_kept or source.keeps_readonly or origin != CPU):
-        if target._makes_copies or not reason:
-            view = routes.sharing(source, target, options.readonly or not is_kept)(x)
-    if view is None:
-        with current_for(source, origin, target, where):
-            buffer = None
-            try:
-                buffer = export(x, source, origin, target)
-                if is_kept and buffer.size and not options.readonly:
-                    reason = _why_not_share(x, source, target, buffer, options)
-                if reason and not target._makes_copies:
-                    raise CopyNeeded(reason)
-                view = _import(target.wrap, buffer, target, where, options)
-                if is_kept and buffer.size and not reason:
-                    source._note_shared(x)
-            except CopyNeeded as needed:
-                refuse_copy(options, needed)
-                if not (buffer and on_host(origin)):
-                    x = source._normalize(x)
-                    buffer = export(x, registry.owner(type(x)) or source, origin, target)
-                if on_host(origin):
-                    buffer = buffer.copy_on_host()
-                view = _import(target.wrap, buffer, target, where, options)
-                reason = "a view is fixed" if target._resizable and not options.borrows else None
-    if reason is None:
-        return view
-    refuse_copy(options, reason)
-    return _copy(view, target, where, target, where, options)
+        route = routes.sharing(source, target, options.readonly or not is_kept)
+        if (target._makes_copies or not reason) and (view := route(x)) is not None:
+            return _copy(view, target, where, target, where, options) if reason else view
+    with current_for(source, origin, target, where):
+        buffer = None
+        try:
+            buffer = export(x, source, origin, target)
+            if is_kept and buffer.size and not options.readonly:
+                reason = _why_not_share(source, target, buffer, options)
+            if reason and not target._makes_copies:
+                raise CopyNeeded(reason)
+            view = _import(target.wrap, buffer, target, where, options)
+            if is_kept and buffer.size and not reason:
+                source._note_shared(x)
+        except CopyNeeded as needed:
+            refuse_copy(options, needed)
+            if not (buffer and on_host(origin)):
+                x = source._normalize(x)
+                buffer = export(x, registry.owner(type(x)) or source, origin, target)
+            if on_host(origin):
+                buffer = buffer.copy_on_host()
+            view = _import(target.wrap, buffer, target, where, options)
+            reason = "a view is fixed" if target._resizable and not options.borrows else None
+        if reason is None:
+            return view
+        refuse_copy(options, reason)
+        return target._call_on(target.copy, view, where)
 
 
 def _why_not_share(
-    x: Any, source: Framework, target: Framework, buffer: Buffer, options: Options
+    source: Framework, target: Framework, buffer: Buffer, options: Options
 ) -> str | None:
     """Apply the rules of ownership. Return why the memory has to be copied, or None.
 
@@ -147,7 +147,7 @@ def _why_not_share(
     https://github.com/data-apis/array-api/issues/191
     """
     if target.immutable:
-        if options.copy is False or source._never_changes(x):
+        if options.copy is False or source.immutable:
             return None
         return f"{target.name} takes it never to change"
     if target.keeps_readonly or (buffer.readonly is False and not source.immutable):

@@ -184,13 +184,14 @@ def test_jax_never_sees_a_later_write(source):
     assert [float(each) for each in found] == [512 * k * k for k in range(5)]
 
 
-def test_only_memory_that_nobody_can_write_to_is_shared_with_jax_unasked():
-    x, pages = sample("float32"), mmap.mmap(-1, 4096, access=mmap.ACCESS_READ)
-    view = x.view()
-    view.flags.writeable = False
-    assert address(to(view, "jax")) != address(x)
-    mapped = numpy.frombuffer(pages, "f")
-    assert address(to(mapped, "jax")) == address(mapped)
+def test_read_only_memory_is_copied_for_jax_since_it_may_have_a_writable_view():
+    block = numpy.zeros(1 << 10, "u1")
+    writable = block[-block.ctypes.data % 64 :]
+    block.flags.writeable = False
+    x = block[-block.ctypes.data % 64 :]
+    found = to(x, "jax")
+    writable[:] = 7
+    assert not found.any() and address(to(x, "jax", readonly=True)) == address(x)
 
 
 @pytest.mark.isolated

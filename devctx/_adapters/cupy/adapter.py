@@ -119,20 +119,6 @@ class Adapter(Gpu, Framework):
             raise ExchangeError("a bridge to cupy takes a sparse matrix only with readonly=True.")
         return super()._protect(array)
 
-    def _differ(self, first: Any, second: Any) -> bool:
-        """A small array takes less time to download than a kernel takes to compile."""
-        if first.nbytes <= _SMALL and first.flags.c_contiguous and second.flags.c_contiguous:
-            return super()._differ(first, second)
-        first = first.reshape(second.shape)  # Its shape may have been set in place.
-        pairs = [(first, second)]
-        if first.dtype.kind == "c":  # There is no integer as wide as a complex128.
-            pairs = [(first.real, second.real), (first.imag, second.imag)]
-        with cuda.on_gpu(first.data.device_id):
-            flag = cupy.zeros(1, bool)
-            for pair in pairs:
-                _flag_differences()(*[_view(x, f"u{x.itemsize}") for x in pair], flag)
-            return bool(flag.get()[0])
-
     def upload(self, buffer: Buffer, where: Location, *, waits: bool = True) -> Any:
         dtype = dtypes.named(buffer.dtype, self.name)
         return _view(_upload(buffer.raw(), where.index, waits), dtype)
@@ -207,18 +193,6 @@ class _Meter(cupy.cuda.MemoryHook):  # type: ignore[misc]
     def free_postprocess(self, device_id: int, mem_size: int, **_: object) -> None:
         if device_id == self.index:
             self.taken -= mem_size
-
-
-#: In bytes.
-_SMALL = 1 << 16
-
-
-@functools.cache
-def _flag_differences() -> Any:
-    """Return the kernel that sets a flag where two arrays differ. Only a bridge needs it."""
-    return cupy.ElementwiseKernel(
-        "T a, T b", "raw bool flag", "if (a != b) flag[0] = true", "devctx_flag_differences"
-    )
 
 
 def _is_plain(array: Any, cls: type[Any]) -> bool:

@@ -51,20 +51,6 @@ class Adapter(HostFramework):
     def _view_key(self, array: Any) -> Hashable:
         return array.__array_interface__["data"], array.shape, array.strides, array.dtype
 
-    def _never_changes(self, array: Any) -> bool:
-        """A read-only view says nothing of its base, so this goes by the memory's owner."""
-        while isinstance(array, (numpy.ndarray, memoryview)):
-            if isinstance(array, memoryview):
-                array = array.obj
-            elif array.base is None:
-                return not array.flags.writeable
-            else:
-                array = array.base
-        try:
-            return memoryview(array).readonly
-        except TypeError:
-            return False
-
     def locate(self, array: Any) -> Location:
         return CPU
 
@@ -95,11 +81,11 @@ class Adapter(HostFramework):
         return buffer.raw().view(dtypes.named(buffer.dtype, self.name))
 
     def take(self, buffer: Buffer) -> Any:
-        view = self.wrap(buffer, CPU)
         owner: Any = buffer.owner
-        if type(owner) is numpy.ndarray and (owner.shape, owner.dtype) == (view.shape, view.dtype):
+        layout = buffer.shape, buffer.strides, dtypes.named(buffer.dtype, self.name)
+        if type(owner) is numpy.ndarray and (owner.shape, owner.strides, owner.dtype) == layout:
             return owner
-        return view.copy("K")
+        return self.wrap(buffer, CPU).copy("K")
 
     def copy(self, array: Any, where: Location) -> Any:
         return array.copy(order="K")
@@ -149,11 +135,6 @@ class Adapter(HostFramework):
 
     def exporter(self, form: str) -> Shortcut | None:
         return _plain_capsule if form == CAPSULE else None
-
-    def copier(self, form: str, origin: Location, where: Location) -> Shortcut | None:
-        if form != self.name:
-            return None
-        return lambda array: array.copy("K")
 
 
 def _holds_labels(dtype: Any) -> bool:

@@ -23,7 +23,7 @@ from ..._base.locations import CPU
 from ..._base.registry import registry
 from .. import routes
 from ..foreign import convert_read, read, source_of
-from ..leaves import is_scalar
+from ..leaves import ATOMS, is_scalar
 from ..options import Options
 from ..places import on_host
 from ..transfer import convert, converting
@@ -44,6 +44,11 @@ class ArrayWalk(Walk, ABC):
     @cached_property
     def leftovers(self) -> Leftovers:
         return Leftovers()
+
+    @cached_property
+    def search(self) -> Leftovers:
+        """For the objects that move themselves. None of their arrays may be missed."""
+        return Leftovers(reach=math.inf)
 
     @abstractmethod
     def array(self, node: Any, x: Any, source: Framework) -> Any:
@@ -81,33 +86,35 @@ class Converting(ArrayWalk):
         self.shortcuts, self.reuses_results = routes.table(options), not options.copy
         #: By the view that each is of its memory, the results for the arrays so far.
         self.ties: dict[object, Any] = {}
-        #: By the id of an object that has just moved itself, the result.
-        self.moved: dict[int, Any] = {}
 
-    @cached_property
-    def search(self) -> Leftovers:
-        """For the objects that move themselves. None of their arrays may be missed."""
-        return Leftovers(reach=math.inf)
-
-    def branch(self, node: Any) -> Branch | None:
-        """An object that moves itself is not taken apart. `leaf` gets its result."""
-        if self.options.where and hasattr(type(node), "to") and not registry.owner(type(node)):
+    def walk(self, node: Any) -> Any:
+        """An array is converted at once, and an object that moves itself is not taken apart."""
+        if type(node) in ATOMS and self.open:
+            return node
+        if source := registry.owner(type(node)):
+            return node if source._is_label(node) else source._call_on(self._tied, node, source)
+        if self.options.where and hasattr(type(node), "to"):
             movers = part("_exchange.containers.movers")
             if (moved := movers.move(node, self.options, self.skip, self.search)) is not None:
-                self.moved[id(node)] = moved
-                return None
-        branch, target = branch_of(node), self.options.target
-        if branch and (indices := branch.indices) and indices.is_bound:
-            if target and target.name != indices.framework:
-                raise ExchangeError(
-                    f"this {type(node).__name__} is a sparse matrix that only {indices.framework} "
-                    "can use. Call todense() first."
-                )
-        return branch
+                return self._move_the_rest(moved)
+        return super().walk(node)
 
     def leaf(self, node: Any) -> Any:
-        if (moved := self.moved.pop(id(node), None)) is None:
-            return super().leaf(node) if self.open else _convert_alone(node, self.options)
+        """Outside a container nothing is a label. So it is converted, or refused."""
+        if self.open or node is None:
+            return super().leaf(node)
+        if found := read(node, self.options.copy):
+            return convert_read(node, *found, self.options)
+        hint = ""
+        if hasattr(type(node), "to"):
+            hint = " An object's own to() is used only for a move, without dtype, copy or detach."
+        raise TypeError(
+            "to() takes an array, an object with an array protocol such as __dlpack__, or a "
+            f"container of them, not {shorten(node)}. devctx.register_container adds a "
+            f"container.{hint}"
+        )
+
+    def _move_the_rest(self, moved: Any) -> Any:
         if not (isinstance(moved, Mapping) and (branch := branch_of(moved))):
             return moved
         # A mapping's method may move only its top level, as that of a tokenizer's batch does. An
@@ -117,28 +124,24 @@ class Converting(ArrayWalk):
         return self.combine(moved, branch, [*items.values()])
 
     def array(self, node: Any, x: Any, source: Framework) -> Any:
-        options = self.options
-        if options.casts and options.casts[0][0] is None:
-            self._refuse_to_cast_an_index(x, source)
-            options = options._replace(exact=True)
-        if registry.owner(type(node)):
-            return source._call_on(self._tied, x, source, options)
-        # Data on the host that is to stay there, such as an image, is left as it is.
+        """Data on the host that is to stay there, such as an image, is left as it is."""
+        options = self._options_for(x, source)
         if options.where and not (options.target or options.copy or options.casts):
             if on_host(options.where) and not source.is_sparse(x) and source.locate(x) == CPU:
                 return node
         return convert_read(node, x, source, options)
 
-    def _tied(self, x: Any, source: Framework, options: Options) -> Any:
+    def _tied(self, x: Any, source: Framework) -> Any:
         """Convert an array, or give it the result of an earlier one that is the same view."""
+        options = self._options_for(x, source)
         # An array with attributes, or with a graph, has more to it than its memory.
         is_plain = not (options.copy or getattr(x, "__dict__", None) or source.requires_grad(x))
         view = is_plain and source._view_key(x)
-        if (type(x), view) in self.ties:
-            return self.ties[type(x), view]
+        if (key := (type(x), view)) in self.ties:
+            return self.ties[key]
         result = convert(x, source, options)
         if view and result is not x:
-            self.ties[type(x), view] = result
+            self.ties[key] = result
         return result
 
     def index(self, child: Any, indices: Indices, position: int) -> Any:
@@ -147,22 +150,29 @@ class Converting(ArrayWalk):
         target: Any = options.target or source_of(child)
         if target.name == indices.framework:
             options = options._replace(casts=(), where=indices.places[position] or options.where)
+        elif indices.is_bound:
+            raise ExchangeError(
+                f"this is part of a sparse matrix that only {indices.framework} can use. "
+                "Call todense() first."
+            )
         else:
             options = options._replace(casts=tuple(x for x in options.casts if "int" in x[1]))
         return converting(options)(child)
 
-    def _refuse_to_cast_an_index(self, x: Any, source: Framework) -> None:
-        """Raise if one dtype for a whole container would turn an index into floats.
+    def _options_for(self, x: Any, source: Framework) -> Options:
+        """One dtype for a whole container must round no integer, and turn no index into floats.
 
         An index is told by the nearest key that is a string, such as ``edge_index``.
         """
+        if not (new := dict(self.options.casts).get(None)):
+            return self.options
         name = next((each for each in self.names() if isinstance(each, str)), "")
-        new = self.options.casts[0][1]
         if _INDEX.fullmatch(name) and "int" not in new and "int" in source.dtype_of(x):
             raise ExchangeError(
                 f"this is an index, and dtype={new!r} would cast it too. To cast only "
                 f'floating-point arrays, pass dtype={{"floating": {new!r}}}.'
             )
+        return self.options._replace(exact=True)
 
 
 def convert_anything(x: Any, options: Options, skip: Any) -> Any:
@@ -183,18 +193,3 @@ def convert_anything(x: Any, options: Options, skip: Any) -> Any:
                 "Make one first, as with numpy.asarray(x)."
             )
     return result
-
-
-def _convert_alone(x: Any, options: Options) -> Any:
-    """Outside a container nothing is a label. So it is converted, or refused."""
-    if x is None:
-        return None
-    if found := read(x, options.copy):
-        return convert_read(x, *found, options)
-    hint = ""
-    if hasattr(type(x), "to"):
-        hint = " An object's own to() is used only for a move, without dtype, copy or detach."
-    raise TypeError(
-        "to() takes an array, an object with an array protocol such as __dlpack__, or a "
-        f"container of them, not {shorten(x)}. devctx.register_container adds a container.{hint}"
-    )

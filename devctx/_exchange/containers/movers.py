@@ -16,7 +16,7 @@ from ..._base.framework import Framework
 from ..._base.locations import GPU, Location
 from ..._base.registry import registry
 from ..options import Options
-from ..places import on_gpu_of, on_host
+from ..places import on_host, visiting
 from .kinds import branch_of, registered_opener, with_state
 from .leftovers import Leftovers
 from .twins import SettingBack, Twinning
@@ -66,7 +66,7 @@ def _move_a_twin(
     twin = twinning.visit(node)
     undo_moves = framework._watch_memory(arrays)
     # A TensorDict waits for the current GPU after a download, and would give that a context.
-    with on_gpu_of(framework.locate(arrays[0]) if on_host(where) else where):
+    with visiting(where, framework.locate(arrays[0])):
         try:
             moved = twin.to(framework.native(where))
         finally:
