@@ -29,6 +29,7 @@ class SharedStream:
     """What a `stream` block gives. Other libraries take it through ``__cuda_stream__``.
 
     It has the driver's ``handle`` and the stream's ``device``. Reading them creates no context.
+    Numba takes only its own class, so give it ``numba.cuda.external_stream(shared.handle)``.
 
     Example:
         >>> import torch
@@ -120,7 +121,18 @@ def stream(source: object = None) -> Opener[Any]:
     """A block in which torch, CuPy and other CUDA libraries share one stream.
 
     The stream waits for the earlier ones on entry, and they for it on exit. The host does not
-    wait. Its GPU is current in the block, and gets a context on entry.
+    wait. Its GPU is current in the block, and gets a context on entry. torch's default device is
+    left alone. Like any block, it ends a `set_device` that was made inside it.
+
+    A backward pass that starts in the block is on the stream too. It runs on the calling thread,
+    since torch's own threads would not have CuPy's stream. JAX and Numba have no current stream, so
+    hand-overs to and from them are ordered as usual.
+
+    A stream that devctx makes is never destroyed, because autograd and allocators go on using it.
+    The next block reuses it, and with it the memory that torch has cached for it.
+
+    A view may be dropped during a capture. If its stream is being captured, its memory goes back at
+    the next hand-over between streams, `synchronize` or `empty_cache`.
 
     Args:
         source: A library's stream, or any object with ``__cuda_stream__``. An array stands for the
@@ -176,6 +188,10 @@ class SharedMemoryPool(Opener["SharedMemoryPool"]):
 @eager
 def shared_memory_pool() -> SharedMemoryPool:
     """A block in which CuPy allocates from torch's caching allocator. It creates no context.
+
+    Entry imports both frameworks. It frees CuPy's idle memory, unless a graph is being captured.
+    CuPy allocates for its own current stream, and raises its usual ``OutOfMemoryError``. A backward
+    pass that starts in the block runs on the calling thread. On exit the earlier allocator is back.
 
     Example:
         >>> import cupy, torch

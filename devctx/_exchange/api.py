@@ -56,18 +56,30 @@ def to(
         A CPU-only build gets a copy on the host and one warning, which ``device="cpu"`` avoids.
         Between GPUs, peer access is enabled if they allow it. If not, a copy goes through the host.
 
-    Sources and targets:
-        A subclass arrives in another framework as the plain array. One that computes its own
-        values, such as a fake or distributed tensor, is refused. So are integers or booleans with
-        missing values, and a table whose common dtype would round its integers. A JAX array on
-        several devices is gathered, and one in pinned memory counts as on the CPU. Warp has no 0-d
-        arrays, and its vectors and matrices arrive as further axes. MLX always gets a copy. Its own
-        arrays are evaluated, are read-only to the others, and count as on the CPU. A bare module
-        gets the same checks of the layout, and an error if it would change the dtype.
+    Sources:
+        A subclass arrives in another framework as the plain array. A copy within one keeps it, but
+        a ``Parameter`` gives a tensor. One that computes its own values, such as a fake or
+        distributed tensor, is refused. So are integers or booleans with missing values, and a table
+        whose common dtype would round its integers. A JAX array on several devices is gathered, and
+        one in pinned memory counts as on the CPU. MLX's arrays are evaluated, are read-only to the
+        others, and count as on the CPU. The vectors and matrices of Warp's arrive as further axes.
+
+    Array protocols:
+        These are DLPack, ``__cuda_array_interface__``, whose stream is waited for, NumPy's, and
+        Python's buffers. An object with ``requires_grad`` set needs ``detach=True``. Memory from
+        before DLPack 1 counts as read-only, but ``copy=False`` shares it with any target.
+
+    Targets:
+        Warp has no 0-d arrays, and MLX always gets a copy. So does JAX before 0.8.1, of a
+        transposed array. CuPy holds float8, but cannot compute in it. Dtypes under 8 bits, such as
+        int4, are copied between NumPy and JAX, and refused elsewhere. A new array of Numba's is on
+        the legacy stream. A bare module gets the same checks of the layout, and an error if it
+        would change the dtype.
 
     Sparse matrices:
         None goes through a dense array. The values are shared as any array's are, and only they
-        are cast. JAX's move and cast within JAX, and are refused elsewhere.
+        are cast. The indices are copied after a cast, or if the target needs another dtype or
+        order. JAX's move and cast within JAX, and are refused elsewhere.
 
     In a container:
         A NumPy scalar and ``bytes`` are labels, though alone they are converted. So is a list of

@@ -258,10 +258,7 @@ class Adapter(Framework):
         return array.clone()
 
     def _is_marked_as_written(self, array: Any) -> bool:
-        """In torch 2.8 to 2.16, batch normalisation changes its statistics and no version.
-
-        See https://github.com/pytorch/pytorch/issues/13402. `marking_writes` makes up for that.
-        """
+        """Not every write shows: https://github.com/pytorch/pytorch/issues/13402"""
         return not array.is_inference() and array._version > 0
 
     def random_state(self, where: Location) -> RandomState:
