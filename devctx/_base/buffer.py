@@ -65,6 +65,8 @@ class Buffer:
         ('float32', (12, 4))
     """
 
+    dtype = ""
+    readonly: bool | None = False
     #: The object that this was exported from, if it was.
     producer: Any = None
     #: Given a stream as DLPack numbers them, has it wait until the memory holds its values.
