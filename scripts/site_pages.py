@@ -64,7 +64,8 @@ def on_files(files, config):
         path = waiting.pop()
         if path.suffix == ".md":
             text = with_site_links(path)
-            new = {each for each in linked_from(path) - seen if each.is_file()}
+            # MkDocs serves the images in docs/ itself.
+            new = {x for x in linked_from(path) - seen if x.is_file() and x.suffix != ".png"}
             waiting += new
             seen |= new
         else:

@@ -115,9 +115,10 @@ def bridge(
         readonly: A promise that no function writes to its inputs, so that they need no protective
             copy or comparison. Under ``jax.jit`` they are copied anyway, since XLA only lends them.
         vectorize: Whether ``vmap`` makes one call for the whole batch, and not one for each
-            example whose arguments differ. That goes through the callee's own ``vmap`` for torch and JAX. The others get the batched arguments with a
-            leading axis. Of nested ``vmap`` calls only the innermost is vectorised, and gradients
-            for each example of an argument that they share still take a call each.
+            example whose arguments differ. That goes through the callee's own ``vmap`` for torch
+            and JAX. The others get the batched arguments with a leading axis. Of nested ``vmap``
+            calls only the innermost is vectorised, and gradients for each example of an argument
+            that they share still take a call each.
 
     Example:
         >>> import jax, torch

@@ -19,7 +19,7 @@ from .._blocks.device import Device
 from .._blocks.stack import local
 from .._exchange import to
 from . import machine
-from .sampling import Function, progress, steps, take_turns
+from .sampling import Function, contents, progress, steps, take_turns
 from .timings import FIELDS, Comparison, Timing, key_of  # Version 0.2's pickles look here.
 
 K = TypeVar("K")
@@ -79,8 +79,7 @@ def benchmark(
             its error in the result, and the others go on.
         inputs: It gets a case by keyword, and returns the functions' argument, or a tuple of them.
             Each row gets a copy on its own device, which is not timed. Without it, the functions
-            get the case. A copy of a tensor that requires gradients is not a leaf, so time a
-            backward pass with ``torch.autograd.grad``, which stops at the copy.
+            get the case. A copy of a tensor that requires gradients is a leaf that does too.
         warmup: How many calls come after the first and are not timed.
         repeat: How many calls to time, each by itself. By default, each row takes about half a
             second, and without ``setup`` a quick function is called many times for each sample.
@@ -152,7 +151,10 @@ def _resolve(specs: Any) -> list[Any]:
 
 
 def _cases(over: Any) -> list[dict[str, Any]]:
-    """Return each combination of the values. An array's items become Python's own numbers."""
+    """Return each combination of the values. An array's items become Python's own numbers.
+
+    A repeated value counts once. Two that differ and would have one key are refused.
+    """
     if over is None:
         return [{}]
     if not (isinstance(over, Mapping) and over and all(isinstance(x, str) for x in over)):
@@ -161,9 +163,14 @@ def _cases(over: Any) -> list[dict[str, Any]]:
     for name, given in over.items():
         if name in FIELDS.split():
             raise ValueError(f"over cannot have the name {name!r}. Records have these: {FIELDS}")
-        axes.append(list(map(_plain, as_list(given))))
-        if not axes[-1]:
+        values: dict[Any, Any] = {}
+        for value in map(_plain, as_list(given)):
+            earlier = values.setdefault(key := key_of([value]), value)
+            if earlier is not value and (key is not value or repr(earlier) != repr(value)):
+                raise ValueError(f"over has two values of {name!r} that pass for {shorten(key)}")
+        if not values:
             raise ValueError(f"over has no value for {name!r}")
+        axes.append(values.values())
     return [dict(zip(over, values, strict=True)) for values in itertools.product(*axes)]
 
 
@@ -200,7 +207,9 @@ def _bind(
     if not made:
         return partial(function, **case) if case else function
     arguments = made() if type(made()) is tuple else (made(),)
-    # These two can keep a graph, so that a backward pass can be timed.
-    detach = framework not in (None, "torch", "paddle")
-    moved = to({"inputs": arguments}, framework, device=where, copy=True, detach=detach)
+    moved = to({"inputs": arguments}, framework, device=where, copy=True, detach=True)
+    # Each copy is a leaf of its own, so that a backward pass does not go on to the original.
+    for old, new in zip(contents(arguments), contents(moved["inputs"]), strict=False):
+        if getattr(old, "requires_grad", None) is True and hasattr(new, "requires_grad"):
+            new.requires_grad = True
     return partial(function, *moved["inputs"])

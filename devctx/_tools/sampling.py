@@ -198,7 +198,7 @@ def _finish(result: Any) -> bool:
         )
     parts = []
     if dask := sys.modules.get("dask"):
-        if parts := list(filter(dask.is_dask_collection, _contents(result))):
+        if parts := list(filter(dask.is_dask_collection, contents(result))):
             dask.compute(*parts)
     for framework in registry.frameworks():
         if framework.lazy:
@@ -208,12 +208,12 @@ def _finish(result: Any) -> bool:
     return bool(parts)
 
 
-def _contents(node: object, outer: tuple[int, ...] = ()) -> Iterator[Any]:
+def contents(node: object, outer: tuple[int, ...] = ()) -> Iterator[Any]:
     """Yield an object and all that its containers hold, without following a cycle."""
     yield node
     if id(node) not in outer and (branch := branch_of(node)):
         for child in branch.children:
-            yield from _contents(child, (*outer, id(node)))
+            yield from contents(child, (*outer, id(node)))
 
 
 def _arrays_in(result: object) -> list[tuple[Any, Any]]:

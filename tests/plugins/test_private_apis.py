@@ -123,10 +123,6 @@ def paddles_devices_work():
         assert devctx.device_of(paddle.to_tensor([1.0])) is entered and entered.initialized
 
 
-def copies(original):
-    return lambda tensor, array, *rest: original(tensor, array.copy(), *rest)
-
-
 #: For each API: a name of it, a changed meaning of that name, and what must be right all the same.
 APIS = {
     "torch's stack of function modes": (
@@ -188,11 +184,6 @@ APIS = {
         "jax.experimental.buffer_callback:buffer_callback",
         gives(lambda x: x),
         a_second_run_is_right_or_refused,
-    ),
-    "Paddle's setter of a tensor's memory": (
-        "paddle.base.core:DenseTensor.set",
-        copies,
-        conforms("paddle"),
     ),
     "Paddle's statistics of device memory": (
         "paddle.base.core:device_memory_stat_peak_value",

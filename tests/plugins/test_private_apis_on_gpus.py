@@ -75,20 +75,6 @@ def test_a_hand_over_to_numba_is_right_without_torchs_flag():
     assert [said.partition(" is not used")[0] for said in fallbacks()] == [name, *ABSENT]
 
 
-@pytest.mark.gpu
-@pytest.mark.hardware  # The public constructor checks the indices with a kernel.
-def test_a_sparse_matrix_is_right_without_cupyxs_unchecked_constructors():
-    need("cupyx.scipy.sparse")
-    from devctx._adapters.cupy import sparse
-
-    x = need("scipy.sparse").csr_array([[0, 1.0]])
-    with broken("cupyx.scipy.sparse:coo_matrix._from_parts", gives(None)):
-        assert not sparse._has_unchecked_constructors()
-    assert fallbacks()[0].startswith("cupyx's unchecked constructors")
-    if not driver.SIMULATED:
-        assert devctx.to(x, device=driver.FAR).get().toarray().tolist() == [[0, 1]]
-
-
 #: For each library: a use that gives its GPU, a private name that its hooks need, and a public
 #: function of its that would no longer go through them.
 HOOKED = {

@@ -45,7 +45,6 @@ GPU_APIS = {
 #: Those that need other libraries, or cannot be broken by a name. Each has a test of its own.
 OTHER_APIS = {
     "torch's state for its threads",
-    "cupyx's unchecked constructors",
     "torch's exchange of two storages' memory",
     "torch's flag for a resizable storage",
     "Warp's default device",

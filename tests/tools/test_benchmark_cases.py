@@ -286,3 +286,26 @@ def test_without_a_device_each_framework_has_its_inputs_where_it_would():
     functions = {"numpy": numpy.tanh, "cupy": need("cupy").tanh}
     found = benchmark(functions, over={"n": 8}, inputs=ones, **ONCE)
     assert columns(found, "device", "error") == [("cpu", None), ("cuda:0", None)]
+
+
+@pytest.mark.parametrize("values", [[1, True], [0, 0.0], [numpy.zeros(2000), numpy.zeros(2000)]])
+def test_values_that_would_share_a_row_are_refused(values):
+    with pytest.raises(ValueError, match="two values of 'n'"):
+        devctx.benchmark(lambda n: n, over={"n": values}, repeat=1)
+
+
+def test_a_repeated_value_is_timed_once():
+    sizes = numpy.array([1000, 1000, 2000])
+    assert list(devctx.benchmark(lambda n: n, over={"n": sizes}, repeat=1)) == [1000, 2000]
+
+
+def test_a_backward_pass_stops_at_the_copy_of_an_input():
+    torch, seen = need("torch"), []
+    x = torch.ones(2, requires_grad=True)
+
+    def step(batch):
+        (batch["x"] * batch["y"]).sum().backward()
+        seen.append((batch["x"].grad is not None, batch["y"].requires_grad))
+
+    devctx.benchmark(step, inputs=lambda: {"x": x, "y": torch.ones(2)}, repeat=1)
+    assert x.grad is None and set(seen) == {(True, False)}
