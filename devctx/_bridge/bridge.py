@@ -84,7 +84,7 @@ def bridge(
     nothing to one, not even a NaN. Without x64, JAX gets 64-bit integers as 32-bit ones if every
     value fits, its own reach torch and Paddle as int64, and it refuses float64.
 
-    Outputs and gradients are always copied, so ``fn`` may return a buffer that it fills again.
+    Outputs and gradients are the caller's alone, so ``fn`` may return a buffer that it fills again.
     NumPy gets read-only views of the inputs, JAX gets copies if there will be a backward pass, and
     the others get copies, which are compared afterwards. On a GPU the host waits for that in a
     bridge's first call, and in each eager one to CuPy. While a graph is being captured, a write can

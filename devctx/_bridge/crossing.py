@@ -1,7 +1,7 @@
 """The way from a bridge's caller to its callee, and back.
 
-A bridge owns what it keeps and what it gives. So outputs and cotangents are always copied, and so
-are the inputs that a graph may read.
+A bridge owns what it keeps and what it gives. So outputs and cotangents are copied, and so are
+the inputs that a graph may read.
 """
 
 from __future__ import annotations
@@ -59,6 +59,8 @@ class Crossing:
         if relay:  # The function may keep an input.
             self.lend = self.lend_copy
         self.give_back = self.carrier_to(origin)
+        #: The same without a copy, for an array that nobody else has.
+        self.hand_back = carrier(Options(caller))
 
     def carrier_to(self, where: Location) -> Carrier:
         """An immutable callee's arrays are copied anyway, for whoever could write to them."""

@@ -169,3 +169,23 @@ def test_what_cannot_be_linear_in_one_array_is_refused():
         bridge(lambda x: (x, x), "numpy", adjoint=numpy.negative)(x)
     with pytest.raises(DevctxError, match=r"adjoint's result has the wrong shape: \(2,\)"):
         bridge(lambda x: MATRIX @ x, "numpy", adjoint=numpy.negative)(x).sum().backward()
+
+
+@pytest.mark.parametrize("readonly", [False, True])
+@pytest.mark.parametrize("kind", ["new", "kept", "weakly kept", "view of a buffer", "input"])
+def test_a_result_is_copied_unless_nobody_else_can_reach_it(kind, readonly):
+    buffer, kept, addresses = numpy.empty(3, "f"), [], []
+
+    def double(x):
+        y = x if kind == "input" else 2 * x
+        if kind == "view of a buffer":
+            y = numpy.multiply(x, 2, out=buffer)[:]
+        kept.append({"kept": y, "weakly kept": kind == "weakly kept" and weakref.ref(y)}.get(kind))
+        addresses.append(y.ctypes.data)
+        return y
+
+    x = torch.tensor(X, requires_grad=True)
+    y = bridge(double, "xp", adjoint=double, readonly=readonly)(x)
+    (grad,) = torch.autograd.grad(y, x, x.detach())
+    assert [y.data_ptr() == addresses[0], grad.data_ptr() == addresses[1]] == [kind == "new"] * 2
+    assert_allclose(grad, X if kind == "input" else 2 * X)

@@ -5,7 +5,9 @@ It takes about half the time of `eager`, which does all that this declines.
 
 from __future__ import annotations
 
+from sys import getrefcount
 from typing import Any
+from weakref import getweakrefcount
 
 import torch
 
@@ -20,6 +22,7 @@ from ..results import Results
 from . import eager
 
 _torch = registry.framework("torch")
+_owners = registry.owners
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -42,10 +45,15 @@ def _way(framework: str, readonly: bool, where: Location) -> Crossing | None:
 
 
 def _across(way: Crossing, function: Any, bound: tuple[Any, ...], x: Any) -> Any:
+    """A result is copied, unless it is NumPy's, owns its memory, and has no other reference."""
     callee, x = way.callee, way.lend(x)
-    if callee.keeps_readonly:
-        x = callee._protect(x)
-    return way.give_back(callee.adopt(function(*bound, x)))
+    if not callee.keeps_readonly:
+        return way.give_back(function(*bound, x))
+    y, unshared = callee.adopt(function(*bound, callee._protect(x))), object()
+    if getrefcount(y) == getrefcount(unshared) and not getweakrefcount(y):
+        if _owners.get(type(y)) is callee and y.flags.owndata:
+            return way.hand_back(y)
+    return way.give_back(y)
 
 
 class _Node(torch.autograd.Function):  # type: ignore[misc]
