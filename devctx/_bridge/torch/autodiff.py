@@ -27,7 +27,7 @@ from ..interface import (
     without_gaps,
 )
 from ..ops import Op
-from . import compiled, dry_runs, eager, linear
+from . import compiled, direct, dry_runs, eager
 
 
 class TorchAutodiff(Autodiff):
@@ -36,7 +36,7 @@ class TorchAutodiff(Autodiff):
     compiles = has_parameters = True
     compiling = staticmethod(compiled.tracing)
     trace = staticmethod(compiled.trace)
-    call_linear = staticmethod(linear.apply)
+    call_linear = staticmethod(direct.apply)
     outline = staticmethod(dry_runs.outline)
 
     def vjp(self, function: Function, primals: Sequence[Any]) -> tuple[list[Any], Pullback]:
