@@ -226,10 +226,10 @@ def _call(bridge: Bridge, bound: tuple[Any, ...], args: tuple[Any, ...], kwargs:
 @_eager
 def _call_eagerly(bridge: Bridge, bound: tuple[Any, ...], args: Any, kwargs: Any) -> Any:
     """Work out who is calling, and have that framework's autodiff make the call."""
-    if bridge.is_linear and len(args) == 1 and not kwargs:
+    if bridge.is_by_hand and args and not kwargs:
         autodiff = (owner := registry.owners.get(type(args[0]))) and autodiff_of(owner)
-        if autodiff and (result := autodiff.call_linear(bridge, bound, args[0])) is not None:
-            return result
+        if autodiff and (found := autodiff.call_directly(bridge, bound, args)):
+            return found[0]
     callee = callee_of(bridge.framework)
     caller, arrays, constants, positional, keywords = arguments.take_apart(callee, args, kwargs)
     if caller is None:

@@ -7,8 +7,10 @@ from types import FunctionType
 from typing import Any
 
 from .._base.buffer import dtype_name
+from .._base.framework import Framework
 from .call import Call
 from .interface import Pullback, Slot, Spec, presence, unsupported, with_gaps, without_gaps
+from .results import Results
 
 
 def vjp(
@@ -70,33 +72,29 @@ def backward(
     # One that is written as a method takes the instance first, and gives no gradient for it.
     start = int(type(rule) is FunctionType and rule.__code__.co_varnames[:1] == ("self",))
     result = rule(*args[:start], call.results.pack(protected), *args[start:], **kwargs)
-    if not isinstance(result, (tuple, list)):
-        result = (result,)
-    result = [None] * start + [*result]
-    if len(result) != len(args):
-        problem = f"{len(result)}, against {len(args)} for the inputs"
-        raise call.error(f"backward has the wrong count: {problem}")
+    result = [None] * start + one_for_each(call.results, result, len(args) - start)
     found: dict[int, tuple[str, Any]] = {}
     for number, argument in enumerate(call.args):
         what = f"backward's gradient for input {number}"
-        if type(argument) is Slot:  # This is only for speed.
-            found[argument.position] = what, result[number]
-        else:
-            for place, slot, x in call.results.pairs(argument, result[number], "the input", what):
-                if type(slot) is Slot:
-                    found[slot.position] = place, x
-    checked = []
-    for position in wanted:
-        if position not in found:
-            raise call.error(
-                "backward covers the positional inputs, and a keyword one needs a gradient"
-            )
-        (name, x), like = found[position], inputs[position]
-        is_plain = type(x) is type(like) and x.shape == like.shape and x.dtype == like.dtype
-        if x is not None and not is_plain:
-            x = _conform(call, x, Spec.of(like), name)
-        checked.append(x)
-    return checked
+        for place, slot, x in call.results.pairs(argument, result[number], "the input", what):
+            if type(slot) is Slot:
+                found[slot.position] = place, x
+    if not found.keys() >= set(wanted):
+        raise call.error("backward covers positional inputs, and a keyword one needs a gradient")
+    return [
+        None if found[n][1] is None else conform(call.results, call.callee, *found[n], inputs[n])
+        for n in wanted
+    ]
+
+
+def one_for_each(results: Results, gradients: Any, count: int) -> list[Any]:
+    """Return what ``backward=`` gave as a list, which has to have one entry for each input."""
+    if not isinstance(gradients, (tuple, list)):
+        gradients = (gradients,)
+    if len(gradients) != count:
+        problem = f"{len(gradients)}, against {count} for the inputs"
+        raise results.error(f"backward has the wrong count: {problem}")
+    return list(gradients)
 
 
 def linear(call: Call, function: Any, batched: Sequence[bool], like: Spec, *inputs: Any) -> Any:
@@ -110,19 +108,19 @@ def linear(call: Call, function: Any, batched: Sequence[bool], like: Spec, *inpu
         return [call.results.array(function(*args, **kwargs), call.callee, "adjoint's result")]
 
     (x,) = call.over(batched, one, call.protect(inputs))
-    if Spec.of(x) == like:
-        return x
     if "complex" in dtype_name(x.dtype) and "complex" not in like.dtype:
         x = x.real() if callable(x.real) else x.real
-    return _conform(call, x, like, "adjoint's result")
+    return conform(call.results, call.callee, "adjoint's result", x, like)
 
 
-def _conform(call: Call, x: Any, like: Spec, what: str) -> Any:
+def conform(results: Results, callee: Framework, what: str, x: Any, like: Any) -> Any:
     """Return a cotangent in its input's dtype if it is a floating-point one, or else raise."""
-    x = call.results.array(x, call.callee, what)
-    old = dtype_name(x.dtype)
-    if old != like.dtype and ("float" in old or ("complex" in old and "complex" in like.dtype)):
-        if (cast := call.callee.cast_array(x, like.dtype)) is not None:
+    if type(x) is type(like) and x.shape == like.shape and x.dtype == like.dtype:
+        return x
+    x = results.array(x, callee, what)
+    old, new = dtype_name(x.dtype), dtype_name(like.dtype)
+    if old != new and ("float" in old or ("complex" in old and "complex" in new)):
+        if (cast := callee.cast_array(x, new)) is not None:
             x = cast
-    call.results.compare(Spec.of(x), what, like, "the input")
+    results.compare(Spec.of(x), what, Spec.of(like), "the input")
     return x

@@ -62,6 +62,11 @@ class Crossing:
         #: The same without a copy, for an array that nobody else has.
         self.hand_back = carrier(Options(caller))
 
+    def lend_protected(self, x: Any) -> Any:
+        """As `lend`, but read-only where the callee's framework has such views."""
+        x = self.lend(x)
+        return self.callee._protect(x) if self.callee.keeps_readonly else x
+
     def carrier_to(self, where: Location) -> Carrier:
         """An immutable callee's arrays are copied anyway, for whoever could write to them."""
         if self.relay:

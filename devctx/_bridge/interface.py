@@ -89,8 +89,8 @@ class Autodiff(ABC):
     def call(self, op: Op, arrays: Sequence[Any]) -> Sequence[Any]:
         """As the caller: the outputs of the op, joined to the graph of ``arrays``."""
 
-    def call_linear(self, bridge: Bridge, bound: tuple[Any, ...], x: Any) -> Any:
-        """As the caller: a quicker way to a linear function's result, or None for `call`."""
+    def call_directly(self, bridge: Bridge, bound: Any, args: Any) -> list[Any] | None:
+        """As the caller: by a quicker way than `call`, the result in a list, or else None."""
         return None
 
     def zeros(self, spec: Spec) -> Any:

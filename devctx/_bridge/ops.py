@@ -180,28 +180,19 @@ class Op(NamedTuple):
         # The callee may keep a cotangent as a parameter's gradient.
         given = [*map(way.lend_copy if trains else way.lend, arrays[count:])]
         if bridge.backward:
-            inputs = call.lend(arrays[:count], False, False)
-            if len(self.passes) == 1 and not (last.pushes or self.batched):
-                found = by_hand.backward(call, with_gaps(given, last.given), inputs, last.wanted)
-                return self._give_back(found, arrays)
-            primals = self.primals(count)
+            inputs, primals = call.lend(arrays[:count], False, False), self.primals(count)
             graph = Graph(by_hand.Backward(call, self.batched, inputs, primals), primals)
         elif graph is None:
             name = bridge.framework
             raise call.error(f"{name} has no autodiff, so bridge() needs backward= or adjoint=")
         pullback, cotangents, picked = self._last_pass(graph, given, count)
         found = pullback(cotangents, trains=True) if trains else pullback(cotangents)
-        return self._give_back([found[n] for n in picked], arrays)
-
-    def _give_back(self, found: list[Any], arrays: Sequence[Any]) -> list[Any]:
-        """A cotangent goes to the device of its array, and a tangent to that of the outputs."""
-        way, last = self.call.crossing, self.passes[-1]
-        for n, x in enumerate(found):
-            carry = way.give_back
-            if way.origin != CPU and not (way.relay or last.pushes):
-                carry = way.carrier_to(one_device(way.caller.locate(arrays[last.wanted[n]])))
-            found[n] = None if x is None else carry(x)
-        return found
+        carriers = [way.give_back] * len(picked)
+        if way.origin != CPU and not (way.relay or last.pushes):  # Each goes to its array's device.
+            places = [one_device(call.caller.locate(arrays[n])) for n in last.wanted]
+            carriers = [*map(way.carrier_to, places)]
+        both = zip(picked, carriers, strict=True)
+        return [None if found[n] is None else carry(found[n]) for n, carry in both]
 
     def _last_pass(self, graph: Graph, given: list[Any], count: int) -> tuple[Any, Any, Any]:
         """Return the last pass's pullback, its cotangents, and the primals that it wants.

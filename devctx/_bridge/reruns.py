@@ -132,7 +132,7 @@ class Checkpointed:
 def forward(op: Op, arrays: Sequence[Any], wanted: Sequence[int], trainable: bool) -> Result:
     """`Op.forward` for a caller that has eager checkpoints."""
     bridge = op.call.bridge
-    is_second = None if bridge.is_linear else _is_second_in_checkpoint()
+    is_second = None if bridge.is_linear else is_second_in_checkpoint()
     if is_second is None:
         return op.forward(arrays, wanted, trainable)
     inputs = checksum(arrays)
@@ -159,7 +159,7 @@ def _first_of(calls: list[Checkpointed]) -> First | None:
     return First([*outputs], restore) if calls else None
 
 
-def _is_second_in_checkpoint() -> bool | None:
+def is_second_in_checkpoint() -> bool | None:
     """Whether a checkpoint is making the call again, or None outside any.
 
     No framework announces one, so it is found on the stack, by a module that is named for it. JAX's

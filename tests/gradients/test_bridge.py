@@ -420,3 +420,29 @@ def test_torchs_other_tracers_never_record_a_constant():
     f = square("numpy")
     with pytest.raises(DevctxError, match="out_like"):
         make_fx(Model())(one)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("several", [False, True])
+@pytest.mark.parametrize("readonly", [False, True])
+def test_the_direct_way_gives_what_the_general_one_does(readonly, several, create_graph):
+    def fn(x, scale, index, w):
+        assert not x.flags.writeable
+        y = x[index] * w * scale
+        return {"y": y, "best": y.argmax()} if several else y
+
+    def backward(grad, x, scale, index, w):
+        if several:
+            assert grad["best"] is None
+            grad = grad["y"]
+        return (grad * w * scale)[index], 0, None, (grad * x[index] * scale).sum(dtype="d")
+
+    def run(index):
+        x, w = torch.tensor(X, requires_grad=True), torch.nn.Parameter(torch.tensor(3.0))
+        y = bridge(fn, "xp", backward=backward, readonly=readonly)(x, 2, index, w)
+        y = y["y"] if several else y
+        found = torch.autograd.grad(y.sum(), (x, w), create_graph=create_graph)
+        return y.grad_fn.name(), [(each.tolist(), each.dtype) for each in (y, *found)]
+
+    (direct, ours), (general, theirs) = run(torch.tensor([2, 1, 0])), run([2, 1, 0])
+    assert (direct, general) == ("_WithBackwardBackward", "_PlainNodeBackward") and ours == theirs

@@ -36,7 +36,7 @@ class TorchAutodiff(Autodiff):
     compiles = has_parameters = True
     compiling = staticmethod(compiled.tracing)
     trace = staticmethod(compiled.trace)
-    call_linear = staticmethod(direct.apply)
+    call_directly = staticmethod(direct.apply)
     outline = staticmethod(dry_runs.outline)
 
     def vjp(self, function: Function, primals: Sequence[Any]) -> tuple[list[Any], Pullback]:
