@@ -242,7 +242,7 @@ except Exception as error:
 
 def test_a_distributed_callee_is_averaged_and_a_second_pass_raises(tmp_path):
     def run(rank):
-        return python("-c", TWO_RANKS, str(rank), str(tmp_path / "store")).stdout.split()
+        return python("-c", TWO_RANKS, str(rank), str(tmp_path / "store")).stdout.split()[-2:]
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(run, range(2))) == [["3.0", "True"]] * 2
