@@ -238,3 +238,10 @@ print(torch.export.load("program.pt2").module()(torch.ones(1)).item())
     assert python("-c", script, "load", "1", cwd=tmp_path).stdout == "2.0\n"
     other = python("-c", script, "load", "-1", cwd=tmp_path, check=False)
     assert "in the same order" in other.stderr
+
+
+def test_a_program_that_another_release_exported_is_refused():
+    f = devctx.bridge(numpy.negative, "numpy", out_like=abs)
+    call = repr((f.key, ((b"tensor",), {}), b"tensor", [(1, "torch.float32")], [], 2))
+    with pytest.raises(devctx.DevctxError, match="Export it again"):
+        torch.ops.devctx.bridge([torch.ones(1)], [], [], [1], call, torch.empty(0))

@@ -209,7 +209,10 @@ def _mark_constants(_: object) -> None:
 
 @functools.lru_cache(1024)
 def _parse(call: str) -> _Described:
-    return _Described(*ast.literal_eval(call))
+    described = _Described(*ast.literal_eval(call))
+    if described.version != _VERSION:
+        raise DevctxError("this program has a bridge from another devctx. Export it again.")
+    return described
 
 
 def _start(
