@@ -3,32 +3,32 @@
 Importing devctx imports no framework, starts no driver, and loads each part on its first use.
 """
 
-from ._base.loading import loading as _loading_block
+from ._base.loading import part as _part
 
 __version__ = "0.3.0"
 
 #: The public names, by the module that each is loaded from.
 _PARTS = {
-    "._blocks.device": "Device Guard current_device device device_guard devices set_device",
-    "._base.buffer": "Buffer",
-    "._base.framework": "Framework",
-    "._base.library": "API_VERSION",
-    "._base.locations": "DeviceLike Location Stream",
-    "._base.registry": "register",
-    "._base.runtime": "Runtime",
-    "._base.errors": "CopyNeeded DevctxError DevctxWarning DeviceUnavailableError ExchangeError "
+    "_blocks.device": "Device Guard current_device device device_guard devices set_device",
+    "_base.buffer": "Buffer",
+    "_base.framework": "Framework",
+    "_base.library": "API_VERSION",
+    "_base.locations": "DeviceLike Location Stream",
+    "_base.plugins": "register",
+    "_base.runtime": "Runtime",
+    "_base.errors": "CopyNeeded DevctxError DevctxWarning DeviceUnavailableError ExchangeError "
     "InvalidDeviceError",
-    "._exchange": "to",
-    "._exchange.containers.kinds": "register_container",
-    "._exchange.locating": "device_of",
-    "._bridge.bridge": "Bridge bridge",
-    "._blocks.sharing": "SharedMemoryPool SharedStream empty_cache shared_memory_pool stream "
+    "_exchange": "to",
+    "_exchange.containers.kinds": "register_container",
+    "_exchange.locating": "device_of",
+    "_bridge.bridge": "Bridge bridge",
+    "_blocks.sharing": "SharedMemoryPool SharedStream empty_cache shared_memory_pool stream "
     "synchronize",
-    "._tools.benchmark": "benchmark",
-    "._tools.ipython": "load_ipython_extension",
-    "._tools.report": "Report info",
-    "._tools.timings": "Comparison Timing",
-    "._tools.watch": "Watch watch",
+    "_tools.benchmark": "benchmark",
+    "_tools.ipython": "load_ipython_extension",
+    "_tools.report": "Report info",
+    "_tools.timings": "Comparison Timing",
+    "_tools.watch": "Watch watch",
 }
 
 TYPE_CHECKING = False  # Importing typing would take longer than all the rest.
@@ -38,16 +38,12 @@ else:
     __all__ = sorted(" ".join(_PARTS.values()).split())
 
     def __getattr__(name):
-        from importlib import import_module
-
-        for part, names in _PARTS.items():
+        for module, names in _PARTS.items():
             if name in names.split():
-                with _loading_block:
-                    globals()[name] = value = getattr(import_module(part, __name__), name)
+                globals()[name] = value = getattr(_part(module), name)
                 return value
         if name in ("cuda", "plugin", "testing", "workers"):
-            with _loading_block:
-                return import_module(f".{name}", __name__)
+            return _part(name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():

@@ -16,7 +16,7 @@ from ._base.library import API_VERSION as API_VERSION
 from ._base.locations import DeviceLike as DeviceLike
 from ._base.locations import Location as Location
 from ._base.locations import Stream as Stream
-from ._base.registry import register as register
+from ._base.plugins import register as register
 from ._base.runtime import Runtime as Runtime
 from ._blocks.device import Device as Device
 from ._blocks.device import Guard as Guard

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from typing import Any
 
 from .. import cuda
 from .._base.private import confirm, require_private_apis
+from .._cuda.wrappers import is_in_a_block, only_if
 
 
 class Adapter(cuda.Library):
@@ -23,10 +22,12 @@ class Adapter(cuda.Library):
         from triton.runtime import driver
 
         confirm(isinstance(type(driver).active, property), "its active driver is not a property")
+        # Whoever else asks for the driver may want only its facts, which need no context on GPU 0.
+        uses_in_a_block = only_if(is_in_a_block, cuda.uses_gpu)
         return [
             cuda.Hook(JITFunction, "run preload", cuda.uses_gpu),
             cuda.Hook(CompiledKernel, "_init_handles __getitem__", cuda.uses_gpu),
-            cuda.Hook(type(driver), "active", _uses_in_a_block, reached_by=lambda: driver.active),
+            cuda.Hook(type(driver), "active", uses_in_a_block, reached_by=lambda: driver.active),
         ]
 
     def helpers(self) -> list[str]:
@@ -34,15 +35,3 @@ class Adapter(cuda.Library):
         from triton import knobs
 
         return [os.path.join(os.path.normpath(knobs.cache.dir), "")]
-
-
-def _uses_in_a_block(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Whoever else asks for the driver may want only its facts, which need no context on GPU 0."""
-    using = cuda.uses_gpu(original)
-
-    def hook(config: Any) -> Any:
-        if cuda.in_block():
-            return using(config)
-        return original(config)
-
-    return hook

@@ -10,15 +10,14 @@ import os
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from . import launchers
 from .errors import DeviceUnavailableError, InvalidDeviceError, OldFrameworkError, warn
 from .framework import Framework
 from .listings import too_old
+from .loading import part
 from .locations import ANY, CPU, GPU, DeviceLike, Location
 from .registry import registry
 from .runtime import Runtime
 from .spelling import parse, spell
-from .undo import Undo
 
 
 def runtime_of(kind: str, *, counted: bool = True) -> Runtime:
@@ -84,11 +83,11 @@ def resolve(where: Location) -> Location:
     if where.index != ANY:
         return where
     if where.kind == "auto":
-        return resolve(_auto())
+        return resolve(chosen_for_auto() or _best())
     if where.kind == "local":
-        return _local()
+        return part("_cuda.choosing").local()  # type: ignore[no-any-return]
     if where.kind == "free":
-        return claim_free()[0]
+        return part("_cuda.choosing").claim_free()[0]  # type: ignore[no-any-return]
     registry.imported()  # A library may have chosen the current device.
     return Location(where.kind, registry.runtimes[where.kind].current())
 
@@ -123,7 +122,7 @@ def can_use(framework: Framework, kind: str) -> bool:
 
 def can_use_as_installed(name: str, kind: str) -> bool:
     """As `can_use`, for a framework that need not be imported."""
-    if registry.listings[name].build is None or name in registry.libraries:
+    if not registry.is_built_in(name) or name in registry.libraries:
         return can_use(registry.framework(name), kind)
     build = registry.build(name)
     if build is None or too_old(name, build.version):
@@ -164,12 +163,11 @@ def all_unable(kind: str, frameworks: list[Framework], named: bool = False) -> b
 
 def _anyone_can_use(kind: str) -> bool:
     """Whether any framework that is imported, or built in and installed, can use a kind."""
-    if any(can_use(each, kind) for each in registry.frameworks()):
-        return True
     for name in registry.framework_names():
         build = registry.build(name)
-        if build and build.counts_for_auto and can_use_as_installed(name, kind):
-            return True
+        if name in registry.libraries or (build and build.counts_for_auto):
+            if can_use_as_installed(name, kind):
+                return True
     return False
 
 
@@ -185,10 +183,8 @@ def chosen_for_auto() -> Location | None:
     return where
 
 
-def _auto() -> Location:
-    """DEVCTX_DEVICE if it is set, or else a device of the best kind that a framework can use."""
-    if chosen := chosen_for_auto():
-        return chosen
+def _best() -> Location:
+    """Return a device of the best kind that a framework can use."""
     for _ in range(2):  # The second time is with all plug-ins loaded.
         for runtime in sorted(registry.all_runtimes(), key=lambda each: -each.priority):
             kind = runtime.kind
@@ -196,33 +192,8 @@ def _auto() -> Location:
             if present and _anyone_can_use(kind) and not all_unable(kind, registry.frameworks()):
                 if kind != GPU:
                     return Location(kind, runtime.default_index)
-                if willing := registry.gpu.willing():
-                    current = resolve(Location(kind, ANY))
-                    if current.index in willing:
-                        return current
-                    return Location(kind, willing[0])
+                if willing := part("_cuda.choosing").willing():
+                    current = runtime.current()
+                    return Location(kind, current if current in willing else willing[0])
         registry.entry_points.load_all()
     return CPU
-
-
-def claim_free() -> tuple[Location, Undo | None]:
-    """The GPU for ``free``, and what gives up the claim that keeps other jobs off it."""
-    gpu = runtime_of(GPU)
-    if not gpu.count():
-        raise unavailable("free", f"{gpu.why_missing(0)} (auto takes the CPU in that case)")
-    if (found := registry.gpu.claim_freest()) is None:
-        raise unavailable("free", "NVML knows of no GPU that has free memory and takes a context")
-    return Location(gpu.kind, found[0]), found[1]
-
-
-def _local() -> Location:
-    """The GPU of this process's rank, which is then noted as the process's own."""
-    gpu = registry.gpu
-    visible = runtime_of(gpu.kind).count() or 0
-    try:
-        index = launchers.local_gpu(visible)
-    except ValueError as error:
-        raise unavailable("local", str(error)) from None
-    if index < visible:
-        gpu.assign(index)
-    return Location(gpu.kind, index)

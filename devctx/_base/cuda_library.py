@@ -11,7 +11,7 @@ from .locations import Location, Stream
 from .undo import Undo
 
 if TYPE_CHECKING:
-    from .settings import Values
+    from .settings import Entry, Values
 
 
 class OwnGpu(NamedTuple):
@@ -126,9 +126,9 @@ class Library(library.Library):
         """
         return None
 
-    def _direct_entry(self, values: Values) -> Callable[[Values], bool] | None:
-        """A function that writes the first two values of a GPU block quickly, or declines."""
-        return None
+    def _entry(self, gpu: int, values: Values) -> Entry:
+        """What it adds to the entry of a block with these values. Only torch's is asked."""
+        raise NotImplementedError
 
     def _gate(self, is_on_another: bool | None) -> None:
         """Hear that this thread wants a GPU, and whether it is on another. None ends that."""

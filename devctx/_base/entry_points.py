@@ -13,6 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from .errors import warn
+from .loading import part
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -23,8 +24,7 @@ _RUNTIMES, _LIBRARIES = "devctx.runtimes", "devctx.frameworks"
 class EntryPoints:
     """The plug-ins that packages have declared, and what came of loading each."""
 
-    def __init__(self, add: Callable[[object], None]) -> None:
-        self._add = add
+    def __init__(self) -> None:
         #: Each plug-in's label, with "ok" or what is wrong with it.
         self.states: dict[str, str] = {}
         self.all_loaded = self._watching = False
@@ -32,9 +32,8 @@ class EntryPoints:
     def load_all(self) -> None:
         """Load every installed plug-in, once. A faulty one is left out with a warning."""
         if not self.all_loaded:
-            faults = self._load(_installed())
+            self._load(_installed())
             self.all_loaded = True
-            self._report(faults)
 
     def watch(self) -> None:
         """Load a package's plug-ins when it, or the module that one is named for, is imported."""
@@ -49,23 +48,19 @@ class EntryPoints:
 
     def _on_import(self, points: list[EntryPoint], module: str) -> None:
         """A plug-in that is itself importing the module is left until its own import ends."""
-        ready = [each for each in points if each.module == module or not half_imported(each.module)]
-        self._report(self._load(ready))
+        self._load([x for x in points if x.module == module or not half_imported(x.module)])
 
-    def _load(self, points: list[EntryPoint]) -> list[str]:
-        """Load these plug-ins, and return the labels of those that turn out to be faulty."""
+    def _load(self, points: list[EntryPoint]) -> None:
+        """The warnings come last, since a filter may turn them into errors."""
         faults = []
         for point in points:
             label = f"{point.name} ({point.value})"
             if self.states.get(label, "ok") == "ok":
                 try:
-                    self._add(point.load())
+                    part("_base.plugins").register(point.load())
                 except Exception as error:
                     self.states[label] = f"{type(error).__name__}: {error}"
                     faults.append(label)
-        return faults
-
-    def _report(self, faults: list[str]) -> None:
         for label in faults:
             warn(f"the plug-in {label} is left out: {self.states[label]}")
 

@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from _thread import RLock, get_ident
+from importlib import import_module
 
 TYPE_CHECKING = False  # Importing typing would take longer than all the rest.
 if TYPE_CHECKING:
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
 _parts: "dict[str, Any]" = {}
 #: After this many seconds a fork goes ahead, since the loading thread may be waiting for it.
 _LONGEST_WAIT = 10
-_fork = os.fork if hasattr(os, "fork") else None
+_fork = getattr(os, "fork", None)
+#: Windows has no forks.
+at_fork = getattr(os, "register_at_fork", lambda **_: None)
 
 
 class _Loading:
@@ -25,26 +28,19 @@ class _Loading:
 
     def __init__(self) -> None:
         self.gate = RLock()
-        #: By thread, how many of these blocks it is in.
-        self.depths: dict[int, int] = {}
+        #: The thread of each of these blocks that is open.
+        self.threads: list[int] = []
 
     def __enter__(self) -> None:
-        thread = get_ident()
-        if thread in self.depths:
-            self.depths[thread] += 1
-        else:
-            with self.gate:
-                self.depths[thread] = 1
-                if _fork and os.fork is _fork:
-                    os.fork = _fork_when_loaded
+        with self.gate:
+            self.threads.append(get_ident())
+            if _fork and os.fork is _fork:
+                os.fork = _fork_when_loaded
 
     def __exit__(self, *_: object) -> None:
-        thread = get_ident()
-        self.depths[thread] -= 1
-        if not self.depths[thread]:
-            del self.depths[thread]
-            if _fork and not self.depths and os.fork is _fork_when_loaded:
-                os.fork = _fork
+        self.threads.remove(get_ident())
+        if _fork and not self.threads and os.fork is _fork_when_loaded:
+            os.fork = _fork
 
     def before_fork(self) -> None:
         """Wait until no other thread is loading, and keep any from starting.
@@ -53,7 +49,7 @@ class _Loading:
         """
         deadline = time.monotonic() + _LONGEST_WAIT
         while self.gate.acquire() and time.monotonic() < deadline:
-            if not (self.depths.keys() - {get_ident()} or _is_importing()):
+            if not (set(self.threads) - {get_ident()} or _is_importing()):
                 return
             self.gate.release()  # An import that is under way may need to pass it.
             time.sleep(0.001)
@@ -73,27 +69,24 @@ def _is_importing() -> bool:
 
 def _fork_when_loaded() -> int:
     """Stand in for ``os.fork``, so that the wait comes before any module's handlers for forks."""
-    assert _fork is not None
     loading.before_fork()
     try:
-        return _fork()
+        return _fork()  # type: ignore[misc, no-any-return]
     finally:
         loading.gate.release()
 
 
 loading = _Loading()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=loading.before_fork,
-        after_in_parent=loading.gate.release,
-        after_in_child=loading.gate.release,
-    )
+at_fork(
+    before=loading.before_fork,
+    after_in_parent=loading.gate.release,
+    after_in_child=loading.gate.release,
+)
 
 
 def part(name: str) -> "Any":
     """Return a module of devctx's that few programs need. It is imported the first time."""
     if name not in _parts:
         with loading:
-            __import__(f"devctx.{name}")
-            _parts[name] = sys.modules[f"devctx.{name}"]
+            _parts[name] = import_module(f"devctx.{name}")
     return _parts[name]

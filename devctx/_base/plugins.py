@@ -1,23 +1,88 @@
-"""Checking plug-ins before they are let in."""
+"""Checking plug-ins, and letting them in."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 from .errors import DevctxError, shorten
 from .framework import Framework
 from .library import API_VERSION, Library
+from .listings import CORE, Listing
+from .locations import GPU, GPU_ALIASES
+from .registry import registry
 from .runtime import Runtime
+from .spelling import RESOLVED_ON_ENTRY
 
-RESOLVED_ON_ENTRY = ("auto", "local", "free")
+T = TypeVar("T")
+
+_registered: list[Runtime | Library] = []
 
 
-def checked(plugin: Any) -> Runtime | Library:
+def register(plugin: T) -> T:
+    """Add a plug-in. It creates no context, and registering the same one again does nothing.
+
+    Args:
+        plugin: A `Runtime`, a `Framework` or a `devctx.cuda.Library`, as a class or an instance.
+
+    Returns:
+        The argument, so that this can decorate a class.
+
+    Raises:
+        DevctxError: If it is incomplete, of another interface version, or takes a name in use.
+
+    Example:
+        >>> @devctx.register
+        ... class Extension(devctx.cuda.Library):
+        ...     api_version, name, module = 1, "extension", "my_extension"
+    """
+    new = _checked(plugin)
+    cls, names = type(new), (new.kind, *new.aliases) if isinstance(new, Runtime) else (new.name,)
+    with registry.lock:
+        if any(plugin is each or plugin is type(each) for each in _registered):
+            return plugin
+        for name in names:
+            if not (isinstance(name, str) and name.isidentifier() and name == name.lower()):
+                raise DevctxError(f"{cls.__name__}'s name {shorten(name)} is not a lower-case word")
+            if _is_taken(name, new):
+                raise DevctxError(f"{cls.__name__} is a duplicate: {name!r} is taken")
+        if isinstance(new, Runtime):
+            registry.runtimes.add(new)
+        else:
+            _list(new)
+        _registered.append(new)
+    # Its entry point has the same label.
+    registry.entry_points.states.setdefault(f"{names[0]} ({cls.__module__}:{cls.__name__})", "ok")
+    registry.note_change()
+    if registry.watched:
+        registry.watch()
+    return plugin
+
+
+def _is_taken(name: str, new: Runtime | Library) -> bool:
+    if isinstance(new, Library):
+        return name in registry.listings and not _gives_way(name)
+    return name in (*RESOLVED_ON_ENTRY, GPU, *GPU_ALIASES) or not registry.runtimes.is_free(name)
+
+
+def _gives_way(name: str) -> bool:
+    """Whether a plug-in of the same name or module takes the place of a listed library."""
+    return name not in CORE and not isinstance(registry.listings[name].adapter, Library)
+
+
+def _list(library: Library) -> None:
+    listings = dict(registry.listings)
+    for name, old in registry.listings.items():
+        if _gives_way(name) and (name == library.name or old.module == library.module):
+            del listings[name]
+            registry.libraries.pop(name, None)
+            registry.watched.discard(name)
+    listings[library.name] = Listing(library.module, library, (library.module.partition(".")[0],))
+    registry.listings = listings
+
+
+def _checked(plugin: Any) -> Runtime | Library:
     """An instance of a complete plug-in of this interface version, given it or its class."""
-    if isinstance(plugin, type):
-        cls = plugin
-    else:
-        cls = type(plugin)
+    cls = plugin if isinstance(plugin, type) else type(plugin)
     if not issubclass(cls, (Runtime, Library)):
         raise DevctxError(
             "a plug-in derives from devctx.Runtime, devctx.Framework or devctx.cuda.Library, "
@@ -39,20 +104,4 @@ def checked(plugin: Any) -> Runtime | Library:
         missing = [name for name in ("api_version", *required) if not getattr(plugin, name, None)]
     if missing:
         raise DevctxError(f"{cls.__name__} is incomplete: it lacks {', '.join(missing)}")
-    instance: Runtime | Library = plugin
-    for name in names_of(instance):
-        if not (isinstance(name, str) and name.isidentifier() and name == name.lower()):
-            raise DevctxError(f"{cls.__name__}'s name {shorten(name)} is not a lower-case word")
-    return instance
-
-
-def names_of(plugin: Runtime | Library) -> tuple[str, ...]:
-    """Return the names that a plug-in takes: a runtime's kind and aliases, or a library's name."""
-    if not isinstance(plugin, Runtime):
-        return (plugin.name,)
-    return (plugin.kind, *plugin.aliases)
-
-
-def label(plugin: Runtime | Library) -> str:
-    """Return the name by which the report lists a plug-in. Its entry point has the same label."""
-    return f"{names_of(plugin)[0]} ({type(plugin).__module__}:{type(plugin).__name__})"
+    return plugin  # type: ignore[no-any-return]

@@ -7,18 +7,16 @@ and would deadlock with a thread that held the lock and waited for that import.
 from __future__ import annotations
 
 import importlib
-import os
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import lru_cache, partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from . import listings, plugins, simple_runtimes
+from . import listings, simple_runtimes
 from .entry_points import EntryPoints, half_imported, when_imported
 from .errors import (
-    DevctxError,
     MissingFrameworkError,
     OldFrameworkError,
     UnknownFrameworkError,
@@ -28,8 +26,7 @@ from .errors import (
 )
 from .framework import Framework
 from .library import Build, Library
-from .listings import Listing
-from .loading import loading, part
+from .loading import at_fork, loading, part
 from .locations import GPU, GPU_ALIASES
 from .runtime import Runtime
 from .simple_runtimes import Placeholder
@@ -49,9 +46,21 @@ class _Runtimes(dict[str, Runtime]):
             raise KeyError(kind)
         with loading:
             gpu: Cuda = part("_cuda.runtime").CUDA
-            self.update(dict.fromkeys(plugins.names_of(gpu), gpu))
+            self.add(gpu)
             gpu.note_imports()
         return gpu
+
+    def is_free(self, name: str) -> bool:
+        return name not in self or isinstance(self[name], Placeholder)
+
+    def add(self, runtime: Runtime) -> None:
+        """A runtime that takes a placeholder's kind also takes its spellings and its priority."""
+        placeholder = self.get(runtime.kind)
+        if isinstance(placeholder, Placeholder):
+            runtime.aliases = placeholder.aliases
+            runtime.bare = placeholder.bare
+            runtime.priority = placeholder.priority
+        self.update(dict.fromkeys((runtime.kind, *runtime.aliases), runtime))
 
 
 class Registry:
@@ -63,21 +72,21 @@ class Registry:
     """
 
     def __init__(self) -> None:
-        self.runtimes = _Runtimes(
-            (name, each) for each in simple_runtimes.built_in() for name in plugins.names_of(each)
-        )
-        #: Every library that has a name, imported or not.
-        self.listings = {each.name: each for each in listings.built_in()}
+        self.runtimes = _Runtimes()
+        for runtime in simple_runtimes.built_in():
+            self.runtimes.add(runtime)
+        #: Every library that has a name, imported or not. It is replaced, and never changed.
+        self.listings = listings.BUILT_IN
         #: The adapters of those that are imported.
         self.libraries: dict[str, Library] = {}
-        self.entry_points = EntryPoints(self.add)
+        self.entry_points = EntryPoints()
         #: Counts the changes. What was worked out in an earlier generation may be out of date.
         self.generation = 0
         #: Each is called with every library as it is imported. None depends on another.
         self.subscribers: set[Callable[[Library], None]] = set()
-        self._lock = threading.RLock()
-        self._plugged: dict[str, Library] = {}
-        self._watched: set[str] = set()
+        self.lock = threading.RLock()
+        #: The libraries whose import is being looked out for.
+        self.watched: set[str] = set()
         self._broken: set[str] = set()
         #: The imported frameworks that are too old, each with the message that says so.
         self.outdated: dict[str, str] = {}
@@ -88,74 +97,13 @@ class Registry:
 
     @property
     def gpu(self) -> Cuda:
-        """The runtime of the GPUs. Asking for it loads all of devctx's code for CUDA."""
+        """The runtime of the GPUs. Asking for it loads devctx's code for CUDA."""
         return self.runtimes[GPU]  # type: ignore[return-value]
-
-    # Adding
-
-    def add(self, plugin: Any) -> None:
-        """Check a plug-in, and let it in."""
-        new = plugins.checked(plugin)
-        with self._lock:
-            for name in plugins.names_of(new):
-                existing = self._holder(name, new)
-                if existing is plugin or type(existing) is plugin:
-                    return
-                if existing is not None:
-                    raise DevctxError(f"{type(new).__name__} is a duplicate: {name!r} is taken")
-            if isinstance(new, Runtime):
-                self._add_runtime(new)
-            else:
-                self._add_library(new)
-            self.entry_points.states.setdefault(plugins.label(new), "ok")
-        self.note_change()
-        if self._watched:
-            self.watch()
-
-    def _holder(self, name: str, new: Runtime | Library) -> object:
-        """Return whatever has this name already, or None if the plug-in may take it."""
-        if isinstance(new, Runtime):
-            if name in (*plugins.RESOLVED_ON_ENTRY, GPU, *GPU_ALIASES):
-                return name
-            runtime = self.runtimes.get(name)
-            return None if isinstance(runtime, Placeholder) else runtime
-        listing = self.listings.get(name)
-        if listing is None or listing.replaceable:
-            return None
-        return self._plugged.get(name, listing)
-
-    def _add_runtime(self, runtime: Runtime) -> None:
-        """A runtime that takes a placeholder's kind also takes its spellings and its priority."""
-        placeholder = self.runtimes.get(runtime.kind)
-        if isinstance(placeholder, Placeholder):
-            runtime.aliases = placeholder.aliases
-            runtime.bare = placeholder.bare
-            runtime.priority = placeholder.priority
-        self.runtimes.update(dict.fromkeys(plugins.names_of(runtime), runtime))
-        for library in self.libraries.values():
-            _add_kind_to(library, runtime)
-
-    def _add_library(self, library: Library) -> None:
-        """List a plugged-in library, in place of any replaceable listing of its name or module."""
-        new = dict(self.listings)  # Other threads may be reading the old one.
-        for old in self.listings.values():
-            if old.replaceable and (old.name == library.name or old.module == library.module):
-                del new[old.name]
-                self.libraries.pop(old.name, None)
-                self._watched.discard(old.name)
-        has_arrays = isinstance(library, Framework)
-        new[library.name] = Listing(
-            library.name,
-            library.module,
-            lambda: library,
-            has_arrays,
-            replaceable=False,
-            packages=(library.module.partition(".")[0],),
-        )
-        self.listings, self._plugged[library.name] = new, library
 
     def note_change(self) -> None:
         """Put all that has been worked out from the registry out of date."""
+        for runtime in list(self.runtimes.values()):
+            self._teach(runtime)
         for forget in self._forgetters:
             forget()
         self.generation += 1
@@ -174,22 +122,27 @@ class Registry:
 
     # Runtimes
 
+    def _teach(self, runtime: Runtime) -> None:
+        """Give each imported framework the name that a runtime has for it."""
+        for name, own in runtime.names.items():
+            framework = self.libraries.get(name)
+            if isinstance(framework, Framework) and runtime.kind not in framework.kinds:
+                framework.kinds = {**framework.kinds, runtime.kind: own}
+                self.note_change()
+
     def all_runtimes(self) -> list[Runtime]:
         """Return each runtime once, after adding those that only an imported framework knows."""
         for framework in self.frameworks():
             for runtime in framework.runtimes():
-                with self._lock:
-                    existing, kinds = self.runtimes.get(runtime.kind), framework.kinds
-                    if existing is None or isinstance(existing, Placeholder):
-                        self._add_runtime(runtime)
-                    _add_kind_to(framework, runtime)
-                if framework.kinds is not kinds:
-                    self.note_change()
+                with self.lock:
+                    if self.runtimes.is_free(runtime.kind):
+                        self.runtimes.add(runtime)
+                self._teach(runtime)
         return list(dict.fromkeys([self.runtimes["cpu"], self.gpu, *self.runtimes.values()]))
 
     def kinds(self) -> list[str]:
         """Return every kind and alias that is known so far."""
-        return [name for each in self.all_runtimes() for name in plugins.names_of(each)]
+        return [name for each in self.all_runtimes() for name in (each.kind, *each.aliases)]
 
     def runtime(self, name: str) -> Runtime | None:
         """The runtime with this kind or alias. If none is known, plug-ins are loaded first."""
@@ -205,36 +158,31 @@ class Registry:
 
     # Libraries
 
-    def imported(self, packages: Collection[str] | None = None) -> list[Library]:
+    def imported(self, packages: set[str] | None = None) -> list[Library]:
         """The libraries that the program has imported.
 
         Given some packages, it loads the adapters for those only.
         """
         for name, listing in self.listings.items():
             if name not in self.libraries and sys.modules.get(listing.module):
-                is_wanted = packages is None or any(
-                    each.partition(".")[0] in packages
-                    for each in (listing.module, *listing.packages)
-                )
-                # If its import is under way and is being watched, that is about to load it.
-                if is_wanted and _has_come(listing, whole=name in self._watched):
-                    self._load_or_warn(name)
+                if packages is None or packages.intersection(listing.packages):
+                    for sign in filter(sys.modules.get, listing.signs or [listing.module]):
+                        # If its import is under way and is watched, that is about to load it.
+                        if not (name in self.watched and half_imported(sign)):
+                            self._load_or_warn(name)
         return list(self.libraries.values())
 
-    def frameworks(self, packages: Collection[str] | None = None) -> list[Framework]:
+    def frameworks(self, packages: set[str] | None = None) -> list[Framework]:
         """Return the imported libraries that have arrays."""
         return [each for each in self.imported(packages) if isinstance(each, Framework)]
 
     def watch(self) -> list[Library]:
         """As `imported`, and from now on the subscribers hear of each library's import."""
         for name, listing in self.listings.items():
-            if name not in self._watched:
-                if _has_come(listing, whole=False):
-                    self._load_or_warn(name)
-                else:
-                    for sign in listing.signs or [listing.module]:
-                        when_imported(sign, partial(self._load_or_warn, name))
-                self._watched.add(name)
+            if name not in self.watched:
+                for sign in listing.signs or [listing.module]:
+                    when_imported(sign, partial(self._load_or_warn, name))
+                self.watched.add(name)
         self.entry_points.watch()
         return self.imported()
 
@@ -252,22 +200,24 @@ class Registry:
         """Import a library, make its adapter, and tell the subscribers."""
         if name in self.libraries:
             return self.libraries[name]
-        listing = self.listings[name]
-        module = importlib.import_module(listing.module)  # It waits for another thread's import.
-        version = str(getattr(module, "__version__", ""))
-        if listing.build and (message := listings.too_old(name, version)):
-            self.outdated[name] = message
-            self.note_change()
-            raise OldFrameworkError(message)
-        with loading:
-            library = listing.load()
-        with self._lock:
+        path, library, _, _ = self.listings[name]
+        module = importlib.import_module(path)  # It waits for another thread's import.
+        if isinstance(library, str):
+            if message := listings.too_old(name, str(getattr(module, "__version__", ""))):
+                self.outdated[name] = message
+                self.note_change()
+                raise OldFrameworkError(message)
+            with loading:
+                library = cast(Library, part(f"_adapters.{library}").Adapter())
+        elif library is None:  # All that is known of it is that it follows the current GPU.
+            library = Library()
+            library.name, library.module, library.follows = name, name, (GPU,)
+        with self.lock:
             if name in self.libraries:
                 return self.libraries[name]
-            for runtime in self.runtimes.values():
-                _add_kind_to(library, runtime)
-            for function in self._eager:
-                _keep_eager(library, function)
+            if isinstance(library, Framework):
+                for function in self._eager:
+                    library.keep_eager(function)
             self.libraries[name] = library
         if GPU in self.runtimes:
             self.gpu.note_imports()
@@ -284,23 +234,29 @@ class Registry:
             function._torchdynamo_disable, function._torchdynamo_disable_msg = True, reason
             self._eager.append(function)
             for library in list(self.libraries.values()):
-                _keep_eager(library, function)
+                if isinstance(library, Framework):
+                    library.keep_eager(function)
             return function
 
         return mark
+
+    def is_built_in(self, name: str) -> bool:
+        """Whether a name is that of one of devctx's own frameworks, which no plug-in has taken."""
+        return self.listings[name] is listings.FRAMEWORKS.get(name)
 
     def build(self, name: str) -> Build | None:
         """Return what a built-in framework is installed as, or None if it is not installed.
 
         The framework is not imported to find out.
         """
-        find = self.listings[name].build
-        if not find:
-            return None
-        return find()
+        return getattr(part("_adapters.builds"), name)() if self.is_built_in(name) else None
 
     def framework_names(self) -> list[str]:
-        return [name for name, listing in self.listings.items() if listing.has_arrays]
+        return [
+            name
+            for name, listing in self.listings.items()
+            if self.is_built_in(name) or isinstance(listing.adapter, Framework)
+        ]
 
     def name_of(self, spec: object, *, has_arrays: bool = True) -> str:
         """The name of a framework, or else of any library, given that name or its module."""
@@ -364,24 +320,6 @@ class Registry:
         return found
 
 
-def _add_kind_to(library: Library, runtime: Runtime) -> None:
-    """Give a framework the name that a plug-in's runtime has for it."""
-    if isinstance(library, Framework) and library.name in runtime.names:
-        if runtime.kind not in library.kinds:
-            library.kinds = {**library.kinds, runtime.kind: runtime.names[library.name]}
-
-
-def _keep_eager(library: Library, function: Callable[..., Any]) -> None:
-    if isinstance(library, Framework):
-        library.keep_eager(function)
-
-
-def _has_come(listing: Listing, *, whole: bool) -> bool:
-    """Whether a library's import has begun, or with ``whole``, has ended."""
-    signs = filter(sys.modules.get, listing.signs or [listing.module])
-    return any(not (whole and half_imported(sign)) for sign in signs)
-
-
 def _owner_among(frameworks: list[Framework], cls: type) -> Framework | None:
     """Ask each whether a type is its array's. A failing plug-in must not stop the rest."""
     for each in frameworks:
@@ -389,31 +327,9 @@ def _owner_among(frameworks: list[Framework], cls: type) -> Framework | None:
             if each.owns(cls):
                 return each
         except Exception as error:
-            warn(f"the plug-in {plugins.label(each)} failed on {cls.__name__}: {error!r}")
+            warn(f"the plug-in {each.name} failed on {cls.__name__}: {error!r}")
     return None
 
 
 registry = Registry()
-if hasattr(os, "register_at_fork"):  # A child may have lost the devices that its parent had.
-    os.register_at_fork(after_in_child=registry.note_change)
-
-
-def register(plugin: T) -> T:
-    """Add a plug-in. It creates no context, and registering the same one again does nothing.
-
-    Args:
-        plugin: A `Runtime`, a `Framework` or a `devctx.cuda.Library`, as a class or an instance.
-
-    Returns:
-        The argument, so that this can decorate a class.
-
-    Raises:
-        DevctxError: If it is incomplete, of another interface version, or takes a name in use.
-
-    Example:
-        >>> @devctx.register
-        ... class Extension(devctx.cuda.Library):
-        ...     api_version, name, module = 1, "extension", "my_extension"
-    """
-    registry.add(plugin)
-    return plugin
+at_fork(after_in_child=registry.note_change)  # A child may have lost the devices of its parent.

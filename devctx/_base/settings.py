@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .undo import Step, Undo
 
@@ -27,6 +27,17 @@ class Setting:
 #: A value for each of some settings, in the order in which they are to be written.
 State = dict[Setting, Any]
 Values = list[tuple[Setting, Any]]
+
+
+class Entry(NamedTuple):
+    """What a library adds to the entry of a GPU block."""
+
+    #: A quicker way to save and write the first two values. It may decline, and change nothing.
+    directly: Callable[[Values], bool] | None = None
+    #: Whether torch is on a side stream, which CuPy then has to follow.
+    is_on_a_side_stream: Callable[[], object] = bool
+
+
 #: A step that has been taken, its undo, and the one that was taken before it.
 _Taken = tuple[Step, Undo, Any]
 

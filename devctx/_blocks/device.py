@@ -26,6 +26,7 @@ from .._base.errors import (
     UnknownFrameworkError,
     shorten,
 )
+from .._base.loading import part
 from .._base.locations import ANY, CPU, DeviceLike, Location
 from .._base.registry import registry
 from .._base.spelling import parse, spell
@@ -63,7 +64,7 @@ class Guard(Opener["Device"]):
                 return plan
         request = self._request
         if request.where.kind == "free":
-            where, give_up = availability.claim_free()
+            where, give_up = part("_cuda.choosing").claim_free()
             plan = copy.copy(_intern(request._replace(where=where))._plan())
             plan.release = give_up
             return plan

@@ -18,7 +18,7 @@ from .._base.loading import loading
 from .._base.locations import GPU, Location
 from .._base.registry import registry
 from .._base.runtime import Runtime
-from .._base.settings import Setting, State, stepwise
+from .._base.settings import Entry, Setting, State, stepwise
 from .._base.spelling import spell
 from .._base.undo import Undo
 
@@ -77,17 +77,16 @@ class Plan:
         self.index = where.index
         #: Whether a library's own setter can choose another device of the kind in the block.
         self.can_move = bool(selection) and type(runtime).current is not Runtime.current
-        #: For a GPU block that CuPy has to follow, whether torch is on a side stream.
-        self.is_on_a_side_stream: Callable[[], object] = bool
-        if kind == GPU and (only is None or "cupy" in only):
-            self.is_on_a_side_stream = registry.gpu.shared.side_stream_check(where.index) or bool
         #: A device that is in use stays there. One that is not may yet be hidden.
         self.in_use: Container[int] = [where.index] if runtime.is_initialized(where.index) else []
-        #: A quicker way to write the first two values, which may decline, and the other values.
-        self.enter_directly, self.rest = None, self.values[2:]
+        entry = Entry()
         if kind == GPU:
-            self.in_use = registry.gpu.live
-            self.enter_directly = registry.gpu.direct_entry(self.values)
+            self.in_use, entry = registry.gpu.live, registry.gpu.entry(where.index, self.values)
+        self.enter_directly, self.is_on_a_side_stream = entry
+        if only is not None and "cupy" not in only:
+            self.is_on_a_side_stream = bool
+        #: The values that `enter_directly` leaves.
+        self.rest = self.values[2:]
 
     def adding(self, further: Callable[[], State], result: Any, release: Undo | None) -> Plan:
         """Return a copy with further values, which is quicker than to work a new plan out."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 
 from .._base.library import installed_version
 from . import driver, nvml
@@ -10,78 +11,47 @@ from .libraries import cuda_libraries
 from .shared_objects import shared_objects
 from .switch import local
 
-
-def has_amd_gpus() -> bool:
-    """Whether ROCm's kernel driver is loaded. It is for a processor's own graphics too."""
-    return os.path.exists("/dev/kfd")
+_ON_ENTRY = "so a GPU block creates its context on entry"
 
 
-def why_missing(visible: int) -> str | None:
-    """Why there are no more GPUs, unless the machine simply has no more."""
+def why_missing(visible: int | None) -> str:
+    """Return why there are no more GPUs, as a clause."""
     if driver.Fork.too_late:
         return driver.FORKED
     if not driver.api():
-        if nvml.gpus() is None and has_amd_gpus():
-            return (
-                "no NVIDIA driver is installed, and for AMD's GPUs devctx needs a ROCm build of "
-                "torch or CuPy"
-            )
         if nvml.gpus() is None:
-            return "no NVIDIA driver is installed"
+            amd = ", and for AMD's GPUs devctx needs a ROCm build of torch or CuPy"
+            return f"no NVIDIA driver is installed{amd if driver.has_amd_gpus() else ''}"
         if installed_version("cuda-bindings") is None:
             return "devctx needs cuda-bindings, which exists for x86-64 and ARM only"
         return "the NVIDIA driver's CUDA library cannot be loaded, though its NVML can"
-    if hidden := _hidden(visible):
-        return driver.Start.failure or hidden
+    if reason := driver.Start.failure or _hidden(visible or 0):
+        return reason
     if visible:
-        return None
-    return driver.Start.failure or "the NVIDIA driver found no GPU"
+        return f"this machine has {visible} GPU{'s' if visible > 1 else ''}"
+    return "the NVIDIA driver found no GPU"
 
 
-def problems(visible: int) -> list[str]:
-    """Return the sentences that `devctx.info` has for a machine with usable GPUs."""
+def problems(visible: int) -> Iterator[str]:
+    """Yield the sentences that `devctx.info` has for a machine with usable GPUs."""
     cuda_libraries.update(start=False)
     if hidden := _hidden(visible):
-        found = [f"Some GPUs are hidden: {hidden}."]
-    else:
-        found = []
+        yield f"Some GPUs are hidden: {hidden}."
     for name in cuda_libraries.unhooked:
-        found.append(
-            f"{name} is imported, and devctx has no hooks for it, so a GPU block creates its "
-            "context on entry."
-        )
+        yield f"{name} is imported, and devctx has no hooks for it, {_ON_ENTRY}."
     for path in shared_objects.unhooked():
-        found.append(
-            f"{path} is loaded, and has CUDA code that devctx has no hooks for, so a GPU block "
-            "creates its context on entry."
-        )
+        yield f"{path} is loaded, and has CUDA code that devctx has no hooks for, {_ON_ENTRY}."
     for name, reason in cuda_libraries.broken.items():
-        found.append(
-            f"{name} cannot be hooked ({reason}), so a GPU block creates a context on entry, "
-            "and one on the earlier GPU on exit."
-        )
+        yield f"{name} cannot be hooked ({reason}), {_ON_ENTRY}, and the earlier GPU's on exit."
     for library in cuda_libraries.with_method("problems"):
-        found += library.problems()
-    return found + _disagreements()
-
-
-def _disagreements() -> list[str]:
-    """Whether a library that keeps a GPU of its own has another than the driver has."""
-    if local.switch.wanted is not None:
-        return []
-    real, found = driver.current() or 0, []
-    followers = [
-        x.name
-        for x in cuda_libraries.libraries
-        if x.follows and x.name not in cuda_libraries.started
-    ]
-    for name, own in cuda_libraries.started.items():
-        if followers and own.get() != real:
+        yield from library.problems()
+    # A library that keeps a GPU of its own may have another than the driver has.
+    real, keepers = driver.current() or 0, cuda_libraries.started
+    followers = [x.name for x in cuda_libraries.libraries if x.follows and x.name not in keepers]
+    for name, own in keepers.items():
+        if followers and local.switch.wanted is None and own.get() != real:
             others = ", ".join(f"{each} says {real}" for each in followers)
-            found.append(
-                f"The frameworks disagree on the current GPU: {others}, {name} says {own.get()}."
-            )
-    return found
+            yield f"The frameworks disagree on the current GPU: {others}, {name} says {own.get()}."
 
 
 def _hidden(visible: int) -> str | None:

@@ -19,6 +19,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._base.errors import DeviceUnavailableError
+from .._base.loading import at_fork
 
 FORKED = (
     "this process was forked after the CUDA driver had started "
@@ -56,8 +57,6 @@ class Start:
     count: int | None = None
     #: Why it would not start, once that has been tried and was more than a lack of GPUs.
     failure: str | None = None
-    #: Whether any thread has been seen to have a context, which need not be a primary one.
-    was_used = False
 
 
 class Fork:
@@ -78,6 +77,11 @@ def api() -> Any:
     except (ImportError, RuntimeError, OSError):
         return None
     return driver
+
+
+def has_amd_gpus() -> bool:
+    """Whether ROCm's kernel driver is loaded. It is for a processor's own graphics too."""
+    return os.path.exists("/dev/kfd")
 
 
 def call(name: str, *args: object, gpu: int | None = None) -> Any:
@@ -132,22 +136,14 @@ def count() -> int:
     return Start.count
 
 
-def uuids() -> list[str]:
-    """Return the GPUs' UUIDs as NVML writes them, by index. This starts the driver."""
-    import uuid
-
-    found = [call("cuDeviceGetUuid", index).bytes for index in range(count())]
-    return [f"GPU-{uuid.UUID(bytes=each)}" for each in found]
-
-
 def has_context(index: int) -> bool:
     """Whether the GPU's primary context exists."""
     return index in live or is_active(index)
 
 
 def any_context() -> bool:
-    """Whether the process has used any GPU."""
-    if live or Start.was_used:
+    """Whether any GPU's primary context exists."""
+    if live:
         return True
     if not (Start.count or started()):
         return False
@@ -171,10 +167,7 @@ def current() -> int | None:
     if Fork.too_late or not (bindings := api()):
         return None
     status, device = bindings.cuCtxGetDevice()
-    if status:
-        return None
-    Start.was_used = True
-    return int(device)
+    return None if status else int(device)
 
 
 @functools.cache
@@ -280,11 +273,10 @@ def _before_fork() -> None:
 def _in_child() -> None:
     """Forget the parent's contexts, which a child cannot use."""
     Fork.too_late = Fork.driver_had_started
-    Start.count, Start.was_used = None, False
+    Start.count = None
     live.clear()
     _contexts.clear()
     _gpus.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+at_fork(before=_before_fork, after_in_child=_in_child)

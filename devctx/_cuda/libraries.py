@@ -152,9 +152,9 @@ class CudaLibraries:
             known[method] = [each for each in adapters if overrides(each, method)]
         return known[method]
 
-    def may_have_left_a_context(self) -> bool:
-        """Whether a library that changes the current GPU as it works, such as JAX, has started."""
-        return any(each.has_started() for each in self.leaving_contexts)
+    def movers(self) -> list[str]:
+        """Return those that change the current GPU as they work, such as JAX, and have started."""
+        return [each.name for each in self.leaving_contexts if each.has_started()]
 
 
 cuda_libraries = CudaLibraries()

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 from .._base.buffer import Buffer
-from .._base.cuda_library import Hip, Library, overrides
-from .._base.errors import DeviceUnavailableError, InvalidDeviceError, shorten
+from .._base.cuda_library import Library, overrides
+from .._base.errors import DeviceUnavailableError
 from .._base.framework import Framework
 from .._base.library import Library as AnyLibrary
+from .._base.loading import part
 from .._base.locations import ANY, GPU, GPU_ALIASES, Stream
 from .._base.registry import registry
 from .._base.runtime import Runtime
-from .._base.settings import Setting, State, Values
-from .._base.undo import Undo
-from . import array_interface, diagnosis, driver, loans, nvml, pool, shared_stream, streams, switch
+from .._base.settings import Entry, State, Values
+from . import array_interface, driver, nvml, streams, switch
 from .driver import live
 from .libraries import cuda_libraries
 from .shared_objects import shared_objects
@@ -35,7 +34,6 @@ class Cuda(Runtime):
     dlpack_types = (2, 10)
     array_framework = "cupy"
     priority = 100
-    pool = pool
     live = live
 
     def __init__(self) -> None:
@@ -52,7 +50,7 @@ class Cuda(Runtime):
         libraries = [each._on_gpus() for each in list(registry.libraries.values())]
         self._libraries = [each for each in libraries if isinstance(each, Library)]
         if hip := next(filter(None, (each.hip() for each in self._libraries)), None):
-            Rocm.take_over(self, hip)
+            part("_cuda.rocm").take_over(self, hip)
             libraries = []
         shared_objects.look_again()
         cuda_libraries.set_imported(libraries)
@@ -77,10 +75,11 @@ class Cuda(Runtime):
         block = switch.LAZY_BLOCK if lazy else switch.BLOCK
         return {switch.GPU: (index, block, None)}
 
-    def direct_entry(self, values: Values) -> Callable[[Values], bool] | None:
-        """Return a library's quicker way to write a block's first two values, if it has one."""
-        ways = (each._direct_entry(values) for each in cuda_libraries.with_method("_direct_entry"))
-        return next(ways, None)
+    def entry(self, index: int, values: Values) -> Entry:
+        """Return what a library has to add to the entry of a block with these values."""
+        for library in cuda_libraries.with_method("_entry"):
+            return library._entry(index, values)
+        return Entry()
 
     #: Makes a GPU current for real, for the length of one of devctx's own calls.
     visit = staticmethod(switch.visit)
@@ -111,7 +110,7 @@ class Cuda(Runtime):
         if not driver.api():
             # On a machine with AMD's GPUs, a framework has to be imported to count them.
             builds = filter(None, map(registry.build, registry.listings))
-            is_rocm = diagnosis.has_amd_gpus() and any(GPU in each.enumerates for each in builds)
+            is_rocm = driver.has_amd_gpus() and any(GPU in each.enumerates for each in builds)
             return None if is_rocm else 0
         # Once the driver has started, it no longer reads CUDA_VISIBLE_DEVICES.
         if not driver.started() and (visible := nvml.visible()) is not None:
@@ -135,13 +134,6 @@ class Cuda(Runtime):
             return []
         return list(filter(driver.has_context, range(driver.count())))
 
-    def willing(self) -> list[int]:
-        """The GPUs that are not known to refuse a context. It does not start the driver."""
-        uuids = _uuids() if driver.started() else nvml.uuids_in_cudas_order() or []
-        refusing = {index for index, uuid in enumerate(uuids) if nvml.refuses(uuid)}
-        refusing |= driver.refused
-        return [i for i in range(self.count() or 0) if i not in refusing or self.is_initialized(i)]
-
     def try_the_driver(self) -> None:
         """Start it, which is the only way to find out whether it works."""
         if not driver.api() or driver.Fork.too_late:
@@ -149,44 +141,10 @@ class Cuda(Runtime):
         if not (driver.count() or driver.Start.failure) and nvml.visible():
             driver.Start.failure = "the NVIDIA driver found no GPU, though NVML lists some"
 
-    def index_of(self, serial: str) -> int | None:
-        """The GPU that has this UUID, or None if the text does not look like one."""
-        if not re.fullmatch(_UUID, serial):
-            return None
-        uuids = _uuids()
-        wanted = "gpu-" + serial.removeprefix("gpu-").removeprefix("mig-")
-        found = [index for index, uuid in enumerate(uuids) if uuid.lower().startswith(wanted)]
-        if len(found) != 1:
-            raise InvalidDeviceError(
-                f"{shorten(serial)} is the UUID of {len(found) or 'none'} of the visible "
-                f"GPUs, which are: {', '.join(uuids) or 'none'}. See CUDA_VISIBLE_DEVICES."
-            )
-        return found[0]
-
-    def claim_freest(self) -> tuple[int, Undo | None] | None:
-        """The GPU for ``free``, and what gives up the claim on it.
-
-        It is None if NVML cannot tell how much memory is free.
-        """
-        from .claims import claim
-
-        if self.count() == 1:
-            return 0, None
-        if not (nvml.visible() and (uuids := _uuids())):
-            return None
-        free = {index: nvml.free_memory(uuids[index]) for index in self.willing()}
-        if not any(free.values()):
-            return None
-        freest_first = sorted(free, key=lambda index: -free[index])
-        position, lock = claim([uuids[index] for index in freest_first])
-        return freest_first[position], lock.give_up if lock else None
-
     # What is wrong
 
     def why_missing(self, index: int) -> str:
-        visible = self.count() or 0
-        plural = "s" if visible > 1 else ""
-        return diagnosis.why_missing(visible) or f"this machine has {visible} GPU{plural}"
+        return part("_cuda.diagnosis").why_missing(self.count())  # type: ignore[no-any-return]
 
     def cannot_run(self, library: str, toolkit: int | None) -> str | None:
         """Why a library that was built with this major version of the toolkit cannot run."""
@@ -197,19 +155,36 @@ class Cuda(Runtime):
     def problems(self) -> list[str]:
         """Sentences for `devctx.info`."""
         if visible := self.count():
-            return diagnosis.problems(visible)
+            return list(part("_cuda.diagnosis").problems(visible))
         return [f"No GPU is usable: {self.why_missing(0)}."]
 
     # Streams and memory
 
-    shared = shared_stream
-    capturing = staticmethod(shared_stream.capturing)
+    @cached_property
+    def shared(self) -> Any:
+        return part("_cuda.shared_stream")
+
+    @cached_property
+    def pool(self) -> Any:
+        return part("_cuda.pool")
+
+    @cached_property
+    def _loans(self) -> Any:
+        return part("_cuda.loans")
+
     take_stream = staticmethod(streams.take)
-    lend = staticmethod(loans.lend)
-    keep_until_done = staticmethod(loans.keep_until_done)
     read_interface = staticmethod(array_interface.read)
     is_pinned = staticmethod(driver.is_pinned)
     gpu_of_pointer = staticmethod(driver.gpu_of)
+
+    def capturing(self, gpu: int) -> Mapping[str, Stream]:
+        return self.shared.capturing(gpu)  # type: ignore[no-any-return]
+
+    def lend(self, source: Framework, array: Any, consumer: Stream) -> Buffer:
+        return self._loans.lend(source, array, consumer)  # type: ignore[no-any-return]
+
+    def keep_until_done(self, memory: object, stream: Stream) -> None:
+        self._loans.keep_until_done(memory, stream)
 
     def shares_streams(self, library: AnyLibrary) -> bool:
         return overrides(library._on_gpus(), "use_stream")
@@ -240,94 +215,14 @@ class Cuda(Runtime):
 
     def return_loans(self) -> None:
         """Give back any lent memory that could not be given back when it was dropped."""
-        loans.return_dropped()
-        loans.release_uploaded()
+        self._loans.return_dropped()
+        self._loans.release_uploaded()
 
     def download(self, buffer: Buffer) -> Buffer:
         """A copy on the host, of memory that is in order with the legacy stream."""
         return streams.download(buffer, Stream(buffer.device[1], 0))
 
 
-class Rocm(Cuda):
-    """AMD's GPUs, reached through a library's ROCm build. Nothing waits, and nothing is shared."""
-
-    hip: Hip
-    _selected: set[int]
-    _setting: Setting
-
-    @classmethod
-    def take_over(cls, runtime: Any, hip: Hip) -> None:
-        """The runtime has been handed out by the time a library's import shows that it is ROCm."""
-        if type(runtime) is not cls:
-            runtime.hip, runtime._selected = hip, set()
-            runtime.__class__ = cls
-            runtime._setting = Setting(hip.get, hip.set)
-
-    def state(self, index: int, lazy: bool | None) -> State:
-        """Blocks switch at once, through the library's own setter."""
-        self._selected.add(index)
-        return {self._setting: index}
-
-    def activate(self, index: int) -> None:
-        self.visit(index)()
-
-    def visit(self, index: int) -> Undo:
-        undo = partial(self.hip.set, self.hip.get())
-        self.hip.set(index)
-        self._selected.add(index)
-        return undo
-
-    def current(self) -> int:
-        return self.hip.get()
-
-    def count(self) -> int:
-        return self.hip.count()
-
-    def is_initialized(self, index: int) -> bool:
-        """HIP does not say, so this is whether the GPU has been current."""
-        return index in self._selected or (self.hip.started() and index == self.hip.get())
-
-    def in_use(self) -> list[int]:
-        return list(filter(self.is_initialized, range(self.count())))
-
-    def synchronize(self, index: int) -> None:
-        self.hip.synchronize(index)
-
-    def why_missing(self, index: int) -> str:
-        return f"ROCm found {self.count() or 'no'} GPUs"
-
-    def problems(self) -> list[str]:
-        return [] if self.count() else super().problems()
-
-    def check_shareable(self, what: str) -> None:
-        raise DeviceUnavailableError(
-            f"{what} is unavailable: it needs NVIDIA's driver, and this is ROCm."
-        )
-
-    def lend(self, source: Framework, array: Any, consumer: Stream) -> Buffer:
-        return source.export(array, consumer)
-
-    def capturing(self, gpu: int) -> Mapping[str, Stream]:  # type: ignore[override]
-        return {}
-
-    def ready_check(self, index: int) -> Callable[[], bool]:
-        return lambda: False
-
-
-def _uuids() -> list[str]:
-    """Return the visible GPUs' UUIDs, by index.
-
-    If NVML cannot tell their order, this starts the driver.
-    """
-    if not driver.started() and (found := nvml.uuids_in_cudas_order()) is not None:
-        return found
-    if not driver.api():
-        return []
-    return driver.uuids()
-
-
-#: NVIDIA's form, of which the start will do, or the bare one that torch prints.
-_UUID = r"(gpu|mig)-[0-9a-f]{4}[0-9a-f-]*|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 # `os.environ.get` takes half as long as a whole block, when the variable is not set.
 _variables, _VISIBLE = vars(os.environ)["_data"], os.environ.encodekey("CUDA_VISIBLE_DEVICES")
 CUDA = Cuda()

@@ -23,7 +23,6 @@ another one current. It then stays wanted, so that the hooks put it back before 
 from __future__ import annotations
 
 import ctypes
-import os
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -32,6 +31,7 @@ from typing import Any
 
 from .._base.errors import DevctxError, warn
 from .._base.hooks import ALL, NONE, SOME, Hook
+from .._base.loading import at_fork
 from .._base.settings import Setting, ThreadLocal
 from .._base.undo import Undo
 from . import driver
@@ -95,8 +95,11 @@ class Switch:
             warn(problem)
 
     def _decide(self, index: int) -> None:
-        block, is_cold = self.block, not (live or driver.any_context())
-        if index in live or (not is_cold and driver.is_active(index)):
+        if index in live:
+            return self._arrive(index)
+        block, has_a_context = self.block, driver.current() is not None
+        is_cold = not (has_a_context or driver.any_context())
+        if not is_cold and driver.is_active(index):
             return self._arrive(index)
         if driver.Fork.too_late:
             return self.clear()
@@ -104,8 +107,8 @@ class Switch:
             libraries.examine()
         elif libraries.outdated:
             self.clear()
-            libraries.update(start=driver.current() is not None)
-        if block is NO_BLOCK and index == 0 and not self.is_bound and driver.current() is None:
+            libraries.update(start=has_a_context)
+        if block is NO_BLOCK and not (index or self.is_bound or has_a_context):
             libraries.defer(0)  # With no context current, every runtime takes GPU 0 by itself.
             return self.clear()
         can_wait = block is NO_BLOCK or not libraries.unhooked
@@ -179,7 +182,7 @@ class Switch:
                 raise DevctxError(problem)
             return
         found = driver.current()
-        if found is not None and not libraries.may_have_left_a_context():
+        if found is not None and not libraries.movers():
             self.wanted = found  # The program has chosen it.
         else:
             driver.bind(self.wanted)
@@ -211,7 +214,7 @@ class Switch:
         found = driver.current()
         if found in (None, self.wanted):
             return None
-        movers = [each.name for each in libraries.leaving_contexts if each.has_started()]
+        movers = libraries.movers()
         followers = [name for name in libraries.unhooked if name not in movers]
         if self.is_cold and not movers:
             return (
@@ -362,5 +365,4 @@ def _leave_the_gpus_in_child() -> None:
 
 _LOADERS = (ctypes.CDLL, "__init__"), (ExtensionFileLoader, "create_module")
 libraries.hooks.add(Hook(cls, name, _then_look, only_in_blocks=True) for cls, name in _LOADERS)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_the_gpus_in_child)
+at_fork(after_in_child=_leave_the_gpus_in_child)

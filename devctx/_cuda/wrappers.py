@@ -13,7 +13,7 @@ from .._base.hooks import Hook
 from .._base.undo import undoing
 from . import driver
 from .libraries import cuda_libraries
-from .switch import GPU, GpuState, Switch, local, open_guards, visit
+from .switch import GPU, NO_BLOCK, GpuState, Switch, local, open_guards, visit
 
 Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]
@@ -40,21 +40,16 @@ def uses_gpu(original: Function) -> Function:
         switch = local.switch
         if switch.wanted is None:
             return original(*args, **kwargs)
-        return _use(switch, original, args, kwargs)
+        switch.settle()
+        held = switch.wanted
+        try:
+            switch.wanted = None  # The function is free to leave a held GPU for a while.
+            return original(*args, **kwargs)
+        finally:
+            if held is not None:
+                switch.wanted = held
 
     return hook
-
-
-def _use(switch: Switch, function: Function, args: Any, kwargs: Any) -> Any:
-    """Call a function on the right GPU. It is free to leave a held one for a while."""
-    switch.settle()
-    held = switch.wanted
-    try:
-        switch.wanted = None
-        return function(*args, **kwargs)
-    finally:
-        if held is not None:
-            switch.wanted = held
 
 
 def asks_gpu(answer: Callable[[int], object]) -> Wrap:
@@ -135,13 +130,15 @@ def visits_gpu(gpu_of: Function) -> Wrap:
     """
 
     def wrap(original: Function) -> Function:
+        using = uses_gpu(original)
+
         def hook(*args: Any, **kwargs: Any) -> Any:
             switch = local.switch
             if switch.wanted is None:
                 return original(*args, **kwargs)
             index = _gpu(gpu_of, args, kwargs)
             if index is None or (index == switch.wanted and switch.is_held):
-                return _use(switch, original, args, kwargs)
+                return using(*args, **kwargs)
             if index < 0:
                 return original(*args, **kwargs)
             with undoing(visit(index)):
@@ -188,6 +185,25 @@ def knows_gpu(*, starts: bool = False) -> Wrap:
         return hook
 
     return wrap
+
+
+def only_if(applies: Function, wrap: Wrap, otherwise: Wrap = lambda original: original) -> Wrap:
+    """For a function that needs its wrapper only in some calls. ``applies`` gets the arguments."""
+
+    def wrap_both(original: Function) -> Function:
+        wrapped, other = wrap(original), otherwise(original)
+
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            chosen = wrapped if applies(*args, **kwargs) else other
+            return chosen(*args, **kwargs)
+
+        return hook
+
+    return wrap_both
+
+
+def is_in_a_block(*_: object, **__: object) -> bool:
+    return local.switch.block is not NO_BLOCK
 
 
 def guard_hooks(cls: type, attribute: str) -> list[Hook]:

@@ -20,25 +20,13 @@ from ..._base.undo import Undo
 Memo = dict[tuple[Any, ...], Any]
 
 
-def _referrers(objects: list[Memo]) -> list[Any]:
-    """The collector does not look at what a program has frozen, as servers do before they fork."""
-    if not gc.get_freeze_count():
-        return gc.get_referrers(*objects)
-    gc.collect()
-    gc.unfreeze()
-    try:
-        return gc.get_referrers(*objects)
-    finally:
-        gc.freeze()
-
-
 def _find() -> tuple[list[Memo], int]:
     """Return CuPy's list of tables, and how many references one has while its function runs."""
     function = cupy.memoize()(lambda: cupy)
     function()
     parts = gc.get_referents(*gc.get_referents(function))
     memos = [x for x in parts if type(x) is dict and list(x) == [(-1, ())]]
-    (found,) = [x for x in _referrers(memos) if type(x) is list and x not in (parts, memos)]
+    (found,) = [x for x in gc.get_referrers(*memos) if type(x) is list and x not in (parts, memos)]
     count = cupy.memoize()(lambda: list(map(sys.getrefcount, found))[-1])
     in_a_call = count()
     confirm(in_a_call > count.__wrapped__(), "a memoised call does not hold its table")
@@ -49,13 +37,16 @@ def _find() -> tuple[list[Memo], int]:
 def _count_cupys_own() -> int:
     """Return how many of the first tables are those of CuPy's own functions."""
     own: set[int] = set()
-    for closure in map(gc.get_referents, _referrers(_memos)):
+    for closure in map(gc.get_referents, gc.get_referrers(*_memos)):
         modules = [str(getattr(each, "__module__", "")) for each in closure if callable(each)]
         if any(module.startswith("cupy") for module in modules):
             own.update(map(id, closure))
     return next((n for n, memo in enumerate(_memos) if id(memo) not in own), len(_memos))
 
 
+# The collector does not look at what a program has frozen. To freeze it again would also freeze
+# all that has been made since, which could then never be collected.
+gc.unfreeze()
 _memos, _IN_A_CALL = _find()
 #: A hooked call comes before each of these.
 _CUPYS_OWN = _count_cupys_own()

@@ -45,10 +45,10 @@ def current() -> Any:
 @functools.cache
 def _hook_for_good() -> None:
     """From the first block that is not the CPU's, loaders and backward passes know of blocks."""
-    data_loading.keep_on_host(_has_a_block)
+    data_loading.keep_on_host()
     backward.carry_blocks()
 
 
-def _has_a_block() -> bool:
+def has_a_block() -> bool:
     stack = private_stack()
     return bool(stack.has_a_block() if stack else current().type != "cpu")

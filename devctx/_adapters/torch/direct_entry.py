@@ -40,7 +40,7 @@ def for_values(values: Values, streams: Any) -> Callable[[Values], bool] | None:
         if (own := libraries.sole) and switch.is_bound:
             back = switch.wanted if switch.level and not switch.is_told else own.get()
             is_plain = index in live and (switch.level or back in live)
-            if not is_plain or not streams.raw or streams.raw(index):
+            if not is_plain or streams.raw(index):
                 return False
             saved += (MODES, outer_mode), (GPU, (back, switch.block, switch.before_guard))
             switch.block, switch.before_guard = block, None

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.cuda import is_initialized
 
 from ... import cuda
+from ..._base.loading import part
 from ..._base.locations import Location, Stream
 from ..._base.patches import unhooked
 from ..._base.private import confirm, private_api, require_private_apis
-from ..._base.settings import Values
+from ..._base.settings import Entry, Values
 from ..._base.undo import Undo, together
 from ..._cuda.driver import live
 from ..._cuda.streams import permanent
@@ -59,10 +59,15 @@ class Gpu(cuda.Library):
 
     def hip(self) -> cuda.Hip | None:
         own = torch.cuda
-        functions = own.device_count, own.current_device, own.set_device, own.synchronize
         if not ROCM:
             return None
-        return cuda.Hip(*functions, own.is_initialized)
+        return cuda.Hip(
+            own.device_count,
+            own.current_device,
+            own.set_device,
+            own.synchronize,
+            own.is_initialized,
+        )
 
     def stream(self, where: Location) -> Stream:
         return streams.current(where.index)
@@ -81,27 +86,19 @@ class Gpu(cuda.Library):
         return _describe(torch.cuda.Stream(**parts))
 
     def stream_handle(self, gpu: int) -> int:
-        if streams.raw:
-            return streams.raw(gpu)
-        return streams.current(gpu).handle
+        return streams.raw(gpu)
 
-    def _direct_entry(self, values: Values) -> Callable[[Values], bool] | None:
-        if not default_device.private_stack():
-            return None
-        from .direct_entry import for_values
-
-        return for_values(values, streams)
-
-    def _side_stream_check(self, gpu: int) -> Callable[[], object]:
-        """Return a quick check, which is false unless torch may be on a side stream."""
-        return lambda: streams.raw(gpu) if streams.raw else gpu in live and is_initialized()
+    def _entry(self, gpu: int, values: Values) -> Entry:
+        directly = None
+        if default_device.private_stack():
+            directly = part("_adapters.torch.direct_entry").for_values(values, streams)
+        return Entry(directly, lambda: gpu in live and streams.raw(gpu))
 
     def use_stream(self, stream: Stream) -> Undo:
-        earlier = streams.current(stream.gpu)
-        if earlier.handle == stream.handle:
-            return backward.without_threads()
-        undo = functools.partial(torch.cuda.set_stream, earlier.owner)
-        torch.cuda.set_stream(streams.own(stream))
+        earlier, undo = streams.current(stream.gpu), None
+        if earlier.handle != stream.handle:
+            undo = functools.partial(torch.cuda.set_stream, earlier.owner)
+            torch.cuda.set_stream(streams.own(stream))
         return together([undo, backward.without_threads()])
 
     def _own_stream(self, stream: Stream) -> Any:
@@ -194,23 +191,35 @@ class _Streams:
     """torch's current streams, and its objects for other libraries' streams."""
 
     def __init__(self) -> None:
-        #: Gives the handle of a GPU's current stream. It is None until asking is safe.
-        self.raw: Callable[[int], int] | None = None
+        #: Gives the handle of the current stream of a GPU that has a context.
+        self.raw: Callable[[int], int] = self._first_look
         #: By GPU and handle. torch takes a long time to make its object for a stream.
         self._known: dict[tuple[int, int], Stream] = {}
 
+    def _first_look(self, index: int) -> int:
+        """torch's very first look-up of a stream needs a context to be current."""
+        with cuda.on_gpu(index):
+            stream = torch.cuda.current_stream(index)
+            # This backend warns, once, of a tensor that is recorded on its own stream. Nothing
+            # tells devctx which stream that is, so the warning is used up here.
+            if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+                with warnings.catch_warnings(record=True):
+                    warnings.simplefilter("always")
+                    torch.empty(1, device=index).record_stream(stream)
+            self.raw = _raw_streams() or (lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
+        return int(stream.cuda_stream)
+
+    def _note(self, own: Any) -> Stream:
+        """A stream that is neither torch's own nor devctx's might be destroyed at any time."""
+        stream = _describe(own)
+        if not stream.handle or own.stream_id != stream.handle or stream.handle in permanent:
+            self._known[stream[:2]] = stream
+        return stream
+
     def current(self, index: int) -> Stream:
         """Return torch's current stream on a GPU, looked up by its handle if it is known."""
-        if self.raw is None:
-            with cuda.on_gpu(index):  # torch's very first look-up of a stream needs a context.
-                self.raw = _raw_streams()
-                _use_up_a_warning(index)
-                return _describe(torch.cuda.current_stream(index))
-        if (found := self._known.get((index, self.raw(index)))) is None:
-            found = _describe(torch.cuda.current_stream(index))
-            if _is_permanent(found):
-                self._known[index, found.handle] = found
-        return found
+        known = self._known.get((index, self.raw(index)))
+        return known or self._note(torch.cuda.current_stream(index))
 
     def own(self, stream: Stream) -> Any:
         """torch's object for any library's stream."""
@@ -218,39 +227,19 @@ class _Streams:
             return stream.owner
         if stream.handle in (0, 1):
             return torch.cuda.default_stream(stream.gpu)
-        if (known := self._known.get(stream[:2])) is None:
-            known = _describe(torch.cuda.ExternalStream(stream.handle, stream.gpu))
-            if _is_permanent(known):
-                self._known[stream[:2]] = known
-        return known.owner
+        known = self._known.get(stream[:2])
+        return (known or self._note(torch.cuda.ExternalStream(stream.handle, stream.gpu))).owner
 
     def record(self, tensor: Any, index: int, handle: int) -> None:
         """Tell the allocator of the current stream: it may have the block down for another."""
-        if (stream := self._known.get((index, handle))) is None:
-            if not _is_permanent(stream := self.current(index)):
-                return
-        try:  # noqa: SIM105
-            tensor.record_stream(stream.owner)
+        if (index, handle) not in self._known:
+            self.current(index)
+        try:
+            tensor.record_stream(self._known[index, handle].owner)
+        except KeyError:  # The stream may not outlive the tensor.
+            pass
         except RuntimeError:  # The cudaMallocAsync backend refuses memory that is not its own.
             pass
-
-
-@functools.cache
-def _use_up_a_warning(index: int) -> None:
-    """The cudaMallocAsync backend warns, once, of a tensor that is recorded on its own stream.
-
-    Nothing tells devctx which stream that is.
-    """
-    if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
-        with warnings.catch_warnings(record=True):
-            warnings.simplefilter("always")
-            torch.empty(1, device=index).record_stream(torch.cuda.current_stream(index))
-
-
-def _is_permanent(stream: Stream) -> bool:
-    """A stream that is neither torch's own nor devctx's might be destroyed at any time."""
-    external = stream.handle and stream.owner.stream_id == stream.handle
-    return not external or stream.handle in permanent
 
 
 streams = _Streams()
@@ -261,33 +250,6 @@ def copy(tensor: Any, device: Any) -> Any:
     between = tensor.is_cuda and device.type == "cuda" and tensor.device != device
     ordinary = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
     if between and ordinary and not ROCM:
-        return _PeerCopy.apply(tensor, device)
-    gpu = tensor.get_device()
-    if device.type == "cuda":
-        gpu = device.index
-    with cuda.on_gpu(gpu):
+        return part("_adapters.torch.peer_copy").PeerCopy.apply(tensor, device)
+    with cuda.on_gpu(device.index if device.type == "cuda" else tensor.get_device()):
         return tensor.to(device, copy=True)
-
-
-class _PeerCopy(torch.autograd.Function):  # type: ignore[misc]
-    """torch's own copy between two GPUs can create a context on every GPU in the machine."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Any, device: Any) -> Any:
-        """Make the source contiguous on its own GPU, and have the driver copy the bytes."""
-        ctx.devices = tensor.device, device
-        with cuda.on_gpu(tensor.get_device()):
-            source = tensor.resolve_conj().resolve_neg().contiguous()
-        with cuda.on_gpu(device.index):
-            target = torch.empty_like(source, device=device)
-        to, from_ = streams.current(device.index), streams.current(source.get_device())
-        cuda.copy(target.data_ptr(), to, source.data_ptr(), from_, source.nbytes)
-        return target
-
-    @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
-        return _PeerCopy.apply(grad, ctx.devices[0]), None
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Any, _: None) -> Any:
-        return _PeerCopy.apply(tangent, ctx.devices[1])

@@ -11,6 +11,7 @@ Operators and factories are seen by the block's function mode, which calls `call
 from __future__ import annotations
 
 import inspect
+import operator
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,7 @@ import torch
 from ... import cuda
 from ..._base.hooks import ALL
 from ..._cuda.switch import local
+from ..._cuda.wrappers import is_in_a_block, only_if
 from ...cuda import Hook
 from . import default_device, functions
 
@@ -32,6 +34,8 @@ _NO_DEVICES = frozenset({torch.Tensor, int, float})
 _HOST_OPERATOR = re.compile(r"profiler\.|aten\.(?!cuda|_?pin_memory)")
 _GPU_NAME = re.compile(r"cuda(:\d+)?")
 _knows, _starts = cuda.knows_gpu(), cuda.knows_gpu(starts=True)
+#: After a block, torch is as its own guard leaves it, and needs no more than that does.
+_uses_in_a_block = only_if(is_in_a_block, cuda.uses_gpu, _knows)
 
 
 def hooks() -> Iterator[Hook]:
@@ -41,7 +45,9 @@ def hooks() -> Iterator[Hook]:
     # After a block, torch's guards would leave the driver, and so CuPy, on their own GPU.
     for cls in (torch.cuda.device, torch.cuda._DeviceGuard, torch.accelerator.device_index):
         yield from cuda.guard_hooks(cls, "idx")
-    yield _if_there(torch._C, "_cuda_cudaCachingAllocator_enable", _before_caching_ends)
+    # Only the caching allocator looks at torch's deferred GPU.
+    before_caching_ends = only_if(operator.not_, cuda.uses_gpu)
+    yield _if_there(torch._C, "_cuda_cudaCachingAllocator_enable", before_caching_ends)
     for hook in _hooks_for_blocks():
         yield hook._replace(only_in_blocks=True)
 
@@ -49,9 +55,10 @@ def hooks() -> Iterator[Hook]:
 def _hooks_for_blocks() -> Iterator[Hook]:
     """The hooks that torch does not need after a block, once it holds the pending GPU itself."""
     c = torch._C
-    yield Hook(torch.cuda, "_lazy_init", _starts_once, reached_by=torch.cuda.init)
-    yield Hook(torch.cuda, "_lazy_call", _unless_for_all_gpus)
-    yield Hook(c, "_accelerator_getDeviceIndex", _starts_once)
+    starts_once = only_if(torch.cuda.is_initialized, _knows, _starts)
+    yield Hook(torch.cuda, "_lazy_init", starts_once, reached_by=torch.cuda.init)
+    yield Hook(torch.cuda, "_lazy_call", only_if(_is_for_one_gpu, _starts))
+    yield Hook(c, "_accelerator_getDeviceIndex", starts_once)
     yield _if_there(c, functions.STREAM_GETTERS, _starts)
     yield _if_there(c, functions.DEVICE_SETTERS, cuda.sets_gpu(lambda index: index))
     yield _if_there(c, functions.STREAM_SETTERS, cuda.sets_gpu(_gpu_of_stream))
@@ -60,7 +67,7 @@ def _hooks_for_blocks() -> Iterator[Hook]:
         if name.startswith(functions.PREFIXES) and name not in functions.LEFT_ALONE:
             if callable(value) and not isinstance(value, type):
                 yield Hook(c, name, _uses_in_a_block)
-    yield _if_there(torch.Stream, "__enter__ __exit__", _unless_on_host)
+    yield _if_there(torch.Stream, "__enter__ __exit__", only_if(_is_on_a_gpu, cuda.may_set_gpu))
     yield _if_there(torch.Stream, "is_capturing", _no_without_a_context)
 
     # These reach a GPU from C++, past both the function mode and torch's lazy start.
@@ -71,10 +78,10 @@ def _hooks_for_blocks() -> Iterator[Hook]:
         yield Hook(torch.jit, "trace trace_module", _uses_in_a_block)  # Their runs must be alike.
     yield Hook(c._nested, "nested_tensor", _like_a_factory)
     yield Hook(type(torch.cuda.FloatTensor), "__call__", _legacy_constructor)
-    yield Hook(torch.cuda.Stream, "__new__", _before_new_stream)
+    yield Hook(torch.cuda.Stream, "__new__", only_if(_names_no_gpu, cuda.uses_gpu))
     yield Hook(torch.cuda.CUDAGraph, "__new__", _uses_in_a_block)
     yield Hook(torch.cuda.MemPool, "__init__", _uses_in_a_block)
-    yield Hook(torch.Stream, "__new__", _unless_for_the_host)
+    yield Hook(torch.Stream, "__new__", only_if(_is_not_for_the_host, _starts))
     if torch.distributed.is_available():
         from torch.distributed.device_mesh import DeviceMesh
 
@@ -113,122 +120,45 @@ def _gpu_of_stream(stream: Any = None, device_index: Any = None, **_: object) ->
     return stream.device_index if device_index is None else device_index
 
 
-def _uses_in_a_block(original: Function) -> Function:
-    """After a block, torch is as its own guard leaves it, and needs no more than that does."""
-    using, knowing = cuda.uses_gpu(original), _knows(original)
-
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        if cuda.in_block():
-            return using(*args, **kwargs)
-        return knowing(*args, **kwargs)
-
-    return hook
+def _is_for_one_gpu(queued: Function, **options: Any) -> bool:
+    """Such a call that torch queues would read the current GPU only when torch starts."""
+    return not options.get("seed_all")
 
 
-def _starts_once(original: Function) -> Function:
-    """For a function that does nothing more on a GPU once torch has started."""
-    starting, knowing = _starts(original), _knows(original)
-
-    def hook() -> Any:
-        if torch.cuda.is_initialized():
-            return knowing()
-        return starting()
-
-    return hook
+def _is_on_a_gpu(stream: Any, *_: object) -> bool:
+    """The ``with`` of such a stream changes the current GPU."""
+    return stream.device_index >= 0  # type: ignore[no-any-return]
 
 
-def _unless_for_all_gpus(original: Function) -> Function:
-    """A call that torch queues would read the current GPU only when torch starts."""
-    starting = _starts(original)
+def _names_no_gpu(cls: type, device: Any = None, *_: object, **options: Any) -> bool:
+    """``torch.cuda.Stream`` then reads the current one, before torch starts."""
+    is_named = device is not None and (not isinstance(device, int) or device >= 0)
+    return not is_named and "stream_id" not in options
 
-    def hook(queued: Function, **options: Any) -> Any:
-        if options.get("seed_all"):
-            return original(queued, **options)
-        return starting(queued, **options)
 
-    return hook
+def _is_not_for_the_host(cls: type, device: Any = None, *_: object, **__: object) -> bool:
+    """The constructor of ``torch.Stream`` never starts CUDA."""
+    return str(device) != "cpu"
 
 
 def _if_it_names(word: str) -> Callable[[Function], Function]:
     """For a function that uses the GPU only if this word is in a string or device that it gets."""
 
-    def wrap(original: Function) -> Function:
-        using = _uses_in_a_block(original)
+    def names_it(*args: Any, **kwargs: Any) -> bool:
+        given = *args, *kwargs.values()
+        return any(isinstance(each, (str, torch.device)) and word in str(each) for each in given)
 
-        def hook(*args: Any, **kwargs: Any) -> Any:
-            for each in (*args, *kwargs.values()):
-                if isinstance(each, (str, torch.device)) and word in str(each):
-                    return using(*args, **kwargs)
-            return original(*args, **kwargs)
-
-        return hook
-
-    return wrap
-
-
-def _unless_on_host(original: Function) -> Function:
-    """For a stream's ``with``, which changes the current GPU unless the stream is the host's."""
-    setting = cuda.may_set_gpu(original)
-
-    def hook(stream: Any, *args: Any) -> Any:
-        if stream.device_index < 0:
-            return original(stream, *args)
-        return setting(stream, *args)
-
-    return hook
-
-
-def _before_caching_ends(original: Function) -> Function:
-    """Only the caching allocator looks at torch's deferred GPU."""
-    using = cuda.uses_gpu(original)
-
-    def hook(enable: bool) -> Any:
-        if enable:
-            return original(enable)
-        return using(enable)
-
-    return hook
+    return only_if(names_it, _uses_in_a_block)
 
 
 def _legacy_constructor(_: Function) -> Function:
     """For ``torch.cuda.FloatTensor`` and its kin, which share their metaclass with the host's."""
-    using = _uses_in_a_block(type.__call__)
-
-    def hook(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if cls.is_cuda:
-            return using(cls, *args, **kwargs)
-        return type.__call__(cls, *args, **kwargs)
-
-    return hook
+    return only_if(lambda cls, *_, **__: cls.is_cuda, _uses_in_a_block)(type.__call__)
 
 
 def _like_a_factory(original: Function) -> Function:
     """For a function with a ``device`` argument, which the function mode does not see."""
     return lambda *args, **kwargs: call(original, args, kwargs)
-
-
-def _before_new_stream(original: Function) -> Function:
-    """For ``torch.cuda.Stream``, which takes the current GPU unless it is given another."""
-
-    def hook(cls: type, device: Any = None, *args: Any, **kwargs: Any) -> Any:
-        is_named = device is not None and (not isinstance(device, int) or device >= 0)
-        if not is_named and "stream_id" not in kwargs:  # It reads the GPU before torch starts.
-            cuda.settle()
-        return original(cls, device, *args, **kwargs)
-
-    return hook
-
-
-def _unless_for_the_host(original: Function) -> Function:
-    """The constructor of ``torch.Stream`` never starts CUDA."""
-    starting = _starts(original)
-
-    def hook(cls: type, *args: Any, **kwargs: Any) -> Any:
-        if "cpu" in map(str, (*args[:1], kwargs.get("device"))):
-            return original(cls, *args, **kwargs)
-        return starting(cls, *args, **kwargs)
-
-    return hook
 
 
 def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -244,11 +174,12 @@ def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
     if (pending := cuda.pending_gpu()) is None:
         return func(*args, **kwargs)
-    if index is not None and (index < 0 or index == pending):
-        cuda.settle()
-    elif index is not None and not cuda.has_context(index) and index < torch.cuda.device_count():
-        with cuda.on_gpu(index):
-            pass
+    if index is not None:
+        if index < 0 or index == pending:
+            cuda.settle()
+        elif not cuda.has_context(index) and index < torch.cuda.device_count():
+            with cuda.on_gpu(index):
+                pass
     return _knowing(func, args, kwargs)
 
 
