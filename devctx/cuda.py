@@ -12,8 +12,11 @@ The other functions here serve such a library's adapter. Only `settle`, `on_gpu`
 create a context.
 """
 
+from typing import TYPE_CHECKING
+
 from ._base.cuda_library import Allocator, Hip, Library, OwnGpu
 from ._base.hooks import Hook
+from ._base.loading import part as _part
 from ._cuda.services import (
     add_hooks,
     cannot_run,
@@ -24,7 +27,6 @@ from ._cuda.services import (
     in_block,
     on_gpu,
 )
-from ._cuda.streams import copy, download, order, upload, wait
 from ._cuda.wrappers import (
     asks_gpu,
     guard_hooks,
@@ -66,3 +68,13 @@ __all__ = [
     "visits_gpu",
     "wait",
 ]
+
+if TYPE_CHECKING:
+    from ._cuda.streams import copy, download, order, upload, wait
+else:
+
+    def __getattr__(name):
+        """Load the functions for streams at their first use."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, getattr(_part("_cuda.streams"), name))

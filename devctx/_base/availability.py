@@ -14,7 +14,7 @@ from .errors import DeviceUnavailableError, InvalidDeviceError, OldFrameworkErro
 from .framework import Framework
 from .listings import too_old
 from .loading import part
-from .locations import ANY, CPU, GPU, DeviceLike, Location
+from .locations import ANY, GPU, DeviceLike, Location
 from .registry import registry
 from .runtime import Runtime
 from .spelling import parse, spell
@@ -52,24 +52,9 @@ def unavailable(name: str, reason: str) -> DeviceUnavailableError:
     return DeviceUnavailableError(f"{name} is unavailable: {reason}. Available: {available}.")
 
 
-#: By type and value, the names whose spelling has been checked.
-_parsed: dict[tuple[type, object], Location] = {}
-
-
 def locate(spec: DeviceLike) -> Location:
-    """Return the location that a device's name stands for now.
-
-    A name is parsed once and then looked up, since `to` asks for every hand-over.
-    """
-    try:
-        return resolve(_parsed[type(spec), spec])
-    except (KeyError, TypeError):
-        where = parse(spec)
-    # An object that is hashed by its identity may be mutable, and only a UUID has a hyphen.
-    by_value = type(spec).__hash__ not in (None, object.__hash__)
-    if by_value and len(_parsed) < 1024 and "-" not in str(spec):
-        _parsed[type(spec), spec] = where
-    return resolve(where)
+    """Return the location that a device's name stands for now."""
+    return resolve(parse(spec))
 
 
 def as_list(given: Any) -> list[Any]:
@@ -83,7 +68,7 @@ def resolve(where: Location) -> Location:
     if where.index != ANY:
         return where
     if where.kind == "auto":
-        return resolve(chosen_for_auto() or _best())
+        return resolve(chosen_for_auto() or part("_base.auto").best())
     if where.kind == "local":
         return part("_cuda.choosing").local()  # type: ignore[no-any-return]
     if where.kind == "free":
@@ -158,10 +143,10 @@ def all_unable(kind: str, frameworks: list[Framework], named: bool = False) -> b
     concerned = [each for each in frameworks if kind in each.kinds]
     if not concerned or any(can_use(each, kind) for each in concerned):
         return False
-    return named or not (all(each.incidental for each in concerned) and _anyone_can_use(kind))
+    return named or not (all(each.incidental for each in concerned) and anyone_can_use(kind))
 
 
-def _anyone_can_use(kind: str) -> bool:
+def anyone_can_use(kind: str) -> bool:
     """Whether any framework that is imported, or built in and installed, can use a kind."""
     for name in registry.framework_names():
         build = registry.build(name)
@@ -181,19 +166,3 @@ def chosen_for_auto() -> Location | None:
     if where.kind == "auto":
         return None
     return where
-
-
-def _best() -> Location:
-    """Return a device of the best kind that a framework can use."""
-    for _ in range(2):  # The second time is with all plug-ins loaded.
-        for runtime in sorted(registry.all_runtimes(), key=lambda each: -each.priority):
-            kind = runtime.kind
-            present = runtime.priority > 0 and runtime_of(kind).count()
-            if present and _anyone_can_use(kind) and not all_unable(kind, registry.frameworks()):
-                if kind != GPU:
-                    return Location(kind, runtime.default_index)
-                if willing := part("_cuda.choosing").willing():
-                    current = runtime.current()
-                    return Location(kind, current if current in willing else willing[0])
-        registry.entry_points.load_all()
-    return CPU

@@ -10,13 +10,21 @@ from .registry import registry
 RESOLVED_ON_ENTRY = "auto", "local", "free"
 #: What TensorFlow writes before a device's kind.
 _PATHS = "/job:localhost/replica:0/task:0/device:", "/physical_device:", "/device:", "/"
+#: By type and value, the names whose spelling has been checked.
+_parsed: dict[tuple[type, object], Location] = {}
 
 
 def parse(spec: object) -> Location:
-    """The location that a string, a GPU's index or a framework's device object names."""
+    """The location that a string, a GPU's index or a framework's device object names.
+
+    A name is parsed once and then looked up, since `to` asks for every hand-over.
+    """
+    try:
+        return _parsed[type(spec), spec]
+    except (KeyError, TypeError):
+        where = None
     import numbers
 
-    where = None
     if isinstance(spec, str):
         where = _parse_text(spec.strip().lower())
     elif not isinstance(spec, numbers.Integral):
@@ -25,6 +33,10 @@ def parse(spec: object) -> Location:
         where = Location(GPU, int(spec))
     if where is None:
         raise InvalidDeviceError(part("_base.advice").on(spec))
+    # An object that is hashed by its identity may be mutable, and only a UUID has a hyphen.
+    by_value = type(spec).__hash__ not in (None, object.__hash__)
+    if by_value and len(_parsed) < 1024 and "-" not in str(spec):
+        _parsed[type(spec), spec] = where
     return where
 
 

@@ -68,8 +68,9 @@ class Body:
         if left := [block for block in self.blocks[1:] if block.opener is not INNER]:
             _take_over(left)
 
-    def generator(self, inner: Any) -> Generator[Any, Any, Any]:
-        """``yield from inner``, with each resumption inside the blocks."""
+    @types.coroutine
+    def steps(self, inner: Any) -> Generator[Any, Any, Any]:
+        """``yield from inner`` or ``await inner``, with each resumption inside the blocks."""
         resume, value = inner.send, None
         while True:
             try:
@@ -84,10 +85,6 @@ class Body:
                 raise
             except BaseException as error:
                 resume, value = inner.throw, error
-
-    @types.coroutine
-    def awaitable(self, inner: Any) -> Generator[Any, Any, Any]:
-        return (yield from self.generator(inner))
 
 
 def _take_over(blocks: list[Block]) -> None:
@@ -173,11 +170,11 @@ def _wrap(function: Any, like: Any, guard: Opener[Any]) -> Any:
 
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         with Body(guard._plan) as body:
-            return (yield from body.generator(function(*args, **kwargs)))
+            return (yield from body.steps(function(*args, **kwargs)))
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
         with Body(guard._plan) as body:
-            return await body.awaitable(function(*args, **kwargs))
+            return await body.steps(function(*args, **kwargs))
 
     async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         with Body(guard._plan) as body:
@@ -185,13 +182,13 @@ def _wrap(function: Any, like: Any, guard: Opener[Any]) -> Any:
             step = _first_step(inner)
             while True:
                 try:
-                    value = await body.awaitable(step)
+                    value = await body.steps(step)
                 except StopAsyncIteration:
                     return
                 try:
                     step = inner.asend((yield value))
                 except GeneratorExit:
-                    await body.awaitable(inner.aclose())
+                    await body.steps(inner.aclose())
                     raise
                 except BaseException as error:
                     step = inner.athrow(error)

@@ -13,7 +13,7 @@ import copy
 import itertools
 import sys
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -26,6 +26,7 @@ from .._base.errors import (
     UnknownFrameworkError,
     shorten,
 )
+from .._base.framework import Framework
 from .._base.loading import part
 from .._base.locations import ANY, CPU, DeviceLike, Location
 from .._base.registry import registry
@@ -83,15 +84,16 @@ class Guard(Opener["Device"]):
 
     __delattr__ = __setattr__
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def _arguments(self) -> tuple[str, bool | None, list[str] | None]:
         where, lazy, only, _ = self._request
-        options: Any = {"lazy": lazy, "frameworks": None if only is None else sorted(only)}
-        return partial(device_guard, **options), (spell(where),)
+        return spell(where), lazy, None if only is None else sorted(only)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        name, lazy, frameworks = self._arguments()
+        return partial(device_guard, lazy=lazy, frameworks=frameworks), (name,)
 
     def __repr__(self) -> str:
-        where, lazy, only, _ = self._request
-        names = None if only is None else sorted(only)
-        return f"devctx.device_guard({spell(where)!r}, lazy={lazy}, frameworks={names})"
+        return "devctx.device_guard({!r}, lazy={}, frameworks={})".format(*self._arguments())
 
 
 class Device(Guard, str):
@@ -108,7 +110,6 @@ class Device(Guard, str):
     """
 
     __slots__ = ("_last",)  # A string's other attributes are slow to read.
-    _natives: dict[object, Any]
 
     @property
     def kind(self) -> str:
@@ -134,14 +135,7 @@ class Device(Guard, str):
         Args:
             framework: A framework's name or module, which is imported if need be.
         """
-        if self.index is None:
-            return self.resolve().native(framework)
-        adapter = registry.framework(framework)
-        if adapter not in self._natives:
-            if self.kind not in adapter.kinds:
-                raise DeviceUnavailableError(f"{adapter.name} has no {self.kind} devices.")
-            self._natives.setdefault(adapter, adapter.native(self._request.where))
-        return self._natives[adapter]
+        return _native(locate(self), registry.framework(framework))
 
     def supports(self, framework: str | ModuleType) -> bool:
         """Whether the device is there, and the framework, as installed, can hold arrays on it.
@@ -188,6 +182,13 @@ class Device(Guard, str):
         return device, (str(self),)
 
 
+@cache
+def _native(where: Location, adapter: Framework) -> Any:
+    if where.kind not in adapter.kinds:
+        raise DeviceUnavailableError(f"{adapter.name} has no {where.kind} devices.")
+    return adapter.native(where)
+
+
 def _intern(request: Request) -> Guard:
     """The one guard for a request. Without options, that is a `Device`."""
     if request not in _guards:
@@ -198,7 +199,6 @@ def _intern(request: Request) -> Guard:
             guard = object.__new__(Guard)
         object.__setattr__(guard, "_request", request)
         object.__setattr__(guard, "_last", None)
-        object.__setattr__(guard, "_natives", {})
         _guards.setdefault(request, guard)  # This is atomic, so racing threads get the same one.
         _allow_in_checkpoints()
     return _guards[request]
@@ -274,7 +274,7 @@ def device_guard(
         lazy = bool(lazy)
     only = None
     if frameworks is not None:
-        names: Any = [frameworks] if isinstance(frameworks, (str, ModuleType)) else frameworks
+        names = availability.as_list(frameworks)
         only = frozenset(registry.name_of(each, has_arrays=False) for each in names)
     return _intern(Request(_named(spec)._request.where, lazy, only))  # type: ignore[arg-type]
 
@@ -342,10 +342,7 @@ def devices(kind: str | None = None) -> list[Device]:
     if kind is None:
         registry.entry_points.load_all()
         return list(map(device_at, availability.locations()))
-    runtime = None
-    if isinstance(kind, str):
-        runtime = registry.runtime(kind.strip().lower())
-    if runtime is None:
+    if (runtime := registry.runtime(str(kind).strip().lower())) is None:
         kinds = ", ".join(registry.kinds())
         raise InvalidDeviceError(f"{shorten(kind)} is not a kind of device. There are: {kinds}.")
     return list(map(device_at, availability.locations([runtime.kind])))

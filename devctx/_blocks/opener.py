@@ -6,7 +6,7 @@ import contextlib
 import opcode
 import sys
 from collections.abc import Callable
-from sys import _getframe, modules
+from sys import _getframe
 from types import FrameType
 from typing import Any, Generic, TypeVar
 
@@ -69,22 +69,9 @@ class Opener(Generic[T]):
             plan = self._plan()
         block = Block(self, plan)
         try:
-            if (
-                frame.f_code.co_flags & _RESUMABLE
-                or frame.f_globals is _CONTEXTLIB
-                or stack.behind
-                or "greenlet" in modules
-                or ("_asyncio" in modules and modules["_asyncio"]._get_running_loop())
-            ):
+            if frame.f_code.co_flags & _RESUMABLE or frame.f_globals is _CONTEXTLIB:
                 block.entry = _entry()
-                stack.open(block)
-            else:  # The same, for a plain function's block outside all tasks.
-                stack.blocks.append(block)
-                stack.last_entered = plan
-                if not (plan.enter_directly and plan.enter_directly(block.saved)):
-                    stack.enter(block)
-                elif plan.rest:
-                    block.apply(plan.rest)
+            stack.open(block)
             return plan.result  # type: ignore[no-any-return]
         except BaseException:
             stack.end(block)

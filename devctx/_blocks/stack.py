@@ -30,22 +30,30 @@ INNER = object()
 class Block:
     """One entry of a guard."""
 
-    #: Its own values, if they are no longer the plan's.
-    own: Values | None = None
-    #: If a task has inherited it, the block that it is a copy of.
-    origin: Block | None = None
-    #: Whether it has ended for every task that has it.
-    is_void = False
+    __slots__ = ("entry", "holders", "is_void", "opener", "origin", "own", "owner", "plan", "saved")
 
-    def __init__(self, opener: object, plan: Plan, entry: FrameType | None = None) -> None:
-        """``entry`` is the frame that opens it, if that is a generator's or a coroutine's."""
+    def __init__(self, opener: object, plan: Plan) -> None:
         self.opener = opener
         self.plan = plan
-        self.entry = entry
+        #: The frame that has opened it, if that is a generator's or a coroutine's.
+        self.entry: FrameType | None = None
+        #: The frames under which `held` has it.
+        self.holders: tuple[FrameType, ...] = ()
         #: A weak reference to the task that it belongs to, or None for the thread.
         self.owner: Any = None
         #: While it is in force, the values that it has replaced, the last first.
         self.saved: Values = []
+        #: Its own values, if they are no longer the plan's.
+        self.own: Values | None = None
+        #: If a task has inherited it, the block that it is a copy of.
+        self.origin: Block | None = None
+        #: Whether it has ended for every task that has it.
+        self.is_void = False
+
+    def hold(self, frame: FrameType) -> None:
+        """Take note that a frame may be suspended while this block is open."""
+        self.holders += (frame,)
+        held.setdefault(frame, []).append(self)
 
     def apply(self, values: Values) -> None:
         """Save each setting, and then write it."""
@@ -87,30 +95,30 @@ class Stack:
         if self.behind:
             self.catch_up()
         if block.entry:
-            held.setdefault(block.entry, []).append(block)
-        if block.opener is not INNER:
-            block.owner = self.running(block.entry)
-        elif self.blocks:
-            block.owner = self.blocks[-1].owner
+            block.hold(block.entry)
+        if block.opener is INNER:
+            block.owner = self.blocks[-1].owner if self.blocks else None
+        elif "greenlet" in modules or (
+            "_asyncio" in modules and modules["_asyncio"]._get_running_loop()
+        ):
+            block.owner = self.running(block)
         self.blocks.append(block)
-        self.last_entered = block.plan
-        self.enter(block)
+        self.last_entered = plan = block.plan
+        if not (plan.enter_directly and plan.enter_directly(block.saved)):
+            block.apply(plan.values)
+            if plan.is_on_a_side_stream() and block.opener is not INNER:  # CuPy is to join it.
+                self.open(Block(INNER, part("_blocks.sharing").follow_torch(plan.index)))
+        elif plan.rest:
+            block.apply(plan.rest)
         if block.owner:
             self.publish()
 
-    def enter(self, block: Block) -> None:
-        """Write a new block's values. If torch is on a side stream, CuPy is to join it."""
-        plan = block.plan
-        block.apply(plan.values)
-        if plan.is_on_a_side_stream() and block.opener is not INNER:
-            self.open(Block(INNER, part("_blocks.sharing").follow_torch(plan.index)))
-
-    def running(self, entry: FrameType | None = None) -> Any:
+    def running(self, block: Block | None = None) -> Any:
         """Return the owner of a block that is opened now, and see to it that it is followed."""
         if "greenlet" in modules:
             part("_blocks.greenlets").follow(self)
         if "_asyncio" in modules and (loop := modules["_asyncio"]._get_running_loop()):
-            return part("_blocks.tasks").follow(loop, self, entry)
+            return part("_blocks.tasks").follow(loop, self, block)
         return None
 
     def publish(self) -> None:
@@ -153,12 +161,13 @@ class Stack:
         first = block.origin or block
         if block.plan.release and not first.is_void:
             block.plan.release()
-        is_lost = block.entry and not was_in_force
+        is_lost = block.holders and not was_in_force
         first.is_void = bool(first is not block or is_lost or block.plan.device is None)
-        if block.entry and first in (blocks := held.get(block.entry, [])):
-            blocks.remove(first)
-            if not blocks:
-                del held[block.entry]
+        for frame in block.holders:
+            if first in (blocks := held.get(frame, [])):
+                blocks.remove(first)
+                if not blocks:
+                    del held[frame]
         if block.owner:
             self.publish()
 
@@ -208,15 +217,14 @@ class Stack:
         for depth, block in enumerate(self.blocks):
             if block.plan.generation != registry.generation:
                 for setting, value in block.refresh():
-                    # An inner block that has this setting already is lifted, to make room.
-                    above = [x for x in self.blocks[depth + 1 :] if setting in dict(x.saved)][:1]
-                    own = setting.get()
-                    for inner in above:
-                        setting.set(dict(inner.saved)[setting])
-                        inner.saved = [each for each in inner.saved if each[0] is not setting]
-                    block.apply([(setting, value)])
-                    for inner in above:
-                        inner.apply([(setting, own)])
+                    for inner in self.blocks[depth + 1 :]:
+                        if setting in (saved := dict(inner.saved)):
+                            # That one overrules it, and is to go back to it.
+                            block.saved.insert(0, (setting, saved[setting]))
+                            inner.saved = list((saved | {setting: value}).items())
+                            break
+                    else:
+                        block.apply([(setting, value)])
         if GPU in registry.runtimes:
             registry.gpu.catch_up()
 

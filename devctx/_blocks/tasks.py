@@ -10,6 +10,7 @@ first step is no callback at all. Their blocks are suspended before another task
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import copy
 import gc
 import inspect
@@ -27,24 +28,41 @@ from .stack import Block, Stack, held, in_context, local
 Function = Callable[..., Any]
 
 _monitoring: Any = getattr(sys, "monitoring", None)
-#: The frames of generators whose task has ended while they held a block.
+#: Without `sys.monitoring`, the frames of generators whose task ended while they held a block.
 _parked: set[FrameType] = set()
+#: The types through which a task leads to the generators that it may step.
+_LINKS = "coroutine", "frame", "async_generator", "anext_awaitable"
 
 
-def follow(loop: Any, stack: Stack, entry: FrameType | None) -> Any:
+def follow(loop: Any, stack: Stack, block: Block | None) -> Any:
     """Return the owner of a block that the running callback opens."""
     task = asyncio.current_task(loop)
+    holder = _holder_of(block) if task and block else None
     if task is None or task is not getattr(stack.callback, "__self__", None):
         _wrap(loop.__class__)
         _suspend_idle(stack, running=task)
         if task is None:
             return stack.blocks[-1].owner if stack.blocks else None
-        is_heard = _monitor(getattr(task.get_coro(), "cr_frame", entry))
+        is_heard = _monitor(getattr(task.get_coro(), "cr_frame", holder))
         if not (is_heard or isinstance(loop, asyncio.BaseEventLoop)):
             _hear_of_queued_steps(loop)
-    if entry and not entry.f_code.co_flags & inspect.CO_COROUTINE:
-        _monitor(entry)
+    if holder and not holder.f_code.co_flags & inspect.CO_COROUTINE:
+        _monitor(holder)
     return weakref.ref(task)
+
+
+def _holder_of(block: Block) -> FrameType | None:
+    """Return a new block's frame, or that of an async generator whose context manager opens it."""
+    frame = sys._getframe(4)  # That of the block's own `__enter__`.
+    while (caller := frame.f_back) and (
+        frame.f_code.co_name in ("__enter__", "__aenter__")
+        or contextlib.__file__ in (frame.f_code.co_filename, caller.f_code.co_filename)
+    ):
+        frame = caller
+    if frame is block.entry or not frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR:
+        return block.entry
+    block.hold(frame)
+    return frame
 
 
 @cache
@@ -136,15 +154,16 @@ def _resume(context: Context, callback: Any, stack: Stack) -> None:
     is_a_task = hasattr(type(task), "get_coro")
     owner = weakref.ref(task if is_a_task else stack)
     blocks = context.get(in_context) or ()
+    generators = _parked_for(task) if _parked and is_a_task else ()
     if blocks and not (is_a_task and blocks[0].owner is owner):
-        blocks = _inherit(blocks, owner)
+        # The blocks of a generator that the task is made to step are to be its innermost.
+        blocks = _inherit([x for x in blocks if set(x.holders).isdisjoint(generators)], owner)
         if is_a_task:
             context.run(in_context.set, blocks)
     try:
         stack.resume(blocks)
-        if _parked and is_a_task:
-            for frame in _generators_given_to(task):
-                context.run(_adopt, frame, stack, owner)
+        for frame in generators:
+            context.run(_adopt, frame, stack, owner)
     except Exception as error:  # The task must neither go on without its device, nor hang.
         if not is_a_task:
             raise
@@ -153,7 +172,7 @@ def _resume(context: Context, callback: Any, stack: Stack) -> None:
         task.cancel(message)
 
 
-def _inherit(blocks: tuple[Block, ...], owner: Any) -> tuple[Block, ...]:
+def _inherit(blocks: list[Block], owner: Any) -> tuple[Block, ...]:
     """Copy the blocks that are another task's, and leave out those that a later one overrules."""
     latest: dict[object, Block] = {}
     for block in blocks:
@@ -175,8 +194,8 @@ def _copy(block: Block, owner: Any) -> Block:
 def _suspend(stack: Stack, depth: int) -> None:
     """Take a task's blocks off the thread. Its context keeps them for its next step."""
     for block in stack.suspend(depth):
-        if block.entry and _has_ended(block.owner()):
-            _parked.add(block.entry)
+        if block.holders and _has_ended(block.owner()) and not _monitoring_tool():
+            _parked.update(block.holders)
 
 
 def _has_ended(task: Any) -> bool:
@@ -201,20 +220,22 @@ def _is_running(task: Any, current: object, block: Block) -> bool:
     return task is current or bool(getattr(task.get_coro(), "cr_running", is_in_a_frame))
 
 
-def _generators_given_to(task: Any) -> list[FrameType]:
-    """Return the frames of the parked generators that a new task is made to step.
+def _parked_for(task: Any) -> list[FrameType]:
+    """Return the frames of the parked generators that are among a task's variables.
 
-    Before Python 3.12, ``wait_for(anext(generator))`` runs each step in a task of its own.
+    Before Python 3.12, ``wait_for(anext(generator))`` runs each step in a task of its own. The
+    next step may be another new task's, or that of the task that was waiting.
     """
     _parked.intersection_update(held)
-    coroutine = task.get_coro()
-    near = gc.get_referents(coroutine)
-    if inspect.iscoroutine(coroutine):
-        if inspect.getcoroutinestate(coroutine) != "CORO_CREATED":
-            return []
-        near = [*inspect.getcoroutinelocals(coroutine).values()]
-    near += gc.get_referents(*near)
-    return [each.ag_frame for each in near if inspect.isasyncgen(each) and each.ag_frame in _parked]
+    near, links = [coroutine := task.get_coro()], {}
+    if inspect.iscoroutine(coroutine) and inspect.getcoroutinestate(coroutine) == "CORO_CREATED":
+        # It may be a method of an object that has the generator.
+        near += gc.get_referents(*inspect.getcoroutinelocals(coroutine).values())
+    for each in near:
+        if type(each).__name__.startswith(_LINKS) and id(each) not in links:
+            links[id(each)] = getattr(each, "ag_frame", None)
+            near += gc.get_referents(each)
+    return [frame for frame in links.values() if frame in _parked]
 
 
 def _adopt(generator: FrameType, stack: Stack, owner: Any) -> None:

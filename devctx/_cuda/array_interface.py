@@ -7,12 +7,14 @@ from typing import Any
 from .._base.buffer import Buffer, dtype_name
 from .._base.errors import ExchangeError
 from .._base.registry import registry
-from . import driver, streams
+from . import driver
 
 
 def read(x: Any) -> Buffer:
     """Describe the memory, and the stream that a consumer has to wait for."""
     import numpy
+
+    from . import streams
 
     facts, what = x.__cuda_array_interface__, f"this {type(x).__name__}"
     try:

@@ -51,8 +51,7 @@ class CudaLibraries:
         self._examined: list[AnyLibrary] | None = None
         self.started: dict[str, OwnGpu] = {}
         self._by_method: dict[str, list[Library]] = {}
-        self._hooked: set[str] = set()
-        self._with_hooks: list[Library] = []
+        self._hooked: dict[str, Library] = {}
         #: The threads that are in `_examine`.
         self._examining: set[int] = set()
 
@@ -75,11 +74,9 @@ class CudaLibraries:
             if each.name not in self.started:
                 if own := each.own_gpu(start=start and driver.started()):
                     self.started[each.name] = own
-        if len(self.own_gpus) != len(self.started):  # It also mends an interrupted update.
-            self.own_gpus = tuple(self.started.values())
-        self.outdated = len(self.started) < len(keepers)
-        if self._examined is not self._imported:  # Another thread has imported one meanwhile.
-            self.outdated = True
+        self.own_gpus = tuple(self.started.values())
+        # Another thread may have imported one meanwhile.
+        self.outdated = len(self.started) < len(keepers) or self._examined is not self._imported
         is_plain = len(self.own_gpus) == 1 and not (self.outdated or self.unhooked or self.broken)
         self.sole = self.own_gpus[0] if is_plain else None
 
@@ -116,11 +113,10 @@ class CudaLibraries:
             try:
                 if (hooks := adapter.hooks()) is not None:
                     self.hooks.add(hooks)
-                    self._hooked.add(adapter.name)
+                    self._hooked = self._hooked | {adapter.name: adapter}
             except Exception as error:
                 self.broken[adapter.name] = describe(error)
-        self._with_hooks = [each for each in adapters if each.name in self._hooked]
-        self.gates = [each._gate for each in self._with_hooks if overrides(each, "_gate")]
+        self.gates = [each._gate for each in self._hooked.values() if overrides(each, "_gate")]
         # One that the program had imported first stays its own, if it becomes a helper too.
         excused = {*self._hooked, *self.broken} | ({*self.helpers()} - {*self.unhooked})
         self.unhooked = [x.name for x in libraries if "cuda" in x.follows and x.name not in excused]
@@ -132,7 +128,7 @@ class CudaLibraries:
 
     def helpers(self) -> list[str]:
         """Return the libraries and the folders that the hooked libraries have for their own use."""
-        return [helper for each in self._with_hooks for helper in each.helpers()]
+        return [helper for each in self._hooked.values() for helper in each.helpers()]
 
     def defer(self, index: int) -> bool:
         """Pass a GPU without a context on to the libraries. Returns whether all could take it."""

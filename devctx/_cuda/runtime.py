@@ -17,7 +17,8 @@ from .._base.locations import ANY, GPU, GPU_ALIASES, Stream
 from .._base.registry import registry
 from .._base.runtime import Runtime
 from .._base.settings import Entry, State, Values
-from . import array_interface, driver, nvml, streams, switch
+from .._base.undo import Undo
+from . import driver, nvml, switch
 from .driver import live
 from .libraries import cuda_libraries
 from .shared_objects import shared_objects
@@ -73,7 +74,7 @@ class Cuda(Runtime):
     def state(self, index: int, lazy: bool | None) -> State:
         """Return the values of a block on this GPU."""
         block = switch.LAZY_BLOCK if lazy else switch.BLOCK
-        return {switch.GPU: (index, block, None)}
+        return {switch.GPU: (index, block, None, None)}
 
     def entry(self, index: int, values: Values) -> Entry:
         """Return what a library has to add to the entry of a block with these values."""
@@ -172,10 +173,18 @@ class Cuda(Runtime):
     def _loans(self) -> Any:
         return part("_cuda.loans")
 
-    take_stream = staticmethod(streams.take)
-    read_interface = staticmethod(array_interface.read)
+    @cached_property
+    def _streams(self) -> Any:
+        return part("_cuda.streams")
+
     is_pinned = staticmethod(driver.is_pinned)
     gpu_of_pointer = staticmethod(driver.gpu_of)
+
+    def take_stream(self, gpu: int) -> tuple[Stream, Undo]:
+        return self._streams.take(gpu)  # type: ignore[no-any-return]
+
+    def read_interface(self, x: object) -> Buffer:
+        return part("_cuda.array_interface").read(x)  # type: ignore[no-any-return]
 
     def capturing(self, gpu: int) -> Mapping[str, Stream]:
         return self.shared.capturing(gpu)  # type: ignore[no-any-return]
@@ -207,7 +216,7 @@ class Cuda(Runtime):
             if here is None or index not in live or (here != index and self.capturing(here)):
                 return False
             for handle_on in cuda_libraries.stream_handles:
-                if (handle := handle_on(index)) and streams.is_captured(handle):
+                if (handle := handle_on(index)) and self._streams.is_captured(handle):
                     return False
             return True
 
@@ -220,7 +229,7 @@ class Cuda(Runtime):
 
     def download(self, buffer: Buffer) -> Buffer:
         """A copy on the host, of memory that is in order with the legacy stream."""
-        return streams.download(buffer, Stream(buffer.device[1], 0))
+        return self._streams.download(buffer, Stream(buffer.device[1], 0))  # type: ignore[no-any-return]
 
 
 # `os.environ.get` takes half as long as a whole block, when the variable is not set.

@@ -42,13 +42,9 @@ from .shared_objects import shared_objects
 #: The innermost GPU block of a thread: none, one with the default ``lazy``, or one with True.
 NO_BLOCK, BLOCK, LAZY_BLOCK = None, "block", "lazy block"
 #: A thread's GPU, its block, and its state from before any library's own guard that is open.
-GpuState = tuple[int, str | None, Any]
-
-
-class _Apart(GpuState):
-    """After its own guard, torch can be on a GPU that has no context, and the driver on another."""
-
-    bound: int
+#: After its own guard, torch can be on a GPU that has no context, and the driver on another. That
+#: other one comes last.
+GpuState = tuple[int, str | None, Any, int | None]
 
 
 class Switch:
@@ -277,18 +273,16 @@ def _read() -> GpuState:
     switch = local.switch
     if libraries.outdated and not switch.level and driver.current() is not None:
         libraries.update(start=True)
-    state = index, _, _ = switch.current(), switch.block, switch.before_guard
+    index, apart = switch.current(), None
     if index not in live and libraries.own_gpus and not switch.level:
-        if (bound := driver.current()) is not None:
-            state = _Apart(state)
-            state.bound = bound
-    return state
+        apart = driver.current()
+    return index, switch.block, switch.before_guard, apart
 
 
 def _write(state: GpuState) -> None:
     """The three commonest ways out of a block come first, and do as `Switch.go` would."""
     switch = local.switch
-    index, block, switch.before_guard = state
+    index, block, switch.before_guard, apart = state
     switch.block = block
     if switch.cleanups:
         pass
@@ -298,7 +292,7 @@ def _write(state: GpuState) -> None:
             if switch.level or libraries.hooks.level or libraries.leaving_contexts:
                 switch.arrived(index)
             return
-        if block is NO_BLOCK and index in _awaited and type(state) is tuple:
+        if block is NO_BLOCK and index in _awaited and apart is None:
             if own.defer(index):  # It asks the driver, and goes there if it can by now.
                 switch.is_held, switch.is_told = False, not libraries.leaving_contexts
                 switch.want(index, SOME)
@@ -306,8 +300,8 @@ def _write(state: GpuState) -> None:
     elif not (block or index or libraries.own_gpus) and driver.status_check()():
         switch.clear()
         return
-    if isinstance(state, _Apart) and not driver.has_context(index):
-        switch.go(state.bound, block)
+    if apart is not None and not driver.has_context(index):
+        switch.go(apart, block)
         libraries.defer(index)
     else:
         switch.go(index, block)

@@ -378,14 +378,57 @@ def test_fastapi_handlers_on_different_devices(run):
     assert run(main()) == [["meta"], ["cpu"], ["cpu:1"], ["cpu:1"]]
 
 
+@contextlib.contextmanager
+def by_a_generator(guard):
+    with guard:
+        yield
+
+
+@contextlib.asynccontextmanager
+async def by_an_async_generator(guard):
+    with by_a_generator(guard):
+        yield
+
+
+class ByAClass:
+    def __init__(self, guard):
+        self.guard = guard
+
+    def __enter__(self):
+        self.guard.__enter__()
+
+    def __exit__(self, *error):
+        self.guard.__exit__(*error)
+
+
+async def plain_tokens(guard):
+    with guard:
+        for _ in range(3):
+            await asyncio.sleep(0)
+            yield seen()
+    yield seen()
+
+
+async def managed_tokens(guard):
+    async with by_an_async_generator(guard):
+        for _ in range(3):
+            await asyncio.sleep(0)
+            yield seen()
+    yield seen()
+
+
+TOKENS = {
+    "with": plain_tokens,
+    "contextmanager": lambda guard: plain_tokens(by_a_generator(guard)),
+    "asynccontextmanager": managed_tokens,
+    "a class": lambda guard: plain_tokens(ByAClass(guard)),
+}
+
+
+@pytest.mark.parametrize("held_by", TOKENS)
 @pytest.mark.parametrize("second_step", ["in a task", "in a coroutine in a task", "directly"])
-def test_a_generator_keeps_its_block_when_each_step_is_a_task(run, second_step):
-    async def tokens(guard):
-        with guard:
-            for _ in range(3):
-                await asyncio.sleep(0)
-                yield seen()
-        yield seen()
+def test_a_generator_keeps_its_block_when_each_step_is_a_task(run, second_step, held_by):
+    tokens = TOKENS[held_by]
 
     async def wrapped(step):
         return await step
@@ -404,12 +447,26 @@ def test_a_generator_keeps_its_block_when_each_step_is_a_task(run, second_step):
     async def main():
         return await asyncio.gather(consume(META), consume(SECOND), looks(20))
 
-    if second_step == "directly" and sys.version_info < (3, 12):
-        with pytest.raises(devctx.DevctxError, match="use the device as a decorator"):
-            run(main())
-        return
     assert run(main()) == [[META] * 3 + ["cpu"] * 2, [SECOND] * 3 + ["cpu"] * 2, {"cpu"}]
-    assert sys.getprofile() is None
+    assert sys.getprofile() is None and not devctx._blocks.stack.held
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("held_by", TOKENS)
+def test_a_timeout_on_the_first_token_only(run, held_by):
+    async def relay():
+        first = await asyncio.wait_for(anext(steps := TOKENS[held_by](META)), 5)
+        yield first
+        async for each in steps:
+            yield each
+
+    async def consume():
+        return [each async for each in relay()]
+
+    async def main():
+        return await asyncio.gather(consume(), looks(20))
+
+    assert run(main()) == [[META] * 3 + ["cpu"], {"cpu"}]
 
 
 def test_torchs_default_device_lasts_across_an_await_and_ends_with_the_block(run):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import os
 import pathlib
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import sysconfig
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -292,3 +294,17 @@ def test_after_a_block_a_memoised_function_is_on_the_earlier_gpu(made):
     assert gpu_of(memoised()) == gpu_of(memoised()) == 0
     with cupy.cuda.Device(1):
         assert memoised() is first
+
+
+def test_a_block_freezes_nothing_for_the_collector():
+    class Cycle:
+        pass
+
+    gc.freeze()
+    cycle = Cycle()
+    cycle.itself, reference = cycle, weakref.ref(cycle)
+    with device(1):
+        assert not driver.started()
+    del cycle
+    gc.collect()
+    assert reference() is None

@@ -12,10 +12,10 @@ import cupy
 from cupy.cuda import runtime
 
 from ... import cuda
+from ..._base.loading import part
 from ..._base.locations import ANY, Location, Stream
 from ..._base.private import require_private_apis
 from ..._base.undo import Undo, entered
-from ..._cuda import streams
 
 ROCM = bool(runtime.is_hip)
 #: Those that draw on another library's pool.
@@ -70,7 +70,9 @@ class Gpu(cuda.Library):
         """CuPy gives the device -1 to its default streams, and to those of other libraries."""
         if not isinstance(stream, (cupy.cuda.Stream, cupy.cuda.ExternalStream)):
             return None
-        gpu = stream.device_id if stream.device_id >= 0 else streams.gpu_of(stream.ptr)
+        gpu = (
+            stream.device_id if stream.device_id >= 0 else part("_cuda.streams").gpu_of(stream.ptr)
+        )
         return Stream(ANY if gpu is None else gpu, stream.ptr, stream)
 
     def stream_handle(self, gpu: int) -> int:

@@ -15,32 +15,29 @@ _TARGET = "devctx_find_stream"
 _CustomCall = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_size_t, ctypes.c_void_p)
 
 
-class _Finder:
-    """JAX has no function that gives its compute stream, but hands it to every custom call."""
-
-    def __init__(self) -> None:
-        self.lock, self.seen = threading.Lock(), [0]
-        self.callback = _CustomCall(lambda stream, *_: self.seen.append(stream or 0))
-        self.registered = False
-
-    def find(self, device: Any) -> int:
-        """Run a custom call that only notes its stream, and return that.
-
-        It has the legacy calling convention, whose first argument is the stream, since ctypes can
-        write that one.
-        """
-        result = jax.ShapeDtypeStruct((1,), "uint8")
-        options = {"custom_call_api_version": 2, "legacy_backend_config": ""}
-        with self.lock, jax.default_device(device):
-            if not self.registered:
-                capsule = jax.ffi.pycapsule(self.callback)
-                jax.ffi.register_ffi_target(_TARGET, capsule, platform="CUDA", api_version=0)
-                self.registered = True
-            jax.ffi.ffi_call(_TARGET, result, has_side_effect=True, **options)().block_until_ready()
-            return self.seen.pop()
+_lock = threading.Lock()
+_seen: list[int] = []
+_note_stream = _CustomCall(lambda stream, *_: _seen.append(stream or 0))
 
 
-_finder = _Finder()
+@functools.cache
+def _register() -> None:
+    capsule = jax.ffi.pycapsule(_note_stream)
+    jax.ffi.register_ffi_target(_TARGET, capsule, platform="CUDA", api_version=0)
+
+
+def _find(device: Any) -> int:
+    """JAX has no function that gives its compute stream, but hands it to every custom call.
+
+    This one has the legacy calling convention, whose first argument is the stream, since ctypes
+    can write that one.
+    """
+    result = jax.ShapeDtypeStruct((1,), "uint8")
+    options = {"custom_call_api_version": 2, "legacy_backend_config": ""}
+    with _lock, jax.default_device(device):
+        _register()
+        jax.ffi.ffi_call(_TARGET, result, has_side_effect=True, **options)().block_until_ready()
+        return _seen.pop()
 
 
 @functools.cache
@@ -54,7 +51,7 @@ def compute_stream(device: Any) -> int:
 
     try:
         with ThreadPoolExecutor(1) as thread:  # A new thread is in no trace, mesh or block.
-            return thread.submit(_finder.find, device).result()
+            return thread.submit(_find, device).result()
     except Exception as error:
         raise ExchangeError(
             f"jax {jax.__version__} did not reveal its stream on {device}, so memory there cannot "

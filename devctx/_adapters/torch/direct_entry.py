@@ -26,7 +26,7 @@ def for_values(values: Values, streams: Any) -> Callable[[Values], bool] | None:
     """Return a function that saves and writes the first two, or declines and changes nothing."""
     if [setting for setting, _ in values[:2]] != [GPU, MODES] or not SUPERSEDES:
         return None
-    (_, (index, block, _)), (_, mode) = values[:2]
+    (_, (index, block, _, _)), (_, mode) = values[:2]
     status_of_the_thread = driver.status_check()
 
     def enter(saved: Values) -> bool:
@@ -42,7 +42,7 @@ def for_values(values: Values, streams: Any) -> Callable[[Values], bool] | None:
             is_plain = index in live and (switch.level or back in live)
             if not is_plain or streams.raw(index):
                 return False
-            saved += (MODES, outer_mode), (GPU, (back, switch.block, switch.before_guard))
+            saved += (MODES, outer_mode), (GPU, (back, switch.block, switch.before_guard, None))
             switch.block, switch.before_guard = block, None
             own.set(index)
             if switch.level or libraries.hooks.level or libraries.leaving_contexts:
@@ -54,7 +54,7 @@ def for_values(values: Values, streams: Any) -> Callable[[Values], bool] | None:
             is_cold = status == driver.NOT_INITIALIZED or (status and not driver.any_context())
             if not is_cold or shared_objects.unhooked():
                 return False
-            saved += (MODES, outer_mode), (GPU, (switch.wanted or 0, switch.block, None))
+            saved += (MODES, outer_mode), (GPU, (switch.wanted or 0, switch.block, None, None))
             switch.block, switch.is_cold = block, True
             switch.want(index, ALL)
         if not outer_mode:

@@ -18,7 +18,6 @@ from ..._base.private import confirm, private_api, require_private_apis
 from ..._base.settings import Entry, Values
 from ..._base.undo import Undo, together
 from ..._cuda.driver import live
-from ..._cuda.streams import permanent
 from . import backward, default_device
 
 ROCM = bool(torch.version.hip)
@@ -212,7 +211,8 @@ class _Streams:
     def _note(self, own: Any) -> Stream:
         """A stream that is neither torch's own nor devctx's might be destroyed at any time."""
         stream = _describe(own)
-        if not stream.handle or own.stream_id != stream.handle or stream.handle in permanent:
+        is_external = stream.handle and own.stream_id == stream.handle
+        if not is_external or stream.handle in part("_cuda.streams").permanent:
             self._known[stream[:2]] = stream
         return stream
 

@@ -187,7 +187,6 @@ def try_out() -> None:
         confirm(_depth() == depth + 1 and _mode_at(depth) is idle, "it misreads the stack")
         confirm(_pop() is idle and _depth() == depth, "it does not pop a mode")
         _push(idle)
-        confirm(_depth() == depth + 1 and _mode_at(depth) is idle, "it does not push a mode")
     before, saved = _all_modes(), MODES.get()
     try:
         MODES.set(value_for(torch.device("meta")))
