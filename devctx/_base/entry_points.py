@@ -9,16 +9,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING
 
-from .errors import warn
 from .loading import part
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-_RUNTIMES, _LIBRARIES = "devctx.runtimes", "devctx.frameworks"
+LIBRARIES = "devctx.frameworks"
 
 
 class EntryPoints:
@@ -32,37 +30,16 @@ class EntryPoints:
     def load_all(self) -> None:
         """Load every installed plug-in, once. A faulty one is left out with a warning."""
         if not self.all_loaded:
-            self._load(_installed())
+            if points := _installed():
+                part("_base.plugins").load(points)
             self.all_loaded = True
 
     def watch(self) -> None:
-        """Load a package's plug-ins when it, or the module that one is named for, is imported."""
-        if self._watching or self.all_loaded:
-            return
-        self._watching, points = True, _installed()
-        for point in points:
-            if point.group == _LIBRARIES:
-                own = [each for each in points if _package(each) == _package(point)]
-                for module in {point.name, _package(point), point.module}:
-                    when_imported(module, partial(self._on_import, own, module))
-
-    def _on_import(self, points: list[EntryPoint], module: str) -> None:
-        """A plug-in that is itself importing the module is left until its own import ends."""
-        self._load([x for x in points if x.module == module or not half_imported(x.module)])
-
-    def _load(self, points: list[EntryPoint]) -> None:
-        """The warnings come last, since a filter may turn them into errors."""
-        faults = []
-        for point in points:
-            label = f"{point.name} ({point.value})"
-            if self.states.get(label, "ok") == "ok":
-                try:
-                    part("_base.plugins").register(point.load())
-                except Exception as error:
-                    self.states[label] = f"{type(error).__name__}: {error}"
-                    faults.append(label)
-        for label in faults:
-            warn(f"the plug-in {label} is left out: {self.states[label]}")
+        """From now on, load each plug-in with its package or its library."""
+        if not (self._watching or self.all_loaded):
+            self._watching = True
+            if points := _installed():
+                part("_base.plugins").watch(points)
 
     def faults(self) -> str:
         """A sentence on the plug-ins that were left out, for errors that they might explain."""
@@ -77,11 +54,7 @@ def _installed() -> list[EntryPoint]:
     from importlib import metadata
 
     select = metadata.entry_points().select
-    return [*select(group=_RUNTIMES), *select(group=_LIBRARIES)]
-
-
-def _package(point: EntryPoint) -> str:
-    return point.module.partition(".")[0]
+    return [*select(group="devctx.runtimes"), *select(group=LIBRARIES)]
 
 
 def half_imported(module: str) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from .errors import DevctxError, shorten
+from .entry_points import LIBRARIES, half_imported, when_imported
+from .errors import DevctxError, shorten, warn
 from .framework import Framework
 from .library import API_VERSION, Library
 from .listings import CORE, Listing
@@ -12,6 +14,9 @@ from .locations import GPU, GPU_ALIASES
 from .registry import registry
 from .runtime import Runtime
 from .spelling import RESOLVED_ON_ENTRY
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 T = TypeVar("T")
 
@@ -105,3 +110,33 @@ def _checked(plugin: Any) -> Runtime | Library:
     if missing:
         raise DevctxError(f"{cls.__name__} is incomplete: it lacks {', '.join(missing)}")
     return plugin  # type: ignore[no-any-return]
+
+
+def load(points: list[EntryPoint]) -> None:
+    """Register installed plug-ins. Warnings come last, since a filter may turn them into errors."""
+    states, faults = registry.entry_points.states, []
+    for point in points:
+        label = f"{point.name} ({point.value})"
+        if states.get(label, "ok") == "ok":
+            try:
+                register(point.load())
+            except Exception as error:
+                states[label] = f"{type(error).__name__}: {error}"
+                faults.append(label)
+    for label in faults:
+        warn(f"the plug-in {label} is left out: {states[label]}")
+
+
+def watch(points: list[EntryPoint]) -> None:
+    """Load a package's plug-ins when it, or the module that one is named for, is imported."""
+    for point in points:
+        if point.group == LIBRARIES:
+            package = point.module.partition(".")[0]
+            own = [each for each in points if each.module.partition(".")[0] == package]
+            for module in {point.name, package, point.module}:
+                when_imported(module, partial(_on_import, own, module))
+
+
+def _on_import(points: list[EntryPoint], module: str) -> None:
+    """A plug-in that is itself importing the module is left until its own import ends."""
+    load([each for each in points if each.module == module or not half_imported(each.module)])

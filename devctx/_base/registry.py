@@ -26,6 +26,7 @@ from .errors import (
 )
 from .framework import Framework
 from .library import Build, Library
+from .listings import Listing
 from .loading import at_fork, loading, part
 from .locations import GPU, GPU_ALIASES
 from .runtime import Runtime
@@ -164,12 +165,8 @@ class Registry:
         Given some packages, it loads the adapters for those only.
         """
         for name, listing in self.listings.items():
-            if name not in self.libraries and sys.modules.get(listing.module):
-                if packages is None or packages.intersection(listing.packages):
-                    for sign in filter(sys.modules.get, listing.signs or [listing.module]):
-                        # If its import is under way and is watched, that is about to load it.
-                        if not (name in self.watched and half_imported(sign)):
-                            self._load_or_warn(name)
+            if packages is None or packages.intersection(listing.packages):
+                self._load_if_imported(name, listing)
         return list(self.libraries.values())
 
     def frameworks(self, packages: set[str] | None = None) -> list[Framework]:
@@ -177,14 +174,26 @@ class Registry:
         return [each for each in self.imported(packages) if isinstance(each, Framework)]
 
     def watch(self) -> list[Library]:
-        """As `imported`, and from now on the subscribers hear of each library's import."""
-        for name, listing in self.listings.items():
-            if name not in self.watched:
-                for sign in listing.signs or [listing.module]:
-                    when_imported(sign, partial(self._load_or_warn, name))
-                self.watched.add(name)
+        """As `imported`, and from now on the subscribers hear of each library's import.
+
+        It leaves NumPy's adapter until that is needed, since NumPy has no device and no compiler.
+        """
         self.entry_points.watch()
-        return self.imported()
+        for name, listing in self.listings.items():
+            if name != "numpy":
+                if name not in self.watched:
+                    for sign in listing.signs or [listing.module]:
+                        when_imported(sign, partial(self._load_or_warn, name))
+                    self.watched.add(name)
+                self._load_if_imported(name, listing)
+        return list(self.libraries.values())
+
+    def _load_if_imported(self, name: str, listing: Listing) -> None:
+        if name not in self.libraries and sys.modules.get(listing.module):
+            for sign in filter(sys.modules.get, listing.signs or [listing.module]):
+                # If its import is under way and is watched, that is about to load it.
+                if not (name in self.watched and half_imported(sign)):
+                    self._load_or_warn(name)
 
     def _load_or_warn(self, name: str) -> None:
         """A library whose adapter fails is left alone from then on."""

@@ -31,14 +31,12 @@ from .._base.loading import part
 from .._base.locations import ANY, CPU, DeviceLike, Location
 from .._base.registry import registry
 from .._base.spelling import parse, spell
-from . import late_imports
 from .opener import Opener, eager
 from .plan import Plan, Request
 from .stack import INNER, Block, local
 
 _guards: dict[Request, Guard] = {}
 _by_text: dict[str, Device] = {}
-registry.subscribers.add(late_imports.on_import)
 
 
 class Guard(Opener["Device"]):
@@ -47,6 +45,10 @@ class Guard(Opener["Device"]):
     It is immutable, so it can be reused, nested and shared between threads. ``with`` gives the
     resolved `Device`. Entering creates no context until the program has used a GPU. From then on,
     it gives its own GPU one, as the frameworks' guards do.
+
+    Entering raises `DeviceUnavailableError` if no imported framework can use the device. CPU-only
+    builds of JAX and Paddle get only a warning, as long as another installed framework can. A GPU
+    that is full or in exclusive mode raises the same error when it is due to get its context.
 
     Example:
         >>> guard = devctx.device_guard("meta", frameworks=["torch"])
@@ -160,7 +162,7 @@ class Device(Guard, str):
 
     @property
     def xp(self) -> ModuleType:
-        """The NumPy-like module for this device: ``numpy``, ``cupy``, or else ``torch``."""
+        """The NumPy-like module: ``numpy``, on a GPU ``cupy`` if installed, or else ``torch``."""
         where = locate(self)
         framework = availability.xp_of(where.kind)
         if framework is None:
@@ -212,6 +214,37 @@ def device_at(where: Location) -> Device:
 @eager
 def device(spec: DeviceLike) -> Device:
     """The device that ``spec`` names. Only the spelling is checked, and no context is created.
+
+    Letter case and surrounding spaces do not matter.
+
+    - ``cpu`` and ``cpu:0`` are the host. ``cpu:N`` is JAX's virtual CPU N, and the plain CPU for
+      the other frameworks.
+    - ``cuda:N``, ``gpu:N``, ``rocm:N``, ``hip:N``, ``dcu:N``, the int N and ``"N"`` are GPU N, on
+      NVIDIA's or AMD's GPUs. So are TensorFlow's ``/GPU:N`` and ``/device:GPU:N``, and its
+      ``/CPU:0`` is the host. ``"-1"`` and ``"0,1"`` are refused.
+    - ``GPU-8f6a...`` is the visible GPU whose UUID starts like that.
+    - ``mps`` or ``metal``, ``xpu:N``, ``ipu`` and ``meta`` are those devices, in the frameworks
+      that have them.
+    - ``kind:N`` or ``kind`` is a plug-in's device. Once the framework is imported, it may also be
+      a custom device of Paddle's, or torch's renamed PrivateUse1 backend.
+    - A device object of torch, CuPy, JAX or Paddle is that device. Paddle's pinned places are
+      ``cpu``.
+
+    These are resolved on each entry, and their ``index`` is None:
+
+    - ``cuda`` or ``gpu`` is the current GPU.
+    - ``auto`` is ``DEVCTX_DEVICE`` if that is set, else the best accelerator that an installed
+      framework can use, else ``cpu``. It passes over a GPU that the driver is known to refuse.
+    - ``free`` is, of the visible GPUs with the fewest ``free`` blocks open on them, the one with
+      the most free memory. Both count all processes, and with no GPU it is an error. A block's
+      claim is a lock on a file in the temporary folder, so jobs that do not share that folder,
+      as in separate containers, go by free memory alone.
+    - ``local`` is the GPU that has this process's rank on its host. That is the first to be set
+      of ``LOCAL_RANK`` (torchrun), ``OMPI_COMM_WORLD_LOCAL_RANK`` (Open MPI), ``MPI_LOCALRANKID``
+      (MPICH, Intel MPI), ``MV2_COMM_WORLD_LOCAL_RANK`` (MVAPICH), ``PALS_LOCAL_RANKID``,
+      ``FLUX_TASK_LOCAL_ID`` and ``SLURM_LOCALID``, which is the innermost launcher's. If a
+      scheduler has bound GPUs to the task, the ranks go round those. Under torchrun, a rank
+      beyond the visible GPUs is an error.
 
     Args:
         spec: A string such as ``"cuda:1"``, a GPU's index or UUID, or a framework's device object.
@@ -331,6 +364,9 @@ def current_device() -> Device:
 
 def devices(kind: str | None = None) -> list[Device]:
     """The devices that are available now. It creates no context, nor starts the CUDA driver.
+
+    It asks NVML and reads ``CUDA_VISIBLE_DEVICES`` afresh, until the driver has started and the
+    variable no longer counts.
 
     Args:
         kind: A kind such as ``"cuda"``, to list only those. By default, all but ``meta``.

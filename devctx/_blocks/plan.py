@@ -6,7 +6,6 @@ worked out again once that has moved on.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Container
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -14,7 +13,8 @@ from typing import Any, NamedTuple
 from .._base import availability
 from .._base.errors import warn_once
 from .._base.framework import Framework
-from .._base.loading import loading
+from .._base.library import Library
+from .._base.loading import loading, part
 from .._base.locations import GPU, Location
 from .._base.registry import registry
 from .._base.runtime import Runtime
@@ -42,19 +42,20 @@ class Plan:
         self.request, self.device, self.result, self.generation = request, device, result, -1
         #: Called as the block ends, to give back a stream or a claim on a GPU.
         self.release: Undo | None = None
-        self._work_out(entering=True)
+        self.work_out(entering=True)
 
-    def _work_out(self, entering: bool) -> None:
+    def work_out(self, entering: bool) -> None:
         """A block that is already open is not ``entering``, and gets warnings for errors."""
         where, lazy, only, further = self.request
         kind = where.kind
         with loading:
             while self.generation != registry.generation:  # A thread may import a library.
                 registry.watch()
+                registry.subscribers.add(_on_import)
                 runtime = availability.check(where) if entering else registry.runtimes[kind]
                 self.generation = registry.generation
                 availability.refuse_outdated(kind, only)
-                libraries = [x for x in registry.imported() if only is None or x.name in only]
+                libraries = [x for x in registry.watch() if only is None or x.name in only]
                 frameworks = [each for each in libraries if isinstance(each, Framework)]
                 reasons = availability.reasons_unable(kind, frameworks)
                 if entering and availability.all_unable(kind, frameworks, only is not None):
@@ -96,11 +97,9 @@ class Plan:
         plan.values = [*self.values, *further().items()]
         return plan
 
-    def refreshed(self) -> Plan:
-        """Return a copy that has the libraries which were imported since this was made."""
-        plan = copy.copy(self)
-        plan._work_out(entering=False)
-        return plan
+
+def _on_import(library: Library) -> None:
+    part("_blocks.late_imports").on_import(library)
 
 
 def _selection(runtime: Runtime, request: Request) -> State:

@@ -18,7 +18,6 @@ from types import FrameType
 from typing import Any
 
 from .._base.loading import part
-from .._base.locations import GPU
 from .._base.registry import registry
 from .._base.settings import ThreadLocal, Values
 from .plan import Plan
@@ -61,13 +60,6 @@ class Block:
         for setting, value in values:
             saved.insert(0, (setting, setting.get()))
             setting.set(value)
-
-    def refresh(self) -> Values:
-        """Add the values for the libraries that have been imported since, and return those."""
-        own, self.plan = self.own or self.plan.values, self.plan.refreshed()
-        new = [each for each in self.plan.values if each[0] not in dict(own)]
-        self.own = own + new
-        return new
 
 
 #: The blocks of the task that the context is from. It is None until that has had one.
@@ -197,7 +189,7 @@ class Stack:
             for block in left:
                 if not (block.origin or block).is_void:
                     if block.plan.generation != registry.generation:
-                        block.refresh()
+                        part("_blocks.late_imports").refresh(block)
                     block.saved = []
                     self.blocks.append(block)
                     block.apply(block.own or block.plan.values)
@@ -212,21 +204,7 @@ class Stack:
                 self.pop()
 
     def catch_up(self) -> None:
-        """Bring the libraries that have been imported since they began into the open blocks."""
-        self.behind = False
-        for depth, block in enumerate(self.blocks):
-            if block.plan.generation != registry.generation:
-                for setting, value in block.refresh():
-                    for inner in self.blocks[depth + 1 :]:
-                        if setting in (saved := dict(inner.saved)):
-                            # That one overrules it, and is to go back to it.
-                            block.saved.insert(0, (setting, saved[setting]))
-                            inner.saved = list((saved | {setting: value}).items())
-                            break
-                    else:
-                        block.apply([(setting, value)])
-        if GPU in registry.runtimes:
-            registry.gpu.catch_up()
+        part("_blocks.late_imports").catch_up(self)
 
     def innermost(self) -> Plan | None:
         """Return the plan of the innermost block that names a device."""
