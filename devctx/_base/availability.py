@@ -1,18 +1,15 @@
 """Which devices there are, which one a name stands for now, and why one cannot be used.
 
-Nothing here creates a context. What a built-in framework can do is read from its installed `Build`,
-so that asking does not import it.
+Nothing here creates a context.
 """
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from .errors import DeviceUnavailableError, InvalidDeviceError, OldFrameworkError, warn
 from .framework import Framework
-from .listings import too_old
 from .loading import part
 from .locations import ANY, GPU, DeviceLike, Location
 from .registry import registry
@@ -68,7 +65,7 @@ def resolve(where: Location) -> Location:
     if where.index != ANY:
         return where
     if where.kind == "auto":
-        return resolve(chosen_for_auto() or part("_base.auto").best())
+        return part("_base.installed").auto()  # type: ignore[no-any-return]
     if where.kind == "local":
         return part("_cuda.choosing").local()  # type: ignore[no-any-return]
     if where.kind == "free":
@@ -105,18 +102,6 @@ def can_use(framework: Framework, kind: str) -> bool:
     return kind in framework.kinds and not framework.lacks(kind)
 
 
-def can_use_as_installed(name: str, kind: str) -> bool:
-    """As `can_use`, for a framework that need not be imported."""
-    if not registry.is_built_in(name) or name in registry.libraries:
-        return can_use(registry.framework(name), kind)
-    build = registry.build(name)
-    if build is None or too_old(name, build.version):
-        return False
-    if not (kind in build.kinds or name in registry.runtimes[kind].names):
-        return False
-    return kind != GPU or not registry.gpu.cannot_run(name, build.kinds[kind])
-
-
 @registry.cached
 def xp_of(kind: str) -> Framework | None:
     """Return the NumPy-like framework of a kind of device, which is imported if need be.
@@ -124,8 +109,9 @@ def xp_of(kind: str) -> Framework | None:
     On a GPU that is CuPy, or else torch if only that can use it.
     """
     name = registry.runtimes[kind].array_framework
-    if kind == GPU and not can_use_as_installed("cupy", kind):
-        if can_use_as_installed("torch", kind):
+    if kind == GPU:
+        is_able = part("_base.installed").can_use_as_installed
+        if not is_able("cupy", kind) and is_able("torch", kind):
             name = "torch"
     return registry.framework(name) if name else None
 
@@ -143,26 +129,5 @@ def all_unable(kind: str, frameworks: list[Framework], named: bool = False) -> b
     concerned = [each for each in frameworks if kind in each.kinds]
     if not concerned or any(can_use(each, kind) for each in concerned):
         return False
-    return named or not (all(each.incidental for each in concerned) and anyone_can_use(kind))
-
-
-def anyone_can_use(kind: str) -> bool:
-    """Whether any framework that is imported, or built in and installed, can use a kind."""
-    for name in registry.framework_names():
-        build = registry.build(name)
-        if name in registry.libraries or (build and build.counts_for_auto):
-            if can_use_as_installed(name, kind):
-                return True
-    return False
-
-
-def chosen_for_auto() -> Location | None:
-    """The device that DEVCTX_DEVICE names, if it is set to anything but ``auto``."""
-    setting = os.environ.get("DEVCTX_DEVICE", "").strip() or "auto"
-    try:
-        where = parse(setting)
-    except InvalidDeviceError as error:
-        raise InvalidDeviceError(f"DEVCTX_DEVICE is wrong: {error}") from None
-    if where.kind == "auto":
-        return None
-    return where
+    is_excused = not named and all(each.incidental for each in concerned)
+    return not (is_excused and part("_base.installed").anyone_can_use(kind))

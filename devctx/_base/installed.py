@@ -1,15 +1,57 @@
-"""The device that ``auto`` stands for, unless DEVCTX_DEVICE names one."""
+"""What the installed frameworks can use, and so what ``auto`` stands for.
+
+What a built-in framework can do is read from its installed `Build`, so asking does not import it.
+"""
 
 from __future__ import annotations
 
-from .availability import all_unable, anyone_can_use, runtime_of
+import os
+
+from .availability import all_unable, can_use, resolve, runtime_of
+from .errors import InvalidDeviceError
+from .listings import too_old
 from .loading import part
 from .locations import CPU, GPU, Location
 from .registry import registry
+from .spelling import parse
 
 
-def best() -> Location:
-    """Return a device of the best kind that a framework can use."""
+def can_use_as_installed(name: str, kind: str) -> bool:
+    """As `can_use`, for a framework that need not be imported."""
+    if not registry.is_built_in(name) or name in registry.libraries:
+        return can_use(registry.framework(name), kind)
+    build = registry.build(name)
+    if build is None or too_old(name, build.version):
+        return False
+    if not (kind in build.kinds or name in registry.runtimes[kind].names):
+        return False
+    return kind != GPU or not registry.gpu.cannot_run(name, build.kinds[kind])
+
+
+def anyone_can_use(kind: str) -> bool:
+    """Whether any framework that is imported, or built in and installed, can use a kind."""
+    for name in registry.framework_names():
+        build = registry.build(name)
+        if name in registry.libraries or (build and build.counts_for_auto):
+            if can_use_as_installed(name, kind):
+                return True
+    return False
+
+
+def chosen_for_auto() -> Location | None:
+    """The device that DEVCTX_DEVICE names, if it is set to anything but ``auto``."""
+    setting = os.environ.get("DEVCTX_DEVICE", "").strip() or "auto"
+    try:
+        where = parse(setting)
+    except InvalidDeviceError as error:
+        raise InvalidDeviceError(f"DEVCTX_DEVICE is wrong: {error}") from None
+    return None if where.kind == "auto" else where
+
+
+def auto() -> Location:
+    """DEVCTX_DEVICE if it is set, or else a device of the best kind that a framework can use."""
+    if chosen := chosen_for_auto():
+        return resolve(chosen)
     for _ in range(2):  # The second time is with all plug-ins loaded.
         for runtime in sorted(registry.all_runtimes(), key=lambda each: -each.priority):
             kind = runtime.kind

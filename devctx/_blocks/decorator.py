@@ -19,6 +19,7 @@ from .._base.errors import shorten
 from .opener import Opener, eager
 from .plan import Plan
 from .stack import INNER, Block, local
+from .suspension import resume, suspend
 
 
 class Body:
@@ -51,7 +52,7 @@ class Body:
     def _suspend(self) -> None:
         stack = local.stack
         if self.blocks and (first := self.blocks[0]) in stack.blocks:
-            self.blocks = stack.suspend(stack.blocks.index(first))
+            self.blocks = suspend(stack, stack.blocks.index(first))
             if first.owner:
                 stack.publish()
 
@@ -71,20 +72,20 @@ class Body:
     @types.coroutine
     def steps(self, inner: Any) -> Generator[Any, Any, Any]:
         """``yield from inner`` or ``await inner``, with each resumption inside the blocks."""
-        resume, value = inner.send, None
+        go_on, value = inner.send, None
         while True:
             try:
-                value = self.run(resume, value)
+                value = self.run(go_on, value)
             except StopIteration as stop:
                 return stop.value
             try:
-                resume, value = inner.send, (yield value)
+                go_on, value = inner.send, (yield value)
             except GeneratorExit:
                 if not self.is_finalizing():
                     self.run(inner.close)
                 raise
             except BaseException as error:
-                resume, value = inner.throw, error
+                go_on, value = inner.throw, error
 
 
 def _take_over(blocks: list[Block]) -> None:
@@ -93,7 +94,7 @@ def _take_over(blocks: list[Block]) -> None:
     owner = stack.running()
     for block in blocks:
         block.owner = owner
-    stack.resume(blocks)
+    resume(stack, blocks)
     if owner:
         stack.publish()
 

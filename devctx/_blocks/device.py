@@ -156,7 +156,7 @@ class Device(Guard, str):
         runtime = registry.runtimes[kind]
         try:
             present = runtime.count() is None or runtime.has(index)
-            return present and availability.can_use_as_installed(name, kind)
+            return present and part("_base.installed").can_use_as_installed(name, kind)
         except MissingFrameworkError:
             return False
 

@@ -7,7 +7,9 @@ import weakref
 from functools import partial
 from typing import Any
 
+from .late_imports import catch_up
 from .stack import Block, Stack
+from .suspension import resume, suspend
 
 #: By the stack of each thread that is followed, how many of its blocks are beneath the greenlet's.
 _depths: weakref.WeakKeyDictionary[Stack, int] = weakref.WeakKeyDictionary()
@@ -25,11 +27,11 @@ def follow(stack: Stack) -> None:
 def _on_switch(stack: Stack, earlier: Any, event: str, greenlets: tuple[Any, Any]) -> None:
     origin, target = greenlets
     if origin.parent is not None:
-        _suspended[origin] = stack.suspend(_depths[stack])
+        _suspended[origin] = suspend(stack, _depths[stack])
     _depths[stack] = len(stack.blocks)
-    stack.catch_up()  # Under gevent, CuPy keeps for each greenlet what it would for a thread.
+    catch_up(stack)  # Under gevent, CuPy keeps for each greenlet what it would for a thread.
     resumed = _suspended.pop(target, [])
-    stack.resume(resumed)
+    resume(stack, resumed)
     if any(block.owner for block in resumed + _suspended.get(origin, [])):
         stack.publish()
     if earlier:

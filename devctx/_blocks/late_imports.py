@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import sys
 import weakref
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -72,7 +73,7 @@ def _catch_up_or_warn(library: Library) -> None:
         warn(f"{library.name} was imported inside a block, and cannot follow it: {error}")
 
 
-def _trap(library: Library, behind: list[weakref.ref[Stack]]) -> None:
+def _trap(library: Library, behind: Sequence[weakref.ref[Stack]]) -> None:
     """Watch look-ups in the library's modules, until no thread that is alive is behind.
 
     No thread can run code in another, and a call of the library cannot be waited for, since nothing

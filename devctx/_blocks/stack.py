@@ -2,23 +2,19 @@
 
 A block saves some settings of its thread, and writes its own values. Writing can be repeated, so
 whoever catches an interrupt simply writes the saved values again.
-
-To *suspend* a block is to end it after reading its values, so that it can be *resumed* with them.
-That serves tasks, greenlets and decorated generators, and blocks that end out of order.
 """
 
 from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import ContextVar
 from sys import modules
 from types import FrameType
 from typing import Any
 
 from .._base.loading import part
-from .._base.registry import registry
 from .._base.settings import ThreadLocal, Values
 from .plan import Plan
 
@@ -85,7 +81,7 @@ class Stack:
     def open(self, block: Block) -> None:
         """Bring a new block into force. If this raises, the caller has to `end` it."""
         if self.behind:
-            self.catch_up()
+            part("_blocks.late_imports").catch_up(self)
         if block.entry:
             block.hold(block.entry)
         if block.opener is INNER:
@@ -137,11 +133,7 @@ class Stack:
         if blocks and blocks[-1] is block:
             self.pop()
         elif block in blocks:
-            above = self.suspend(blocks.index(block) + 1)
-            self.pop()
-            while above and above[0].opener is INNER and block.opener is not INNER:
-                del above[0]
-            self.resume(above)
+            part("_blocks.suspension").take_out(self, block)
         else:
             is_in_force = False
         if block.owner or block.entry or block.plan.release:
@@ -162,49 +154,6 @@ class Stack:
                     del held[frame]
         if block.owner:
             self.publish()
-
-    def suspend(self, depth: int) -> list[Block]:
-        """Take the blocks above ``depth`` off the thread, and return them for `resume`."""
-        blocks = self.blocks
-        left = blocks[depth:]
-        try:
-            while len(blocks) > depth:
-                block = blocks[-1]
-                own: Values = []
-                for setting, _ in block.saved:
-                    own.insert(0, (setting, setting.get()))
-                block.own = own
-                self.pop()
-            return left
-        except BaseException:
-            self.abandon(depth)
-            raise
-
-    def resume(self, left: Iterable[Block]) -> None:
-        """Bring suspended blocks into force, all or none."""
-        if self.behind:
-            self.catch_up()
-        depth = len(self.blocks)
-        try:
-            for block in left:
-                if not (block.origin or block).is_void:
-                    if block.plan.generation != registry.generation:
-                        part("_blocks.late_imports").refresh(block)
-                    block.saved = []
-                    self.blocks.append(block)
-                    block.apply(block.own or block.plan.values)
-        except BaseException:
-            self.abandon(depth)
-            raise
-
-    def abandon(self, depth: int) -> None:
-        """Take the blocks above ``depth`` off, while an exception is on its way to the caller."""
-        while len(self.blocks) > depth:
-            with contextlib.suppress(Exception):
-                self.pop()
-
-    def catch_up(self) -> None:
-        part("_blocks.late_imports").catch_up(self)
 
     def innermost(self) -> Plan | None:
         """Return the plan of the innermost block that names a device."""

@@ -24,6 +24,7 @@ from typing import Any
 
 from .._base.hooks import Hook, Hooks, lasting
 from .stack import Block, Stack, held, in_context, local
+from .suspension import resume, suspend
 
 Function = Callable[..., Any]
 
@@ -128,7 +129,7 @@ def _run(context: Context, callback: object, function: Function, args: Any) -> N
         if blocks and blocks[-1].owner:
             _suspend_idle(stack)
             # What is left is of a task that runs a nested loop, as with nest_asyncio.
-            set_aside = stack.suspend(_depth_of_the_thread(blocks))
+            set_aside = suspend(stack, _depth_of_the_thread(blocks))
         if in_context in context or _parked:
             _resume(context, callback, stack)
         function(*args)
@@ -137,7 +138,7 @@ def _run(context: Context, callback: object, function: Function, args: Any) -> N
         if blocks and blocks[-1].owner:
             _suspend(stack, _depth_of_the_thread(blocks))
         if set_aside:
-            stack.resume(set_aside)
+            resume(stack, set_aside)
 
 
 def _depth_of_the_thread(blocks: list[Block]) -> int:
@@ -161,7 +162,7 @@ def _resume(context: Context, callback: Any, stack: Stack) -> None:
         if is_a_task:
             context.run(in_context.set, blocks)
     try:
-        stack.resume(blocks)
+        resume(stack, blocks)
         for frame in generators:
             context.run(_adopt, frame, stack, owner)
     except Exception as error:  # The task must neither go on without its device, nor hang.
@@ -193,7 +194,7 @@ def _copy(block: Block, owner: Any) -> Block:
 
 def _suspend(stack: Stack, depth: int) -> None:
     """Take a task's blocks off the thread. Its context keeps them for its next step."""
-    for block in stack.suspend(depth):
+    for block in suspend(stack, depth):
         if block.holders and _has_ended(block.owner()) and not _monitoring_tool():
             _parked.update(block.holders)
 
@@ -242,7 +243,7 @@ def _adopt(generator: FrameType, stack: Stack, owner: Any) -> None:
     """Give the running task those blocks of a generator that it does not have."""
     present = [block.origin or block for block in stack.blocks]
     if missing := [_copy(block, owner) for block in held[generator] if block not in present]:
-        stack.resume(missing)
+        resume(stack, missing)
         stack.publish()
 
 

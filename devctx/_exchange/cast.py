@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from .._base import availability
+from .._base import installed
 from .._base.buffer import DTYPES, dtype_name
 from .._base.errors import ExchangeError, shorten, suggest
 from .._base.framework import Framework
@@ -141,6 +141,6 @@ def rounds_alike(old: str, new: str) -> bool:
         return new == "float16" and old in ("int8", "uint8", "int16")
     # Frameworks differ on whether a float8 saturates, and on whether to round by way of float32.
     if "float8" in new or ("float16" in new and old != "float32" and DTYPES[old][1] > 16):
-        has_numpy = availability.can_use_as_installed("numpy", CPU.kind)
+        has_numpy = installed.can_use_as_installed("numpy", CPU.kind)
         return not (has_numpy and host_framework().can_cast(old, new, CPU))
     return True

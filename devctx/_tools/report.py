@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._base import availability, private
+from .._base import availability, installed, private
 from .._base.errors import InvalidDeviceError
 from .._base.framework import Framework
 from .._base.listings import too_old
@@ -131,7 +131,7 @@ def _framework(name: str) -> dict[str, Any]:
 def _bad_setting() -> str | None:
     """What is wrong with DEVCTX_DEVICE, which would otherwise show only when ``auto`` is used."""
     try:
-        availability.chosen_for_auto()
+        installed.chosen_for_auto()
     except InvalidDeviceError as error:
         return str(error)
     return None

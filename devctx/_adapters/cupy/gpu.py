@@ -84,18 +84,9 @@ class Gpu(cuda.Library):
         return entered(_external(stream.gpu, stream.handle))
 
     def use_allocator(self, allocator: cuda.Allocator, *, everywhere: bool) -> Undo:
-        """CuPy has an allocator for each thread, which overrules the one for the process."""
-        allocate = _adapt(allocator)
-        if not everywhere:
-            return entered(cupy.cuda.using_allocator(allocate))
-        earlier = cupy.cuda.get_allocator()
-        cupy.cuda.set_allocator(allocate)
+        from .borrowing import use
 
-        def undo() -> None:
-            if cupy.cuda.get_allocator() is allocate:  # If the user has set another, that stays.
-                cupy.cuda.set_allocator(earlier)
-
-        return undo
+        return use(allocator, everywhere)
 
 
 @functools.lru_cache(256)
@@ -104,30 +95,3 @@ def _external(gpu: int, handle: int) -> Any:
     own = cupy.cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
     own.device_id = gpu
     return own
-
-
-@functools.cache
-def _adapt(allocator: cuda.Allocator) -> Callable[[int], Any]:
-    """Another library's pool as an allocator of CuPy's."""
-
-    def malloc(size: int, gpu: int) -> int:
-        for last_try in (False, True):
-            try:
-                return allocator.allocate(size, current_stream(gpu))
-            except MemoryError:
-                if not last_try:  # Arrays from before the block may have been freed since.
-                    cupy.get_default_memory_pool().free_all_blocks()
-        raise cupy.cuda.memory.OutOfMemoryError(size, allocator.reserved(gpu))
-
-    def free(address: int, gpu: int, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():  # The lender may be gone by then.
-            allocator.free(address)
-
-    pool = cupy.cuda.PythonFunctionAllocator(malloc, free)
-
-    def allocate(size: int) -> Any:
-        cuda.settle()
-        return pool.malloc(size)
-
-    borrowed_allocators.append(allocate)
-    return allocate

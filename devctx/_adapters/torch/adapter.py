@@ -216,14 +216,14 @@ class Adapter(Framework):
         return torch.from_dlpack(bits.capsule()).view(dtype)
 
     def copy(self, array: Any, where: Location) -> Any:
-        """Copies that involve a GPU go through `gpu.copy`, which touches no other."""
+        """Copies that involve a GPU go through `copies.copy`, which touches no other."""
         device = self.native(where)
         if array.is_meta and device.type != "meta":
             raise ExchangeError("a meta tensor has no data to copy.")
         if array.is_cuda or device.type == "cuda":
-            from . import gpu
+            from . import copies
 
-            return gpu.copy(array, device)
+            return copies.copy(array, device)
         return array.to(device, copy=True)
 
     def _normalize(self, array: Any) -> Any:

@@ -1,4 +1,4 @@
-"""torch's own copy between two GPUs can create a context on every GPU in the machine."""
+"""Copies to, from and between GPUs, which touch no other GPU."""
 
 from __future__ import annotations
 
@@ -7,10 +7,22 @@ from typing import Any
 import torch
 
 from ... import cuda
-from .gpu import streams
+from .gpu import ROCM, streams
 
 
-class PeerCopy(torch.autograd.Function):  # type: ignore[misc]
+def copy(tensor: Any, device: Any) -> Any:
+    """``tensor.to(device, copy=True)``, where one end or both are on a GPU."""
+    between = tensor.is_cuda and device.type == "cuda" and tensor.device != device
+    ordinary = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    if between and ordinary and not ROCM:
+        return _PeerCopy.apply(tensor, device)
+    with cuda.on_gpu(device.index if device.type == "cuda" else tensor.get_device()):
+        return tensor.to(device, copy=True)
+
+
+class _PeerCopy(torch.autograd.Function):  # type: ignore[misc]
+    """torch's own copy between two GPUs can create a context on every GPU in the machine."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Any, device: Any) -> Any:
         """Make the source contiguous on its own GPU, and have the driver copy the bytes."""
@@ -25,8 +37,8 @@ class PeerCopy(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
-        return PeerCopy.apply(grad, ctx.devices[0]), None
+        return _PeerCopy.apply(grad, ctx.devices[0]), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Any, _: None) -> Any:
-        return PeerCopy.apply(tangent, ctx.devices[1])
+        return _PeerCopy.apply(tangent, ctx.devices[1])

@@ -243,13 +243,3 @@ class _Streams:
 
 
 streams = _Streams()
-
-
-def copy(tensor: Any, device: Any) -> Any:
-    """``tensor.to(device, copy=True)``, where one end or both are on a GPU."""
-    between = tensor.is_cuda and device.type == "cuda" and tensor.device != device
-    ordinary = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    if between and ordinary and not ROCM:
-        return part("_adapters.torch.peer_copy").PeerCopy.apply(tensor, device)
-    with cuda.on_gpu(device.index if device.type == "cuda" else tensor.get_device()):
-        return tensor.to(device, copy=True)

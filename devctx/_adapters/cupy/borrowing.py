@@ -1,0 +1,56 @@
+"""CuPy drawing on another library's pool."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+
+from ... import cuda
+from ..._base.undo import Undo, entered
+from .gpu import borrowed_allocators, current_stream
+
+
+def use(allocator: cuda.Allocator, everywhere: bool) -> Undo:
+    """CuPy has an allocator for each thread, which overrules the one for the process."""
+    allocate = _adapt(allocator)
+    if not everywhere:
+        return entered(cupy.cuda.using_allocator(allocate))
+    earlier = cupy.cuda.get_allocator()
+    cupy.cuda.set_allocator(allocate)
+
+    def undo() -> None:
+        if cupy.cuda.get_allocator() is allocate:  # If the user has set another, that stays.
+            cupy.cuda.set_allocator(earlier)
+
+    return undo
+
+
+@functools.cache
+def _adapt(allocator: cuda.Allocator) -> Callable[[int], Any]:
+    """Another library's pool as an allocator of CuPy's."""
+
+    def malloc(size: int, gpu: int) -> int:
+        for last_try in (False, True):
+            try:
+                return allocator.allocate(size, current_stream(gpu))
+            except MemoryError:
+                if not last_try:  # Arrays from before the block may have been freed since.
+                    cupy.get_default_memory_pool().free_all_blocks()
+        raise cupy.cuda.memory.OutOfMemoryError(size, allocator.reserved(gpu))
+
+    def free(address: int, gpu: int, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # The lender may be gone by then.
+            allocator.free(address)
+
+    pool = cupy.cuda.PythonFunctionAllocator(malloc, free)
+
+    def allocate(size: int) -> Any:
+        cuda.settle()
+        return pool.malloc(size)
+
+    borrowed_allocators.append(allocate)
+    return allocate
