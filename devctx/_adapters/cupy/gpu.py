@@ -84,9 +84,7 @@ class Gpu(cuda.Library):
         return entered(_external(stream.gpu, stream.handle))
 
     def use_allocator(self, allocator: cuda.Allocator, *, everywhere: bool) -> Undo:
-        from .borrowing import use
-
-        return use(allocator, everywhere)
+        return part("_adapters.cupy.borrowing").use(allocator, everywhere)  # type: ignore[no-any-return]
 
 
 @functools.lru_cache(256)
