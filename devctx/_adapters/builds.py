@@ -11,6 +11,7 @@ import sys
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
+from typing import Any
 
 from .._base.library import Build, installed_version
 
@@ -18,15 +19,19 @@ _JAX_PLUGINS = {"xla_cuda": "cuda", "xla_rocm": "cuda", "metal": "mps", "intel":
 _PADDLE_DISTRIBUTIONS = {"-gpu": ["cuda"], "-dcu": ["cuda"], "-xpu": ["xpu"], "": []}
 
 
+def _plain(distribution: str, kinds: list[str], **options: Any) -> Build | None:
+    """For a distribution that does not say which toolkit it was built with."""
+    version = installed_version(distribution)
+    return Build(version, dict.fromkeys(kinds), **options) if version else None
+
+
 @cache
 def cupy() -> Build | None:
     """CuPy has one distribution for each CUDA or ROCm release, and the name says which."""
     if find_spec("cupy") is None:
         return None
-    for cuda in (13, 12):
-        if version := installed_version(f"cupy-cuda{cuda}x"):
-            return Build(version, {"cuda": cuda})
-    name = metadata.packages_distributions().get("cupy", ["cupy"])[0]
+    name = next(filter(installed_version, ("cupy-cuda13x", "cupy-cuda12x")), None)
+    name = name or metadata.packages_distributions().get("cupy", ["cupy"])[0]  # That is slow.
     version = installed_version(name) or "unknown"
     if major := re.search(r"cuda(\d\d)", name):
         return Build(version, {"cuda": int(major[1])})
@@ -51,9 +56,7 @@ def jax() -> Build | None:
 
 @cache
 def mlx() -> Build | None:
-    if not (version := installed_version("mlx")):
-        return None
-    return Build(version, dict.fromkeys(["cpu", "mps"] if sys.platform == "darwin" else ["cpu"]))
+    return _plain("mlx", ["cpu", "mps"] if sys.platform == "darwin" else ["cpu"])
 
 
 @cache
@@ -67,9 +70,7 @@ def numba() -> Build | None:
 
 @cache
 def numpy() -> Build | None:
-    if not (version := installed_version("numpy")):
-        return None
-    return Build(version, {"cpu": None})
+    return _plain("numpy", ["cpu"])
 
 
 @cache
@@ -102,7 +103,5 @@ def torch() -> Build | None:
 @cache
 def warp() -> Build | None:
     """Warp's wheel does not say which CUDA it needs, so it may not fit the driver."""
-    if not (version := installed_version("warp-lang")):
-        return None
     kinds = ["cpu"] if sys.platform == "darwin" else ["cpu", "cuda"]
-    return Build(version, dict.fromkeys(kinds), counts_for_auto=False)
+    return _plain("warp-lang", kinds, counts_for_auto=False)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 
 from .availability import all_unable, can_use, resolve, runtime_of
-from .errors import InvalidDeviceError
+from .errors import InvalidDeviceError, MissingFrameworkError, UnknownFrameworkError
 from .listings import too_old
 from .loading import part
 from .locations import CPU, GPU, Location
@@ -26,6 +26,22 @@ def can_use_as_installed(name: str, kind: str) -> bool:
     if not (kind in build.kinds or name in registry.runtimes[kind].names):
         return False
     return kind != GPU or not registry.gpu.cannot_run(name, build.kinds[kind])
+
+
+def supports(framework: object, where: Location) -> bool:
+    """Whether a device is there, and a framework, as installed, can hold arrays on it."""
+    try:
+        name = registry.name_of(framework)
+        registry.all_runtimes()
+        runtime = registry.runtimes[where.kind]
+        is_present = runtime.count() is None or runtime.has(where.index)
+        return is_present and can_use_as_installed(name, where.kind)
+    except UnknownFrameworkError:
+        if registry.dlpack_module(framework):  # All that is known of it is that `to` takes it.
+            return where.kind == CPU.kind
+        raise
+    except MissingFrameworkError:
+        return False
 
 
 def anyone_can_use(kind: str) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .undo import Step, Undo
@@ -59,6 +59,8 @@ def stepwise(name: str) -> Setting:
 
     def put(wanted: Any) -> None:
         last = found = steps.last
+        if wanted is last:
+            return None
         if not callable(wanted):
             while found is not wanted and found:
                 found = found[2]
@@ -77,4 +79,4 @@ def stepwise(name: str) -> Setting:
                 steps.last = last
                 raise
 
-    return Setting(lambda: steps.last, put)
+    return Setting(partial(getattr, steps, "last"), put)

@@ -22,8 +22,6 @@ from .._base.availability import locate
 from .._base.errors import (
     DeviceUnavailableError,
     InvalidDeviceError,
-    MissingFrameworkError,
-    UnknownFrameworkError,
     shorten,
 )
 from .._base.framework import Framework
@@ -145,20 +143,7 @@ class Device(Guard, str):
         Args:
             framework: A framework's name or module. A built-in one is not imported to find out.
         """
-        kind, index = locate(self)
-        try:
-            name = registry.name_of(framework)
-        except UnknownFrameworkError:
-            if registry.dlpack_module(framework):  # All that is known of it is that `to` takes it.
-                return kind == CPU.kind
-            raise
-        registry.all_runtimes()
-        runtime = registry.runtimes[kind]
-        try:
-            present = runtime.count() is None or runtime.has(index)
-            return present and part("_base.installed").can_use_as_installed(name, kind)
-        except MissingFrameworkError:
-            return False
+        return part("_base.installed").supports(framework, locate(self))  # type: ignore[no-any-return]
 
     @property
     def xp(self) -> ModuleType:

@@ -43,8 +43,6 @@ class CudaLibraries:
         self.stream_handles: list[Callable[[int], int]] = []
         #: The one of `own_gpus`, while it and the hooks are all that a switch has to think of.
         self.sole: OwnGpu | None = None
-        #: Whether all have been examined, and have hooks.
-        self.let_blocks_wait = False
         #: Whether `update` has anything to do.
         self.outdated = False
         self._imported: list[AnyLibrary] = []
@@ -58,7 +56,6 @@ class CudaLibraries:
     def set_imported(self, libraries: Iterable[AnyLibrary]) -> None:
         """Take note of all the libraries that are imported now. They are examined when needed."""
         self._imported, self.outdated, self.sole = list(libraries), True, None
-        self.let_blocks_wait = False
         if self._examined is not None:  # A switch may be waiting in some thread.
             self.update(start=False)
 
@@ -124,7 +121,6 @@ class CudaLibraries:
         self.libraries = libraries
         self._by_method = {}
         self._examined = imported
-        self.let_blocks_wait = not (self.unhooked or self.broken) and imported is self._imported
 
     def helpers(self) -> list[str]:
         """Return the libraries and the folders that the hooked libraries have for their own use."""

@@ -66,7 +66,7 @@ class Adapter(Framework):
         return self._on_gpus().stream(where)
 
     def meter_memory(self, where: Location) -> Callable[[], int]:
-        from .gpu import meter_memory
+        from .memory import meter_memory
 
         return meter_memory(where)
 

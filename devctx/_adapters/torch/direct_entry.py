@@ -28,6 +28,7 @@ def for_values(values: Values, streams: Any) -> Callable[[Values], bool] | None:
         return None
     (_, (index, block, _, _)), (_, mode) = values[:2]
     status_of_the_thread = driver.status_check()
+    may_wait = block is BLOCK and not (libraries.unhooked or libraries.broken)
 
     def enter(saved: Values) -> bool:
         switch, outer_mode = local.switch, None
@@ -48,7 +49,7 @@ def for_values(values: Values, streams: Any) -> Callable[[Values], bool] | None:
             if switch.level or libraries.hooks.level or libraries.leaving_contexts:
                 switch.arrived(index)
         else:
-            if live or libraries.own_gpus or not libraries.let_blocks_wait or block is not BLOCK:
+            if live or libraries.own_gpus or not may_wait:
                 return False
             status = status_of_the_thread()
             is_cold = status == driver.NOT_INITIALIZED or (status and not driver.any_context())

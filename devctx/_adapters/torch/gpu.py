@@ -108,8 +108,9 @@ class Gpu(cuda.Library):
         return None if everywhere else backward.without_threads()
 
     def allocator(self) -> cuda.Allocator:
-        own = torch.cuda
-        return cuda.Allocator(_allocate, own.caching_allocator_delete, own.memory_reserved)
+        from .memory import ALLOCATOR
+
+        return ALLOCATOR
 
 
 @private_api(
@@ -160,30 +161,8 @@ def _raw_streams() -> Any:
     return unhooked(raw)  # It is told its GPU, and so needs no hook.
 
 
-def _allocate(size: int, stream: Stream) -> int:
-    """Memory from torch's pool. Raises `MemoryError` if the GPU is full."""
-    try:
-        return int(torch.cuda.caching_allocator_alloc(size, stream.gpu, stream.handle))
-    except RuntimeError as error:
-        # torch asks the driver and NVML for the details of its error, and that can fail too.
-        if (
-            isinstance(error, torch.OutOfMemoryError)
-            or torch.cuda.mem_get_info(stream.gpu)[0] < size
-        ):
-            raise MemoryError(size) from error
-        raise
-
-
 def _describe(stream: Any) -> Stream:
     return Stream(stream.device_index, stream.cuda_stream, stream)
-
-
-def meter_memory(where: Location) -> Callable[[], int]:
-    """Reset torch's peak, unless that would start CUDA or give the GPU a context."""
-    if torch.cuda.is_initialized() and cuda.has_context(where.index):
-        torch.cuda.reset_peak_memory_stats(where.index)
-    before = torch.cuda.memory_allocated(where.index)
-    return lambda: int(torch.cuda.max_memory_allocated(where.index) - before)
 
 
 class _Streams:
