@@ -27,13 +27,12 @@ _RESUMABLE = 0x20 | 0x80 | 0x200
 _CONTEXTLIB = vars(contextlib)
 
 
-def _entry() -> FrameType | None:
+def _entry(frame: FrameType) -> FrameType | None:
     """Return the frame that has the ``with`` statement, or None if that is a plain function's.
 
     A generator or a coroutine can hold a block while its caller opens and ends others of the same
     device. Its frame tells its own from theirs.
     """
-    frame = _getframe(2)
     while frame.f_globals is _CONTEXTLIB and frame.f_back:  # It is an ExitStack's.
         frame = frame.f_back
     return frame if frame.f_code.co_flags & _RESUMABLE else None
@@ -70,7 +69,7 @@ class Opener(Generic[T]):
         block = Block(self, plan)
         try:
             if frame.f_code.co_flags & _RESUMABLE or frame.f_globals is _CONTEXTLIB:
-                block.entry = _entry()
+                block.entry = _entry(frame)
             stack.open(block)
             return plan.result  # type: ignore[no-any-return]
         except BaseException:
@@ -98,10 +97,10 @@ class Opener(Generic[T]):
                         setting.set(value)
                     blocks.pop()
                     return
-            _block = _find(self, _entry(), kind)
+            _block = _find(self, _getframe(1), kind)
             has_ended = _block and local.stack.end(_block)
         except BaseException:
-            if _block := _block or _find(self, _entry(), kind):
+            if _block := _block or _find(self, _getframe(1), kind):
                 local.stack.end(_block)
             raise
         if not has_ended and kind is not GeneratorExit:
@@ -115,9 +114,9 @@ class Opener(Generic[T]):
         return part("_blocks.decorator").decorate(function, self)  # type: ignore[no-any-return]
 
 
-def _find(opener: object, entry: FrameType | None, kind: object) -> Block | None:
+def _find(opener: object, frame: FrameType, kind: object) -> Block | None:
     """Return the block that an exit is for: the entry's own, or else the opener's innermost."""
-    blocks = local.stack.blocks
+    blocks, entry = local.stack.blocks, _entry(frame)
     for block in reversed(blocks):
         if block.opener is opener and block.entry is entry:
             return block

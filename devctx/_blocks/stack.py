@@ -10,6 +10,7 @@ import contextlib
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
+from operator import attrgetter
 from sys import modules
 from types import FrameType
 from typing import Any
@@ -20,6 +21,7 @@ from .plan import Plan
 
 #: Opens the blocks that end with the one around them, such as those of `set_device`.
 INNER = object()
+_owner_of = attrgetter("owner")
 
 
 class Block:
@@ -86,8 +88,10 @@ class Stack:
             block.hold(block.entry)
         if block.opener is INNER:
             block.owner = self.blocks[-1].owner if self.blocks else None
-        elif "greenlet" in modules or (
-            "_asyncio" in modules and modules["_asyncio"]._get_running_loop()
+        elif (
+            block.entry
+            or "greenlet" in modules
+            or ("_asyncio" in modules and modules["_asyncio"]._get_running_loop())
         ):
             block.owner = self.running(block)
         self.blocks.append(block)
@@ -111,7 +115,7 @@ class Stack:
 
     def publish(self) -> None:
         """Put the running task's blocks in its context, for its next step and its children."""
-        in_context.set(tuple([block for block in self.blocks if block.owner]))
+        in_context.set(tuple(filter(_owner_of, self.blocks)))
 
     def pop(self) -> None:
         """Put back what the innermost block has replaced, all of it even if a part fails."""

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import copy
 import gc
 import inspect
 import sys
@@ -28,6 +27,8 @@ from .suspension import resume, suspend
 
 Function = Callable[..., Any]
 
+_CONTEXTLIB = vars(contextlib)
+_GENERATORS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _monitoring: Any = getattr(sys, "monitoring", None)
 #: Without `sys.monitoring`, the frames of generators whose task ended while they held a block.
 _parked: set[FrameType] = set()
@@ -47,23 +48,28 @@ def follow(loop: Any, stack: Stack, block: Block | None) -> Any:
         is_heard = _monitor(getattr(task.get_coro(), "cr_frame", holder))
         if not (is_heard or isinstance(loop, asyncio.BaseEventLoop)):
             _hear_of_queued_steps(loop)
-    if holder and not holder.f_code.co_flags & inspect.CO_COROUTINE:
+    if _monitoring and holder and holder.f_code.co_flags & _GENERATORS:
         _monitor(holder)
     return weakref.ref(task)
 
 
 def _holder_of(block: Block) -> FrameType | None:
     """Return a new block's frame, or that of an async generator whose context manager opens it."""
-    frame = sys._getframe(4)  # That of the block's own `__enter__`.
-    while (caller := frame.f_back) and (
+    frame: Any = block.entry or sys._getframe(5)  # That has the `with` statement.
+    while (
         frame.f_code.co_name in ("__enter__", "__aenter__")
-        or contextlib.__file__ in (frame.f_code.co_filename, caller.f_code.co_filename)
+        or frame.f_globals is _CONTEXTLIB
+        or (
+            frame.f_code.co_flags & _GENERATORS
+            and getattr(frame.f_back, "f_globals", 0) is _CONTEXTLIB
+        )
     ):
-        frame = caller
+        if not (frame := frame.f_back):  # A greenlet begins here.
+            return block.entry
     if frame is block.entry or not frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR:
         return block.entry
     block.hold(frame)
-    return frame
+    return frame  # type: ignore[no-any-return]
 
 
 @cache
@@ -187,7 +193,8 @@ def _inherit(blocks: list[Block], owner: Any) -> tuple[Block, ...]:
 
 
 def _copy(block: Block, owner: Any) -> Block:
-    twin = copy.copy(block)
+    twin = Block(block.opener, block.plan)
+    twin.entry, twin.holders, twin.own = block.entry, block.holders, block.own
     twin.origin, twin.owner = block.origin or block, owner
     return twin
 
@@ -273,7 +280,7 @@ def _monitoring_tool() -> int | None:
 
     def on_resume(code: CodeType, *_: object) -> None:
         frame = sys._getframe(1)
-        if frame in held and not code.co_flags & inspect.CO_COROUTINE and (task := current_task()):
+        if frame in held and code.co_flags & _GENERATORS and (task := current_task()):
             _adopt(frame, local.stack, weakref.ref(task))
 
     for tool in (3, 4):  # The others are meant for debuggers, coverage, profilers and optimisers.

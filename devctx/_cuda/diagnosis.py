@@ -14,6 +14,13 @@ from .switch import local
 _ON_ENTRY = "so a GPU block creates its context on entry"
 
 
+def try_the_driver() -> None:
+    """Start it, which is the only way to find out whether it works."""
+    if driver.api() and not (driver.Fork.too_late or driver.count() or driver.Start.failure):
+        if nvml.visible():
+            driver.Start.failure = "the NVIDIA driver found no GPU, though NVML lists some"
+
+
 def why_missing(visible: int | None) -> str:
     """Return why there are no more GPUs, as a clause."""
     if driver.Fork.too_late:
@@ -32,8 +39,11 @@ def why_missing(visible: int | None) -> str:
     return "the NVIDIA driver found no GPU"
 
 
-def problems(visible: int) -> Iterator[str]:
-    """Yield the sentences that `devctx.info` has for a machine with usable GPUs."""
+def problems(visible: int | None) -> Iterator[str]:
+    """Yield the sentences for `devctx.info`, given how many GPUs are visible."""
+    if not visible:
+        yield f"No GPU is usable: {why_missing(visible)}."
+        return
     cuda_libraries.update(start=False)
     if hidden := _hidden(visible):
         yield f"Some GPUs are hidden: {hidden}."

@@ -54,7 +54,7 @@ class Rocm(Cuda):
         return f"ROCm found {self.count() or 'no'} GPUs"
 
     def problems(self) -> list[str]:
-        return [] if self.count() else super().problems()
+        return [] if self.count() else [f"No GPU is usable: {self.why_missing(0)}."]
 
     def check_shareable(self, what: str) -> None:
         raise DeviceUnavailableError(

@@ -135,14 +135,10 @@ class Cuda(Runtime):
             return []
         return list(filter(driver.has_context, range(driver.count())))
 
-    def try_the_driver(self) -> None:
-        """Start it, which is the only way to find out whether it works."""
-        if not driver.api() or driver.Fork.too_late:
-            return
-        if not (driver.count() or driver.Start.failure) and nvml.visible():
-            driver.Start.failure = "the NVIDIA driver found no GPU, though NVML lists some"
-
     # What is wrong
+
+    def try_the_driver(self) -> None:
+        part("_cuda.diagnosis").try_the_driver()
 
     def why_missing(self, index: int) -> str:
         return part("_cuda.diagnosis").why_missing(self.count())  # type: ignore[no-any-return]
@@ -155,9 +151,7 @@ class Cuda(Runtime):
 
     def problems(self) -> list[str]:
         """Sentences for `devctx.info`."""
-        if visible := self.count():
-            return list(part("_cuda.diagnosis").problems(visible))
-        return [f"No GPU is usable: {self.why_missing(0)}."]
+        return list(part("_cuda.diagnosis").problems(self.count()))
 
     # Streams and memory
 
@@ -169,19 +163,11 @@ class Cuda(Runtime):
     def pool(self) -> Any:
         return part("_cuda.pool")
 
-    @cached_property
-    def _loans(self) -> Any:
-        return part("_cuda.loans")
-
-    @cached_property
-    def _streams(self) -> Any:
-        return part("_cuda.streams")
-
     is_pinned = staticmethod(driver.is_pinned)
     gpu_of_pointer = staticmethod(driver.gpu_of)
 
     def take_stream(self, gpu: int) -> tuple[Stream, Undo]:
-        return self._streams.take(gpu)  # type: ignore[no-any-return]
+        return part("_cuda.streams").take(gpu)  # type: ignore[no-any-return]
 
     def read_interface(self, x: object) -> Buffer:
         return part("_cuda.array_interface").read(x)  # type: ignore[no-any-return]
@@ -190,10 +176,10 @@ class Cuda(Runtime):
         return self.shared.capturing(gpu)  # type: ignore[no-any-return]
 
     def lend(self, source: Framework, array: Any, consumer: Stream) -> Buffer:
-        return self._loans.lend(source, array, consumer)  # type: ignore[no-any-return]
+        return part("_cuda.loans").lend(source, array, consumer)  # type: ignore[no-any-return]
 
     def keep_until_done(self, memory: object, stream: Stream) -> None:
-        self._loans.keep_until_done(memory, stream)
+        part("_cuda.loans").keep_until_done(memory, stream)
 
     def shares_streams(self, library: AnyLibrary) -> bool:
         return overrides(library._on_gpus(), "use_stream")
@@ -216,7 +202,7 @@ class Cuda(Runtime):
             if here is None or index not in live or (here != index and self.capturing(here)):
                 return False
             for handle_on in cuda_libraries.stream_handles:
-                if (handle := handle_on(index)) and self._streams.is_captured(handle):
+                if (handle := handle_on(index)) and part("_cuda.streams").is_captured(handle):
                     return False
             return True
 
@@ -224,12 +210,12 @@ class Cuda(Runtime):
 
     def return_loans(self) -> None:
         """Give back any lent memory that could not be given back when it was dropped."""
-        self._loans.return_dropped()
-        self._loans.release_uploaded()
+        part("_cuda.loans").return_dropped()
+        part("_cuda.loans").release_uploaded()
 
     def download(self, buffer: Buffer) -> Buffer:
         """A copy on the host, of memory that is in order with the legacy stream."""
-        return self._streams.download(buffer, Stream(buffer.device[1], 0))  # type: ignore[no-any-return]
+        return part("_cuda.streams").download(buffer, Stream(buffer.device[1], 0))  # type: ignore[no-any-return]
 
 
 # `os.environ.get` takes half as long as a whole block, when the variable is not set.

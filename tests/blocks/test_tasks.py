@@ -590,3 +590,13 @@ def test_a_chain_of_tasks_does_not_pile_blocks_up():
             return await asyncio.create_task(link(left - 1)) if left else len(local.stack.blocks)
 
     assert asyncio.run(link(50)) == 2
+
+
+@pytest.mark.isolated
+def test_a_greenlet_in_a_task_may_begin_in_a_context_manager():
+    greenlet = need("greenlet")
+
+    async def main():
+        return greenlet.greenlet(by_a_generator(META)(seen)).switch(), seen()
+
+    assert asyncio.run(main()) == (META, "cpu")
