@@ -237,6 +237,8 @@ class Registry:
 
     def eager(self, reason: str) -> Callable[[T], T]:
         """Mark a function that no framework's compiler should trace."""
+        if "torch" in sys.modules:  # Its adapter has to mark them before the compiler meets one.
+            when_imported("torch._dynamo", partial(self.imported, {"torch"}))
 
         def mark(function: Any) -> Any:
             # torch's compiler looks for these, and may see the function before any adapter does.

@@ -15,13 +15,11 @@ from .._base.loading import part
 from .._base.registry import registry
 from .plan import Plan
 from .stack import Block, held, local
+from .stack import eager as eager
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
-eager = registry.eager(
-    "devctx's blocks apply to eager code: open the block around the compiled function, not in it"
-)
 #: The flags of the code of a generator, a coroutine and an async generator.
 _RESUMABLE = 0x20 | 0x80 | 0x200
 _CONTEXTLIB = vars(contextlib)

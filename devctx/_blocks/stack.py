@@ -16,9 +16,13 @@ from types import FrameType
 from typing import Any
 
 from .._base.loading import part
+from .._base.registry import registry
 from .._base.settings import ThreadLocal, Values
 from .plan import Plan
 
+eager = registry.eager(
+    "devctx's blocks apply to eager code: open the block around the compiled function, not in it"
+)
 #: Opens the blocks that end with the one around them, such as those of `set_device`.
 INNER = object()
 _owner_of = attrgetter("owner")
@@ -80,6 +84,7 @@ class Stack:
         #: The plan of the block that was entered last, which tells `benchmark` where work ran.
         self.last_entered: Any = None
 
+    @eager  # The `__enter__` of a program's first block may have begun before it was marked.
     def open(self, block: Block) -> None:
         """Bring a new block into force. If this raises, the caller has to `end` it."""
         if self.behind:

@@ -136,3 +136,41 @@ def test_cupy_follows_a_side_stream_when_it_is_first_imported_in_the_block():
 
         assert cupy.cuda.get_current_stream().ptr == side.cuda_stream
     assert cupy.cuda.get_current_stream().ptr == 0
+
+
+@pytest.mark.gpu(3)
+@pytest.mark.parametrize("named", ["before torch's import", "in the compiled code"])
+def test_the_compiler_stays_out_of_the_very_first_block(named):
+    if named == "before torch's import":
+        assert devctx.stream
+    import cupy
+    import torch
+
+    compiled = []
+
+    @torch.compiler.disable
+    def allocate():
+        return driver.gpu_of(cupy.empty(1))
+
+    def function(x):
+        with devctx.stream(x):
+            return allocate()
+
+    x = torch.empty(1, device="cuda:2")
+    torch._dynamo.convert_frame.register_bytecode_hook(lambda code, _: compiled.append(code))
+    assert torch.compile(function, backend="eager")(x) == 2
+    assert not [x for x in compiled if x.co_filename.endswith(("stack.py", "switch.py"))]
+
+
+@pytest.mark.gpu(3)
+def test_a_device_from_before_torchs_import_is_first_entered_in_compiled_code():
+    gpu = devctx.device(2)
+    import cupy
+    import torch
+
+    def function():
+        with gpu:
+            return torch.empty(1), cupy.empty(1)
+
+    assert set(map(driver.gpu_of, torch.compile(function, backend="eager")())) == {2}
+    assert cupy.cuda.Device().id == torch.cuda.current_device() == 0

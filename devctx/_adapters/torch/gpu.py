@@ -185,7 +185,7 @@ class _Streams:
                     warnings.simplefilter("always")
                     torch.empty(1, device=index).record_stream(stream)
             self.raw = _raw_streams() or (lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
-        return int(stream.cuda_stream)
+            return self._note(stream).handle
 
     def _note(self, own: Any) -> Stream:
         """A stream that is neither torch's own nor devctx's might be destroyed at any time."""
