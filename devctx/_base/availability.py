@@ -1,24 +1,20 @@
 """Which devices there are, which one a name stands for now, and why one cannot be used.
 
-Nothing here creates a context. What a built-in framework can do is read from its installed `Build`,
-so that asking does not import it.
+Nothing here creates a context.
 """
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from . import launchers
 from .errors import DeviceUnavailableError, InvalidDeviceError, OldFrameworkError, warn
 from .framework import Framework
-from .listings import too_old
-from .locations import ANY, CPU, GPU, DeviceLike, Location
+from .loading import part
+from .locations import ANY, GPU, DeviceLike, Location
 from .registry import registry
 from .runtime import Runtime
 from .spelling import parse, spell
-from .undo import Undo
 
 
 def runtime_of(kind: str, *, counted: bool = True) -> Runtime:
@@ -53,24 +49,9 @@ def unavailable(name: str, reason: str) -> DeviceUnavailableError:
     return DeviceUnavailableError(f"{name} is unavailable: {reason}. Available: {available}.")
 
 
-#: By type and value, the names whose spelling has been checked.
-_parsed: dict[tuple[type, object], Location] = {}
-
-
 def locate(spec: DeviceLike) -> Location:
-    """Return the location that a device's name stands for now.
-
-    A name is parsed once and then looked up, since `to` asks for every hand-over.
-    """
-    try:
-        return resolve(_parsed[type(spec), spec])
-    except (KeyError, TypeError):
-        where = parse(spec)
-    # An object that is hashed by its identity may be mutable, and only a UUID has a hyphen.
-    by_value = type(spec).__hash__ not in (None, object.__hash__)
-    if by_value and len(_parsed) < 1024 and "-" not in str(spec):
-        _parsed[type(spec), spec] = where
-    return resolve(where)
+    """Return the location that a device's name stands for now."""
+    return resolve(parse(spec))
 
 
 def as_list(given: Any) -> list[Any]:
@@ -84,11 +65,11 @@ def resolve(where: Location) -> Location:
     if where.index != ANY:
         return where
     if where.kind == "auto":
-        return resolve(_auto())
+        return part("_base.installed").auto()  # type: ignore[no-any-return]
     if where.kind == "local":
-        return _local()
+        return part("_cuda.choosing").local()  # type: ignore[no-any-return]
     if where.kind == "free":
-        return claim_free()[0]
+        return part("_cuda.choosing").claim_free()[0]  # type: ignore[no-any-return]
     registry.imported()  # A library may have chosen the current device.
     return Location(where.kind, registry.runtimes[where.kind].current())
 
@@ -121,18 +102,6 @@ def can_use(framework: Framework, kind: str) -> bool:
     return kind in framework.kinds and not framework.lacks(kind)
 
 
-def can_use_as_installed(name: str, kind: str) -> bool:
-    """As `can_use`, for a framework that need not be imported."""
-    if registry.listings[name].build is None or name in registry.libraries:
-        return can_use(registry.framework(name), kind)
-    build = registry.build(name)
-    if build is None or too_old(name, build.version):
-        return False
-    if not (kind in build.kinds or name in registry.runtimes[kind].names):
-        return False
-    return kind != GPU or not registry.gpu.cannot_run(name, build.kinds[kind])
-
-
 @registry.cached
 def xp_of(kind: str) -> Framework | None:
     """Return the NumPy-like framework of a kind of device, which is imported if need be.
@@ -140,8 +109,9 @@ def xp_of(kind: str) -> Framework | None:
     On a GPU that is CuPy, or else torch if only that can use it.
     """
     name = registry.runtimes[kind].array_framework
-    if kind == GPU and not can_use_as_installed("cupy", kind):
-        if can_use_as_installed("torch", kind):
+    if kind == GPU:
+        is_able = part("_base.installed").can_use_as_installed
+        if not is_able("cupy", kind) and is_able("torch", kind):
             name = "torch"
     return registry.framework(name) if name else None
 
@@ -159,70 +129,5 @@ def all_unable(kind: str, frameworks: list[Framework], named: bool = False) -> b
     concerned = [each for each in frameworks if kind in each.kinds]
     if not concerned or any(can_use(each, kind) for each in concerned):
         return False
-    return named or not (all(each.incidental for each in concerned) and _anyone_can_use(kind))
-
-
-def _anyone_can_use(kind: str) -> bool:
-    """Whether any framework that is imported, or built in and installed, can use a kind."""
-    if any(can_use(each, kind) for each in registry.frameworks()):
-        return True
-    for name in registry.framework_names():
-        build = registry.build(name)
-        if build and build.counts_for_auto and can_use_as_installed(name, kind):
-            return True
-    return False
-
-
-def chosen_for_auto() -> Location | None:
-    """The device that DEVCTX_DEVICE names, if it is set to anything but ``auto``."""
-    setting = os.environ.get("DEVCTX_DEVICE", "").strip() or "auto"
-    try:
-        where = parse(setting)
-    except InvalidDeviceError as error:
-        raise InvalidDeviceError(f"DEVCTX_DEVICE is wrong: {error}") from None
-    if where.kind == "auto":
-        return None
-    return where
-
-
-def _auto() -> Location:
-    """DEVCTX_DEVICE if it is set, or else a device of the best kind that a framework can use."""
-    if chosen := chosen_for_auto():
-        return chosen
-    for _ in range(2):  # The second time is with all plug-ins loaded.
-        for runtime in sorted(registry.all_runtimes(), key=lambda each: -each.priority):
-            kind = runtime.kind
-            present = runtime.priority > 0 and runtime_of(kind).count()
-            if present and _anyone_can_use(kind) and not all_unable(kind, registry.frameworks()):
-                if kind != GPU:
-                    return Location(kind, runtime.default_index)
-                if willing := registry.gpu.willing():
-                    current = resolve(Location(kind, ANY))
-                    if current.index in willing:
-                        return current
-                    return Location(kind, willing[0])
-        registry.entry_points.load_all()
-    return CPU
-
-
-def claim_free() -> tuple[Location, Undo | None]:
-    """The GPU for ``free``, and what gives up the claim that keeps other jobs off it."""
-    gpu = runtime_of(GPU)
-    if not gpu.count():
-        raise unavailable("free", f"{gpu.why_missing(0)} (auto takes the CPU in that case)")
-    if (found := registry.gpu.claim_freest()) is None:
-        raise unavailable("free", "NVML knows of no GPU that has free memory and takes a context")
-    return Location(gpu.kind, found[0]), found[1]
-
-
-def _local() -> Location:
-    """The GPU of this process's rank, which is then noted as the process's own."""
-    gpu = registry.gpu
-    visible = runtime_of(gpu.kind).count() or 0
-    try:
-        index = launchers.local_gpu(visible)
-    except ValueError as error:
-        raise unavailable("local", str(error)) from None
-    if index < visible:
-        gpu.assign(index)
-    return Location(gpu.kind, index)
+    is_excused = not named and all(each.incidental for each in concerned)
+    return not (is_excused and part("_base.installed").anyone_can_use(kind))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .undo import Step, Undo
 
@@ -27,6 +27,17 @@ class Setting:
 #: A value for each of some settings, in the order in which they are to be written.
 State = dict[Setting, Any]
 Values = list[tuple[Setting, Any]]
+
+
+class Entry(NamedTuple):
+    """What a library adds to the entry of a GPU block."""
+
+    #: A quicker way to save and write the first two values. It may decline, and change nothing.
+    directly: Callable[[Values], bool] | None = None
+    #: Whether torch is on a side stream, which CuPy then has to follow.
+    is_on_a_side_stream: Callable[[], object] = bool
+
+
 #: A step that has been taken, its undo, and the one that was taken before it.
 _Taken = tuple[Step, Undo, Any]
 
@@ -48,6 +59,8 @@ def stepwise(name: str) -> Setting:
 
     def put(wanted: Any) -> None:
         last = found = steps.last
+        if wanted is last:
+            return None
         if not callable(wanted):
             while found is not wanted and found:
                 found = found[2]
@@ -66,4 +79,4 @@ def stepwise(name: str) -> Setting:
                 steps.last = last
                 raise
 
-    return Setting(lambda: steps.last, put)
+    return Setting(partial(getattr, steps, "last"), put)

@@ -19,6 +19,7 @@ from .._base.errors import shorten
 from .opener import Opener, eager
 from .plan import Plan
 from .stack import INNER, Block, local
+from .suspension import resume, suspend
 
 
 class Body:
@@ -51,7 +52,7 @@ class Body:
     def _suspend(self) -> None:
         stack = local.stack
         if self.blocks and (first := self.blocks[0]) in stack.blocks:
-            self.blocks = stack.suspend(stack.blocks.index(first))
+            self.blocks = suspend(stack, stack.blocks.index(first))
             if first.owner:
                 stack.publish()
 
@@ -68,26 +69,23 @@ class Body:
         if left := [block for block in self.blocks[1:] if block.opener is not INNER]:
             _take_over(left)
 
-    def generator(self, inner: Any) -> Generator[Any, Any, Any]:
-        """``yield from inner``, with each resumption inside the blocks."""
-        resume, value = inner.send, None
+    @types.coroutine
+    def steps(self, inner: Any) -> Generator[Any, Any, Any]:
+        """``yield from inner`` or ``await inner``, with each resumption inside the blocks."""
+        go_on, value = inner.send, None
         while True:
             try:
-                value = self.run(resume, value)
+                value = self.run(go_on, value)
             except StopIteration as stop:
                 return stop.value
             try:
-                resume, value = inner.send, (yield value)
+                go_on, value = inner.send, (yield value)
             except GeneratorExit:
                 if not self.is_finalizing():
                     self.run(inner.close)
                 raise
             except BaseException as error:
-                resume, value = inner.throw, error
-
-    @types.coroutine
-    def awaitable(self, inner: Any) -> Generator[Any, Any, Any]:
-        return (yield from self.generator(inner))
+                go_on, value = inner.throw, error
 
 
 def _take_over(blocks: list[Block]) -> None:
@@ -96,7 +94,7 @@ def _take_over(blocks: list[Block]) -> None:
     owner = stack.running()
     for block in blocks:
         block.owner = owner
-    stack.resume(blocks)
+    resume(stack, blocks)
     if owner:
         stack.publish()
 
@@ -173,11 +171,11 @@ def _wrap(function: Any, like: Any, guard: Opener[Any]) -> Any:
 
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         with Body(guard._plan) as body:
-            return (yield from body.generator(function(*args, **kwargs)))
+            return (yield from body.steps(function(*args, **kwargs)))
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
         with Body(guard._plan) as body:
-            return await body.awaitable(function(*args, **kwargs))
+            return await body.steps(function(*args, **kwargs))
 
     async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         with Body(guard._plan) as body:
@@ -185,13 +183,13 @@ def _wrap(function: Any, like: Any, guard: Opener[Any]) -> Any:
             step = _first_step(inner)
             while True:
                 try:
-                    value = await body.awaitable(step)
+                    value = await body.steps(step)
                 except StopAsyncIteration:
                     return
                 try:
                     step = inner.asend((yield value))
                 except GeneratorExit:
-                    await body.awaitable(inner.aclose())
+                    await body.steps(inner.aclose())
                     raise
                 except BaseException as error:
                     step = inner.athrow(error)

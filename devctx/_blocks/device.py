@@ -13,7 +13,7 @@ import copy
 import itertools
 import sys
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -22,21 +22,19 @@ from .._base.availability import locate
 from .._base.errors import (
     DeviceUnavailableError,
     InvalidDeviceError,
-    MissingFrameworkError,
-    UnknownFrameworkError,
     shorten,
 )
+from .._base.framework import Framework
+from .._base.loading import part
 from .._base.locations import ANY, CPU, DeviceLike, Location
 from .._base.registry import registry
 from .._base.spelling import parse, spell
-from . import late_imports
 from .opener import Opener, eager
 from .plan import Plan, Request
 from .stack import INNER, Block, local
 
 _guards: dict[Request, Guard] = {}
 _by_text: dict[str, Device] = {}
-registry.subscribers.add(late_imports.on_import)
 
 
 class Guard(Opener["Device"]):
@@ -45,6 +43,10 @@ class Guard(Opener["Device"]):
     It is immutable, so it can be reused, nested and shared between threads. ``with`` gives the
     resolved `Device`. Entering creates no context until the program has used a GPU. From then on,
     it gives its own GPU one, as the frameworks' guards do.
+
+    Entering raises `DeviceUnavailableError` if no imported framework can use the device. CPU-only
+    builds of JAX and Paddle get only a warning, as long as another installed framework can. A GPU
+    that is full or in exclusive mode raises the same error when it is due to get its context.
 
     Example:
         >>> guard = devctx.device_guard("meta", frameworks=["torch"])
@@ -63,7 +65,7 @@ class Guard(Opener["Device"]):
                 return plan
         request = self._request
         if request.where.kind == "free":
-            where, give_up = availability.claim_free()
+            where, give_up = part("_cuda.choosing").claim_free()
             plan = copy.copy(_intern(request._replace(where=where))._plan())
             plan.release = give_up
             return plan
@@ -82,15 +84,16 @@ class Guard(Opener["Device"]):
 
     __delattr__ = __setattr__
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def _arguments(self) -> tuple[str, bool | None, list[str] | None]:
         where, lazy, only, _ = self._request
-        options: Any = {"lazy": lazy, "frameworks": None if only is None else sorted(only)}
-        return partial(device_guard, **options), (spell(where),)
+        return spell(where), lazy, None if only is None else sorted(only)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        name, lazy, frameworks = self._arguments()
+        return partial(device_guard, lazy=lazy, frameworks=frameworks), (name,)
 
     def __repr__(self) -> str:
-        where, lazy, only, _ = self._request
-        names = None if only is None else sorted(only)
-        return f"devctx.device_guard({spell(where)!r}, lazy={lazy}, frameworks={names})"
+        return "devctx.device_guard({!r}, lazy={}, frameworks={})".format(*self._arguments())
 
 
 class Device(Guard, str):
@@ -107,7 +110,6 @@ class Device(Guard, str):
     """
 
     __slots__ = ("_last",)  # A string's other attributes are slow to read.
-    _natives: dict[object, Any]
 
     @property
     def kind(self) -> str:
@@ -133,14 +135,7 @@ class Device(Guard, str):
         Args:
             framework: A framework's name or module, which is imported if need be.
         """
-        if self.index is None:
-            return self.resolve().native(framework)
-        adapter = registry.framework(framework)
-        if adapter not in self._natives:
-            if self.kind not in adapter.kinds:
-                raise DeviceUnavailableError(f"{adapter.name} has no {self.kind} devices.")
-            self._natives.setdefault(adapter, adapter.native(self._request.where))
-        return self._natives[adapter]
+        return _native(locate(self), registry.framework(framework))
 
     def supports(self, framework: str | ModuleType) -> bool:
         """Whether the device is there, and the framework, as installed, can hold arrays on it.
@@ -148,24 +143,11 @@ class Device(Guard, str):
         Args:
             framework: A framework's name or module. A built-in one is not imported to find out.
         """
-        kind, index = locate(self)
-        try:
-            name = registry.name_of(framework)
-        except UnknownFrameworkError:
-            if registry.dlpack_module(framework):  # All that is known of it is that `to` takes it.
-                return kind == CPU.kind
-            raise
-        registry.all_runtimes()
-        runtime = registry.runtimes[kind]
-        try:
-            present = runtime.count() is None or runtime.has(index)
-            return present and availability.can_use_as_installed(name, kind)
-        except MissingFrameworkError:
-            return False
+        return part("_base.installed").supports(framework, locate(self))  # type: ignore[no-any-return]
 
     @property
     def xp(self) -> ModuleType:
-        """The NumPy-like module for this device: ``numpy``, ``cupy``, or else ``torch``."""
+        """The NumPy-like module: ``numpy``, on a GPU ``cupy`` if installed, or else ``torch``."""
         where = locate(self)
         framework = availability.xp_of(where.kind)
         if framework is None:
@@ -187,6 +169,13 @@ class Device(Guard, str):
         return device, (str(self),)
 
 
+@cache
+def _native(where: Location, adapter: Framework) -> Any:
+    if where.kind not in adapter.kinds:
+        raise DeviceUnavailableError(f"{adapter.name} has no {where.kind} devices.")
+    return adapter.native(where)
+
+
 def _intern(request: Request) -> Guard:
     """The one guard for a request. Without options, that is a `Device`."""
     if request not in _guards:
@@ -197,7 +186,6 @@ def _intern(request: Request) -> Guard:
             guard = object.__new__(Guard)
         object.__setattr__(guard, "_request", request)
         object.__setattr__(guard, "_last", None)
-        object.__setattr__(guard, "_natives", {})
         _guards.setdefault(request, guard)  # This is atomic, so racing threads get the same one.
         _allow_in_checkpoints()
     return _guards[request]
@@ -211,6 +199,37 @@ def device_at(where: Location) -> Device:
 @eager
 def device(spec: DeviceLike) -> Device:
     """The device that ``spec`` names. Only the spelling is checked, and no context is created.
+
+    Letter case and surrounding spaces do not matter.
+
+    - ``cpu`` and ``cpu:0`` are the host. ``cpu:N`` is JAX's virtual CPU N, and the plain CPU for
+      the other frameworks.
+    - ``cuda:N``, ``gpu:N``, ``rocm:N``, ``hip:N``, ``dcu:N``, the int N and ``"N"`` are GPU N, on
+      NVIDIA's or AMD's GPUs. So are TensorFlow's ``/GPU:N`` and ``/device:GPU:N``, and its
+      ``/CPU:0`` is the host. ``"-1"`` and ``"0,1"`` are refused.
+    - ``GPU-8f6a...`` is the visible GPU whose UUID starts like that.
+    - ``mps`` or ``metal``, ``xpu:N``, ``ipu`` and ``meta`` are those devices, in the frameworks
+      that have them.
+    - ``kind:N`` or ``kind`` is a plug-in's device. Once the framework is imported, it may also be
+      a custom device of Paddle's, or torch's renamed PrivateUse1 backend.
+    - A device object of torch, CuPy, JAX or Paddle is that device. Paddle's pinned places are
+      ``cpu``.
+
+    These are resolved on each entry, and their ``index`` is None:
+
+    - ``cuda`` or ``gpu`` is the current GPU.
+    - ``auto`` is ``DEVCTX_DEVICE`` if that is set, else the best accelerator that an installed
+      framework can use, else ``cpu``. It passes over a GPU that the driver is known to refuse.
+    - ``free`` is, of the visible GPUs with the fewest ``free`` blocks open on them, the one with
+      the most free memory. Both count all processes, and with no GPU it is an error. A block's
+      claim is a lock on a file in the temporary folder, so jobs that do not share that folder,
+      as in separate containers, go by free memory alone.
+    - ``local`` is the GPU that has this process's rank on its host. That is the first to be set
+      of ``LOCAL_RANK`` (torchrun), ``OMPI_COMM_WORLD_LOCAL_RANK`` (Open MPI), ``MPI_LOCALRANKID``
+      (MPICH, Intel MPI), ``MV2_COMM_WORLD_LOCAL_RANK`` (MVAPICH), ``PALS_LOCAL_RANKID``,
+      ``FLUX_TASK_LOCAL_ID`` and ``SLURM_LOCALID``, which is the innermost launcher's. If a
+      scheduler has bound GPUs to the task, the ranks go round those. Under torchrun, a rank
+      beyond the visible GPUs is an error.
 
     Args:
         spec: A string such as ``"cuda:1"``, a GPU's index or UUID, or a framework's device object.
@@ -273,7 +292,7 @@ def device_guard(
         lazy = bool(lazy)
     only = None
     if frameworks is not None:
-        names: Any = [frameworks] if isinstance(frameworks, (str, ModuleType)) else frameworks
+        names = availability.as_list(frameworks)
         only = frozenset(registry.name_of(each, has_arrays=False) for each in names)
     return _intern(Request(_named(spec)._request.where, lazy, only))  # type: ignore[arg-type]
 
@@ -331,6 +350,9 @@ def current_device() -> Device:
 def devices(kind: str | None = None) -> list[Device]:
     """The devices that are available now. It creates no context, nor starts the CUDA driver.
 
+    It asks NVML and reads ``CUDA_VISIBLE_DEVICES`` afresh, until the driver has started and the
+    variable no longer counts.
+
     Args:
         kind: A kind such as ``"cuda"``, to list only those. By default, all but ``meta``.
 
@@ -341,10 +363,7 @@ def devices(kind: str | None = None) -> list[Device]:
     if kind is None:
         registry.entry_points.load_all()
         return list(map(device_at, availability.locations()))
-    runtime = None
-    if isinstance(kind, str):
-        runtime = registry.runtime(kind.strip().lower())
-    if runtime is None:
+    if (runtime := registry.runtime(str(kind).strip().lower())) is None:
         kinds = ", ".join(registry.kinds())
         raise InvalidDeviceError(f"{shorten(kind)} is not a kind of device. There are: {kinds}.")
     return list(map(device_at, availability.locations([runtime.kind])))

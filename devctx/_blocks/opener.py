@@ -6,7 +6,7 @@ import contextlib
 import opcode
 import sys
 from collections.abc import Callable
-from sys import _getframe, modules
+from sys import _getframe
 from types import FrameType
 from typing import Any, Generic, TypeVar
 
@@ -15,25 +15,22 @@ from .._base.loading import part
 from .._base.registry import registry
 from .plan import Plan
 from .stack import Block, held, local
+from .stack import eager as eager
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
-eager = registry.eager(
-    "devctx's blocks apply to eager code: open the block around the compiled function, not in it"
-)
 #: The flags of the code of a generator, a coroutine and an async generator.
 _RESUMABLE = 0x20 | 0x80 | 0x200
 _CONTEXTLIB = vars(contextlib)
 
 
-def _entry() -> FrameType | None:
+def _entry(frame: FrameType) -> FrameType | None:
     """Return the frame that has the ``with`` statement, or None if that is a plain function's.
 
     A generator or a coroutine can hold a block while its caller opens and ends others of the same
     device. Its frame tells its own from theirs.
     """
-    frame = _getframe(2)
     while frame.f_globals is _CONTEXTLIB and frame.f_back:  # It is an ExitStack's.
         frame = frame.f_back
     return frame if frame.f_code.co_flags & _RESUMABLE else None
@@ -69,22 +66,9 @@ class Opener(Generic[T]):
             plan = self._plan()
         block = Block(self, plan)
         try:
-            if (
-                frame.f_code.co_flags & _RESUMABLE
-                or frame.f_globals is _CONTEXTLIB
-                or stack.behind
-                or "greenlet" in modules
-                or ("_asyncio" in modules and modules["_asyncio"]._get_running_loop())
-            ):
-                block.entry = _entry()
-                stack.open(block)
-            else:  # The same, for a plain function's block outside all tasks.
-                stack.blocks.append(block)
-                stack.last_entered = plan
-                if not (plan.enter_directly and plan.enter_directly(block.saved)):
-                    stack.enter(block)
-                elif plan.rest:
-                    block.apply(plan.rest)
+            if frame.f_code.co_flags & _RESUMABLE or frame.f_globals is _CONTEXTLIB:
+                block.entry = _entry(frame)
+            stack.open(block)
             return plan.result  # type: ignore[no-any-return]
         except BaseException:
             stack.end(block)
@@ -111,10 +95,10 @@ class Opener(Generic[T]):
                         setting.set(value)
                     blocks.pop()
                     return
-            _block = _find(self, _entry(), kind)
+            _block = _find(self, _getframe(1), kind)
             has_ended = _block and local.stack.end(_block)
         except BaseException:
-            if _block := _block or _find(self, _entry(), kind):
+            if _block := _block or _find(self, _getframe(1), kind):
                 local.stack.end(_block)
             raise
         if not has_ended and kind is not GeneratorExit:
@@ -128,9 +112,9 @@ class Opener(Generic[T]):
         return part("_blocks.decorator").decorate(function, self)  # type: ignore[no-any-return]
 
 
-def _find(opener: object, entry: FrameType | None, kind: object) -> Block | None:
+def _find(opener: object, frame: FrameType, kind: object) -> Block | None:
     """Return the block that an exit is for: the entry's own, or else the opener's innermost."""
-    blocks = local.stack.blocks
+    blocks, entry = local.stack.blocks, _entry(frame)
     for block in reversed(blocks):
         if block.opener is opener and block.entry is entry:
             return block

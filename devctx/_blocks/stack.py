@@ -2,50 +2,59 @@
 
 A block saves some settings of its thread, and writes its own values. Writing can be repeated, so
 whoever catches an interrupt simply writes the saved values again.
-
-To *suspend* a block is to end it after reading its values, so that it can be *resumed* with them.
-That serves tasks, greenlets and decorated generators, and blocks that end out of order.
 """
 
 from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import ContextVar
+from operator import attrgetter
 from sys import modules
 from types import FrameType
 from typing import Any
 
 from .._base.loading import part
-from .._base.locations import GPU
 from .._base.registry import registry
 from .._base.settings import ThreadLocal, Values
 from .plan import Plan
 
+eager = registry.eager(
+    "devctx's blocks apply to eager code: open the block around the compiled function, not in it"
+)
 #: Opens the blocks that end with the one around them, such as those of `set_device`.
 INNER = object()
+_owner_of = attrgetter("owner")
 
 
 class Block:
     """One entry of a guard."""
 
-    #: Its own values, if they are no longer the plan's.
-    own: Values | None = None
-    #: If a task has inherited it, the block that it is a copy of.
-    origin: Block | None = None
-    #: Whether it has ended for every task that has it.
-    is_void = False
+    __slots__ = ("entry", "holders", "is_void", "opener", "origin", "own", "owner", "plan", "saved")
 
-    def __init__(self, opener: object, plan: Plan, entry: FrameType | None = None) -> None:
-        """``entry`` is the frame that opens it, if that is a generator's or a coroutine's."""
+    def __init__(self, opener: object, plan: Plan) -> None:
         self.opener = opener
         self.plan = plan
-        self.entry = entry
+        #: The frame that has opened it, if that is a generator's or a coroutine's.
+        self.entry: FrameType | None = None
+        #: The frames under which `held` has it.
+        self.holders: tuple[FrameType, ...] = ()
         #: A weak reference to the task that it belongs to, or None for the thread.
         self.owner: Any = None
         #: While it is in force, the values that it has replaced, the last first.
         self.saved: Values = []
+        #: Its own values, if they are no longer the plan's.
+        self.own: Values | None = None
+        #: If a task has inherited it, the block that it is a copy of.
+        self.origin: Block | None = None
+        #: Whether it has ended for every task that has it.
+        self.is_void = False
+
+    def hold(self, frame: FrameType) -> None:
+        """Take note that a frame may be suspended while this block is open."""
+        self.holders += (frame,)
+        held.setdefault(frame, []).append(self)
 
     def apply(self, values: Values) -> None:
         """Save each setting, and then write it."""
@@ -53,13 +62,6 @@ class Block:
         for setting, value in values:
             saved.insert(0, (setting, setting.get()))
             setting.set(value)
-
-    def refresh(self) -> Values:
-        """Add the values for the libraries that have been imported since, and return those."""
-        own, self.plan = self.own or self.plan.values, self.plan.refreshed()
-        new = [each for each in self.plan.values if each[0] not in dict(own)]
-        self.own = own + new
-        return new
 
 
 #: The blocks of the task that the context is from. It is None until that has had one.
@@ -82,40 +84,43 @@ class Stack:
         #: The plan of the block that was entered last, which tells `benchmark` where work ran.
         self.last_entered: Any = None
 
+    @eager  # The `__enter__` of a program's first block may have begun before it was marked.
     def open(self, block: Block) -> None:
         """Bring a new block into force. If this raises, the caller has to `end` it."""
         if self.behind:
-            self.catch_up()
+            part("_blocks.late_imports").catch_up(self)
         if block.entry:
-            held.setdefault(block.entry, []).append(block)
-        if block.opener is not INNER:
-            block.owner = self.running(block.entry)
-        elif self.blocks:
-            block.owner = self.blocks[-1].owner
+            block.hold(block.entry)
+        if block.opener is INNER:
+            block.owner = self.blocks[-1].owner if self.blocks else None
+        elif (
+            block.entry
+            or "greenlet" in modules
+            or ("_asyncio" in modules and modules["_asyncio"]._get_running_loop())
+        ):
+            block.owner = self.running(block)
         self.blocks.append(block)
-        self.last_entered = block.plan
-        self.enter(block)
+        self.last_entered = plan = block.plan
+        if not (plan.enter_directly and plan.enter_directly(block.saved)):
+            block.apply(plan.values)
+            if plan.is_on_a_side_stream() and block.opener is not INNER:  # CuPy is to join it.
+                self.open(Block(INNER, part("_blocks.sharing").follow_torch(plan.index)))
+        elif plan.rest:
+            block.apply(plan.rest)
         if block.owner:
             self.publish()
 
-    def enter(self, block: Block) -> None:
-        """Write a new block's values. If torch is on a side stream, CuPy is to join it."""
-        plan = block.plan
-        block.apply(plan.values)
-        if plan.is_on_a_side_stream() and block.opener is not INNER:
-            self.open(Block(INNER, part("_blocks.sharing").follow_torch(plan.index)))
-
-    def running(self, entry: FrameType | None = None) -> Any:
+    def running(self, block: Block | None = None) -> Any:
         """Return the owner of a block that is opened now, and see to it that it is followed."""
         if "greenlet" in modules:
             part("_blocks.greenlets").follow(self)
         if "_asyncio" in modules and (loop := modules["_asyncio"]._get_running_loop()):
-            return part("_blocks.tasks").follow(loop, self, entry)
+            return part("_blocks.tasks").follow(loop, self, block)
         return None
 
     def publish(self) -> None:
         """Put the running task's blocks in its context, for its next step and its children."""
-        in_context.set(tuple([block for block in self.blocks if block.owner]))
+        in_context.set(tuple(filter(_owner_of, self.blocks)))
 
     def pop(self) -> None:
         """Put back what the innermost block has replaced, all of it even if a part fails."""
@@ -137,11 +142,7 @@ class Stack:
         if blocks and blocks[-1] is block:
             self.pop()
         elif block in blocks:
-            above = self.suspend(blocks.index(block) + 1)
-            self.pop()
-            while above and above[0].opener is INNER and block.opener is not INNER:
-                del above[0]
-            self.resume(above)
+            part("_blocks.suspension").take_out(self, block)
         else:
             is_in_force = False
         if block.owner or block.entry or block.plan.release:
@@ -153,72 +154,15 @@ class Stack:
         first = block.origin or block
         if block.plan.release and not first.is_void:
             block.plan.release()
-        is_lost = block.entry and not was_in_force
+        is_lost = block.holders and not was_in_force
         first.is_void = bool(first is not block or is_lost or block.plan.device is None)
-        if block.entry and first in (blocks := held.get(block.entry, [])):
-            blocks.remove(first)
-            if not blocks:
-                del held[block.entry]
+        for frame in block.holders:
+            if first in (blocks := held.get(frame, [])):
+                blocks.remove(first)
+                if not blocks:
+                    del held[frame]
         if block.owner:
             self.publish()
-
-    def suspend(self, depth: int) -> list[Block]:
-        """Take the blocks above ``depth`` off the thread, and return them for `resume`."""
-        blocks = self.blocks
-        left = blocks[depth:]
-        try:
-            while len(blocks) > depth:
-                block = blocks[-1]
-                own: Values = []
-                for setting, _ in block.saved:
-                    own.insert(0, (setting, setting.get()))
-                block.own = own
-                self.pop()
-            return left
-        except BaseException:
-            self.abandon(depth)
-            raise
-
-    def resume(self, left: Iterable[Block]) -> None:
-        """Bring suspended blocks into force, all or none."""
-        if self.behind:
-            self.catch_up()
-        depth = len(self.blocks)
-        try:
-            for block in left:
-                if not (block.origin or block).is_void:
-                    if block.plan.generation != registry.generation:
-                        block.refresh()
-                    block.saved = []
-                    self.blocks.append(block)
-                    block.apply(block.own or block.plan.values)
-        except BaseException:
-            self.abandon(depth)
-            raise
-
-    def abandon(self, depth: int) -> None:
-        """Take the blocks above ``depth`` off, while an exception is on its way to the caller."""
-        while len(self.blocks) > depth:
-            with contextlib.suppress(Exception):
-                self.pop()
-
-    def catch_up(self) -> None:
-        """Bring the libraries that have been imported since they began into the open blocks."""
-        self.behind = False
-        for depth, block in enumerate(self.blocks):
-            if block.plan.generation != registry.generation:
-                for setting, value in block.refresh():
-                    # An inner block that has this setting already is lifted, to make room.
-                    above = [x for x in self.blocks[depth + 1 :] if setting in dict(x.saved)][:1]
-                    own = setting.get()
-                    for inner in above:
-                        setting.set(dict(inner.saved)[setting])
-                        inner.saved = [each for each in inner.saved if each[0] is not setting]
-                    block.apply([(setting, value)])
-                    for inner in above:
-                        inner.apply([(setting, own)])
-        if GPU in registry.runtimes:
-            registry.gpu.catch_up()
 
     def innermost(self) -> Plan | None:
         """Return the plan of the innermost block that names a device."""

@@ -10,7 +10,7 @@ first step is no callback at all. Their blocks are suspended before another task
 from __future__ import annotations
 
 import asyncio
-import copy
+import contextlib
 import gc
 import inspect
 import sys
@@ -23,28 +23,53 @@ from typing import Any
 
 from .._base.hooks import Hook, Hooks, lasting
 from .stack import Block, Stack, held, in_context, local
+from .suspension import resume, suspend
 
 Function = Callable[..., Any]
 
+_CONTEXTLIB = vars(contextlib)
+_GENERATORS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _monitoring: Any = getattr(sys, "monitoring", None)
-#: The frames of generators whose task has ended while they held a block.
+#: Without `sys.monitoring`, the frames of generators whose task ended while they held a block.
 _parked: set[FrameType] = set()
+#: The types through which a task leads to the generators that it may step.
+_LINKS = "coroutine", "frame", "async_generator", "anext_awaitable"
 
 
-def follow(loop: Any, stack: Stack, entry: FrameType | None) -> Any:
+def follow(loop: Any, stack: Stack, block: Block | None) -> Any:
     """Return the owner of a block that the running callback opens."""
     task = asyncio.current_task(loop)
+    holder = _holder_of(block) if task and block else None
     if task is None or task is not getattr(stack.callback, "__self__", None):
         _wrap(loop.__class__)
         _suspend_idle(stack, running=task)
         if task is None:
             return stack.blocks[-1].owner if stack.blocks else None
-        is_heard = _monitor(getattr(task.get_coro(), "cr_frame", entry))
+        is_heard = _monitor(getattr(task.get_coro(), "cr_frame", holder))
         if not (is_heard or isinstance(loop, asyncio.BaseEventLoop)):
             _hear_of_queued_steps(loop)
-    if entry and not entry.f_code.co_flags & inspect.CO_COROUTINE:
-        _monitor(entry)
+    if _monitoring and holder and holder.f_code.co_flags & _GENERATORS:
+        _monitor(holder)
     return weakref.ref(task)
+
+
+def _holder_of(block: Block) -> FrameType | None:
+    """Return a new block's frame, or that of an async generator whose context manager opens it."""
+    frame: Any = block.entry or sys._getframe(5)  # That has the `with` statement.
+    while (
+        frame.f_code.co_name in ("__enter__", "__aenter__")
+        or frame.f_globals is _CONTEXTLIB
+        or (
+            frame.f_code.co_flags & _GENERATORS
+            and getattr(frame.f_back, "f_globals", 0) is _CONTEXTLIB
+        )
+    ):
+        if not (frame := frame.f_back):  # A greenlet begins here.
+            return block.entry
+    if frame is block.entry or not frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR:
+        return block.entry
+    block.hold(frame)
+    return frame  # type: ignore[no-any-return]
 
 
 @cache
@@ -110,7 +135,7 @@ def _run(context: Context, callback: object, function: Function, args: Any) -> N
         if blocks and blocks[-1].owner:
             _suspend_idle(stack)
             # What is left is of a task that runs a nested loop, as with nest_asyncio.
-            set_aside = stack.suspend(_depth_of_the_thread(blocks))
+            set_aside = suspend(stack, _depth_of_the_thread(blocks))
         if in_context in context or _parked:
             _resume(context, callback, stack)
         function(*args)
@@ -119,7 +144,7 @@ def _run(context: Context, callback: object, function: Function, args: Any) -> N
         if blocks and blocks[-1].owner:
             _suspend(stack, _depth_of_the_thread(blocks))
         if set_aside:
-            stack.resume(set_aside)
+            resume(stack, set_aside)
 
 
 def _depth_of_the_thread(blocks: list[Block]) -> int:
@@ -136,15 +161,16 @@ def _resume(context: Context, callback: Any, stack: Stack) -> None:
     is_a_task = hasattr(type(task), "get_coro")
     owner = weakref.ref(task if is_a_task else stack)
     blocks = context.get(in_context) or ()
+    generators = _parked_for(task) if _parked and is_a_task else ()
     if blocks and not (is_a_task and blocks[0].owner is owner):
-        blocks = _inherit(blocks, owner)
+        # The blocks of a generator that the task is made to step are to be its innermost.
+        blocks = _inherit([x for x in blocks if set(x.holders).isdisjoint(generators)], owner)
         if is_a_task:
             context.run(in_context.set, blocks)
     try:
-        stack.resume(blocks)
-        if _parked and is_a_task:
-            for frame in _generators_given_to(task):
-                context.run(_adopt, frame, stack, owner)
+        resume(stack, blocks)
+        for frame in generators:
+            context.run(_adopt, frame, stack, owner)
     except Exception as error:  # The task must neither go on without its device, nor hang.
         if not is_a_task:
             raise
@@ -153,7 +179,7 @@ def _resume(context: Context, callback: Any, stack: Stack) -> None:
         task.cancel(message)
 
 
-def _inherit(blocks: tuple[Block, ...], owner: Any) -> tuple[Block, ...]:
+def _inherit(blocks: list[Block], owner: Any) -> tuple[Block, ...]:
     """Copy the blocks that are another task's, and leave out those that a later one overrules."""
     latest: dict[object, Block] = {}
     for block in blocks:
@@ -167,16 +193,17 @@ def _inherit(blocks: tuple[Block, ...], owner: Any) -> tuple[Block, ...]:
 
 
 def _copy(block: Block, owner: Any) -> Block:
-    twin = copy.copy(block)
+    twin = Block(block.opener, block.plan)
+    twin.entry, twin.holders, twin.own = block.entry, block.holders, block.own
     twin.origin, twin.owner = block.origin or block, owner
     return twin
 
 
 def _suspend(stack: Stack, depth: int) -> None:
     """Take a task's blocks off the thread. Its context keeps them for its next step."""
-    for block in stack.suspend(depth):
-        if block.entry and _has_ended(block.owner()):
-            _parked.add(block.entry)
+    for block in suspend(stack, depth):
+        if block.holders and _has_ended(block.owner()) and not _monitoring_tool():
+            _parked.update(block.holders)
 
 
 def _has_ended(task: Any) -> bool:
@@ -201,27 +228,29 @@ def _is_running(task: Any, current: object, block: Block) -> bool:
     return task is current or bool(getattr(task.get_coro(), "cr_running", is_in_a_frame))
 
 
-def _generators_given_to(task: Any) -> list[FrameType]:
-    """Return the frames of the parked generators that a new task is made to step.
+def _parked_for(task: Any) -> list[FrameType]:
+    """Return the frames of the parked generators that are among a task's variables.
 
-    Before Python 3.12, ``wait_for(anext(generator))`` runs each step in a task of its own.
+    Before Python 3.12, ``wait_for(anext(generator))`` runs each step in a task of its own. The
+    next step may be another new task's, or that of the task that was waiting.
     """
     _parked.intersection_update(held)
-    coroutine = task.get_coro()
-    near = gc.get_referents(coroutine)
-    if inspect.iscoroutine(coroutine):
-        if inspect.getcoroutinestate(coroutine) != "CORO_CREATED":
-            return []
-        near = [*inspect.getcoroutinelocals(coroutine).values()]
-    near += gc.get_referents(*near)
-    return [each.ag_frame for each in near if inspect.isasyncgen(each) and each.ag_frame in _parked]
+    near, links = [coroutine := task.get_coro()], {}
+    if inspect.iscoroutine(coroutine) and inspect.getcoroutinestate(coroutine) == "CORO_CREATED":
+        # It may be a method of an object that has the generator.
+        near += gc.get_referents(*inspect.getcoroutinelocals(coroutine).values())
+    for each in near:
+        if type(each).__name__.startswith(_LINKS) and id(each) not in links:
+            links[id(each)] = getattr(each, "ag_frame", None)
+            near += gc.get_referents(each)
+    return [frame for frame in links.values() if frame in _parked]
 
 
 def _adopt(generator: FrameType, stack: Stack, owner: Any) -> None:
     """Give the running task those blocks of a generator that it does not have."""
     present = [block.origin or block for block in stack.blocks]
     if missing := [_copy(block, owner) for block in held[generator] if block not in present]:
-        stack.resume(missing)
+        resume(stack, missing)
         stack.publish()
 
 
@@ -251,7 +280,7 @@ def _monitoring_tool() -> int | None:
 
     def on_resume(code: CodeType, *_: object) -> None:
         frame = sys._getframe(1)
-        if frame in held and not code.co_flags & inspect.CO_COROUTINE and (task := current_task()):
+        if frame in held and code.co_flags & _GENERATORS and (task := current_task()):
             _adopt(frame, local.stack, weakref.ref(task))
 
     for tool in (3, 4):  # The others are meant for debuggers, coverage, profilers and optimisers.

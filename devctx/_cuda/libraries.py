@@ -43,23 +43,19 @@ class CudaLibraries:
         self.stream_handles: list[Callable[[int], int]] = []
         #: The one of `own_gpus`, while it and the hooks are all that a switch has to think of.
         self.sole: OwnGpu | None = None
-        #: Whether all have been examined, and have hooks.
-        self.let_blocks_wait = False
         #: Whether `update` has anything to do.
         self.outdated = False
         self._imported: list[AnyLibrary] = []
         self._examined: list[AnyLibrary] | None = None
         self.started: dict[str, OwnGpu] = {}
         self._by_method: dict[str, list[Library]] = {}
-        self._hooked: set[str] = set()
-        self._with_hooks: list[Library] = []
+        self._hooked: dict[str, Library] = {}
         #: The threads that are in `_examine`.
         self._examining: set[int] = set()
 
     def set_imported(self, libraries: Iterable[AnyLibrary]) -> None:
         """Take note of all the libraries that are imported now. They are examined when needed."""
         self._imported, self.outdated, self.sole = list(libraries), True, None
-        self.let_blocks_wait = False
         if self._examined is not None:  # A switch may be waiting in some thread.
             self.update(start=False)
 
@@ -75,11 +71,9 @@ class CudaLibraries:
             if each.name not in self.started:
                 if own := each.own_gpu(start=start and driver.started()):
                     self.started[each.name] = own
-        if len(self.own_gpus) != len(self.started):  # It also mends an interrupted update.
-            self.own_gpus = tuple(self.started.values())
-        self.outdated = len(self.started) < len(keepers)
-        if self._examined is not self._imported:  # Another thread has imported one meanwhile.
-            self.outdated = True
+        self.own_gpus = tuple(self.started.values())
+        # Another thread may have imported one meanwhile.
+        self.outdated = len(self.started) < len(keepers) or self._examined is not self._imported
         is_plain = len(self.own_gpus) == 1 and not (self.outdated or self.unhooked or self.broken)
         self.sole = self.own_gpus[0] if is_plain else None
 
@@ -116,11 +110,10 @@ class CudaLibraries:
             try:
                 if (hooks := adapter.hooks()) is not None:
                     self.hooks.add(hooks)
-                    self._hooked.add(adapter.name)
+                    self._hooked = self._hooked | {adapter.name: adapter}
             except Exception as error:
                 self.broken[adapter.name] = describe(error)
-        self._with_hooks = [each for each in adapters if each.name in self._hooked]
-        self.gates = [each._gate for each in self._with_hooks if overrides(each, "_gate")]
+        self.gates = [each._gate for each in self._hooked.values() if overrides(each, "_gate")]
         # One that the program had imported first stays its own, if it becomes a helper too.
         excused = {*self._hooked, *self.broken} | ({*self.helpers()} - {*self.unhooked})
         self.unhooked = [x.name for x in libraries if "cuda" in x.follows and x.name not in excused]
@@ -128,11 +121,10 @@ class CudaLibraries:
         self.libraries = libraries
         self._by_method = {}
         self._examined = imported
-        self.let_blocks_wait = not (self.unhooked or self.broken) and imported is self._imported
 
     def helpers(self) -> list[str]:
         """Return the libraries and the folders that the hooked libraries have for their own use."""
-        return [helper for each in self._with_hooks for helper in each.helpers()]
+        return [helper for each in self._hooked.values() for helper in each.helpers()]
 
     def defer(self, index: int) -> bool:
         """Pass a GPU without a context on to the libraries. Returns whether all could take it."""
@@ -152,9 +144,9 @@ class CudaLibraries:
             known[method] = [each for each in adapters if overrides(each, method)]
         return known[method]
 
-    def may_have_left_a_context(self) -> bool:
-        """Whether a library that changes the current GPU as it works, such as JAX, has started."""
-        return any(each.has_started() for each in self.leaving_contexts)
+    def movers(self) -> list[str]:
+        """Return those that change the current GPU as they work, such as JAX, and have started."""
+        return [each.name for each in self.leaving_contexts if each.has_started()]
 
 
 cuda_libraries = CudaLibraries()

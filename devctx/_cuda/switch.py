@@ -23,7 +23,6 @@ another one current. It then stays wanted, so that the hooks put it back before 
 from __future__ import annotations
 
 import ctypes
-import os
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -32,6 +31,7 @@ from typing import Any
 
 from .._base.errors import DevctxError, warn
 from .._base.hooks import ALL, NONE, SOME, Hook
+from .._base.loading import at_fork
 from .._base.settings import Setting, ThreadLocal
 from .._base.undo import Undo
 from . import driver
@@ -42,13 +42,9 @@ from .shared_objects import shared_objects
 #: The innermost GPU block of a thread: none, one with the default ``lazy``, or one with True.
 NO_BLOCK, BLOCK, LAZY_BLOCK = None, "block", "lazy block"
 #: A thread's GPU, its block, and its state from before any library's own guard that is open.
-GpuState = tuple[int, str | None, Any]
-
-
-class _Apart(GpuState):
-    """After its own guard, torch can be on a GPU that has no context, and the driver on another."""
-
-    bound: int
+#: After its own guard, torch can be on a GPU that has no context, and the driver on another. That
+#: other one comes last.
+GpuState = tuple[int, str | None, Any, int | None]
 
 
 class Switch:
@@ -95,8 +91,11 @@ class Switch:
             warn(problem)
 
     def _decide(self, index: int) -> None:
-        block, is_cold = self.block, not (live or driver.any_context())
-        if index in live or (not is_cold and driver.is_active(index)):
+        if index in live:
+            return self._arrive(index)
+        block, has_a_context = self.block, driver.current() is not None
+        is_cold = not (has_a_context or driver.any_context())
+        if not is_cold and driver.is_active(index):
             return self._arrive(index)
         if driver.Fork.too_late:
             return self.clear()
@@ -104,8 +103,8 @@ class Switch:
             libraries.examine()
         elif libraries.outdated:
             self.clear()
-            libraries.update(start=driver.current() is not None)
-        if block is NO_BLOCK and index == 0 and not self.is_bound and driver.current() is None:
+            libraries.update(start=has_a_context)
+        if block is NO_BLOCK and not (index or self.is_bound or has_a_context):
             libraries.defer(0)  # With no context current, every runtime takes GPU 0 by itself.
             return self.clear()
         can_wait = block is NO_BLOCK or not libraries.unhooked
@@ -179,7 +178,7 @@ class Switch:
                 raise DevctxError(problem)
             return
         found = driver.current()
-        if found is not None and not libraries.may_have_left_a_context():
+        if found is not None and not libraries.movers():
             self.wanted = found  # The program has chosen it.
         else:
             driver.bind(self.wanted)
@@ -211,7 +210,7 @@ class Switch:
         found = driver.current()
         if found in (None, self.wanted):
             return None
-        movers = [each.name for each in libraries.leaving_contexts if each.has_started()]
+        movers = libraries.movers()
         followers = [name for name in libraries.unhooked if name not in movers]
         if self.is_cold and not movers:
             return (
@@ -274,18 +273,16 @@ def _read() -> GpuState:
     switch = local.switch
     if libraries.outdated and not switch.level and driver.current() is not None:
         libraries.update(start=True)
-    state = index, _, _ = switch.current(), switch.block, switch.before_guard
+    index, apart = switch.current(), None
     if index not in live and libraries.own_gpus and not switch.level:
-        if (bound := driver.current()) is not None:
-            state = _Apart(state)
-            state.bound = bound
-    return state
+        apart = driver.current()
+    return index, switch.block, switch.before_guard, apart
 
 
 def _write(state: GpuState) -> None:
     """The three commonest ways out of a block come first, and do as `Switch.go` would."""
     switch = local.switch
-    index, block, switch.before_guard = state
+    index, block, switch.before_guard, apart = state
     switch.block = block
     if switch.cleanups:
         pass
@@ -295,7 +292,7 @@ def _write(state: GpuState) -> None:
             if switch.level or libraries.hooks.level or libraries.leaving_contexts:
                 switch.arrived(index)
             return
-        if block is NO_BLOCK and index in _awaited and type(state) is tuple:
+        if block is NO_BLOCK and index in _awaited and apart is None:
             if own.defer(index):  # It asks the driver, and goes there if it can by now.
                 switch.is_held, switch.is_told = False, not libraries.leaving_contexts
                 switch.want(index, SOME)
@@ -303,8 +300,8 @@ def _write(state: GpuState) -> None:
     elif not (block or index or libraries.own_gpus) and driver.status_check()():
         switch.clear()
         return
-    if isinstance(state, _Apart) and not driver.has_context(index):
-        switch.go(state.bound, block)
+    if apart is not None and not driver.has_context(index):
+        switch.go(apart, block)
         libraries.defer(index)
     else:
         switch.go(index, block)
@@ -362,5 +359,4 @@ def _leave_the_gpus_in_child() -> None:
 
 _LOADERS = (ctypes.CDLL, "__init__"), (ExtensionFileLoader, "create_module")
 libraries.hooks.add(Hook(cls, name, _then_look, only_in_blocks=True) for cls, name in _LOADERS)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_the_gpus_in_child)
+at_fork(after_in_child=_leave_the_gpus_in_child)
