@@ -14,7 +14,7 @@ from .._base.locks import FileLock
 from .._base.registry import registry
 from .._base.spelling import is_index
 from .._base.undo import Undo
-from . import driver, nvml
+from . import driver, gpu_facts, nvml
 
 #: NVIDIA's form, of which the start will do, or the bare one that torch prints.
 _UUID = r"(gpu|mig)-[0-9a-f]{4}[0-9a-f-]*|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
@@ -38,7 +38,7 @@ def _uuids(*, may_start: bool = True) -> list[str]:
     import uuid
 
     if not driver.started():
-        found = nvml.uuids_in_cudas_order()
+        found = gpu_facts.uuids_in_cudas_order()
         if found is not None or not (may_start and driver.api()):
             return found or []
     raw = [driver.call("cuDeviceGetUuid", index).bytes for index in range(driver.count())]
@@ -61,7 +61,7 @@ def by_uuid(text: str) -> Location | None:
 
 def willing() -> list[int]:
     """Return the GPUs that are not known to refuse a context. It does not start the driver."""
-    refusing = {i for i, uuid in enumerate(_uuids(may_start=False)) if nvml.refuses(uuid)}
+    refusing = {i for i, uuid in enumerate(_uuids(may_start=False)) if gpu_facts.refuses(uuid)}
     refusing |= driver.refused
     return [i for i in range(_gpu.count() or 0) if i not in refusing or _gpu.is_initialized(i)]
 
@@ -98,7 +98,7 @@ def claim_free() -> tuple[Location, Undo | None]:
     if visible == 1:
         return gpu_at(0), None
     uuids = _uuids() if nvml.visible() else []
-    free = {index: nvml.free_memory(uuids[index]) for index in willing() if uuids}
+    free = {index: gpu_facts.free_memory(uuids[index]) for index in willing() if uuids}
     if not any(free.values()):
         raise unavailable("free", "NVML knows of no GPU that has free memory and takes a context")
     freest_first = sorted(free, key=lambda index: -free[index])

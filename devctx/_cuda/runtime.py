@@ -102,7 +102,9 @@ class Cuda(Runtime):
 
     is_initialized = staticmethod(driver.is_active)
     synchronize = staticmethod(driver.synchronize)
-    describe = staticmethod(nvml.describe)
+
+    def describe(self, index: int) -> Mapping[str, object]:
+        return part("_cuda.gpu_facts").describe(index)  # type: ignore[no-any-return]
 
     def count(self) -> int | None:
         """Return how many GPUs are visible, or None if only a framework can count them."""

@@ -73,12 +73,6 @@ def state(shared: Stream) -> Callable[[], State]:
     return values
 
 
-def side_stream_check(gpu: int) -> Callable[[], object] | None:
-    """Return a check of whether torch is on a side stream, for a block that has just opened."""
-    torch: Any = _by_name().get("torch")
-    return torch and torch._side_stream_check(gpu)  # type: ignore[no-any-return]
-
-
 def of_torch(gpu: int) -> Stream:
     return _stream(_by_name()["torch"], gpu)
 

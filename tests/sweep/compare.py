@@ -93,6 +93,7 @@ def _sweep_batch(batch):
     with program.devctx_block(program.BLOCK):  # This loads devctx once, and leaves it all cold.
         pass
     _remove_the_hooks()
+    gc.freeze()  # The block has undone it.
     assert not driver.started()
     count, differences = 0, []
     for call, positions in batch:

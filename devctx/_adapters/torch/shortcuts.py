@@ -162,7 +162,7 @@ def _to_cupy() -> Shortcut:
     dtypes = {own: named(name, "cupy") for own, name in names.items() if exists(name)}
 
     def shortcut(x: Any) -> Any:
-        if not (x.is_cuda and streams.raw and (dtype := dtypes.get(x.dtype))):
+        if not (x.is_cuda and (dtype := dtypes.get(x.dtype))):
             return None
         handle = streams.raw(index := x.get_device())
         if handle != get_current_stream(index).ptr or not (address := _plain_address(x)):
@@ -186,7 +186,7 @@ def _from_cupy() -> Shortcut:
     from .gpu import streams
 
     def shortcut(x: Any) -> Any:
-        if type(x) is ndarray and x.dtype in PLAIN and streams.raw:
+        if type(x) is ndarray and x.dtype in PLAIN:
             index, pointer, size = x.data.device_id, x.data.ptr, x.itemsize
             # CuPy 14's capsule garbles these strides, even on an axis of length one:
             # https://github.com/cupy/cupy/issues/10172
