@@ -250,6 +250,9 @@ def _in_use() -> list[Location]:
 def empty_cache() -> None:
     """Have every imported framework give its idle device memory back. It creates no context.
 
+    With a GPU build of Paddle, it leaves Paddle's cache alone and warns, unless every GPU in
+    ``FLAGS_selected_gpus``, or else every visible one, has a context.
+
     Example:
         >>> devctx.empty_cache()
     """

@@ -46,6 +46,7 @@ def to(
         copy: None shares when that is safe, False shares or raises, and True copies.
         non_blocking: Whether the host may go on while pinned memory is copied to a GPU. That memory
             is kept until the copy has run, and let go at a later such copy or at `synchronize`.
+            With Paddle as the target, the host waits all the same.
         readonly: A promise that nobody writes to the memory, so that it can always be shared.
         detach: Whether an array may leave its autograd graph. With gradient mode off, it may.
         skip: The keys or field names whose values are left alone, at any depth.
@@ -67,7 +68,13 @@ def to(
     Array protocols:
         These are DLPack, ``__cuda_array_interface__``, whose stream is waited for, NumPy's, and
         Python's buffers. An object with ``requires_grad`` set needs ``detach=True``. Memory from
-        before DLPack 1 counts as read-only, but ``copy=False`` shares it with any target.
+        before DLPack 1 counts as read-only, but ``copy=False`` shares it with any target. An empty
+        array with only the CUDA interface names no GPU, and is put on one that has a context.
+
+    Views:
+        CuPy does not say which stream an array was made on, so its current one is taken. For a
+        bare module as the target, it is the legacy default stream. NumPy's ``resize`` refuses an
+        array that has been handed over, unless ``refcheck=False`` promises that it has no views.
 
     Targets:
         Warp has no 0-d arrays, and MLX always gets a copy. So does JAX before 0.8.1, of a
@@ -86,7 +93,9 @@ def to(
         Python's numbers, which alone is refused. A column or an image is left as it is if only the
         host is asked for. A mapping that cannot be rebuilt, such as an open ``.npz``, becomes a
         dict. A ``PackedSequence`` keeps its batch sizes on the host. An error gives its array's
-        path. With ``copy=True``, containers that occur more than once may hold 100,000 items.
+        path. With ``copy=True``, containers that occur more than once may hold 100,000 items. For
+        the warning of arrays in an object that cannot be entered, devctx searches through 10,000
+        objects, and no function.
 
     An object's own ``to``:
         It is used only if it needs nothing but a device, and never for a module. It decides what

@@ -61,6 +61,9 @@ def _framework_cells(row: dict[str, Any]) -> dict[str, Any]:
 def info() -> Report:
     """Report the machine, its devices, the frameworks and the plug-ins. It creates no context.
 
+    NVML numbers GPUs in bus order. If they differ, set ``CUDA_DEVICE_ORDER=PCI_BUS_ID``, so that
+    their names and memory go with CUDA's numbers.
+
     Returns:
         A dict with these keys. What is unknown is None.
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import sys
 import types
 
@@ -10,7 +11,7 @@ import pytest
 import devctx
 from devctx import device
 
-from ..support import driver, need
+from ..support import ROOT, driver, need
 
 torch, cupy, numpy = need("torch"), need("cupy"), need("numpy")
 pytestmark = pytest.mark.gpu(2)
@@ -89,7 +90,26 @@ USES = {
     "use(1), cupy.empty(1)": LOADERS_AND_BACKWARD,
     "use(1), torch.empty(1, device='cuda'), cupy.cuda.Device()": LOADERS_AND_BACKWARD,
     "use(0), device(1)(devctx.stream()(use))(1)": LOADERS_AND_BACKWARD,
+    "with device('meta'): list(torch.utils.data.DataLoader([1]))": {
+        *LOADERS_AND_BACKWARD,
+        "torch.utils.data.dataloader._SingleProcessDataLoaderIter.__next__",
+    },
+    "need('numba.cuda'), use(0)": {
+        *LOADERS_AND_BACKWARD,
+        "numba.cuda.cudadrv.devices._Runtime._activate_context_for",
+    },
+    "need('jax'), device('cpu:1')(int)()": {"jax._src.interpreters.pxla.get_default_device"},
 }
+LOADERS = {"ctypes.CDLL.__init__", "_frozen_importlib_external.ExtensionFileLoader.create_module"}
+
+
+def test_the_manual_lists_each_lasting_wrapper_and_no_other():
+    table = (ROOT / "docs" / "authors.md").read_text().partition("| From | It wraps |")[2]
+    cells = " ".join(re.findall(r"^\|[^|]*\|([^|]*)\|", table, re.M))
+    listed = {name for name in re.findall("`(.*?)`", cells) if "_" in name}
+    found = LOADERS.union(*USES.values())
+    assert [x for x in found if not x.endswith(tuple(listed))] == []
+    assert [x for x in listed if not any(each.endswith(x) for each in found)] == []
 
 
 @pytest.mark.parametrize("code", USES)
@@ -104,11 +124,7 @@ def test_hooks_for_deferral_are_there_only_while_a_gpu_is_awaited():
         pass
     cold = changes() - LOADERS_AND_BACKWARD
     assert {"cupy._core._kernel.ufunc.__call__", "torch.cuda._lazy_init"} <= cold
-    loaders = {
-        "ctypes.CDLL.__init__",
-        "_frozen_importlib_external.ExtensionFileLoader.create_module",
-    }
-    assert {x for x in cold if not x.startswith(("torch", "cupy"))} == loaders
+    assert {x for x in cold if not x.startswith(("torch", "cupy"))} == LOADERS
     assert "cupy.ndarray.get" in cold and "cupy.ndarray.__new__" not in cold
     use(1)
     assert {x for x in changes() - LOADERS_AND_BACKWARD if not x.startswith("cupy")} == {

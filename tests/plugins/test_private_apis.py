@@ -17,7 +17,7 @@ from devctx._base import private
 from devctx._base.hooks import Hooks
 from devctx.plugin import Hook
 
-from ..support import ROOT, installed, installs, need, paddle_or_none
+from ..support import ROOT, installed, need, paddle_or_none
 from ..support.breaking import GONE, GPU_APIS, OTHER_APIS, broken, fallbacks, gives
 
 pytestmark = pytest.mark.isolated
@@ -118,11 +118,6 @@ def conforms(name):
     return lambda: testing.check_framework(name)
 
 
-def paddles_devices_work():
-    with device("fakedev:1") as entered:
-        assert devctx.device_of(paddle.to_tensor([1.0])) is entered and entered.initialized
-
-
 #: For each API: a name of it, a changed meaning of that name, and what must be right all the same.
 APIS = {
     "torch's stack of function modes": (
@@ -185,18 +180,12 @@ APIS = {
         gives(lambda x: x),
         a_second_run_is_right_or_refused,
     ),
-    "Paddle's statistics of device memory": (
-        "paddle.base.core:device_memory_stat_peak_value",
-        gives(-1),
-        paddles_devices_work,
-    ),
 }
 
 
 def cases():
     for name in APIS:
-        marks = [pytest.mark.isolated(env=installs.paddle_fakedev)] * ("device memory" in name)
-        yield pytest.param(name, marks=marks, id=re.sub(r"\W+", "-", name.lower()))
+        yield pytest.param(name, id=re.sub(r"\W+", "-", name.lower()))
 
 
 def test_each_is_used_in_the_installed_releases():
@@ -214,6 +203,7 @@ def test_each_is_tested_here_and_listed_in_the_manual():
     declared = set(re.findall(r'@private_api\(\s*"(.*?)",', source))
     manual = (ROOT / "docs" / "internals.md").read_text()
     assert declared == APIS.keys() | GPU_APIS.keys() | OTHER_APIS
+    assert len(declared) <= 18
     assert [name for name in declared if f"| {name} |" not in manual] == []
 
 
@@ -267,7 +257,7 @@ def test_a_trial_runs_once_and_an_interrupt_is_no_verdict():
 
 @pytest.mark.parametrize(
     "stays_right",
-    sorted({each.__name__ for _, _, each in APIS.values()} - {"<lambda>", "paddles_devices_work"}),
+    sorted({each.__name__ for _, _, each in APIS.values()} - {"<lambda>"}),
 )
 def test_with_all_of_them_turned_off(stays_right):
     os.environ["DEVCTX_PUBLIC_ONLY"] = "1"

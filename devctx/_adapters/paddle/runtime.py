@@ -4,22 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
-from typing import Any
 
 import paddle
 
-from ..._base.private import confirm, private_api
 from ..._base.runtime import Runtime
 from . import place
-
-
-@private_api(
-    "Paddle's statistics of device memory", fallback="Paddle's devices all count as initialised"
-)
-def _peak_memory() -> Any:
-    peak_of = paddle.base.core.device_memory_stat_peak_value
-    confirm(peak_of("Reserved", 0) >= 0, "they are not a number of bytes")
-    return peak_of
 
 
 class _PaddleRuntime(Runtime):
@@ -43,10 +32,7 @@ class _PaddleRuntime(Runtime):
 
     def is_initialized(self, index: int) -> bool:
         """Paddle does not say, so this is whether it has ever held memory there."""
-        if self.name == "ipu":
-            return False
-        peak_of = _peak_memory()
-        return peak_of is None or peak_of("Reserved", index) > 0
+        return self.name != "ipu" and paddle.device.max_memory_reserved(index) > 0
 
     def activate(self, index: int) -> None:
         paddle.to_tensor([0], place=place.make(self.name, index))
