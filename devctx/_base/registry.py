@@ -235,10 +235,14 @@ class Registry:
             subscriber(library)
         return library
 
+    def expect_a_compiler(self) -> None:
+        """Load torch's adapter with its compiler, to mark each function before that meets it."""
+        when_imported("torch._dynamo", partial(self.imported, {"torch"}))
+
     def eager(self, reason: str) -> Callable[[T], T]:
         """Mark a function that no framework's compiler should trace."""
-        if "torch" in sys.modules:  # Its adapter has to mark them before the compiler meets one.
-            when_imported("torch._dynamo", partial(self.imported, {"torch"}))
+        if "torch" in sys.modules:
+            self.expect_a_compiler()
 
         def mark(function: Any) -> Any:
             # torch's compiler looks for these, and may see the function before any adapter does.

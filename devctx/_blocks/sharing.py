@@ -21,7 +21,7 @@ from .opener import Opener, eager
 from .plan import Plan, Request
 
 _gpu = registry.gpu
-registry.watch()  # So torch's adapter keeps its compiler out, even if torch is imported later.
+registry.expect_a_compiler()
 #: `synchronize` calls these last. Each raises for a fault that shows only once the work is done.
 after_waits: list[Callable[[], None]] = []
 

@@ -15,6 +15,8 @@ from .._base.registry import registry
 from .options import XP, Options
 from .transfer import converting
 
+registry.expect_a_compiler()
+
 
 @registry.eager("devctx.to needs real memory: in compiled code, use devctx.bridge")
 def to(

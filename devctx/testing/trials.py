@@ -63,7 +63,7 @@ def conformance(name: str) -> str:
 
 def is_thin(*names: str) -> None:
     """An empty block starts and imports nothing"""
-    before = set(sys.modules)
+    before = set(sys.modules if names else ())
     # Only a framework can count AMD's GPUs, and only the driver those with MIG.
     gpus = devctx.devices("cuda") if nvml.visible() else []
     for each in [devctx.device("cpu"), *gpus]:
@@ -71,7 +71,7 @@ def is_thin(*names: str) -> None:
             with each:
                 expect(not (gpus and driver.started()), "the driver was started")
     imported = (sys.modules.keys() - before).intersection(registry.framework_names())
-    expect(not imported, f"it imported {imported}")
+    expect(not imported, f"it imported {', '.join(sorted(imported))}")
     if names:  # JAX refuses this once it has started.
         _import("jax").config.update("jax_num_cpu_devices", 17)
 

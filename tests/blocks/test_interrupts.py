@@ -69,6 +69,20 @@ def test_at_every_line_of_entering_and_leaving(state, body):
     assert line > 30
 
 
+def test_at_every_line_of_the_first_block_on_a_gpu_in_use():
+    """That block is the first to look at torch's stream, for which it visits the GPU."""
+
+    def attempt(line):
+        with devctx.device(2), devctx.device(1):
+            cupy.empty(1)
+        interrupted = at_line(line, block)
+        if interrupted and not interrupted.before_exit_began:
+            assert cupy.cuda.Device().id == torch.cuda.current_device() == 0, interrupted
+        return bool(interrupted)
+
+    assert next(line for line in itertools.count(1, 3) if not in_a_fork(attempt, line)) > 30
+
+
 def test_at_every_line_of_a_stream_block():
     def stream_block():
         with devctx.stream():

@@ -98,7 +98,7 @@ USES = {
         *LOADERS_AND_BACKWARD,
         "numba.cuda.cudadrv.devices._Runtime._activate_context_for",
     },
-    "need('jax'), device('cpu:1')(int)()": {"jax._src.interpreters.pxla.get_default_device"},
+    "need('jax'), device('cpu:1')(dir)()": {"jax._src.interpreters.pxla.get_default_device"},
 }
 LOADERS = {"ctypes.CDLL.__init__", "_frozen_importlib_external.ExtensionFileLoader.create_module"}
 

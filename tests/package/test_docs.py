@@ -187,14 +187,14 @@ def test_a_docstring_has_its_parameters_a_word_on_contexts_and_a_true_example(mo
     assert tried and not failed
 
 
-@pytest.mark.parametrize("gpus", [False, pytest.param(True, marks=pytest.mark.gpu(2))])
-def test_the_fixture_for_library_authors(gpus, tmp_path):
+@pytest.mark.parametrize("on_gpus", [False, pytest.param(True, marks=pytest.mark.gpu(2))])
+def test_the_fixture_for_library_authors(on_gpus, tmp_path):
     code = python_in(ROOT / "docs" / "authors.md")[1]
     code += "import sys\nassert not {'torch', 'cupy'} & sys.modules.keys()"
     (tmp_path / "test_it.py").write_text(code)
     command = "-m", "pytest", "-v", "test_it.py"
     said = python(*command, cwd=tmp_path, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}).stdout
-    for pair in ("cupy-cuda:1", "torch-cuda:0") if gpus else ("numpy-cpu", "torch-cpu"):
+    for pair in ("cupy-cuda:1", "torch-cuda:0") if on_gpus else ("numpy-cpu", "torch-cpu"):
         assert f"[{pair}] PASSED" in said
 
 

@@ -49,7 +49,7 @@ def test_installed_with_no_framework(source, repository, tmp_path):
         (tmp_path / "python").chmod(0o700)
         run = "import sys, devctx.__main__ as m; sys.executable = './python'; m.main()"
         said = python("-S", "-c", run, "check", **alone).stdout
-        assert "torch is not installed" in said and "1 passed, 0 failed" in said
+        assert "No module named 'torch'" in said and "\n1 passed, " in said
         with (tmp_path / "site" / "devctx" / "__init__.py").open("a") as package:
             package.write("import sys; sys.modules['jax'] = sys")
         done = python("-S", "-c", run, "check", check=False, **alone)

@@ -69,3 +69,16 @@ def test_torch_without_numpy():
             print(devctx.to(producer, "torch", copy=True).tolist())
     """
     assert python("-c", program).stdout == "[0.0, 2.0, 4.0]\n"
+
+
+def test_torchs_compiler_stays_out_of_a_first_hand_over_that_was_named_before_torchs_import():
+    program = """
+from devctx import to
+import torch
+compiled = []
+function = torch.compile(lambda x: to(to(x + 1, "numpy"), "torch") * 2, backend="eager")
+torch._dynamo.convert_frame.register_bytecode_hook(lambda code, _: compiled.append(code))
+print(function(torch.ones(1)).item(), {code.co_filename for code in compiled})
+"""
+    need("torch")
+    assert python("-W", "error::UserWarning", "-c", program).stdout == "4.0 {'<string>'}\n"

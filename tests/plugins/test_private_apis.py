@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 import devctx
-from devctx import device, testing
+from devctx import device
 from devctx._base import private
 from devctx._base.hooks import Hooks
 from devctx.plugin import Hook
@@ -115,7 +115,7 @@ def blocks_place_jaxs_arrays():
 
 
 def conforms(name):
-    return lambda: testing.check_framework(name)
+    return lambda: devctx.testing.check_framework(name)
 
 
 #: For each API: a name of it, a changed meaning of that name, and what must be right all the same.
@@ -225,7 +225,7 @@ def test_warp_follows_blocks_without_its_private_attribute():
         devctx.device("cpu").native("numpy"), devctx.info()
         private.apis["Warp's default device"]()
     warp.set_device("cpu")  # It started while broken, and so found no default.
-    assert testing.check_framework("warp", lambda: warp.zeros(2))
+    assert devctx.testing.check_framework("warp", lambda: warp.zeros(2))
     assert fallbacks()[0].startswith("Warp's default device")
 
 
@@ -269,7 +269,7 @@ def test_with_all_of_them_turned_off(stays_right):
 def test_the_public_routes_conform_too(name):
     os.environ["DEVCTX_PUBLIC_ONLY"] = "1"
     module = need("jax.numpy" if name == "jax" else name)
-    assert testing.check_framework(name, lambda: module.zeros([2]))
+    assert devctx.testing.check_framework(name, lambda: module.zeros([2]))
     with device("cpu:1"), device("meta"):
         expected = {"torch": "meta", "jax": "cpu:1"}.get(name, "cpu")
         assert devctx.device_of(module.zeros([2])) is device(expected)

@@ -40,10 +40,12 @@ def for_values(values: Values, streams: Any) -> Callable[[Values], bool] | None:
                 return False
         if (own := libraries.sole) and switch.is_bound:
             back = switch.wanted if switch.level and not switch.is_told else own.get()
-            is_plain = index in live and (switch.level or back in live)
-            if not is_plain or streams.raw(index):
+            if not (index in live and (switch.level or back in live)):
                 return False
             saved += (MODES, outer_mode), (GPU, (back, switch.block, switch.before_guard, None))
+            if streams.raw(index):  # Its first call visits the GPU, and could be interrupted there.
+                saved.clear()
+                return False
             switch.block, switch.before_guard = block, None
             own.set(index)
             if switch.level or libraries.hooks.level or libraries.leaving_contexts:
