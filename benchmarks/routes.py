@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import logging
 from typing import NamedTuple
 
 import numpy
@@ -150,6 +151,7 @@ def on_gpus():
 
 
 def on_gpus_with_jax():
+    logging.disable(logging.INFO)  # Paddle turns that on, and Numba then logs each allocation.
     """JAX's CUDA plug-in keeps devctx's hooks in place, so its pairs run in their own process."""
     importlib.import_module("tests.support.gpu_jax")
     ends = [NUMPY, TORCH, JAX, PADDLE, TORCH_GPU, CUPY, NUMBA, JAX_GPU]

@@ -30,16 +30,20 @@ def per_repetition(contenders, count, rounds):
     A second case with fewer repetitions takes out the cost of getting ready.
     """
     few = count // 4
+    # A key that began with a framework's name would be skipped where that framework cannot run.
     found = devctx.benchmark(
-        contenders, over={"count": [few, few + count]}, warmup=0, repeat=rounds
+        {f"by {name}": each for name, each in contenders.items()},
+        over={"count": [few, few + count]},
+        warmup=0,
+        repeat=rounds,
     )
     for row in found.records():
         if row["error"]:
             raise RuntimeError(f"{row['function']}: {row['error']}")
     return {
         name: [
-            max(seconds - found[name, few].median, 1e-9) / count
-            for seconds in found[name, few + count].times
+            max(seconds - found[f"by {name}", few].median, 1e-9) / count
+            for seconds in found[f"by {name}", few + count].times
         ]
         for name in contenders
     }

@@ -5,7 +5,7 @@ Importing devctx imports no framework, starts no driver, and loads each part on 
 
 from ._base.loading import part as _part
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 #: The public names, by the module that each is loaded from.
 _PARTS = {
