@@ -92,8 +92,10 @@ def benchmark(
         >>> import numpy
         >>> ones = lambda n: numpy.ones(n)
         >>> found = devctx.benchmark(numpy.sort, over={"n": [10, 1000]}, inputs=ones, repeat=3)
-        >>> [(row["function"], row["device"], row["n"]) for row in found.records()]
-        [('sort', 'cpu', 10), ('sort', 'cpu', 1000)]
+        >>> for row in found.records():
+        ...     print("{function} {device} {n}".format(**row))
+        sort cpu 10
+        sort cpu 1000
     """
     has_keys = isinstance(fn, Mapping)
     functions = fn if has_keys else {getattr(fn, "__name__", type(fn).__name__): fn}

@@ -64,20 +64,19 @@ def info() -> Report:
     NVML numbers GPUs in bus order. If they differ, set ``CUDA_DEVICE_ORDER=PCI_BUS_ID``, so that
     their names and memory go with CUDA's numbers.
 
-    Returns:
-        A dict with these keys. What is unknown is None.
+    The result is a dict with these keys. What is unknown is None.
 
-        - ``version``, ``python``, ``system``, ``processor``, ``current_device``: strings.
-        - ``threads``: how many of the processor's threads the process may use.
-        - ``driver`` and ``gpus``: the version of NVIDIA's driver, and the GPUs' names.
-        - ``devices``: for each, ``device``, ``name``, ``memory_used`` and ``memory_total`` in bytes
-          for all processes, and whether this process has a ``context``.
-        - ``frameworks``: for each, ``name``, ``version``, ``built_for``, ``imported``, and the
-          ``device`` where its new arrays go. None is imported to find out.
-        - ``plugins``: for each, ``name``, and ``state``, which is ``ok`` or the fault.
-        - ``problems``: sentences on a missing driver, hidden GPUs, a build that cannot use them,
-          frameworks that disagree on the device, JAX holding most of a GPU, or code that makes
-          blocks create their context on entry.
+    - ``version``, ``python``, ``system``, ``processor``, ``current_device``: strings.
+    - ``threads``: how many of the processor's threads the process may use.
+    - ``driver`` and ``gpus``: the version of NVIDIA's driver, and the GPUs' names.
+    - ``devices``: for each, ``device``, ``name``, ``memory_used`` and ``memory_total`` in bytes
+      for all processes, and whether this process has a ``context``.
+    - ``frameworks``: for each, ``name``, ``version``, ``built_for``, ``imported``, and the
+      ``device`` where its new arrays go. None is imported to find out.
+    - ``plugins``: for each, ``name``, and ``state``, which is ``ok`` or the fault.
+    - ``problems``: sentences on a missing driver, hidden GPUs, a build that cannot use them,
+      frameworks that disagree on the device, JAX holding most of a GPU, or code that makes
+      blocks create their context on entry.
 
     Example:
         >>> devctx.info()["current_device"]
