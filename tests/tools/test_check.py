@@ -64,7 +64,7 @@ FAULTS = {
     "an import": (
         "import devctx as d; d.device = lambda x, f=d.device: __import__('numpy') and f(x)",
         "is_thin",
-        "imported {'numpy'}",
+        "it imported numpy",
     ),
     "a start of JAX": ("import jax; jax.devices()", "is_thin jax", "jax_num_cpu_devices"),
     "no stream order": (

@@ -124,7 +124,8 @@ def test_a_busy_thread_is_never_blamed(maker):
         future = pool.submit(globals()[maker])
         while not future.done():
             sum(range(10_000))
-    if maker == "by_ctypes":  # Its context is current in no thread.
+    # That context is current in no thread, so its line is known only if the main one was waiting.
+    if maker == "by_ctypes" and not seen.contexts[GPU]:
         assert_unknown(seen)
     else:
         assert_found(seen, maker)
