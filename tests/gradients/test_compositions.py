@@ -49,6 +49,10 @@ def test_a_gradient_for_each_example_through_a_branch(compile_, vectorize, other
     if vectorize and other == "the same bridge" and max(xs) > 0:
         with pytest.raises(Exception, match="two branches of a cond"):
             slopes(*bridges).block_until_ready()
+    elif other == "the same bridge" and compile_ is not jax.jit and jax.__version_info__ > (0, 12):
+        # Each branch is a run of its own, and one is given its own input with the other's output.
+        with pytest.raises(Exception, match="run a second time"):
+            slopes(*bridges).block_until_ready()
     else:
         numpy.testing.assert_allclose(slopes(*bridges), slopes(jnp.sin, jnp.exp), rtol=1e-5)
 

@@ -67,7 +67,7 @@ def test_jaxs_checks_of_a_real_operator(name, dtype):
     y = forward(x)
     f = bridge(forward, "xp", adjoint=adjoint, out_like=lambda x: y)
     with jax.enable_x64() if hasattr(jax, "enable_x64") else jax.experimental.enable_x64():
-        need("jax.test_util").check_grads(lambda x: abs(f(x)) ** 2, [jnp.asarray(x)], order=2)
+        need("jax.test_util").check_grads(lambda x: abs(f(x) + 9) ** 2, [jnp.asarray(x)], order=2)
 
 
 def loss(f):

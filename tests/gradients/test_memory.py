@@ -108,3 +108,17 @@ def test_a_graph_goes_with_paddles(callee, has_backward):
         y.sum().backward()
     del y
     assert not counted.alive()
+
+
+def test_a_jitted_bridge_that_a_program_uses_in_several_places_runs_once_for_each():
+    counted = Counted("torch")
+    inner = jax.jit(counted.bridge)
+
+    def program(x):
+        y = inner(x[0]) + scanned(lambda row: inner(inner(row)))(x)
+        return jax.lax.cond(x[0, 0] > 0, scanned(inner), abs, y)
+
+    step = jax.jit(with_gradient(program))
+    for _ in range(3):
+        jax.block_until_ready(step(ONES))
+    assert len(counted.arrays) == 3 * 13 and counted.alive() <= 13

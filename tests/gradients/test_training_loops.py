@@ -240,7 +240,7 @@ except Exception as error:
 """
 
 
-def test_a_distributed_callee_is_averaged_and_a_second_pass_raises(tmp_path):
+def test_from_paddle_a_distributed_callee_is_averaged_and_a_second_pass_raises(tmp_path):
     def run(rank):
         return python("-c", TWO_RANKS, str(rank), str(tmp_path / "store")).stdout.split()[-2:]
 

@@ -6,8 +6,12 @@ Where that cannot be used, JAX's ordinary callbacks copy every array through the
 
 from __future__ import annotations
 
+import traceback
+import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -29,6 +33,7 @@ from ..._exchange.foreign import host_framework
 from ..._exchange.places import can_use
 from ..call import Call, callee_of
 from ..interface import Spec
+from .graphs import Graphs
 from .primitive import Job, primitive
 
 
@@ -70,6 +75,37 @@ def _call_back(program: Any, job: Job, *operands: Any) -> Any:
     return ordinary(callback.with_copies, shapes, *operands)
 
 
+def _passes_in_a_run(graphs: Graphs) -> int:
+    """Return how often the program that is being compiled makes a forward pass for these.
+
+    A rule is not given the whole program, so that is read from the call stack. Without it, the
+    function would only have to run again for more of its gradients.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "lower_jaxpr_to_module":
+            return _forward_passes(frame.f_locals["jaxpr"])[graphs.label] or 1
+    return 1
+
+
+_counted: weakref.WeakKeyDictionary[Any, Counter[int]] = weakref.WeakKeyDictionary()
+
+
+def _forward_passes(jaxpr: Any) -> Counter[int]:
+    """Count them by their graphs' label. A loop has a ``length``, if it has a backward pass."""
+    if jaxpr not in _counted:
+        counts: Counter[int] = Counter()
+        for equation in jaxpr.eqns:
+            params = equation.params
+            if equation.primitive is primitive and params["job"].graphs:
+                counts[params["job"].graphs.label] += params["job"].is_forward
+            for inner in (*params.values(), *params.get("branches", ())):
+                if hasattr(inner, "eqns"):
+                    for label, count in _forward_passes(inner).items():
+                        counts[label] += count * params.get("length", 1)
+        _counted[jaxpr] = counts
+    return _counted[jaxpr]
+
+
 class _Callback:
     """One job in one program."""
 
@@ -78,8 +114,10 @@ class _Callback:
         #: Stands for the program, which has one such list, without holding on to its module.
         self.program = program.keepalives
         self.relayed = cache(job.op.call.relayed)
-        axes = program.axis_context
-        self.shards = axes.mesh.size if hasattr(axes, "manual_axes") else 1
+        if job.graphs and job.is_forward:
+            axes = program.axis_context
+            shards = axes.mesh.size if hasattr(axes, "manual_axes") else 1
+            self.job = replace(job, room=shards * _passes_in_a_run(job.graphs))
 
     def for_buffers(self, program: Any) -> Callable[..., None] | None:
         """The function for ``buffer_callback``, or None if this program cannot use that."""
@@ -101,9 +139,6 @@ class _Callback:
     def run(self, call: Call, operands: Sequence[Any]) -> list[Any]:
         """Return the job's results, with None for zeros."""
         job = self.job
-        if job.graphs and job.starts:
-            job.graphs.start(self.shards)
-            return [None]
         if job.graphs and job.is_forward:
             job.graphs.enter(call.bridge, self.program)
         results = job.run(call, operands)

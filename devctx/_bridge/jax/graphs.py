@@ -1,14 +1,16 @@
 """The callee's graphs for a call that JAX differentiates, and the tickets that stand for them.
 
 A program holds only arrays, so a *ticket* goes from the forward pass to its derivatives. XLA never
-says that it is done with one. So graphs stay until the next run, and the ticket also has the
-callee's random state, from which `reruns` can make its graph again.
+says that it is done with one. So a call keeps as many graphs as one run of its program makes, and
+the ticket also has the callee's random state, from which `reruns` can make its graph again.
 """
 
 from __future__ import annotations
 
 import itertools
 import weakref
+from collections import OrderedDict
+from contextlib import suppress
 from typing import Any
 
 import numpy
@@ -39,11 +41,14 @@ class Graphs:
         self.label = _new_number()
         #: Every position that has been differentiated, at any order.
         self.wanted: set[int] = set()
-        self.runs: list[dict[int, Graph | None]] = [{}]
+        #: By their numbers, the oldest first.
+        self.kept: OrderedDict[int, Graph] = OrderedDict()
 
-    def start(self, shards: int) -> None:
-        """Begin a run, and drop the one before. Under ``shard_map``, each shard begins its own."""
-        self.runs = [*self.runs, {}][-shards:]
+    def make_room(self, room: float) -> None:
+        """Drop the oldest, so that one more makes at most so many."""
+        while len(self.kept) >= room:
+            with suppress(KeyError):  # Another thread has taken the last.
+                self.kept.popitem(last=False)
 
     def enter(self, bridge: object, program: object) -> None:
         """Drop the bridge's graphs from other programs, such as those for other shapes."""
@@ -52,7 +57,7 @@ class Graphs:
             holders[self] = program
             for other, its_program in list(holders.items()):
                 if its_program is not program:
-                    other.runs = [{}]
+                    other.kept.clear()
                     holders.pop(other, None)
 
     def keep(self, graph: Graph | None, state: bytes) -> Any:
@@ -65,12 +70,11 @@ class Graphs:
         ticket[:3] = self.label, number, len(state)
         room[: len(state)] = numpy.frombuffer(state, "uint8")
         if graph:
-            self.runs[-1][number] = graph
+            self.kept[number] = graph
         return ticket
 
     def find(self, ticket: Any) -> Graph | None:
-        number = int(ticket[1])
-        return next((run[number] for run in self.runs if number in run), None)
+        return self.kept.get(int(ticket[1]))
 
 
 def state_in(ticket: Any) -> bytes:

@@ -7,6 +7,7 @@ to find the graph by, and the outputs in case the function has to run again.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -42,8 +43,8 @@ class Job:
     graphs: Graphs | None = None
     #: How many operands come before the op's arrays.
     extra: int = 0
-    #: Whether it only begins a run. Its result is an extra operand of the forward pass.
-    starts: bool = False
+    #: How many of its graphs one run makes. A job that is in no program has graphs of its own.
+    room: float = math.inf
 
     def __call__(self, *operands: Any) -> list[Any]:
         """JAX's caches hold a callable weakly, and would keep any other job's graphs alive."""
@@ -51,13 +52,11 @@ class Job:
 
     @property
     def is_forward(self) -> bool:
-        return not (self.starts or self.op.is_derivative)
+        return not self.op.is_derivative
 
     def specs(self, operands: Sequence[Any]) -> Sequence[Spec]:
         """Return what its results are like."""
         op, arrays = self.op, operands[self.extra :]
-        if self.starts:
-            return [Spec((), "int32")]
         if op.is_derivative:
             return op.specs(arrays)
         specs = _predict(op.call, arrays, op.batched)
@@ -90,6 +89,8 @@ class Job:
     def _forward(self, op: Op, arrays: Sequence[Any]) -> list[Any]:
         """In a checkpoint, the graph is kept only if the run changed more than generators."""
         effects = reruns.Effects(op.call)
+        if self.graphs:
+            self.graphs.make_room(self.room)
         if self.repeated:
             outputs, graph = reruns.again(op, arrays, None, self.wanted)
         elif self.graphs:
@@ -133,9 +134,6 @@ def zeros(spec: Spec) -> Any:
 
 def _run_eagerly(*operands: Any, job: Job) -> list[Any]:
     """A ticket stays on the host here."""
-    if job.starts and job.graphs:
-        job.graphs.start(1)
-        return [numpy.zeros((), "int32")]
     call, arrays = job.op.call, [*map(jax.numpy.asarray, operands[job.extra :])]
     if job.is_forward:
         call.cross(arrays)  # A traced function may be evaluated again, on another device.

@@ -40,8 +40,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, job: Job) -> tuple[
         outputs = results = job(*extras, *arrays)
     else:
         has_ticket = bool(job.graphs)
-        job, extras = _differentiated(job, extras, moving)
-        outputs = results = extras = job(*extras, *arrays)
+        job = _differentiated(job, moving)
+        outputs = results = extras = job(*arrays)
         if job.graphs:
             outputs = results[:-1]
             results = results if has_ticket else outputs
@@ -58,20 +58,14 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, job: Job) -> tuple[
     return results, found
 
 
-def _differentiated(job: Job, extras: Sequence[Any], moving: Any) -> tuple[Job, Sequence[Any]]:
-    """Return a forward pass that keeps its graphs for these positions too, and its extra operands.
-
-    In a program, a job without operands begins each run. JAX takes that out of any loop that it
-    differentiates, so that the graphs of all the loop's steps stay.
-    """
+def _differentiated(job: Job, moving: Any) -> Job:
+    """Return a forward pass that keeps its graphs for these positions too."""
     job = replace(job, wanted=tuple(sorted({*job.wanted, *moving})))
     if job.op.call.has_graph and not job.graphs:
-        job = replace(job, graphs=Graphs())
-        if staging():
-            extras = replace(job, starts=True)()
+        job = replace(job, graphs=Graphs(), room=1 if staging() else job.room)
     if job.graphs:
         job.graphs.wanted.update(moving)
-    return replace(job, extra=len(extras)), extras
+    return job
 
 
 def _as_array(x: Any) -> Any:
@@ -130,6 +124,7 @@ def _batched(operands: Sequence[Any], axes: Sequence[Any], *, job: Job) -> tuple
     elif not size or staging():
         outputs = jax.lax.map(lambda example: job(*filled(example)), mapped)
     else:  # With values at hand it is a plain loop, which needs no shapes.
+        job = replace(job, room=job.room * size)
         rows = [job(*filled({i: x[n] for i, x in mapped.items()})) for n in range(size)]
         outputs = [_xp(column[0]).stack(column) for column in zip(*rows, strict=True)]
     return outputs, [0] * len(outputs)
