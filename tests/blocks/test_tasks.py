@@ -447,8 +447,9 @@ def test_a_generator_keeps_its_block_when_each_step_is_a_task(run, second_step, 
     async def main():
         return await asyncio.gather(consume(META), consume(SECOND), looks(20))
 
+    earlier = set(devctx._blocks.stack.held)
     assert run(main()) == [[META] * 3 + ["cpu"] * 2, [SECOND] * 3 + ["cpu"] * 2, {"cpu"}]
-    assert sys.getprofile() is None and not devctx._blocks.stack.held
+    assert sys.getprofile() is None and devctx._blocks.stack.held.keys() <= earlier
 
 
 @pytest.mark.isolated

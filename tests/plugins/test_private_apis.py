@@ -23,6 +23,12 @@ from ..support.breaking import GONE, GPU_APIS, OTHER_APIS, broken, fallbacks, gi
 pytestmark = pytest.mark.isolated
 numpy, torch, jax, paddle = need("numpy"), need("torch"), need("jax"), paddle_or_none()
 need("torch._dynamo"), need("jax.extend.core")  # They use some of the names as they are imported.
+#: Only the newer releases of torch have these.
+NEWER = {
+    "torch's exchange of two storages' memory": hasattr(torch.UntypedStorage, "_swap_data_ptr_"),
+    "torch's state for its threads": hasattr(torch._C, "_remove_obj_from_tls"),
+}
+ABSENT = {name for name, is_there in NEWER.items() if not is_there}
 
 
 def load_adapters():
@@ -190,10 +196,7 @@ def cases():
 
 def test_each_is_used_in_the_installed_releases():
     load_adapters()
-    may_lack = set()
-    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):  # Only the newer releases have it.
-        may_lack.add("torch's exchange of two storages' memory")
-    for name in private.apis.keys() - GPU_APIS.keys() - may_lack:
+    for name in private.apis.keys() - GPU_APIS.keys() - ABSENT:
         private.apis[name]()
     assert fallbacks() == []
 
@@ -215,7 +218,7 @@ def test_one_that_is_broken_is_named_and_costs_no_result(name, how):
         load_adapters()
         private.apis[name]()
     stays_right()
-    (said,) = fallbacks()
+    (said,) = [x for x in fallbacks() if not x.startswith(tuple(ABSENT))]
     assert said.startswith(name)
 
 
