@@ -127,17 +127,21 @@ class Watch:
 
     def _look(self, frame: FrameType | None, line: int, began: float) -> None:
         """Note any context that this thread's last step may have made."""
-        for where, latest in self._made_by.items():
+        made_by = self._made_by
+        for where, latest in made_by.items():
             if began < latest and _is_used(where):
-                found, is_new = device_at(where), latest == inf
-                is_own = _is_current(where) or (is_new and self._is_alone())
+                found, is_current, is_alone = device_at(where), _is_current(where), self._is_alone()
+                # While the driver was asked, another thread may have made it, and owned up.
+                if began >= (latest := made_by[where]):
+                    continue
+                is_own = is_current or (is_alone and latest == inf)
                 if is_own and frame and self._is_users(frame):
-                    self._made_by[where] = 0
+                    made_by[where] = 0
                     _, *callers = walk_stack(frame)
                     stack = StackSummary.extract(reversed([(frame, line), *callers]))
                     self._record(found, stack, get_ident())
                 elif found not in self.contexts:  # A step that is under way may yet own up to it.
-                    self._made_by[where] = perf_counter()
+                    made_by[where] = perf_counter()
                     self._record(found, StackSummary(), 0)
 
     def _other_threads(self) -> list[FrameType]:

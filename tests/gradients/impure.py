@@ -133,8 +133,10 @@ def with_move(program, f, is_native):
 
 def assert_that_a_write_raises(program):
     def double(x):
-        target = x.data if program.callee == "torch" else x
-        target[...] = x * 2
+        if program.callee in ("torch", "paddle"):
+            (x.data if program.callee == "torch" else x).add_(x + 1)
+        else:
+            x[...] = x * 2
         return x
 
     bridged = devctx.bridge(double, program.callee, out_like=lambda x: x)

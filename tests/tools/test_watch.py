@@ -400,3 +400,22 @@ def test_in_a_notebook():
     cells = map(nbformat.v4.new_code_cell, ["import cupy, devctx", cell])
     notebook = nbclient.NotebookClient(nbformat.v4.new_notebook(cells=list(cells))).execute()
     assert ".py:2, in <module>\n    x = cupy" in notebook.cells[1].outputs[0].data["text/plain"]
+
+
+def test_a_thread_that_makes_a_context_while_the_driver_is_asked_keeps_its_line():
+    """Asking the driver lets other threads run, for as long as a whole job takes."""
+    module, jobs = sys.modules[devctx.Watch.__module__], []
+    is_used = module._is_used
+
+    def slowly(where):
+        if jobs and where == ("cuda", FAR):
+            pool.submit(jobs.pop()).result()
+            time.sleep(0.05)
+        return is_used(where)
+
+    module._is_used = slowly
+    with watch() as seen, ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        jobs.append(by_cupy)
+        time.sleep(0.01)
+    assert_found(seen, "by_cupy")
