@@ -1,7 +1,7 @@
 """Bringing a library that is first imported inside a block into that block.
 
 The importing thread catches up as the import ends. Guards are per thread, so any other thread
-with an open block has to do so itself. It does at its next look-up of a name in the library.
+with an open block has to do so itself. It does at its next use of the library.
 """
 
 from __future__ import annotations
@@ -9,12 +9,13 @@ from __future__ import annotations
 import copy
 import sys
 import weakref
-from collections.abc import Sequence
-from types import ModuleType
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from .._base.errors import warn
 from .._base.framework import Framework
+from .._base.hooks import NONE, Hook, Hooks
 from .._base.library import Library
 from .._base.locations import GPU
 from .._base.registry import registry
@@ -74,31 +75,43 @@ def _catch_up_or_warn(library: Library) -> None:
 
 
 def _trap(library: Library, behind: Sequence[weakref.ref[Stack]]) -> None:
-    """Watch look-ups in the library's modules, until no thread that is alive is behind.
+    """Watch for uses of the library, until no thread that is alive is behind.
 
-    No thread can run code in another, and a call of the library cannot be waited for, since nothing
-    of it is hooked in that thread's blocks yet. But a call begins with a look-up such as
-    ``torch.ones``. So each module gets a subclass whose ``__getattribute__`` has the looking thread
-    catch up, and which puts the plain class back when its work is done.
+    No thread can run code in another. But a call begins with a look-up such as ``torch.ones``, or
+    soon makes one. So each module gets a subclass whose ``__getattribute__`` has the looking thread
+    catch up. A compiled function makes none, so those that take a device are hooked as well.
     """
 
-    def __getattribute__(module: Any, attribute: str) -> Any:
+    def notice() -> None:
         if local.stack.behind:
             _catch_up_or_warn(library)
-        plain = classes[id(module)]
         if not any((stack := each()) and stack.behind and stack.blocks for each in behind):
             for each in modules:
                 each.__class__ = classes[id(each)]
-        return plain.__getattribute__(module, attribute)
+            factories.reduce(lambda: NONE)
 
-    modules = [
+    def __getattribute__(module: Any, attribute: str) -> Any:
+        notice()
+        return classes[id(module)].__getattribute__(module, attribute)
+
+    def noticing(original: Callable[..., Any]) -> Callable[..., Any]:
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            notice()
+            return original(*args, **kwargs)
+
+        return hook
+
+    top, factories = sys.modules[library.module], Hooks()
+    compiled = {name: x for name, x in vars(top).items() if type(x) is BuiltinFunctionType}
+    factories.add(Hook(top, x, noticing) for x in compiled if "device" in str(compiled[x].__doc__))
+    modules = [top] + [
         module
         for name, module in sys.modules.copy().items()
-        if name == library.module
-        or (name.startswith(f"{library.module}.") and type(module) is ModuleType)
+        if name.startswith(f"{library.module}.") and type(module) is ModuleType
     ]
     classes: dict[int, Any] = {id(module): type(module) for module in modules}
     members = {"__getattribute__": __getattribute__}
     traps = {plain: type(plain.__name__, (plain,), members) for plain in set(classes.values())}
+    factories.install()
     for module in modules:
         module.__class__ = traps[classes[id(module)]]

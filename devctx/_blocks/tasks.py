@@ -11,14 +11,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import gc
 import inspect
 import sys
 import weakref
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from functools import cache, partial
-from types import CodeType, FrameType
+from types import AsyncGeneratorType, CodeType, FrameType
 from typing import Any
 
 from .._base.hooks import Hook, Hooks, lasting
@@ -30,10 +29,6 @@ Function = Callable[..., Any]
 _CONTEXTLIB = vars(contextlib)
 _GENERATORS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _monitoring: Any = getattr(sys, "monitoring", None)
-#: Without `sys.monitoring`, the frames of generators whose task ended while they held a block.
-_parked: set[FrameType] = set()
-#: The types through which a task leads to the generators that it may step.
-_LINKS = "coroutine", "frame", "async_generator", "anext_awaitable"
 
 
 def follow(loop: Any, stack: Stack, block: Block | None) -> Any:
@@ -48,8 +43,9 @@ def follow(loop: Any, stack: Stack, block: Block | None) -> Any:
         is_heard = _monitor(getattr(task.get_coro(), "cr_frame", holder))
         if not (is_heard or isinstance(loop, asyncio.BaseEventLoop)):
             _hear_of_queued_steps(loop)
-    if _monitoring and holder and holder.f_code.co_flags & _GENERATORS:
-        _monitor(holder)
+    if holder and holder.f_code.co_flags & _GENERATORS and not _monitor(holder):
+        if holder.f_code.co_flags & inspect.CO_ASYNC_GENERATOR:
+            _wrap_steps()
     return weakref.ref(task)
 
 
@@ -136,13 +132,13 @@ def _run(context: Context, callback: object, function: Function, args: Any) -> N
             _suspend_idle(stack)
             # What is left is of a task that runs a nested loop, as with nest_asyncio.
             set_aside = suspend(stack, _depth_of_the_thread(blocks))
-        if in_context in context or _parked:
+        if in_context in context:
             _resume(context, callback, stack)
         function(*args)
     finally:
         stack.callback = outer
         if blocks and blocks[-1].owner:
-            _suspend(stack, _depth_of_the_thread(blocks))
+            suspend(stack, _depth_of_the_thread(blocks))  # The context keeps them.
         if set_aside:
             resume(stack, set_aside)
 
@@ -161,16 +157,12 @@ def _resume(context: Context, callback: Any, stack: Stack) -> None:
     is_a_task = hasattr(type(task), "get_coro")
     owner = weakref.ref(task if is_a_task else stack)
     blocks = context.get(in_context) or ()
-    generators = _parked_for(task) if _parked and is_a_task else ()
     if blocks and not (is_a_task and blocks[0].owner is owner):
-        # The blocks of a generator that the task is made to step are to be its innermost.
-        blocks = _inherit([x for x in blocks if set(x.holders).isdisjoint(generators)], owner)
+        blocks = _inherit(blocks, owner)
         if is_a_task:
             context.run(in_context.set, blocks)
     try:
         resume(stack, blocks)
-        for frame in generators:
-            context.run(_adopt, frame, stack, owner)
     except Exception as error:  # The task must neither go on without its device, nor hang.
         if not is_a_task:
             raise
@@ -179,7 +171,7 @@ def _resume(context: Context, callback: Any, stack: Stack) -> None:
         task.cancel(message)
 
 
-def _inherit(blocks: list[Block], owner: Any) -> tuple[Block, ...]:
+def _inherit(blocks: tuple[Block, ...], owner: Any) -> tuple[Block, ...]:
     """Copy the blocks that are another task's, and leave out those that a later one overrules."""
     latest: dict[object, Block] = {}
     for block in blocks:
@@ -199,59 +191,56 @@ def _copy(block: Block, owner: Any) -> Block:
     return twin
 
 
-def _suspend(stack: Stack, depth: int) -> None:
-    """Take a task's blocks off the thread. Its context keeps them for its next step."""
-    for block in suspend(stack, depth):
-        if block.holders and _has_ended(block.owner()) and not _monitoring_tool():
-            _parked.update(block.holders)
-
-
-def _has_ended(task: Any) -> bool:
-    return not hasattr(task, "get_coro") or task.done()
-
-
 def _suspend_idle(stack: Stack, running: object = None, yielding: object = None) -> None:
     """Suspend the blocks of each task that is not running, or is just yielding."""
     while stack.blocks and (block := stack.blocks[-1]).owner:
         task = block.owner()
         if task is stack or (task is not yielding and _is_running(task, running, block)):
             return
-        _suspend(stack, len(stack.blocks) - 1)
+        suspend(stack, len(stack.blocks) - 1)
 
 
 def _is_running(task: Any, current: object, block: Block) -> bool:
     """An eager task, or a nested loop, runs inside the step of another task."""
-    if _has_ended(task):
+    if not hasattr(task, "get_coro") or task.done():
         return False
     # The step of an async generator does not say, but the generator's frame does.
     is_in_a_frame = block.entry and block.entry.f_back
     return task is current or bool(getattr(task.get_coro(), "cr_running", is_in_a_frame))
 
 
-def _parked_for(task: Any) -> list[FrameType]:
-    """Return the frames of the parked generators that are among a task's variables.
+def _current_task() -> Any:
+    return asyncio._get_running_loop() and asyncio.current_task()
 
-    Before Python 3.12, ``wait_for(anext(generator))`` runs each step in a task of its own. The
-    next step may be another new task's, or that of the task that was waiting.
+
+def _adopt(generator: FrameType) -> None:
+    """Give the running task those blocks of a generator that it does not have.
+
+    Each step may be another task's, as under ``wait_for`` before Python 3.12.
     """
-    _parked.intersection_update(held)
-    near, links = [coroutine := task.get_coro()], {}
-    if inspect.iscoroutine(coroutine) and inspect.getcoroutinestate(coroutine) == "CORO_CREATED":
-        # It may be a method of an object that has the generator.
-        near += gc.get_referents(*inspect.getcoroutinelocals(coroutine).values())
-    for each in near:
-        if type(each).__name__.startswith(_LINKS) and id(each) not in links:
-            links[id(each)] = getattr(each, "ag_frame", None)
-            near += gc.get_referents(each)
-    return [frame for frame in links.values() if frame in _parked]
+    if generator in held and (task := _current_task()):
+        stack, owner = local.stack, weakref.ref(task)
+        present = [block.origin or block for block in stack.blocks]
+        if missing := [_copy(block, owner) for block in held[generator] if block not in present]:
+            resume(stack, missing)
+            stack.publish()
 
 
-def _adopt(generator: FrameType, stack: Stack, owner: Any) -> None:
-    """Give the running task those blocks of a generator that it does not have."""
-    present = [block.origin or block for block in stack.blocks]
-    if missing := [_copy(block, owner) for block in held[generator] if block not in present]:
-        resume(stack, missing)
-        stack.publish()
+@cache
+def _wrap_steps() -> None:
+    """Without `sys.monitoring`, this is the way to hear that an async generator goes on."""
+    lasting.add([Hook(AsyncGeneratorType, "__anext__ asend athrow aclose", _for_a_step)])
+
+
+def _for_a_step(original: Function) -> Function:
+    async def in_its_blocks(generator: Any, *args: Any) -> Any:
+        _adopt(generator.ag_frame)
+        return await original(generator, *args)
+
+    def hook(generator: Any, *args: Any) -> Any:
+        return (in_its_blocks if generator.ag_frame in held else original)(generator, *args)
+
+    return hook
 
 
 def _monitor(frame: FrameType | None) -> bool:
@@ -268,20 +257,16 @@ def _monitoring_tool() -> int | None:
     if not _monitoring:
         return None
 
-    def current_task() -> Any:
-        return asyncio._get_running_loop() and asyncio.current_task()
-
     def on_yield(*_: object) -> None:
         stack, frame = local.stack, sys._getframe(1)
-        task = stack.blocks and current_task()
+        task = stack.blocks and _current_task()
         if task and task is not getattr(stack.callback, "__self__", None):
             if getattr(task.get_coro(), "cr_frame", frame) is frame:
                 _suspend_idle(stack, yielding=task)
 
     def on_resume(code: CodeType, *_: object) -> None:
-        frame = sys._getframe(1)
-        if frame in held and code.co_flags & _GENERATORS and (task := current_task()):
-            _adopt(frame, local.stack, weakref.ref(task))
+        if code.co_flags & _GENERATORS:
+            _adopt(sys._getframe(1))
 
     for tool in (3, 4):  # The others are meant for debuggers, coverage, profilers and optimisers.
         if _monitoring.get_tool(tool) is None:

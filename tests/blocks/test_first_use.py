@@ -25,6 +25,32 @@ def test_another_thread_imports_jax_while_this_one_is_in_a_block():
     assert type(jnp) is type(sys.modules["jax"]) is type(sys)
 
 
+CALLS = {
+    "ones": lambda ones: ones(1),
+    "tensor": lambda tensor: tensor([1]),
+    "asarray": lambda asarray: asarray([1]),
+    "randn": lambda randn: randn(1),
+    "arange": lambda arange: arange(1),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_factory_that_another_thread_has_imported_follows_this_ones_block(name):
+    with device("meta"), ThreadPoolExecutor(1) as pool:
+        factory = pool.submit(lambda: getattr(need("torch"), name)).result()
+        assert CALLS[name](factory).is_meta
+    assert type(factory) is type(len)
+
+
+def test_torch_compiles_while_an_idle_worker_is_yet_to_catch_up():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(devctx.set_device, "meta").result()
+        torch = need("torch")
+        add = torch.compile(lambda x: x + torch.ones(2), backend="aot_eager", fullgraph=True)
+        assert add(torch.arange(2)).tolist() == [1, 2]
+        assert pool.submit(torch.ones, 1).result().is_meta
+
+
 @pytest.mark.parametrize("ends", ["before the import", "after it"])
 def test_a_thread_that_has_ended_does_not_slow_a_framework_down(ends):
     ready, end = threading.Event(), threading.Event()

@@ -77,6 +77,15 @@ async def in_a_task():
         await asyncio.sleep(0)
 
 
+async def in_a_generator():
+    async def steps():
+        with device("cpu"):
+            yield
+
+    return [each async for each in steps()]
+
+
+STEPS = {f"builtins.async_generator.{x}" for x in ("__anext__", "asend", "athrow", "aclose")}
 USES = {
     "pass": set(),
     "device('cuda:1'), devctx.devices()": set(),
@@ -85,6 +94,10 @@ USES = {
     "devctx.to(numpy.ones(2), 'torch')": set(),
     "devctx.to(torch.ones(2), 'numpy')": SHARED_MEMORY,
     "asyncio.run(in_a_task())": {"asyncio.events.Handle._run"},
+    "asyncio.run(in_a_generator())": {
+        "asyncio.events.Handle._run",
+        *(STEPS if sys.version_info < (3, 12) else ()),
+    },
     "use(0)": LOADERS_AND_BACKWARD,
     "use(1), use(0)": LOADERS_AND_BACKWARD,
     "use(1), cupy.empty(1)": LOADERS_AND_BACKWARD,
@@ -107,13 +120,15 @@ def test_the_manual_lists_each_lasting_wrapper_and_no_other():
     table = (ROOT / "docs" / "authors.md").read_text().partition("| From | It wraps |")[2]
     cells = " ".join(re.findall(r"^\|[^|]*\|([^|]*)\|", table, re.M))
     listed = {name for name in re.findall("`(.*?)`", cells) if "_" in name}
-    found = LOADERS.union(*USES.values())
+    found = LOADERS.union(STEPS, *USES.values())
     assert [x for x in found if not x.endswith(tuple(listed))] == []
     assert [x for x in listed if not any(each.endswith(x) for each in found)] == []
 
 
 @pytest.mark.parametrize("code", USES)
 def test_what_a_use_leaves(code):
+    for name in re.findall(r"need\('(.*?)'\)", code):  # JAX's own import sets variables.
+        need(name)
     environment = dict(os.environ)
     exec(code)
     assert changes() == USES[code] and os.environ == environment

@@ -601,3 +601,39 @@ def test_a_greenlet_in_a_task_may_begin_in_a_context_manager():
         return greenlet.greenlet(by_a_generator(META)(seen)).switch(), seen()
 
     assert asyncio.run(main()) == (META, "cpu")
+
+
+@pytest.mark.parametrize("held_by", TOKENS)
+@pytest.mark.parametrize("first_task", ["ends", "goes on"])
+def test_a_generator_keeps_its_block_in_a_task_that_only_finds_it_later(run, held_by, first_task):
+    streams, started, over = {}, asyncio.Event(), asyncio.Event()
+
+    async def start():
+        streams["a"] = TOKENS[held_by](META)
+        await anext(streams["a"])
+        started.set()
+        if first_task == "goes on":
+            await over.wait()
+
+    async def finish():
+        await started.wait()
+        before = await looks()
+        found = [await streams["a"].asend(None), await anext(streams["a"], None)]
+        found += [each async for each in streams["a"]]
+        over.set()
+        return before, found, await looks()
+
+    async def main():
+        return await asyncio.gather(start(), finish(), looks(20))
+
+    assert run(main()) == [None, ({"cpu"}, [META, META, "cpu"], {"cpu"}), {"cpu"}]
+
+
+def test_a_task_that_only_refers_to_a_generator_is_not_in_its_block(run):
+    async def main():
+        await asyncio.ensure_future(anext(steps := plain_tokens(META)))
+        found = await looks()
+        await steps.aclose()
+        return found
+
+    assert run(main()) == {"cpu"}
