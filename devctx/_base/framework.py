@@ -220,3 +220,7 @@ class HostFramework(Framework):
 
 class Unreadable(ExchangeError):
     """An object has an array protocol, and yet gives no array."""
+
+
+class NotNumbers(ExchangeError):
+    """A table is no array of numbers. In a container, it is a label."""

@@ -16,10 +16,11 @@ class Parts(NamedTuple):
     shape: tuple[int, ...]
     values: Any
     #: For "coo", the rows and the columns. Otherwise the offset of each row or column, and then the
-    #: indices within those, which are sorted and never repeat.
+    #: indices within those, which are sorted and never repeat if ``is_sorted``.
     indices: tuple[Any, Any]
     #: Whether ``*`` is the matrix product, as in SciPy's older classes. None if there is one class.
     is_matrix: bool | None = None
+    is_sorted: bool = True
 
 
 class SparseFormats(ABC):

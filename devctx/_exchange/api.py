@@ -35,7 +35,7 @@ def to(
     """``x`` as an array of another framework, or on another device, sharing memory where safe.
 
     It can create a context on the device that the data goes to, and on no other. If there is
-    nothing to change, the result is ``x`` itself.
+    nothing to change in an array, the result is that array itself.
 
     Args:
         x: An array, a sparse matrix, an object with an array protocol, a container, or None.
@@ -88,21 +88,24 @@ def to(
     Sparse matrices:
         None goes through a dense array. The values are shared as any array's are, and only they
         are cast. The indices are copied after a cast, or if the target needs another dtype or
-        order. JAX's move and cast within JAX, and are refused elsewhere.
+        order. One from torch is a sparse array in SciPy, whose ``*`` is by element, unless ``like``
+        is a matrix. JAX's move and cast within JAX, and are refused elsewhere.
 
     In a container:
         A NumPy scalar and ``bytes`` are labels, though alone they are converted. So is a list of
-        Python's numbers, which alone is refused. A column or an image is left as it is if only the
-        host is asked for. A mapping that cannot be rebuilt, such as an open ``.npz``, becomes a
-        dict. A ``PackedSequence`` keeps its batch sizes on the host. An error gives its array's
-        path. With ``copy=True``, containers that occur more than once may hold 100,000 items. For
-        the warning of arrays in an object that cannot be entered, devctx searches through 10,000
-        objects, and no function.
+        numbers, or a table with text or dates, which alone is refused. Without a framework, a
+        column or an image that needs no change is left as it is. A dict or a list that holds an
+        array is always a new one, and so is any with ``copy=True``. A mapping that cannot be
+        rebuilt, such as an open ``.npz``, becomes a dict. A ``PackedSequence`` keeps its batch
+        sizes on the host. An error gives its array's path. With ``copy=True``, containers that
+        occur more than once may hold 100,000 items. For the warning of arrays in an object that
+        cannot be entered, devctx searches through 10,000 objects, and no function.
 
     An object's own ``to``:
         It is used only if it needs nothing but a device, and never for a module. It decides what
         stays tied. In a mapping, the containers that it passes over are moved too. If it changes a
         part of the original, such as a module that the object holds, that is undone and raises.
+        A container that also holds another framework's arrays is entered instead.
 
     Casts:
         A float that is too large becomes infinite, or NaN in a float8 without infinity. An index is
@@ -127,18 +130,20 @@ def to(
         raise TypeError(f"copy is True, False or None, not {shorten(copy)}")
     casts = () if dtype is None else part("_exchange.cast").parse(dtype)
     target: Any = framework
-    where = None
+    where = is_matrix = None
     if like is not None:
         if framework is not None or device is not None:
             raise TypeError("like= gives both framework and device, so neither can go with it")
         target = registry.owners.get(type(like)) or registry.owner(type(like))
         if target is None or (where := target.locate(like)).index == ANY:
             target, where = _like(like)
+            is_matrix = hasattr(like, "getH")  # Sparse arrays have given that up.
     elif framework.__hash__ is None:
         registry.name_of(framework)  # This raises, and says what a framework is.
     elif device is not None:
         availability.check(where := availability.locate(device))
-    return _conversion(target, where, copy, readonly, detach, non_blocking, casts)(x, skip)
+    convert = _conversion(target, where, copy, readonly, detach, non_blocking, casts, is_matrix)
+    return convert(x, skip)
 
 
 @registry.cached

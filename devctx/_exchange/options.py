@@ -27,6 +27,8 @@ class Options(NamedTuple):
     detach: bool = False
     non_blocking: bool = False
     casts: Casts = ()
+    #: For ``like=`` a sparse matrix, whether its ``*`` is the matrix product.
+    is_matrix: bool | None = None
     #: Whether a cast must not round an integer.
     exact: bool = False
     #: Whether devctx itself only reads the result, and drops it. No rule of ownership then applies.

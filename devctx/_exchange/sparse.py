@@ -40,6 +40,8 @@ def convert_matrix(x: Any, source: Framework, options: Options) -> Any:
     except CopyNeeded as reason:
         refuse_copy(options, reason)
         raise
+    if parts.is_matrix is None:
+        parts = parts._replace(is_matrix=options.is_matrix)
     options = options._replace(target=target, where=where)
     values = convert(parts.values, source, options)
     widest = "int64" if "int64" in map(source.dtype_of, parts.indices) else "int32"

@@ -45,7 +45,47 @@ def test_containers_keep_their_types(target):
     assert framework_of(result["best"].values) == target
     assert result["point"].x is result["batch"][0] is result["lists"]["a"][0]
     assert address(result["point"].x) == address(x) and tree["point"].x is x
-    assert to(result, target) is result
+    again = to(result, target)
+    assert again["point"] is result["point"] and again["batch"][0] is result["batch"][0]
+
+
+def test_a_dict_or_a_list_of_arrays_is_new_even_if_nothing_moves():
+    x = torch.ones(2)
+    batch = {"x": x, "labels": x + 1}, [x]
+    inputs, rest = to(batch, device="cpu")
+    assert inputs.pop("labels") is batch[0]["labels"] and rest.pop() is x
+    assert list(batch[0]) == ["x", "labels"] and len(batch[1]) == 1
+
+
+def test_a_copy_has_its_own_lists_and_dicts_of_labels():
+    state = {"w": torch.ones(2), "losses": [0.9], "options": {"rate": 0.1}}
+    best = to(state, copy=True)
+    state["losses"].append(5.0), state["options"].clear()
+    assert (best["losses"], best["options"]) == ([0.9], {"rate": 0.1})
+
+
+@pytest.mark.parametrize("copy", [None, True])
+def test_a_list_of_numpys_numbers_is_refused_as_pythons_are(copy):
+    with pytest.raises(TypeError, match="list of numbers"):
+        to(list(numpy.arange(2, dtype="float32")), "torch", copy=copy)
+    assert to([numpy.ones(1), 2.0], "torch", copy=copy)[1] == 2
+
+
+def test_a_mapping_does_not_lose_its_repeated_keys():
+    class Repeated(collections.abc.Mapping):
+        pairs = ("a", numpy.ones(1)), ("a", numpy.zeros(1))
+
+        def __iter__(self):
+            return (key for key, _ in self.pairs)
+
+        def __len__(self):
+            return len(self.pairs)
+
+        def __getitem__(self, key):
+            return dict(self.pairs)[key]
+
+    with pytest.raises(ExchangeError, match="repeated keys"):
+        to(Repeated(), "torch")
 
 
 def test_a_dict_whose_items_are_its_attributes():

@@ -142,7 +142,11 @@ def test_a_sparse_matrix_goes_round_the_frameworks(format):
     assert type(back) is type(x) and back.toarray().tolist() == DENSE.tolist()
     t = to(x, "torch", device=FAR)
     assert t.layout == getattr(torch, f"sparse_{format}") and t.device.index == FAR
-    for y in (t, to(t, "cupy"), to(to(c, "torch", device="cpu"), "cupy", device=FAR)):
+    from_torch = to(t, "cupy"), to(to(c, "torch", device="cpu"), "cupy", device=FAR)
+    for y in from_torch if format != "coo" else ():
+        assert "_has_canonical_format" not in vars(y)  # torch's indices may be out of order.
+        y.has_canonical_format = True  # To find that out takes a kernel.
+    for y in (t, *from_torch):
         assert to(y, "numpy").toarray().tolist() == DENSE.tolist()
     shared = to(c, "torch")
     assert pointer(shared._values() if format == "coo" else shared.values()) == pointer(c.data)
@@ -157,3 +161,10 @@ def test_a_sparse_matrix_moves_between_gpus():
     moved = to(to(need("scipy.sparse").csr_array(DENSE), device=1), device=2)
     assert gpu_of(moved.indices) == 2 and to(moved, "numpy").toarray().tolist() == DENSE.tolist()
     assert driver.contexts() == [1, 2]
+
+
+@pytest.mark.gpu(2)
+def test_a_copy_between_gpus_keeps_the_order_of_the_axes():
+    host = torch.arange(24.0).reshape(1, 2, 3, 4).contiguous(memory_format=torch.channels_last)
+    moved = to(to(host, device=0), device=1)
+    assert moved.stride() == host.stride() and torch.equal(moved.cpu(), host)

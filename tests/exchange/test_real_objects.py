@@ -1,6 +1,8 @@
 """`to` on what other libraries give their users, and into modules that devctx does not know."""
 
 import array
+import dataclasses
+import datetime
 import types
 
 import numpy
@@ -340,3 +342,35 @@ def test_a_struct_of_integers_and_floats_converts_unless_that_rounds():
 def test_an_arrow_column_is_an_index_too():
     with pytest.raises(ExchangeError, match="is an index"):
         to({"edge_index": pyarrow.array([3])}, "torch", dtype="float32")
+
+
+@pytest.mark.parametrize("column", [["x", "y"], [datetime.date(2020, 1, 1)] * 2])
+@pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
+@pytest.mark.parametrize("asked", [{"framework": "numpy"}, {"device": "cpu"}, {"copy": True}])
+def test_a_table_with_labels_is_refused_by_itself_and_passes_in_a_batch(library, column, asked):
+    make = getattr(need(library), "table" if library == "pyarrow" else "DataFrame")
+    table = make({"a": [1.0, 2.0], "b": column})
+    with pytest.raises(ExchangeError, match="Select its numeric columns"):
+        to(table, **asked)
+    assert to([table], **asked)[0] is table
+
+
+@pytest.mark.parametrize("asked", [{"detach": True}, {"dtype": {"floating": "float16"}}])
+def test_a_table_in_a_batch_stays_one_if_nothing_in_it_changes(asked):
+    table = pandas.DataFrame({"id": [1], "n": [2]})
+    assert to({"table": table}, **asked)["table"] is table
+
+
+def test_skip_does_not_keep_a_dataclass_from_moving_itself():
+    @dataclasses.dataclass
+    class Batch:
+        x: object
+        lengths: object
+
+        def to(self, device):
+            return Batch(self.x.to(device), self.lengths)
+
+    batch = Batch(torch.ones(2), torch.ones(2))
+    moved = to({"batch": batch}, device="meta", skip="other")["batch"]
+    assert moved.x.is_meta and moved.lengths is batch.lengths
+    assert to(batch, device="meta", skip="x").x is batch.x

@@ -126,3 +126,10 @@ def test_a_cast_shares_no_index_with_its_source(target):
 def test_a_matrix_may_be_what_a_result_is_to_be_like():
     like = need("scipy.sparse").csr_array(numpy.eye(2))
     assert type(to(torch.ones(2), like=like)) is numpy.ndarray
+
+
+@pytest.mark.parametrize("sort", ["csr_matrix", "csr_array"])
+def test_like_gives_a_tensor_the_same_meaning_of_the_star(sort):
+    like = getattr(need("scipy.sparse"), sort)([[1.0, 2], [3, 4]])
+    back = to(to(like, "torch"), like=like)
+    assert (back * back).toarray().tolist() == (like * like).toarray().tolist()

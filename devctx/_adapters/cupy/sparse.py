@@ -24,7 +24,8 @@ class Cupyx(Scipy):
     def join(self, parts: Parts) -> Any:
         """To find out whether it is in order, cupyx would have the host wait."""
         matrix = super().join(parts)
-        matrix.has_canonical_format = parts.format != "coo"
+        if parts.is_sorted:
+            matrix.has_canonical_format = parts.format != "coo"
         return matrix
 
     def index_dtype(self, parts: Parts, widest: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 
 from ..._base.errors import ExchangeError
-from ..._base.framework import Unreadable
+from ..._base.framework import NotNumbers, Unreadable
 from . import dtypes
 
 #: As pandas, polars and Arrow write the type of a column of integers or booleans.
@@ -28,7 +28,10 @@ def view_of(data: Any, copy: bool | None) -> Any:
     # A table finds one dtype for all its columns, in which gaps and large integers can get lost.
     arrays = [_read(each, None) for each in columns]
     if any(map(_is_label, columns, arrays)):
-        return numpy.empty((0, len(arrays)), object)  # Nobody will read it.
+        raise NotNumbers(
+            f"this {type(data).__name__} has a column of text, dates or objects. "
+            "Select its numeric columns first."
+        )
     for column, array in zip(columns, arrays, strict=True):
         _check_column(column, array)
     table = _read(data, copy)

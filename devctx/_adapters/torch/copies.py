@@ -25,12 +25,14 @@ class _PeerCopy(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, tensor: Any, device: Any) -> Any:
-        """Make the source contiguous on its own GPU, and have the driver copy the bytes."""
+        """Make the source dense on its own GPU, and have the driver copy the bytes."""
         ctx.devices = tensor.device, device
-        with cuda.on_gpu(tensor.get_device()):
-            source = tensor.resolve_conj().resolve_neg().contiguous()
         with cuda.on_gpu(device.index):
-            target = torch.empty_like(source, device=device)
+            target = torch.empty_like(tensor, device=device)
+        with cuda.on_gpu(tensor.get_device()):
+            source = tensor.resolve_conj().resolve_neg()
+            if source.stride() != target.stride():
+                source = source.new_empty_strided(target.shape, target.stride()).copy_(source)
         to, from_ = streams.current(device.index), streams.current(source.get_device())
         cuda.copy(target.data_ptr(), to, source.data_ptr(), from_, source.nbytes)
         return target

@@ -44,7 +44,8 @@ class TorchSparse(SparseFormats):
         if not (may_copy or all(each.is_contiguous() for each in arrays)):
             raise CopyNeeded("its parts are not contiguous")
         values, first, second = (each.contiguous() for each in arrays)
-        return Parts(format, tuple(matrix.shape), values, (first, second))
+        # torch's own product of two CSR tensors on the host has its columns out of order.
+        return Parts(format, tuple(matrix.shape), values, (first, second), is_sorted=False)
 
     def index_dtype(self, parts: Parts, widest: str) -> str:
         return "int64" if parts.format == "coo" else widest

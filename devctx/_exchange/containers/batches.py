@@ -13,19 +13,18 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
+from numbers import Number
 from typing import Any
 
 from ..._base.capabilities import Branch, Indices
 from ..._base.errors import ExchangeError, shorten
-from ..._base.framework import Framework, Unreadable
+from ..._base.framework import Framework, NotNumbers, Unreadable
 from ..._base.loading import part
-from ..._base.locations import CPU
 from ..._base.registry import registry
 from .. import routes
 from ..foreign import convert_read, read, source_of
 from ..leaves import ATOMS, is_scalar
 from ..options import Options
-from ..places import on_host
 from ..transfer import convert, converting
 from .kinds import PLAIN, branch_of, with_state
 from .leftovers import Leftovers
@@ -33,7 +32,6 @@ from .walk import Walk
 
 #: The keys and fields that say that they hold an index, such as a graph's ``edge_index``.
 _INDEX = re.compile(r".*(index|indices|indptr)", re.IGNORECASE)
-_NUMBERS = {bool, int, float, complex}
 
 
 class ArrayWalk(Walk, ABC):
@@ -59,6 +57,8 @@ class ArrayWalk(Walk, ABC):
             return node
         try:
             found = read(node, self.options.copy)
+        except NotNumbers:
+            return node
         except Unreadable:
             found = None
         if found is None:
@@ -69,12 +69,20 @@ class ArrayWalk(Walk, ABC):
         return node
 
     def combine(self, node: Any, branch: Branch, results: list[Any]) -> Any:
-        """Rebuild a container only if a child has changed, so that one of labels stays itself."""
-        if any(map(operator.is_not, branch.children, results)):
+        """Rebuild a container only if need be, so that one of labels stays itself."""
+        if any(map(operator.is_not, branch.children, results)) or self._is_renewed(node, results):
             node = with_state(branch.rebuild(results), node)
         if type(node) not in PLAIN:
             self.leftovers.check_beside(node, results, self.path)
         return node
+
+    def _is_renewed(self, node: Any, children: list[Any]) -> bool:
+        """A caller may change a dict or a list of arrays, whether or not they had to move."""
+        if not isinstance(node, (dict, list)) or self._cyclic or self._too_deep:
+            return False
+        if self.options.copy and type(node) in PLAIN:
+            return True
+        return any(map(registry.owners.get, map(type, children)))
 
 
 class Converting(ArrayWalk):
@@ -124,12 +132,9 @@ class Converting(ArrayWalk):
         return self.combine(moved, branch, [*items.values()])
 
     def array(self, node: Any, x: Any, source: Framework) -> Any:
-        """Data on the host that is to stay there, such as an image, is left as it is."""
-        options = self._options_for(x, source)
-        if options.where and not (options.target or options.copy or options.casts):
-            if on_host(options.where) and not source.is_sparse(x) and source.locate(x) == CPU:
-                return node
-        return convert_read(node, x, source, options)
+        """Data that needs no change and no framework, such as an image, is left as it is."""
+        result = convert_read(node, x, source, self._options_for(x, source))
+        return node if result is x and not self.options.target else result
 
     def _tied(self, x: Any, source: Framework) -> Any:
         """Convert an array, or give it the result of an earlier one that is the same view."""
@@ -185,9 +190,9 @@ def convert_anything(x: Any, options: Options, skip: Any) -> Any:
     except TypeError:
         raise TypeError(f"skip is a key or a collection of keys, not {shorten(skip)}") from None
     result = walk.run(x)
-    if result is x and (options.target or options.casts) and type(x) in (list, tuple):
-        leaves = set(map(type, walk.done.values())) - {list, tuple}
-        if leaves and leaves <= _NUMBERS:
+    if (options.target or options.casts) and type(x) in (list, tuple):
+        kinds = {type(child) for _, branch, _ in walk.levels for child in branch.children}
+        if (kinds := kinds - {list, tuple}) and all(issubclass(each, Number) for each in kinds):
             raise TypeError(
                 f"to() takes an array, not a {type(x).__name__} of numbers. "
                 "Make one first, as with numpy.asarray(x)."

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from ..._base.capabilities import Branch
-from ..._base.errors import shorten
+from ..._base.errors import ExchangeError, shorten
 from ..._base.registry import registry
 from ..leaves import ATOMS, has_host_protocol, is_array, sparse_owner
 
@@ -163,7 +163,8 @@ def _assigned(node: Any, keys: Iterable[Any], children: list[Any]) -> Any:
     try:
         twin = shallow_copy(node)
         for key, child in items.items():
-            twin[key] = child
+            if twin[key] is not child:  # A key may stand for more than the one value that it gives.
+                twin[key] = child
         return twin
     except (TypeError, NotImplementedError):  # It is immutable.
         return type(node)(items if isinstance(node, Mapping) else children)
@@ -177,6 +178,8 @@ def _mapping(node: Any, keys: list[Any], old: list[Any], new: list[Any]) -> Any:
     """
     import copy
 
+    if len(set(keys)) < len(keys):
+        raise ExchangeError(f"this {type(node).__name__} would lose its repeated keys.")
     if isinstance(node, UserDict):
         return _assigned(node, keys, new)
 

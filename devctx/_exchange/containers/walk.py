@@ -41,7 +41,8 @@ class Walk:
         #: By the id of each object that has been visited, its result.
         self.done: dict[int, Any] = {}
         self._entered: set[int] = set()
-        self._alive: list[object] = []  # No id may be reused while it is known here.
+        #: Every entry that `open` has had, so that no id is reused while it is known here.
+        self.levels: list[tuple[object, Branch, list[Any]]] = []
         self._cyclic: set[int] = set()
         self._too_deep: list[object] = []
         self._repeats = 0
@@ -98,7 +99,7 @@ class Walk:
         self._entered.add(own)
         results: list[Any] = []
         self.open[own] = level = node, branch, results
-        self._alive.append(level)
+        self.levels.append(level)
         done, shortcuts, indices = self.done, self.shortcuts, branch.indices
         for child in branch.children:
             if self.skip and next(self.names()) in self.skip:
