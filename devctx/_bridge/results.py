@@ -57,6 +57,8 @@ class Results:
             self.template = template.Flattening(take).template(result)
             if self.bridge.is_linear and type(self.template) is not Slot:
                 raise self.not_one_array(result)
+            if self.bridge.backward and not arrays:  # Its gradient would be lost in silence.
+                raise self.error(f"with backward=, it returns an array, not {shorten(result)}")
             return arrays
         source = "out_like" if self.bridge.out_like else "its first run"
         for place, slot, leaf in self.pairs(self.template, result, source, "the result"):

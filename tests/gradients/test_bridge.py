@@ -446,3 +446,34 @@ def test_the_direct_way_gives_what_the_general_one_does(readonly, several, creat
 
     (direct, ours), (general, theirs) = run(torch.tensor([2, 1, 0])), run([2, 1, 0])
     assert (direct, general) == ("_WithBackwardBackward", "_PlainNodeBackward") and ours == theirs
+
+
+@pytest.mark.parametrize("caller", ["torch", "jax", "paddle"])
+def test_a_python_number_cannot_carry_a_hand_written_gradient(caller):
+    loss = bridge(lambda x: float((x**2).sum()), "numpy", backward=lambda g, x: 2 * g * x)
+    with pytest.raises(DevctxError, match=r"returns an array, not 5\.25"):
+        gradients(caller, lambda x: loss(x) + x.sum(), X)
+
+
+RULES = {
+    "autodiff": ("jax", {}),
+    "adjoint": ("numpy", {"adjoint": lambda y: y}),
+    "backward": ("numpy", {"backward": lambda g, x: g}),
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("way", ["torch", "paddle", "torch.func", "torch.compile"])
+def test_a_parameter_of_the_callers_does_not_lose_its_gradient_in_the_function(way, rule):
+    (callee, options), caller = RULES[rule], way.partition(".")[0]
+    weight = make(caller, X).requires_grad_()
+    scale = bridge(lambda x: x * devctx.to(weight, callee), callee, out_like=lambda x: x, **options)
+    call = scale
+    if way == "torch.func":
+        call = torch.func.grad(lambda x: scale(x).sum())
+    elif way == "torch.compile":
+        call = torch.compile(scale, backend="aot_eager", fullgraph=True)
+    with pytest.raises(devctx.ExchangeError, match="requires gradients"):
+        call(make(caller, X).requires_grad_())
+    with XP[caller].no_grad():
+        assert_allclose(read(scale(make(caller, X))), X * X)

@@ -233,7 +233,9 @@ def _apply(op: Op, graph: Graph | None, arrays: Sequence[Any]) -> Sequence[Any]:
     """Run an op, and then join its results to Paddle's graph if anything needs a gradient."""
     is_recording = paddle.is_grad_enabled()
     wanted = [i for i, x in enumerate(arrays) if is_recording and not x.stop_gradient]
-    with paddle.no_grad():
+    # In gradient mode, `to` refuses a parameter whose gradient the function would lose.
+    is_foreign = not op.is_derivative and op.call.callee is not op.call.caller
+    with paddle.set_grad_enabled(is_recording and is_foreign):
         if op.is_derivative:
             found = op.derivative(arrays, graph)
             results = op.or_zeros(found, arrays, lambda spec: _zeros_beside(arrays[0], spec))

@@ -274,7 +274,8 @@ def _run(
             if results[n] is None:
                 results[n] = _zeros(described, tensors, n, spec)
     else:
-        results, graph = _forward(op, tensors, described)
+        with torch.set_grad_enabled(described.has_gradient_mode):  # As in `eager.Job`.
+            results, graph = _forward(op, tensors, described)
         op.call.results.check(expected, results)
     ticket = torch.zeros(1, dtype=torch.uint8, device="cpu")
     ticket.untyped_storage().devctx_graph = graph

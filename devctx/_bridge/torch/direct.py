@@ -2,6 +2,8 @@
 
 It is for plain tensors and values, outside any transform or checkpoint, and takes about half the
 time of `eager`. Whatever is out of the ordinary, at any stage, goes on there.
+
+The function runs before its node is made, and so in the caller's gradient mode.
 """
 
 from __future__ import annotations
@@ -39,14 +41,19 @@ def apply(bridge: Any, bound: tuple[Any, ...], args: tuple[Any, ...]) -> list[An
     if not (way := _way(bridge.framework, bridge.readonly, where)):
         return None
     if bridge.is_linear:
-        return [_apply_linear((way, bridge, bound), *args)] if len(args) == 1 else None
+        if len(args) > 1:
+            return None
+        if type(y := way.run(_across, way, bridge.fn, bound, *args)) is not torch.Tensor:
+            raise Results(bridge).not_one_array(y)
+        return [_apply_linear((way, bridge, bound, y), *args)]
     for x in args[1:]:
         if not (type(x) in ATOMS or (type(x) in _ORDINARY and _torch.locate(x) == where)):
             return None
     if bound or reruns.is_second_in_checkpoint() is not None:
         return None
     results = Results(bridge)
-    return [results.pack(_apply_with_backward((way, results), *args))]
+    ys = way.run(_forward, way, results, args)
+    return [results.pack(_apply_with_backward((way, results, ys), *args))]
 
 
 @registry.cached
@@ -71,11 +78,8 @@ def _across(way: Crossing, function: Any, bound: tuple[Any, ...], x: Any) -> Any
 class _Linear(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, job: Any, x: Any) -> Any:
-        way, bridge, bound = job
-        ctx.job = *job, x.shape, x.dtype
-        y = way.run(_across, way, bridge.fn, bound, x)
-        if type(y) is not torch.Tensor:
-            raise Results(bridge).not_one_array(y)
+        way, bridge, bound, y = job
+        ctx.job = way, bridge, bound, x.shape, x.dtype
         return y
 
     @staticmethod
@@ -95,10 +99,10 @@ class _WithBackward(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, job: Any, *args: Any) -> tuple[Any, ...]:
-        way, results = ctx.job = job
+        *ctx.job, ys = job
         ctx.values = [x if type(x) in ATOMS else None for x in args]
         ctx.save_for_backward(*[None if type(x) in ATOMS else x for x in args])
-        return way.run(_forward, way, results, args)  # type: ignore[no-any-return]
+        return ys  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, *ys: Any) -> tuple[Any, ...]:

@@ -36,13 +36,15 @@ class Job:
 
     def __init__(self, op: Op, graphs: list[Graph | None], transformed: Sequence[int] = ()) -> None:
         self.op, self.graphs = op, graphs
+        #: A node turns gradient mode off. `to` would then let a parameter's gradient get lost.
+        self.has_gradient_mode = torch.is_grad_enabled() and op.call.callee is not op.call.caller
         #: The positions among the function's arrays that a transform differentiates.
         self.transformed = transformed
 
     def like(self, op: Op) -> Job:
         """The job for another op of the same call."""
         job = Job(op, self.graphs, self.transformed)
-        job.wanted = self.wanted
+        job.wanted, job.has_gradient_mode = self.wanted, self.has_gradient_mode
         return job
 
     def run(
@@ -51,7 +53,8 @@ class Job:
         """Return the ticket, and the results. A derivative may give None for zeros."""
         if self.op.is_derivative:
             return ticket, self.op.derivative(arrays, self.graphs[ticket])
-        outputs, graph = reruns.forward(self.op, arrays, self.wanted, trainable)
+        with torch.set_grad_enabled(self.has_gradient_mode):
+            outputs, graph = reruns.forward(self.op, arrays, self.wanted, trainable)
         self.graphs.append(graph)
         return len(self.graphs) - 1, outputs
 
