@@ -7,6 +7,7 @@ import atexit
 import json
 import os
 import sys
+import threading
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from types import ModuleType
@@ -81,6 +82,7 @@ def _launch(command: str, words: list[str]) -> None:
     except SystemExit as end:
         if end.code:
             raise
+    threading._shutdown()  # type: ignore[attr-defined]  # It waits for threads, as the exit would.
     # The program may have caught the error, as libraries do when they probe for GPUs.
     if strays:
         sys.exit(f"devctx: --only does not allow a context on {', '.join(sorted(strays))}")

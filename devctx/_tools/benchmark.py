@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import nullcontext
@@ -12,12 +13,14 @@ from typing import Any, TypeVar, overload
 from .._base import availability
 from .._base.availability import as_list
 from .._base.errors import shorten
-from .._base.locations import DeviceLike
+from .._base.locations import GPU, DeviceLike
 from .._base.registry import registry
 from .._blocks import device as blocks
 from .._blocks.device import Device
 from .._blocks.stack import local
 from .._exchange import to
+from .._exchange.leaves import is_array
+from .._exchange.locating import device_of
 from . import machine
 from .sampling import Function, contents, progress, steps, take_turns
 from .timings import FIELDS, Comparison, Timing, key_of  # Version 0.2's pickles look here.
@@ -69,7 +72,8 @@ def benchmark(
     """Time functions, waiting for every framework's work. It creates no context of its own.
 
     With ``over`` or ``inputs``, a function whose key starts with a framework's name, in any case,
-    gets that framework's arrays, and is skipped on a device that the framework lacks.
+    gets that framework's arrays, and is skipped on a device that the framework lacks. Off a
+    GPU, Numba's arrays are NumPy's.
 
     Args:
         fn: A function, or a dict of them, which are timed in turn, in rounds.
@@ -80,6 +84,8 @@ def benchmark(
         inputs: It gets a case by keyword, and returns the functions' argument, or a tuple of them.
             Each row gets a copy on its own device, which is not timed. Without it, the functions
             get the case. A copy of a tensor that requires gradients is a leaf that does too.
+            A copy is dense and not pinned, and serves all the row's calls. To time another layout,
+            or work in place, have the function get its own input, which ``setup`` can renew.
         warmup: How many calls come after the first and are not timed.
         repeat: How many calls to time, each by itself. By default, each row takes about half a
             second, and without ``setup`` a quick function is called many times for each sample.
@@ -189,6 +195,8 @@ def _rows(functions: Any, devices: list[Any], by_key: bool) -> list[Any]:
     rows, here = [], blocks.current_device() if local.stack.innermost() else None
     for key, block in itertools.product(functions, devices):
         framework, where = _framework_of(key) if by_key else None, block or here
+        if framework == "numba" and getattr(where, "kind", None) != GPU:
+            framework = "numpy"  # Those are the arrays of its CPU target.
         places = [where] if where else blocks.devices()
         if not framework or any(each.supports(framework) for each in places):
             rows.append((key, block, framework, where))
@@ -214,4 +222,9 @@ def _bind(
     for old, new in zip(contents(arguments), contents(moved["inputs"]), strict=False):
         if getattr(old, "requires_grad", None) is True and hasattr(new, "requires_grad"):
             new.requires_grad = True
-    return partial(function, *moved["inputs"])
+    own = list(moved["inputs"])
+    for n, x in enumerate(arguments if framework is None else ()):
+        # A table or an image stays what it is, unless it has to leave the host.
+        if not is_array(x) and is_array(own[n]) and device_of(own[n]) == "cpu":
+            own[n] = copy.deepcopy(x)
+    return partial(function, *own)

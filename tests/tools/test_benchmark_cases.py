@@ -309,3 +309,21 @@ def test_a_backward_pass_stops_at_the_copy_of_an_input():
 
     devctx.benchmark(step, inputs=lambda: {"x": x, "y": torch.ones(2)}, repeat=1)
     assert x.grad is None and set(seen) == {(True, False)}
+
+
+def test_inputs_that_are_no_arrays_stay_what_they_are_and_are_each_rows_own():
+    table, seen = need("pandas").DataFrame({"a": [1.0]}), []
+
+    def work(frame, numbers):
+        seen.append((type(frame), frame is table, len(numbers)))
+        numbers.clear()
+
+    benchmark({"one": work, "other": work}, inputs=lambda: (table, [1, 2]), **ONCE)
+    assert seen[:2] == [(type(table), False, 2)] * 2
+
+
+def test_a_row_of_numbas_gets_numpys_arrays_on_the_host():
+    seen = []
+    found = benchmark({"numba": seen.append, "numpy": len}, over={"n": [2]}, inputs=ones, **ONCE)
+    assert list(found) == [("numba", 2), ("numpy", 2)]
+    assert type(seen[0]) is numpy.ndarray

@@ -63,3 +63,14 @@ def test_run_goes_wrong(words, status, message, tmp_path):
 @pytest.mark.parametrize("command", ["", "check", "run", "watch"])
 def test_each_command_has_help(command):
     assert "commands:" in python("-m", "devctx", *command.split(), "--help").stdout
+
+
+@pytest.mark.gpu
+def test_only_fails_for_a_thread_that_outlives_the_main_one(tmp_path):
+    (tmp_path / "late.py").write_text(
+        "import threading, torch\n"
+        "def work(): threading.main_thread().join(), torch.empty(1, device='cuda:0')\n"
+        "threading.Thread(target=work).start()"
+    )
+    done = python("-m", "devctx", "watch", "--only", "cpu", tmp_path / "late.py", check=False)
+    assert done.returncode == 1 and "does not allow a context on cuda:0" in done.stderr
