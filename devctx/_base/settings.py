@@ -53,7 +53,8 @@ def stepwise(name: str) -> Setting:
     """Return the setting of a library that has only steps, as a plug-in has.
 
     Writing a step takes it. Writing a value that was read undoes each step since, or takes that
-    value's own step again if it has been undone.
+    value's own step again if it has been undone. An undo may leave another step for that, as its
+    attribute ``again``.
     """
     steps = _Steps()
 
@@ -66,7 +67,7 @@ def stepwise(name: str) -> Setting:
                 found = found[2]
             if found is wanted:
                 return go_back(wanted)
-            wanted = wanted[0]
+            wanted = getattr(wanted[1], "again", wanted[0])
         if undo := wanted():
             steps.last = wanted, undo, last
 

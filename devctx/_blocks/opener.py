@@ -116,7 +116,7 @@ def _find(opener: object, frame: FrameType, kind: object) -> Block | None:
     """Return the block that an exit is for: the entry's own, or else the opener's innermost."""
     blocks, entry = local.stack.blocks, _entry(frame)
     for block in reversed(blocks):
-        if block.opener is opener and block.entry is entry:
+        if block.opener is opener and (block.origin or block).entry is entry:
             return block
     candidates = held.get(entry, []) if entry else []
     if kind is not GeneratorExit:  # One that the collector closes must take nobody else's.

@@ -30,7 +30,8 @@ class SharedStream:
     """What a `stream` block gives. Other libraries take it through ``__cuda_stream__``.
 
     It has the driver's ``handle`` and the stream's ``device``. Reading them creates no context.
-    Numba takes only its own class, so give it ``numba.cuda.external_stream(shared.handle)``.
+    Numba takes only its own class, so give it ``numba.cuda.external_stream(shared.handle)``. So do
+    torch's events and ``record_stream``, for which ``torch.cuda.current_stream()`` is this stream.
 
     Example:
         >>> import torch
@@ -45,14 +46,18 @@ class SharedStream:
         self.handle = self.ptr = self.cuda_stream = stream.handle
 
     def __getattr__(self, name: str) -> Any:
-        """torch's functions that set a stream read these three."""
-        if name not in ("stream_id", "device_index", "device_type"):
+        """torch's functions that set a stream, or wait for one, use these."""
+        if name not in ("stream_id", "device_index", "device_type", "record_event"):
             raise AttributeError(f"a SharedStream has no attribute {name!r}")
         return getattr(_gpu.shared.for_torch(self._stream), name)
 
     @property
     def device(self) -> Device:
         return device_at(Location(_gpu.kind, self._stream.gpu))
+
+    def synchronize(self) -> None:
+        """Have the host wait for the stream's work."""
+        _gpu.shared.streams.wait(self._stream)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
@@ -130,7 +135,8 @@ def stream(source: object = None) -> Opener[Any]:
     hand-overs to and from them are ordered as usual.
 
     A stream that devctx makes is never destroyed, because autograd and allocators go on using it.
-    The next block reuses it, and with it the memory that torch has cached for it.
+    The thread's next block reuses it, and with it the memory that torch has cached for it. As on
+    any side stream, a tensor that another thread uses and frees needs torch's ``record_stream``.
 
     A view may be dropped during a capture. If its stream is being captured, its memory goes back at
     the next hand-over between streams, `synchronize` or `empty_cache`.
@@ -138,7 +144,8 @@ def stream(source: object = None) -> Opener[Any]:
     Args:
         source: A library's stream, or any object with ``__cuda_stream__``. An array stands for the
             stream that its framework has on its GPU. For one on the host, the block does nothing
-            and gives None. By default, a stream that no other block is using, on the current GPU.
+            and gives None. By default, or for None, a stream that no other block is using, on the
+            current GPU.
 
     Example:
         >>> import cupy, torch

@@ -154,13 +154,14 @@ class Stack:
         first = block.origin or block
         if block.plan.release and not first.is_void:
             block.plan.release()
-        is_lost = block.holders and not was_in_force
-        first.is_void = bool(first is not block or is_lost or block.plan.device is None)
-        for frame in block.holders:
+        if first is not block or block.plan.device is None or (first.holders and not was_in_force):
+            first.is_void = True
+        for frame in first.holders:
             if first in (blocks := held.get(frame, [])):
                 blocks.remove(first)
                 if not blocks:
                     del held[frame]
+        first.entry, first.holders = None, ()  # A context may keep the block, but not their locals.
         if block.owner:
             self.publish()
 

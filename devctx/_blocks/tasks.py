@@ -21,6 +21,7 @@ from types import AsyncGeneratorType, CodeType, FrameType
 from typing import Any
 
 from .._base.hooks import Hook, Hooks, lasting
+from .._base.settings import Values
 from .stack import Block, Stack, held, in_context, local
 from .suspension import resume, suspend
 
@@ -72,10 +73,12 @@ def _holder_of(block: Block) -> FrameType | None:
 def _wrap(loop_type: Any) -> None:
     """Have `_run` run this sort of loop's callbacks. On uvloop, that leaves out queued ones."""
     if issubclass(loop_type, asyncio.BaseEventLoop):
+        loop_type = asyncio.BaseEventLoop
         lasting.add([Hook(asyncio.Handle, "_run", _for_a_handle)])
     else:
         soon = Hook(loop_type, "call_soon call_soon_threadsafe", _for_scheduling)
         lasting.add([soon, Hook(loop_type, "call_later", _for_a_timer)])
+    lasting.add([Hook(loop_type, "create_task", _for_a_new_task)])
 
 
 _between_steps = Hooks()
@@ -106,6 +109,23 @@ def _hear_of_queued_steps(loop: Any) -> None:
 
 def _for_a_handle(original: Function) -> Function:
     return lambda handle: _run(handle._context, handle._callback, original, (handle,))
+
+
+def _for_a_new_task(original: Function) -> Function:
+    """A task starts with the values that its maker's blocks have now, whatever they have later."""
+
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        stack = local.stack
+        if not (stack.blocks and stack.blocks[-1].owner):
+            return original(*args, **kwargs)
+        resume(stack, blocks := suspend(stack, _depth_of_the_thread(stack.blocks)))
+        token = in_context.set(tuple([_copy(x, None, x.own) for x in blocks]))
+        try:
+            return original(*args, **kwargs)
+        finally:
+            in_context.reset(token)
+
+    return hook
 
 
 def _for_scheduling(original: Function) -> Function:
@@ -178,16 +198,17 @@ def _inherit(blocks: tuple[Block, ...], owner: Any) -> tuple[Block, ...]:
         key: object = block
         if block.owner is not owner:
             where, _, only, further = block.plan.request
-            key, block = (where.kind, only, further), _copy(block, owner)
+            # What a task has changed in its block since is no business of a callback's.
+            own = None if block.owner else block.own
+            key, block = (where.kind, only, further), _copy(block, owner, own)
             latest.pop(key, None)
         latest[key] = block
     return tuple(latest.values())
 
 
-def _copy(block: Block, owner: Any) -> Block:
+def _copy(block: Block, owner: Any, own: Values | None) -> Block:
     twin = Block(block.opener, block.plan)
-    twin.entry, twin.holders, twin.own = block.entry, block.holders, block.own
-    twin.origin, twin.owner = block.origin or block, owner
+    twin.origin, twin.owner, twin.own = block.origin or block, owner, own
     return twin
 
 
@@ -205,7 +226,8 @@ def _is_running(task: Any, current: object, block: Block) -> bool:
     if not hasattr(task, "get_coro") or task.done():
         return False
     # The step of an async generator does not say, but the generator's frame does.
-    is_in_a_frame = block.entry and block.entry.f_back
+    entry = (block.origin or block).entry
+    is_in_a_frame = entry and entry.f_back
     return task is current or bool(getattr(task.get_coro(), "cr_running", is_in_a_frame))
 
 
@@ -221,7 +243,7 @@ def _adopt(generator: FrameType) -> None:
     if generator in held and (task := _current_task()):
         stack, owner = local.stack, weakref.ref(task)
         present = [block.origin or block for block in stack.blocks]
-        if missing := [_copy(block, owner) for block in held[generator] if block not in present]:
+        if missing := [_copy(x, owner, x.own) for x in held[generator] if x not in present]:
             resume(stack, missing)
             stack.publish()
 

@@ -6,8 +6,9 @@ code outside the block, it is as if the work had run on its own stream.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from .._base.cuda_library import Library
@@ -109,22 +110,36 @@ def _by_name() -> dict[str, Library]:
     return {each.name: each for each in cuda_libraries.with_method("use_stream")}
 
 
-def _join(libraries: list[Library], shared: Stream) -> Undo | None:
-    """Put libraries on a stream. Both this and its undoing run with the stream's GPU current."""
-    if not shared.handle and shared.gpu in driver.live:
+def _join(libraries: list[Library], shared: Stream, inner: Sequence[Stream] = ()) -> Undo | None:
+    """Put libraries on a stream. Both this and its undoing run with the stream's GPU current.
+
+    A block that is resumed has the ``inner`` streams, which the libraries were on when it left off.
+    """
+    if not shared.handle and shared.gpu in driver.live and not inner:
         if not any(library.stream_handle(shared.gpu) for library in libraries):
             return None  # They are all on the default stream, also in torch's threads.
     with undoing(visit(shared.gpu)):
-        leave = together(_steps_to_join(libraries, shared))
-
-    def undo() -> None:
-        with undoing(visit(shared.gpu)):
-            leave()
-
-    return undo
+        leave = together(_steps_to_join(libraries, shared, inner))
+    return _Leaving(libraries, shared, leave)
 
 
-def _steps_to_join(libraries: list[Library], shared: Stream) -> Iterator[Undo | None]:
+class _Leaving:
+    """Undoes `_join`, and notes any stream that a library's own guard has made current since."""
+
+    def __init__(self, libraries: list[Library], shared: Stream, leave: Undo) -> None:
+        self.libraries, self.shared, self.leave = libraries, shared, leave
+
+    def __call__(self) -> None:
+        gpu = self.shared.gpu
+        with undoing(visit(gpu)):
+            inner = [_stream(library, gpu) for library in self.libraries]
+            self.again = partial(_join, self.libraries, self.shared, inner)
+            self.leave()
+
+
+def _steps_to_join(
+    libraries: list[Library], shared: Stream, inner: Sequence[Stream]
+) -> Iterator[Undo | None]:
     """A stream that is outside a capture is not ordered with one inside: that would spoil it."""
     captured = capturing(shared.gpu)
     # One for each handle. Its owner keeps it alive for the wait at the end.
@@ -149,5 +164,5 @@ def _steps_to_join(libraries: list[Library], shared: Stream) -> Iterator[Undo | 
     # freed would be handed out again while the graph still writes to it.
     if captured and any(x.name in captured for x in cuda_libraries.with_method("allocator")):
         yield pool.use()
-    for library in libraries:
-        yield library.use_stream(shared)
+    for library, stream in zip_longest(libraries, inner, fillvalue=shared):
+        yield library.use_stream(stream)  # type: ignore[union-attr]

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
+from threading import get_ident
 from typing import Any
 
 from .._base.buffer import PLAIN_DTYPES, Buffer, host_buffer
@@ -25,7 +26,9 @@ _NON_BLOCKING, _DISABLE_TIMING = 1, 2
 #: The handles of the streams that devctx has made. None is ever destroyed: autograd, allocators
 #: and graphs all go on using a stream long after its block.
 permanent: set[int] = set()
-_idle: defaultdict[int, list[Stream]] = defaultdict(list)
+#: By GPU and thread. Memory that outlives a block is reused on its stream, whose next block waits
+#: for the work of its own thread only.
+_idle: defaultdict[tuple[int, int], list[Stream]] = defaultdict(list)
 #: By GPU. An event can be recorded again as soon as a wait for it has been queued.
 _events: defaultdict[int, list[Any]] = defaultdict(list)
 
@@ -35,7 +38,7 @@ def take(gpu: int) -> tuple[Stream, Undo]:
 
     The last one given back comes first, because allocators reuse memory only within a stream.
     """
-    idle, in_a_capture = _idle[gpu], []
+    idle, in_a_capture = _idle[gpu, get_ident()], []
     try:
         stream = idle.pop()
         while is_captured(stream.handle):  # It stays in the capture until that ends.

@@ -85,6 +85,7 @@ async def in_a_generator():
     return [each async for each in steps()]
 
 
+TASKS = {"asyncio.events.Handle._run", "asyncio.base_events.BaseEventLoop.create_task"}
 STEPS = {f"builtins.async_generator.{x}" for x in ("__anext__", "asend", "athrow", "aclose")}
 USES = {
     "pass": set(),
@@ -93,9 +94,9 @@ USES = {
     "with device('meta'): pass": LOADERS_AND_BACKWARD,
     "devctx.to(numpy.ones(2), 'torch')": set(),
     "devctx.to(torch.ones(2), 'numpy')": SHARED_MEMORY,
-    "asyncio.run(in_a_task())": {"asyncio.events.Handle._run"},
+    "asyncio.run(in_a_task())": TASKS,
     "asyncio.run(in_a_generator())": {
-        "asyncio.events.Handle._run",
+        *TASKS,
         *(STEPS if sys.version_info < (3, 12) else ()),
     },
     "use(0)": LOADERS_AND_BACKWARD,

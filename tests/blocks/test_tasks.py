@@ -7,6 +7,7 @@ import gc
 import itertools
 import sys
 import warnings
+import weakref
 
 import pytest
 
@@ -637,3 +638,21 @@ def test_a_task_that_only_refers_to_a_generator_is_not_in_its_block(run):
         return found
 
     assert run(main()) == {"cpu"}
+
+
+def test_what_a_coroutine_has_scheduled_in_a_block_does_not_keep_its_variables(run):
+    async def handler():
+        with META:
+            big = torch.empty(1)
+            task = asyncio.create_task(asyncio.sleep(60))
+            await asyncio.sleep(0)
+            return weakref.ref(big), task, asyncio.get_running_loop().call_later(60, print)
+
+    async def main():
+        big, *pending = await handler()
+        is_freed = big() is None
+        for each in pending:
+            each.cancel()
+        return is_freed
+
+    assert run(main())

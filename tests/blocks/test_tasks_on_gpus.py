@@ -8,7 +8,7 @@ import pytest
 
 import devctx
 
-from ..support import need
+from ..support import need, streams
 from ..support.driver import gpu_of
 
 torch, cupy = need("torch"), need("cupy")
@@ -56,3 +56,48 @@ def test_a_claim_ends_with_its_block_and_not_with_the_step(tmp_path):
         assert devctx.device("free").resolve() == gpu
 
     asyncio.run(main())
+
+
+def test_a_child_keeps_the_gpu_that_its_maker_had_when_it_was_made():
+    async def main():
+        loop, seen = asyncio.get_running_loop(), []
+        with devctx.device(1):
+            before = asyncio.create_task(places())
+            loop.call_soon(lambda: seen.append(devctx.current_device()))
+            with torch.cuda.device(2):
+                await asyncio.sleep(0)
+            after = asyncio.create_task(places())
+        return await before, await after, seen
+
+    assert asyncio.run(main()) == ((1, 1), (1, 1), ["cuda:1"])
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_a_librarys_own_stream_in_a_shared_one_lasts_across_an_await(library):
+    async def main():
+        with devctx.device(1):
+            first = streams.handle(library)
+            with devctx.stream() as shared:
+                with streams.side(library):
+                    own = streams.handle(library)
+                    for _ in range(2):
+                        await asyncio.sleep(0)
+                        assert streams.handle(library) == own != shared.handle
+                await asyncio.sleep(0)
+                assert streams.handle(library) == shared.handle
+            assert streams.handle(library) == first
+
+    asyncio.run(main())
+
+
+def test_a_decorated_generator_with_its_own_stream_leaves_its_callers_alone():
+    @devctx.device(0)
+    def batches():
+        with streams.side("torch"):
+            yield streams.handle("torch")
+            yield streams.handle("torch")
+
+    with streams.side("torch"):
+        mine = streams.handle("torch")
+        (first, between), (second, _) = [(each, streams.handle("torch")) for each in batches()]
+        assert first == second != mine == between == streams.handle("torch")

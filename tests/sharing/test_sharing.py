@@ -188,3 +188,38 @@ def test_synchronize_waits_for_every_stream_and_creates_no_context(argument):
     devctx.synchronize(0), devctx.empty_cache()
     assert torch.cuda.memory_reserved(FAR) == 0
     assert driver.contexts() == [FAR]
+
+
+def test_a_stream_does_not_go_to_another_thread_while_its_memory_is_in_use():
+    def handle_of_a_block():
+        with devctx.stream() as shared:
+            return shared.handle
+
+    with ThreadPoolExecutor(1) as pool:
+        assert handle_of_a_block() == handle_of_a_block() != pool.submit(handle_of_a_block).result()
+
+
+def test_the_pool_keeps_the_default_streams_of_two_threads_apart():
+    def overwrite():
+        with cupy.cuda.Stream.ptds:
+            streams.overwrite_pool("cupy")
+
+    devctx.shared_memory_pool().enable()
+    with cupy.cuda.Stream.ptds, ThreadPoolExecutor(1) as pool:
+        out, x = streams.empty("cupy"), streams.late("cupy", 7)
+        cupy.cuda.Stream.ptds.synchronize()
+        streams.delay("cupy")
+        streams.copy(out, x)
+        del x
+        pool.submit(overwrite).result()
+        assert (streams.finish(out) == 7).all()
+
+
+def test_torch_and_cupy_can_wait_for_a_shared_stream():
+    with devctx.stream() as shared:
+        x = streams.late("cupy", 7)
+        assert (x.get(stream=shared) == 7).all()
+        y = streams.late("torch", 8)
+        with streams.side("torch"):
+            torch.cuda.current_stream().wait_stream(shared)
+            assert (streams.finish(y) == 8).all()

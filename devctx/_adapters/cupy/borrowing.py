@@ -10,7 +10,9 @@ from typing import Any
 import cupy
 
 from ... import cuda
+from ..._base.locations import Stream
 from ..._base.undo import Undo, entered
+from ..._cuda import streams
 from .gpu import borrowed_allocators, current_stream
 
 
@@ -34,9 +36,14 @@ def _adapt(allocator: cuda.Allocator) -> Callable[[int], Any]:
     """Another library's pool as an allocator of CuPy's."""
 
     def malloc(size: int, gpu: int) -> int:
+        stream = current_stream(gpu)
         for last_try in (False, True):
             try:
-                return allocator.allocate(size, current_stream(gpu))
+                address = allocator.allocate(size, stream)
+                # The lender takes all threads' default streams for one, since they have one handle.
+                if stream.handle == streams.PER_THREAD and not streams.is_captured(stream.handle):
+                    streams.order(Stream(gpu, 0), stream)
+                return address
             except MemoryError:
                 if not last_try:  # Arrays from before the block may have been freed since.
                     cupy.get_default_memory_pool().free_all_blocks()

@@ -94,11 +94,9 @@ class Gpu(cuda.Library):
         return Entry(directly, lambda: gpu in live and streams.raw(gpu))
 
     def use_stream(self, stream: Stream) -> Undo:
-        earlier, undo = streams.current(stream.gpu), None
-        if earlier.handle != stream.handle:
-            undo = functools.partial(torch.cuda.set_stream, earlier.owner)
-            torch.cuda.set_stream(streams.own(stream))
-        return together([undo, backward.without_threads()])
+        earlier = streams.current(stream.gpu)
+        streams.choose(stream)
+        return together([functools.partial(streams.choose, earlier), backward.without_threads()])
 
     def _own_stream(self, stream: Stream) -> Any:
         return streams.own(stream)
@@ -208,6 +206,11 @@ class _Streams:
             return torch.cuda.default_stream(stream.gpu)
         known = self._known.get(stream[:2])
         return (known or self._note(torch.cuda.ExternalStream(stream.handle, stream.gpu))).owner
+
+    def choose(self, stream: Stream) -> None:
+        """Make any library's stream the current one."""
+        if self.raw(stream.gpu) != stream.handle:
+            torch.cuda.set_stream(self.own(stream))
 
     def record(self, tensor: Any, index: int, handle: int) -> None:
         """Tell the allocator of the current stream: it may have the block down for another."""
