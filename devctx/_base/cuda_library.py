@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from . import library
 from .hooks import Hook
 from .locations import Location, Stream
-from .undo import Undo
+from .undo import Step, Undo
 
 if TYPE_CHECKING:
     from .settings import Entry, Values
@@ -109,6 +109,10 @@ class Library(library.Library):
 
     def use_allocator(self, allocator: Allocator, *, everywhere: bool) -> Undo | None:
         """Allocate from another library's pool, in this thread or in all."""
+        return None
+
+    def _other_allocator(self) -> Step | None:
+        """If this thread's allocator is not a borrowed one, return the step that sets it again."""
         return None
 
     def own_gpu(self, *, start: bool) -> OwnGpu | None:

@@ -154,19 +154,6 @@ class Transfers(Arrays):
         """Whether an operation has written to a new array, or None if writes leave no mark."""
         return None
 
-    def _differ(self, first: Any, second: Any) -> bool:
-        """Compare the bits of two arrays of one shape, dtype and device. The host may wait."""
-        try:
-            return self._bytes_of(first) != self._bytes_of(second)
-        except ExchangeError:  # It has no memory to look at.
-            return False
-
-    def _bytes_of(self, array: Any) -> bytes:
-        array = self.detach(array)  # type: ignore[attr-defined]
-        is_on_host = self.locate(array).kind == CPU.kind
-        buffer = self.export(array, None) if is_on_host else self.download(array)
-        return buffer.raw().tobytes()  # type: ignore[no-any-return]
-
     def _protect(self, array: Any) -> Any:
         """The same values, in an array through which ``array`` cannot be written to."""
         if self.immutable:

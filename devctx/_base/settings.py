@@ -53,8 +53,7 @@ def stepwise(name: str) -> Setting:
     """Return the setting of a library that has only steps, as a plug-in has.
 
     Writing a step takes it. Writing a value that was read undoes each step since, or takes that
-    value's own step again if it has been undone. An undo may leave another step for that, as its
-    attribute ``again``.
+    value's own step again if it has been undone. A `Leaving` may have another in its place.
     """
     steps = _Steps()
 
@@ -62,13 +61,14 @@ def stepwise(name: str) -> Setting:
         last = found = steps.last
         if wanted is last:
             return None
+        step = wanted
         if not callable(wanted):
             while found is not wanted and found:
                 found = found[2]
             if found is wanted:
                 return go_back(wanted)
-            wanted = getattr(wanted[1], "again", wanted[0])
-        if undo := wanted():
+            step, wanted = getattr(wanted[1], "again", None) or wanted[0], wanted[0]
+        if undo := step():
             steps.last = wanted, undo, last
 
     def go_back(wanted: _Taken | None) -> None:

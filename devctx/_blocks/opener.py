@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 #: The flags of the code of a generator, a coroutine and an async generator.
 _RESUMABLE = 0x20 | 0x80 | 0x200
-_CONTEXTLIB = vars(contextlib)
+CONTEXTLIB = vars(contextlib)
 
 
 def _entry(frame: FrameType) -> FrameType | None:
@@ -31,7 +31,7 @@ def _entry(frame: FrameType) -> FrameType | None:
     A generator or a coroutine can hold a block while its caller opens and ends others of the same
     device. Its frame tells its own from theirs.
     """
-    while frame.f_globals is _CONTEXTLIB and frame.f_back:  # It is an ExitStack's.
+    while frame.f_globals is CONTEXTLIB and frame.f_back:  # It is an ExitStack's.
         frame = frame.f_back
     return frame if frame.f_code.co_flags & _RESUMABLE else None
 
@@ -66,7 +66,7 @@ class Opener(Generic[T]):
             plan = self._plan()
         block = Block(self, plan)
         try:
-            if frame.f_code.co_flags & _RESUMABLE or frame.f_globals is _CONTEXTLIB:
+            if frame.f_code.co_flags & _RESUMABLE or frame.f_globals is CONTEXTLIB:
                 block.entry = _entry(frame)
             stack.open(block)
             return plan.result  # type: ignore[no-any-return]

@@ -157,10 +157,9 @@ class Stack:
         if first is not block or block.plan.device is None or (first.holders and not was_in_force):
             first.is_void = True
         for frame in first.holders:
-            if first in (blocks := held.get(frame, [])):
-                blocks.remove(first)
-                if not blocks:
-                    del held[frame]
+            held[frame] = [x for x in held.get(frame, ()) if (x.origin or x) is not first]
+            if not held[frame]:
+                del held[frame]
         first.entry, first.holders = None, ()  # A context may keep the block, but not their locals.
         if block.owner:
             self.publish()

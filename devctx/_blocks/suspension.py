@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable
 
+from .._base.leaving import has_a_guard_open
 from .._base.registry import registry
 from .._base.settings import Values
 from .late_imports import catch_up, refresh
@@ -40,7 +41,8 @@ def resume(stack: Stack, left: Iterable[Block]) -> None:
     depth = len(stack.blocks)
     try:
         for block in left:
-            if not (block.origin or block).is_void:
+            # A guard's exit will go back to the block's stream, so the block has to outlast it.
+            if not (block.origin or block).is_void or has_a_guard_open(block.own):
                 if block.plan.generation != registry.generation:
                     refresh(block)
                 block.saved = []

@@ -10,7 +10,6 @@ first step is no callback at all. Their blocks are suspended before another task
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import inspect
 import sys
 import weakref
@@ -22,12 +21,12 @@ from typing import Any
 
 from .._base.hooks import Hook, Hooks, lasting
 from .._base.settings import Values
+from .opener import CONTEXTLIB
 from .stack import Block, Stack, held, in_context, local
 from .suspension import resume, suspend
 
 Function = Callable[..., Any]
 
-_CONTEXTLIB = vars(contextlib)
 _GENERATORS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _monitoring: Any = getattr(sys, "monitoring", None)
 
@@ -55,10 +54,10 @@ def _holder_of(block: Block) -> FrameType | None:
     frame: Any = block.entry or sys._getframe(5)  # That has the `with` statement.
     while (
         frame.f_code.co_name in ("__enter__", "__aenter__")
-        or frame.f_globals is _CONTEXTLIB
+        or frame.f_globals is CONTEXTLIB
         or (
             frame.f_code.co_flags & _GENERATORS
-            and getattr(frame.f_back, "f_globals", 0) is _CONTEXTLIB
+            and getattr(frame.f_back, "f_globals", 0) is CONTEXTLIB
         )
     ):
         if not (frame := frame.f_back):  # A greenlet begins here.
@@ -242,10 +241,12 @@ def _adopt(generator: FrameType) -> None:
     """
     if generator in held and (task := _current_task()):
         stack, owner = local.stack, weakref.ref(task)
-        present = [block.origin or block for block in stack.blocks]
-        if missing := [_copy(x, owner, x.own) for x in held[generator] if x not in present]:
-            resume(stack, missing)
-            stack.publish()
+        present, blocks = [block.origin or block for block in stack.blocks], held[generator]
+        for n, block in enumerate(blocks):
+            if (block.origin or block) not in present:
+                blocks[n] = _copy(block, owner, block.own)  # The next task goes on from this one.
+                resume(stack, [blocks[n]])
+                stack.publish()
 
 
 @cache

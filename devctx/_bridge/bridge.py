@@ -103,9 +103,9 @@ def bridge(
             for arguments on the host, and CuPy for those on a GPU.
         backward: ``backward(grad_out, *inputs)`` returns a gradient or None for each positional
             input, Python values included. ``grad_out`` has the structure of the result, with zeros
-            for an output that was not used and None for an integer one. Complex gradients follow
-            torch's convention, and a floating-point one is cast to its input's dtype. For a method,
-            it may be written as ``backward(self, grad_out, *inputs)``.
+            for an output that was not used and None for an integer one or a Python float. Complex
+            gradients follow torch's convention, and a floating-point one is cast to its input's
+            dtype. For a method, it may be written as ``backward(self, grad_out, *inputs)``.
         adjoint: The conjugate transpose of ``fn``, which has to be linear in its one array and to
             return one. It is called as ``fn`` is, with a cotangent in the array's place. Nothing is
             saved for the backward pass, and every order and mode works.

@@ -11,6 +11,7 @@ from .._base.framework import Framework
 from .call import Call
 from .interface import Pullback, Slot, Spec, presence, unsupported, with_gaps, without_gaps
 from .results import Results
+from .template import fill
 
 
 def vjp(
@@ -71,7 +72,9 @@ def backward(
     rule: Any = call.bridge.backward
     # One that is written as a method takes the instance first, and gives no gradient for it.
     start = int(type(rule) is FunctionType and rule.__code__.co_varnames[:1] == ("self",))
-    result = rule(*args[:start], call.results.pack(protected), *args[start:], **kwargs)
+    # A Python number has no cotangent, and its own value must not pass for one.
+    grad_out = fill(call.results.template, protected, (float, complex))
+    result = rule(*args[:start], grad_out, *args[start:], **kwargs)
     result = [None] * start + one_for_each(call.results, result, len(args) - start)
     found: dict[int, tuple[str, Any]] = {}
     for number, argument in enumerate(call.args):

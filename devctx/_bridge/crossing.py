@@ -18,6 +18,7 @@ from .._blocks.device import device_at, device_guard
 from .._blocks.sharing import stream
 from .._blocks.stack import local
 from .._exchange.options import Options
+from .._exchange.places import host_framework
 from .._exchange.transfer import converting
 from .autodiffs import autodiff_of
 
@@ -124,3 +125,8 @@ def carrier(options: Options, widths: Widths = (), end: Framework | None = None)
             raise
 
     return carry
+
+
+def on_host(array: Any) -> Any:
+    """Return any framework's array as NumPy's, to look at. On a GPU, the host waits for it."""
+    return carrier(Options(host_framework(), CPU, readonly=True, borrows=True))(array)

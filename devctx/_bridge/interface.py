@@ -10,6 +10,7 @@ Complex cotangents follow torch's convention; an adapter whose framework differs
 from __future__ import annotations
 
 import itertools
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -233,3 +234,9 @@ def batch_axes(count: int, batched: Sequence[bool]) -> tuple[int | None, ...]:
     """Return ``in_axes`` for a ``vmap`` over so many arrays. Those beyond ``batched`` have none."""
     axes = with_gaps(itertools.repeat(0), batched)
     return *axes, *[None] * (count - len(batched))
+
+
+def is_called_from(function: str, module: str) -> bool:
+    """Whether a function of this name, in this module or package, is on the call stack."""
+    frames = [each for each, _ in traceback.walk_stack(None) if each.f_code.co_name == function]
+    return any(each.f_globals.get("__name__", "").startswith(module) for each in frames)

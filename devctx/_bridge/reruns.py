@@ -15,12 +15,9 @@ from typing import Any, NamedTuple
 
 from .._base.capabilities import RandomState
 from .._base.errors import ExchangeError
-from .._base.locations import CPU
-from .._exchange.foreign import host_framework
 from .._exchange.leaves import sparse_owner
-from .._exchange.options import Options
 from .call import Call
-from .crossing import carrier
+from .crossing import on_host
 from .interface import Undo, unrepeatable
 from .ops import Graph, Op
 
@@ -179,11 +176,6 @@ def is_second_in_checkpoint() -> bool | None:
             _others.add(module)
         frame = frame.f_back
     return found
-
-
-def on_host(array: Any) -> Any:
-    """Return any framework's array as NumPy's. On a GPU, the host waits for it."""
-    return carrier(Options(host_framework(), CPU, readonly=True))(array)
 
 
 def checksum(arrays: Sequence[Any]) -> int:

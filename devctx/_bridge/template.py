@@ -85,14 +85,11 @@ def slots(template: Any) -> Iterator[Slot]:
             yield from slots(child)
 
 
-def fill(template: Any, arrays: Sequence[Any], through: Callable[[Any], Any] | None = None) -> Any:
-    """The template with its slots' arrays, each passed ``through`` a function if there is one."""
+def fill(template: Any, arrays: Sequence[Any], without: tuple[type, ...] = ()) -> Any:
+    """The template with its slots' arrays, and with None for its values of some types."""
     if type(template) is Slot:
-        x = arrays[template.position]
-        if through and x is not None:
-            return through(x)
-        return x
+        return arrays[template.position]
     if type(template) is Tree:
         branch = template.branch
-        return branch.rebuild([fill(child, arrays, through) for child in branch.children])
-    return template
+        return branch.rebuild([fill(child, arrays, without) for child in branch.children])
+    return None if isinstance(template, without) else template

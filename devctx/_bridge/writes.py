@@ -11,11 +11,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._base.errors import DevctxError
+from .._base.errors import DevctxError, ExchangeError
 from .._base.loading import part
 from .._base.locations import GPU
 from .._base.registry import registry
 from .._blocks import sharing
+from .crossing import on_host
 
 if TYPE_CHECKING:
     from .call import Call
@@ -50,7 +51,7 @@ def check(call: Call, copies: Sequence[Any], originals: Sequence[Any]) -> None:
         if where.kind == GPU and registry.gpu.capturing(where.index):
             continue  # Nothing has run yet, and a wait would spoil the capture.
         if where.kind != GPU or callee.name not in _QUEUEING or callee.is_sparse(original):
-            is_written = callee._differ(copy, original)
+            is_written = _bytes_of(copy) != _bytes_of(original)
         else:
             raise_for_earlier()
             comparison = part(_QUEUEING[callee.name]).compare(copy, original)
@@ -65,6 +66,13 @@ def check(call: Call, copies: Sequence[Any], originals: Sequence[Any]) -> None:
             raise _error(bridge.__name__)
     if is_compared_on_gpu:
         bridge.has_run_on_gpu = True
+
+
+def _bytes_of(array: Any) -> bytes | None:
+    try:
+        return on_host(array).tobytes()  # type: ignore[no-any-return]
+    except (ExchangeError, AttributeError):  # It has no memory to look at, or is sparse.
+        return None
 
 
 def raise_for_earlier() -> None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from .._base.errors import DevctxError, DeviceUnavailableError
+from .._base.leaving import Leaving
 from .._base.settings import State, stepwise
-from .._base.undo import Undo, together
+from .._base.undo import Step, Undo, together
 from .libraries import cuda_libraries
 
 #: The one that lends its allocator, and those that have to be imported to borrow it.
@@ -22,9 +25,21 @@ def use(everywhere: bool = False) -> Undo:
     raise DeviceUnavailableError("the shared pool is unavailable: no library offers an allocator.")
 
 
+def _use_in_this_thread(inner: Step | None = None) -> Undo:
+    """A block that is resumed has the step to the ``inner`` allocator that it left off with."""
+
+    def look() -> Step | None:
+        for library in cuda_libraries.with_method("_other_allocator"):
+            if step := library._other_allocator():
+                return partial(_use_in_this_thread, step)
+        return None
+
+    return Leaving(together(step() for step in (use, inner) if step), look)
+
+
 def state() -> State:
     """Return the values of a block for one thread."""
-    return {_BLOCKS: use}
+    return {_BLOCKS: _use_in_this_thread}
 
 
 def enable() -> None:

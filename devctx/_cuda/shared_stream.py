@@ -14,9 +14,10 @@ from typing import Any
 from .._base.cuda_library import Library
 from .._base.errors import DevctxError, shorten
 from .._base.framework import Framework
+from .._base.leaving import Leaving
 from .._base.locations import ANY, Location, Stream, gpu_at
 from .._base.settings import State, ThreadLocal, stepwise
-from .._base.undo import Undo, together, undoing
+from .._base.undo import Step, Undo, together, undoing
 from . import driver, pool, streams
 from .libraries import cuda_libraries
 from .switch import visit
@@ -120,21 +121,17 @@ def _join(libraries: list[Library], shared: Stream, inner: Sequence[Stream] = ()
             return None  # They are all on the default stream, also in torch's threads.
     with undoing(visit(shared.gpu)):
         leave = together(_steps_to_join(libraries, shared, inner))
-    return _Leaving(libraries, shared, leave)
 
+    def undo() -> None:
+        with undoing(visit(shared.gpu)):
+            leave()
 
-class _Leaving:
-    """Undoes `_join`, and notes any stream that a library's own guard has made current since."""
+    def look() -> Step | None:
+        if all(library.stream_handle(shared.gpu) == shared.handle for library in libraries):
+            return None
+        return partial(_join, libraries, shared, [_stream(x, shared.gpu) for x in libraries])
 
-    def __init__(self, libraries: list[Library], shared: Stream, leave: Undo) -> None:
-        self.libraries, self.shared, self.leave = libraries, shared, leave
-
-    def __call__(self) -> None:
-        gpu = self.shared.gpu
-        with undoing(visit(gpu)):
-            inner = [_stream(library, gpu) for library in self.libraries]
-            self.again = partial(_join, self.libraries, self.shared, inner)
-            self.leave()
+    return Leaving(undo, look)
 
 
 def _steps_to_join(

@@ -7,16 +7,17 @@ most functions here push a context for a moment, and leave the thread's own as i
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
-from threading import get_ident
 from typing import Any
 
 from .._base.buffer import PLAIN_DTYPES, Buffer, host_buffer
 from .._base.locations import Stream
 from .._base.undo import Undo
 from . import driver
+from .switch import Switch, local
 
 #: The handles of the default streams, which are on any GPU. The driver is never given 0, which
 #: means the second of them under CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM=1.
@@ -26,9 +27,8 @@ _NON_BLOCKING, _DISABLE_TIMING = 1, 2
 #: The handles of the streams that devctx has made. None is ever destroyed: autograd, allocators
 #: and graphs all go on using a stream long after its block.
 permanent: set[int] = set()
-#: By GPU and thread. Memory that outlives a block is reused on its stream, whose next block waits
-#: for the work of its own thread only.
-_idle: defaultdict[tuple[int, int], list[Stream]] = defaultdict(list)
+#: By GPU, each with a weak reference to the state of the thread that had it last.
+_idle: defaultdict[int, dict[Stream, weakref.ref[Switch]]] = defaultdict(dict)
 #: By GPU. An event can be recorded again as soon as a wait for it has been queued.
 _events: defaultdict[int, list[Any]] = defaultdict(list)
 
@@ -36,20 +36,19 @@ _events: defaultdict[int, list[Any]] = defaultdict(list)
 def take(gpu: int) -> tuple[Stream, Undo]:
     """A stream that no block has, and what gives it back.
 
-    The last one given back comes first, because allocators reuse memory only within a stream.
+    The last one given back comes first, because allocators reuse memory only within a stream. One
+    of another thread's will not do, since that may still use and free memory from its block.
     """
-    idle, in_a_capture = _idle[gpu, get_ident()], []
-    try:
-        stream = idle.pop()
-        while is_captured(stream.handle):  # It stays in the capture until that ends.
-            in_a_capture.append(stream)
-            stream = idle.pop()
-    except IndexError:
+    idle, own = _idle[gpu], local.switch
+    for stream, thread in reversed(idle.copy().items()):
+        is_free = thread() in (own, None) and not is_captured(stream.handle)
+        if is_free and idle.pop(stream, None) is not None:
+            break
+    else:
         with driver.Pushed(driver.context(gpu)):
             stream = Stream(gpu, int(driver.call("cuStreamCreate", _NON_BLOCKING)))
         permanent.add(stream.handle)
-    idle += in_a_capture
-    return stream, partial(idle.append, stream)
+    return stream, partial(idle.__setitem__, stream, weakref.ref(own))
 
 
 def from_protocol(gpu: int, handle: int | None) -> Stream:
@@ -128,16 +127,12 @@ def wait(stream: Stream) -> None:
 
 def _call_relaxed(function: Callable[[Any], Any], handle: object) -> Any:
     """Return a driver call's status. It is made in the mode that spoils no stream's capture."""
-    earlier = driver.call("cuThreadExchangeStreamCaptureMode", _relaxed_mode())
+    relaxed = driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    earlier = driver.call("cuThreadExchangeStreamCaptureMode", relaxed)
     try:
         return function(handle)[0]
     finally:
         driver.call("cuThreadExchangeStreamCaptureMode", earlier)
-
-
-@cache
-def _relaxed_mode() -> Any:
-    return driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def copy(target: int, to: Stream, source: int, from_: Stream, size: int) -> None:

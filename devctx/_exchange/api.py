@@ -105,7 +105,7 @@ def to(
         It is used only if it needs nothing but a device, and never for a module. It decides what
         stays tied. In a mapping, the containers that it passes over are moved too. If it changes a
         part of the original, such as a module that the object holds, that is undone and raises.
-        A container that also holds another framework's arrays is entered instead.
+        With ``skip``, or if it holds another framework's arrays, a container is entered instead.
 
     Casts:
         A float that is too large becomes infinite, or NaN in a float8 without infinity. An index is

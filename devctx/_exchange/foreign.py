@@ -15,8 +15,6 @@ from .options import XP, Options
 from .places import host_framework, xp_of
 from .transfer import convert, export
 
-__all__ = ["FOREIGN", "XP", "Consumer", "convert_read", "host_framework", "read", "source_of"]
-
 _MANAGED = 13
 
 

@@ -19,7 +19,7 @@ from .._blocks import device as blocks
 from .._blocks.device import Device
 from .._blocks.stack import local
 from .._exchange import to
-from .._exchange.leaves import is_array
+from .._exchange.leaves import is_array, offers_host_data
 from .._exchange.locating import device_of
 from . import machine
 from .sampling import Function, contents, progress, steps, take_turns
@@ -223,8 +223,8 @@ def _bind(
         if getattr(old, "requires_grad", None) is True and hasattr(new, "requires_grad"):
             new.requires_grad = True
     own = list(moved["inputs"])
-    for n, x in enumerate(arguments if framework is None else ()):
-        # A table or an image stays what it is, unless it has to leave the host.
-        if not is_array(x) and is_array(own[n]) and device_of(own[n]) == "cpu":
-            own[n] = copy.deepcopy(x)
+    for n, x in enumerate(arguments):
+        if offers_host_data(x) and not is_array(x):  # A table or an image stays one if it can.
+            if own[n] is x or (framework is None and device_of(own[n]) == "cpu"):
+                own[n] = copy.deepcopy(x)
     return partial(function, *own)

@@ -101,3 +101,54 @@ def test_a_decorated_generator_with_its_own_stream_leaves_its_callers_alone():
         mine = streams.handle("torch")
         (first, between), (second, _) = [(each, streams.handle("torch")) for each in batches()]
         assert first == second != mine == between == streams.handle("torch")
+
+
+def test_a_child_keeps_its_own_stream_when_its_makers_shared_one_ends():
+    async def child(ended):
+        with streams.side("torch"):
+            own = streams.handle("torch")
+            await ended.wait()
+            assert streams.handle("torch") == own
+        await asyncio.sleep(0)
+        return streams.handle("torch"), streams.handle("cupy")
+
+    async def main():
+        with devctx.stream():
+            task = asyncio.create_task(child(ended := asyncio.Event()))
+            await asyncio.sleep(0)
+        ended.set()
+        return await task
+
+    assert asyncio.run(main()) == (0, 0) and streams.handle("torch") == 0
+
+
+def test_a_generator_keeps_a_guard_that_it_opens_in_a_later_task():
+    async def steps():
+        with devctx.device(1):
+            yield await places()
+            with torch.cuda.device(2):
+                yield await places()
+                yield await places()
+            yield await places()
+
+    async def main():
+        generator = steps()
+        return [await asyncio.ensure_future(anext(generator, None)) for _ in range(5)]
+
+    assert asyncio.run(main()) == [(1, 1), (2, 2), (2, 2), (1, 1), None]
+
+
+def test_cupys_own_allocator_in_the_shared_pool_lasts_across_an_await():
+    mine, first = cupy.cuda.MemoryPool().malloc, cupy.cuda.get_allocator()
+
+    async def main():
+        with devctx.shared_memory_pool():
+            shared = cupy.cuda.get_allocator()
+            with cupy.cuda.using_allocator(mine):
+                await asyncio.create_task(asyncio.sleep(0))
+                assert cupy.cuda.get_allocator() is mine
+            await asyncio.sleep(0)
+            assert cupy.cuda.get_allocator() is shared
+
+    asyncio.run(main())
+    assert cupy.cuda.get_allocator() == first

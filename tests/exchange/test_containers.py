@@ -55,6 +55,9 @@ def test_a_dict_or_a_list_of_arrays_is_new_even_if_nothing_moves():
     inputs, rest = to(batch, device="cpu")
     assert inputs.pop("labels") is batch[0]["labels"] and rest.pop() is x
     assert list(batch[0]) == ["x", "labels"] and len(batch[1]) == 1
+    for cls in (dict, collections.UserDict):
+        to(batch := cls(xs=(x, x), y=1), "torch").pop("y")
+        assert "y" in batch
 
 
 def test_a_copy_has_its_own_lists_and_dicts_of_labels():
@@ -187,7 +190,8 @@ def test_each_kind_is_entered_keeps_its_type_and_is_not_changed(kind):
         assert torch.is_tensor(child(result)) and address(child(result)) == address(x)
         for name in ("label", "made", "maxlen", "name"):
             assert getattr(result, name, None) == getattr(node, name, None)
-    assert to(node, "numpy") is node and to([empty := KINDS[kind]("text")], "torch")[0] is empty
+    assert child(to(node, "numpy")) is x
+    assert to([empty := KINDS[kind]("text")], "torch")[0] is empty
     assert device_of(to(node, "torch", device="meta")) == "meta"
 
 

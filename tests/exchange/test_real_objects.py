@@ -1,7 +1,6 @@
 """`to` on what other libraries give their users, and into modules that devctx does not know."""
 
 import array
-import dataclasses
 import datetime
 import types
 
@@ -361,16 +360,6 @@ def test_a_table_in_a_batch_stays_one_if_nothing_in_it_changes(asked):
     assert to({"table": table}, **asked)["table"] is table
 
 
-def test_skip_does_not_keep_a_dataclass_from_moving_itself():
-    @dataclasses.dataclass
-    class Batch:
-        x: object
-        lengths: object
-
-        def to(self, device):
-            return Batch(self.x.to(device), self.lengths)
-
-    batch = Batch(torch.ones(2), torch.ones(2))
-    moved = to({"batch": batch}, device="meta", skip="other")["batch"]
-    assert moved.x.is_meta and moved.lengths is batch.lengths
-    assert to(batch, device="meta", skip="x").x is batch.x
+def test_each_column_of_a_table_in_a_batch_is_cast():
+    table = pandas.DataFrame({"a": numpy.float32([1]), "b": numpy.int16([30000])})
+    assert (2 * to([table], dtype="float32")[0]).tolist() == [[2, 60000]]

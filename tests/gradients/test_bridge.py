@@ -477,3 +477,16 @@ def test_a_parameter_of_the_callers_does_not_lose_its_gradient_in_the_function(w
         call(make(caller, X).requires_grad_())
     with XP[caller].no_grad():
         assert_allclose(read(scale(make(caller, X))), X * X)
+
+
+@pytest.mark.parametrize("caller", ["torch", "jax", "paddle"])
+def test_a_python_number_beside_an_array_is_not_taken_for_its_own_cotangent(caller):
+    seen = []
+
+    def backward(grad_out, x):
+        seen.append(grad_out[1:])
+        return 2 * grad_out[0]
+
+    both = bridge(lambda x: (2 * x, float(x @ x), "text"), "numpy", backward=backward)
+    assert_allclose(gradients(caller, lambda x: both(x)[0].sum(), X)[0], 2)
+    assert seen == [(None, "text")]

@@ -197,6 +197,11 @@ def test_a_stream_does_not_go_to_another_thread_while_its_memory_is_in_use():
 
     with ThreadPoolExecutor(1) as pool:
         assert handle_of_a_block() == handle_of_a_block() != pool.submit(handle_of_a_block).result()
+    later = set()
+    for _ in range(3):  # That of a thread which has ended is free again.
+        with ThreadPoolExecutor(1) as pool:
+            later.add(pool.submit(handle_of_a_block).result())
+    assert len(later) == 1
 
 
 def test_the_pool_keeps_the_default_streams_of_two_threads_apart():

@@ -311,8 +311,9 @@ def test_a_backward_pass_stops_at_the_copy_of_an_input():
     assert x.grad is None and set(seen) == {(True, False)}
 
 
-def test_inputs_that_are_no_arrays_stay_what_they_are_and_are_each_rows_own():
-    table, seen = need("pandas").DataFrame({"a": [1.0]}), []
+@pytest.mark.parametrize("column", [[1.0], ["text"]])
+def test_inputs_that_are_no_arrays_stay_what_they_are_and_are_each_rows_own(column):
+    table, seen = need("pandas").DataFrame({"a": column}), []
 
     def work(frame, numbers):
         seen.append((type(frame), frame is table, len(numbers)))

@@ -11,7 +11,7 @@ import cupy
 
 from ... import cuda
 from ..._base.locations import Stream
-from ..._base.undo import Undo, entered
+from ..._base.undo import Step, Undo, entered
 from ..._cuda import streams
 from .gpu import borrowed_allocators, current_stream
 
@@ -29,6 +29,12 @@ def use(allocator: cuda.Allocator, everywhere: bool) -> Undo:
             cupy.cuda.set_allocator(earlier)
 
     return undo
+
+
+def other_allocator() -> Step | None:
+    if (found := cupy.cuda.get_allocator()) in borrowed_allocators:
+        return None
+    return lambda: entered(cupy.cuda.using_allocator(found))
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from ... import cuda
 from ..._base.loading import part
 from ..._base.locations import ANY, Location, Stream
 from ..._base.private import require_private_apis
-from ..._base.undo import Undo, entered
+from ..._base.undo import Step, Undo, entered
 
 ROCM = bool(runtime.is_hip)
 #: Those that draw on another library's pool.
@@ -85,6 +85,9 @@ class Gpu(cuda.Library):
 
     def use_allocator(self, allocator: cuda.Allocator, *, everywhere: bool) -> Undo:
         return part("_adapters.cupy.borrowing").use(allocator, everywhere)  # type: ignore[no-any-return]
+
+    def _other_allocator(self) -> Step | None:
+        return part("_adapters.cupy.borrowing").other_allocator()  # type: ignore[no-any-return]
 
 
 @functools.lru_cache(256)

@@ -20,7 +20,7 @@ from ..._base.private import confirm, private_api
 from . import forward_mode, shared_memory, storages
 
 _NAMES = {getattr(torch, name): name for name in PLAIN_DTYPES}
-_ORDINARY = (Tensor, torch.nn.Parameter)
+ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 def exporter(form: str) -> Shortcut | None:
@@ -65,7 +65,7 @@ def _without_modes() -> Any:
 
 def past_the_modes(function: Callable[..., Any], x: Any, *others: Any) -> Any:
     """Call a function on a tensor. A block's mode would make each look several times slower."""
-    if has_modes(x) and type(x) in _ORDINARY:
+    if has_modes(x) and type(x) in ORDINARY:
         if without := _without_modes.value or _without_modes():
             with without():
                 return function(x, *others)
@@ -83,7 +83,7 @@ def _host_capsule(x: Any) -> Any:
 
 def _plain_address(x: Any) -> int:
     """Where an aligned tensor begins whose memory says all about it, or 0 for any other."""
-    if type(x) not in _ORDINARY or x.is_neg() or x.is_conj() or x.is_nested:
+    if type(x) not in ORDINARY or x.is_neg() or x.is_conj() or x.is_nested:
         return 0
     if forward_ad._current_level >= 0 or (x.requires_grad and is_grad_enabled()):
         return 0
@@ -133,7 +133,7 @@ def downloader() -> Shortcut:
 
 def _to_numpy(x: Any) -> Any:
     """Use ``Tensor.numpy``, which makes an alias itself, and keeps ``resize_`` from the storage."""
-    if type(x) not in _ORDINARY:
+    if type(x) not in ORDINARY:
         return None
     if has_modes(x) and _without_modes.value:
         return past_the_modes(_to_numpy, x)

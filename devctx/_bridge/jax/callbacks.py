@@ -29,8 +29,7 @@ from ..._base.private import confirm, in_a_new_thread, private_api
 from ..._base.registry import registry
 from ..._blocks.sharing import stream
 from ..._cuda import streams
-from ..._exchange.foreign import host_framework
-from ..._exchange.places import can_use
+from ..._exchange.places import can_use, host_framework
 from ..call import Call, callee_of
 from ..interface import Spec
 from .graphs import Graphs

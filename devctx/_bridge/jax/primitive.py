@@ -22,6 +22,7 @@ from ..._base.errors import DevctxError
 from ..._base.locations import CPU, Location
 from .. import reruns, shapes
 from ..call import Call
+from ..crossing import on_host
 from ..interface import Spec
 from ..ops import Op
 from .graphs import MIXED, TICKET, Graphs, state_in
@@ -73,7 +74,7 @@ class Job:
         if not self.graphs:
             return op.derivative(arrays, None)
         *outputs, ticket = operands[: self.extra]
-        ticket = reruns.on_host(ticket)  # On a GPU, this is the one wait of a backward pass.
+        ticket = on_host(ticket)  # On a GPU, this is the one wait of a backward pass.
         if ticket[0] != self.graphs.label:
             # Under vmap, JAX goes back through every branch of a ``cond``, and then selects among
             # the gradients. A branch that was not taken gets zeros, or another branch's ticket.

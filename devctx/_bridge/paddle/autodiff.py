@@ -10,7 +10,6 @@ import ctypes
 import pickle
 import sys
 import threading
-import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -32,6 +31,7 @@ from ..interface import (
     Tape,
     Undo,
     differentiable,
+    is_called_from,
     unsupported,
 )
 from ..ops import Graph, Op
@@ -149,11 +149,7 @@ def _grad(ys: Any, xs: Sequence[Any], given: Any, record: bool) -> list[Any]:
 
 def _is_in_grad() -> bool:
     """Whether ``paddle.grad`` is running, which unlike ``backward()`` leaves parameters alone."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "grad":
-            if frame.f_globals.get("__name__") == paddle.grad.__module__:
-                return True
-    return False
+    return is_called_from("grad", paddle.grad.__module__)
 
 
 def _node_of(y: Any) -> Any:

@@ -13,7 +13,6 @@ import enum
 import functools
 import itertools
 import sys
-import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -26,7 +25,7 @@ from ..._base.errors import DevctxError
 from ..._base.registry import registry
 from .. import arguments, keys, reruns, shapes
 from ..call import Call, callee_of
-from ..interface import Spec, differentiable, spread, unsupported
+from ..interface import Spec, differentiable, is_called_from, spread, unsupported
 from ..ops import Op
 from . import eager
 
@@ -284,7 +283,7 @@ def _run(
 
 def _forward(op: Op, tensors: list[Tensor], described: _Described) -> reruns.Result:
     wanted, trainable = described.wanted, described.has_gradient_mode and op.may_have_parameters
-    if _is_recomputed():
+    if is_called_from("backward", "torch._functorch"):  # As it is for a checkpoint.
         outputs, graph = reruns.again(op, tensors, None, wanted, trainable)
     else:
         outputs, graph = reruns.forward(op, tensors, wanted, trainable)
@@ -295,15 +294,6 @@ def _forward(op: Op, tensors: list[Tensor], described: _Described) -> reruns.Res
             "under torch.no_grad()"
         )
     return outputs, graph
-
-
-def _is_recomputed() -> bool:
-    """Whether a compiled backward pass is making the call, as it does for a checkpoint."""
-    for frame, _ in traceback.walk_stack(None):
-        module = frame.f_globals.get("__name__", "")
-        if frame.f_code.co_name == "backward" and module.startswith("torch._functorch"):
-            return True
-    return False
 
 
 def _zeros(described: _Described, tensors: Sequence[Tensor], number: int, spec: Spec) -> Any:

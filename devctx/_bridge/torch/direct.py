@@ -16,6 +16,7 @@ from weakref import getweakrefcount
 
 import torch
 
+from ..._adapters.torch.shortcuts import ORDINARY
 from ..._base.buffer import dtype_name
 from ..._base.locations import Location
 from ..._base.registry import registry
@@ -30,12 +31,11 @@ from . import eager
 
 _torch = registry.framework("torch")
 _owners = registry.owners
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 def apply(bridge: Any, bound: tuple[Any, ...], args: tuple[Any, ...]) -> list[Any] | None:
     """Return the result in a list, or None to decline."""
-    if type(args[0]) not in _ORDINARY or torch.jit.is_tracing() or not eager.is_plain():
+    if type(args[0]) not in ORDINARY or torch.jit.is_tracing() or not eager.is_plain():
         return None
     where = _torch.locate(args[0])
     if not (way := _way(bridge.framework, bridge.readonly, where)):
@@ -47,7 +47,7 @@ def apply(bridge: Any, bound: tuple[Any, ...], args: tuple[Any, ...]) -> list[An
             raise Results(bridge).not_one_array(y)
         return [_apply_linear((way, bridge, bound, y), *args)]
     for x in args[1:]:
-        if not (type(x) in ATOMS or (type(x) in _ORDINARY and _torch.locate(x) == where)):
+        if not (type(x) in ATOMS or (type(x) in ORDINARY and _torch.locate(x) == where)):
             return None
     if bound or reruns.is_second_in_checkpoint() is not None:
         return None

@@ -11,6 +11,7 @@ import math
 import operator
 import re
 from abc import ABC, abstractmethod
+from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 from numbers import Number
@@ -32,6 +33,7 @@ from .walk import Walk
 
 #: The keys and fields that say that they hold an index, such as a graph's ``edge_index``.
 _INDEX = re.compile(r".*(index|indices|indptr)", re.IGNORECASE)
+_MUTABLE = (dict, list, OrderedDict, defaultdict)
 
 
 class ArrayWalk(Walk, ABC):
@@ -70,19 +72,20 @@ class ArrayWalk(Walk, ABC):
 
     def combine(self, node: Any, branch: Branch, results: list[Any]) -> Any:
         """Rebuild a container only if need be, so that one of labels stays itself."""
-        if any(map(operator.is_not, branch.children, results)) or self._is_renewed(node, results):
+        if any(map(operator.is_not, branch.children, results)) or self._is_renewed(node, branch):
             node = with_state(branch.rebuild(results), node)
         if type(node) not in PLAIN:
             self.leftovers.check_beside(node, results, self.path)
         return node
 
-    def _is_renewed(self, node: Any, children: list[Any]) -> bool:
-        """A caller may change a dict or a list of arrays, whether or not they had to move."""
-        if not isinstance(node, (dict, list)) or self._cyclic or self._too_deep:
+    def _is_renewed(self, node: Any, branch: Branch) -> bool:
+        """A caller may change the batch that it gets, whether or not anything had to move."""
+        is_mutable = type(node) in _MUTABLE or isinstance(node, UserDict)
+        if not is_mutable or self._cyclic or self._too_deep:
             return False
-        if self.options.copy and type(node) in PLAIN:
-            return True
-        return any(map(registry.owners.get, map(type, children)))
+        within = [branch] if self.open else [each for _, each, _ in self.levels]
+        children = (child for each in within for child in each.children)
+        return self.options.copy or any(registry.owners.get(type(x)) for x in children)
 
 
 class Converting(ArrayWalk):
@@ -134,7 +137,10 @@ class Converting(ArrayWalk):
     def array(self, node: Any, x: Any, source: Framework) -> Any:
         """Data that needs no change and no framework, such as an image, is left as it is."""
         result = convert_read(node, x, source, self._options_for(x, source))
-        return node if result is x and not self.options.target else result
+        if result is not x or self.options.target:
+            return result
+        # To read a table may itself have cast some of its columns.
+        return x if any(new == source.dtype_of(x) for _, new in self.options.casts) else node
 
     def _tied(self, x: Any, source: Framework) -> Any:
         """Convert an array, or give it the result of an earlier one that is the same view."""

@@ -36,7 +36,7 @@ def move(node: Any, options: Options, skip: Collection[object], search: Leftover
     found = list(search.arrays([node]))
     arrays = [each for each in found if framework.owns(type(each))]
     has_others = len(arrays) < len(found)
-    if not arrays or (has_others and branch_of(node)):  # The walk can move them all.
+    if not arrays or ((skip or has_others) and branch_of(node)):  # The walk can do better.
         return None
     if has_others and (options.target or not on_host(where)):
         warn_once(
