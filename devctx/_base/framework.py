@@ -150,10 +150,6 @@ class Transfers(Arrays):
         """A copy of a device's array on the host."""
         return self.export(self.copy(array, CPU), None)
 
-    def _is_marked_as_written(self, array: Any) -> bool | None:
-        """Whether an operation has written to a new array, or None if writes leave no mark."""
-        return None
-
     def _protect(self, array: Any) -> Any:
         """The same values, in an array through which ``array`` cannot be written to."""
         if self.immutable:

@@ -89,6 +89,8 @@ class Call:
         Nothing watches the constants, so they are copied if the call ``is_kept`` for later.
         """
         way = self.crossing
+        if not way.relay:  # No direct route takes an array that is being recorded.
+            arrays = [*map(self.caller.detach, arrays)]
         inputs = [*map(way.lend_copy if records and self._could_change() else way.lend, arrays)]
         if not self.constants:
             return inputs

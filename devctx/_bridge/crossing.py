@@ -65,7 +65,7 @@ class Crossing:
 
     def lend_protected(self, x: Any) -> Any:
         """As `lend`, but read-only where the callee's framework has such views."""
-        x = self.lend(x)
+        x = self.lend(self.caller.detach(x))
         return self.callee._protect(x) if self.callee.keeps_readonly else x
 
     def carrier_to(self, where: Location) -> Carrier:

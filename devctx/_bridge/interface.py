@@ -117,6 +117,10 @@ class Autodiff(ABC):
         """As the callee: go back to the `RandomState` that had this key."""
         raise unrepeatable()
 
+    def is_marked_as_written(self, array: Any) -> bool | None:
+        """As the callee: whether a new array has been written to, or None if it cannot tell."""
+        return None
+
     def is_distributed(self) -> bool:
         """As the callee: whether a wrapper could be averaging gradients over processes."""
         return False

@@ -45,7 +45,8 @@ def check(call: Call, copies: Sequence[Any], originals: Sequence[Any]) -> None:
     """Raise if the function has written to one of the copies."""
     callee, bridge, is_compared_on_gpu = call.callee, call.bridge, False
     for copy, original in zip(copies, originals, strict=True):
-        is_marked, where = callee._is_marked_as_written(copy), callee.locate(original)
+        is_marked = call.autodiff and call.autodiff.is_marked_as_written(copy)
+        where = callee.locate(original)
         if is_marked:
             raise _error(bridge.__name__)
         if where.kind == GPU and registry.gpu.capturing(where.index):

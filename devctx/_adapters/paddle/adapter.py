@@ -87,9 +87,6 @@ class Adapter(Framework, cuda_library.Library):
         state = paddle.get_rng_state()
         return RandomState(pickle.dumps(state), lambda: paddle.set_rng_state(state))
 
-    def _is_marked_as_written(self, array: Any) -> bool:
-        return bool(array.inplace_version)
-
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         """Refuse a tensor that has no plain memory, before Paddle's own export sees it."""
         if array.is_dist() or not array.is_dense():

@@ -257,10 +257,6 @@ class Adapter(Framework):
         """Unlike `copy`, a clone lets a sparse gradient through, such as an embedding's."""
         return array.clone()
 
-    def _is_marked_as_written(self, array: Any) -> bool:
-        """Not every write shows: https://github.com/pytorch/pytorch/issues/13402"""
-        return not array.is_inference() and array._version > 0
-
     def random_state(self, where: Location) -> RandomState:
         """The CPU's generator counts on a GPU too, since a function may draw on the host."""
         generators = [torch.default_generator]

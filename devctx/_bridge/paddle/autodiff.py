@@ -66,6 +66,9 @@ class PaddleAutodiff(Autodiff):
     def set_random_state(self, where: Location, key: bytes) -> None:
         paddle.set_rng_state(pickle.loads(key))
 
+    def is_marked_as_written(self, array: Any) -> bool:
+        return bool(array.inplace_version)
+
     def is_distributed(self) -> bool:
         return bool(paddle.distributed.is_initialized())
 

@@ -74,6 +74,10 @@ class TorchAutodiff(Autodiff):
         if len(state) > size:
             torch.cuda.set_rng_state(state[size:], where.index)
 
+    def is_marked_as_written(self, array: Any) -> bool:
+        """Not every write shows: https://github.com/pytorch/pytorch/issues/13402"""
+        return not array.is_inference() and array._version > 0
+
     def is_distributed(self) -> bool:
         return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
