@@ -461,3 +461,15 @@ def test_a_long_ring_of_labels_passes_unless_any_part_of_it_would_change():
         ring[250].parent[1:] = [far]
         with pytest.raises(ExchangeError, match=r"cyclic|deep"):
             to([ring[0]], "numpy")
+
+
+@pytest.mark.parametrize("framework", [None, "torch"])
+@pytest.mark.parametrize("dtype", ["U4", "S4", "O", "T", "datetime64[Y]"])
+def test_a_copy_of_a_batch_has_its_own_arrays_of_labels(dtype, framework):
+    years = numpy.array(["2001", "2002"], dtype)
+    batch = {"x": numpy.ones(2), "years": years}
+    assert to(batch, framework)["years"] is years
+    copied = to(batch, framework, copy=True)["years"]
+    assert copied.dtype == years.dtype and (copied == years).all()
+    years[0] = years[1]
+    assert copied[0] != copied[1]

@@ -21,6 +21,7 @@ from ..._base.capabilities import Branch, Indices
 from ..._base.errors import ExchangeError, shorten
 from ..._base.framework import Framework, NotNumbers, Unreadable
 from ..._base.loading import part
+from ..._base.locations import CPU
 from ..._base.registry import registry
 from .. import routes
 from ..foreign import convert_read, read, source_of
@@ -103,7 +104,9 @@ class Converting(ArrayWalk):
         if type(node) in ATOMS and self.open:
             return node
         if source := registry.owner(type(node)):
-            return node if source._is_label(node) else source._call_on(self._tied, node, source)
+            if not source._is_label(node):
+                return source._call_on(self._tied, node, source)
+            return source.copy(node, CPU) if self.options.copy else node
         if self.options.where and hasattr(type(node), "to"):
             movers = part("_exchange.containers.movers")
             if (moved := movers.move(node, self.options, self.skip, self.search)) is not None:
