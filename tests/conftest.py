@@ -11,7 +11,7 @@ import tempfile
 import pytest
 
 from .simcuda import build
-from .support import ROOT, driver, installed, missing
+from .support import ROOT, driver, installed, missing, spare_the_collector
 from .support.forkserver import ForkServer
 
 # Before JAX starts: two virtual CPU devices, and on hardware a share of the GPU for the others.
@@ -21,6 +21,7 @@ os.environ.pop("DEVCTX_DEVICE", None)
 
 MARKERS = (
     "isolated(env=None): run in a fresh process; env() gives variables for its start",
+    "imports(*names): its fresh process begins with these imported, which is only quicker",
     "gpu(count=1): run in a fresh process, with at least this many GPUs",
     "simulator: needs one of the simulator's settings",
     "hardware: checks what kernels compute; on the simulator it runs, and counts as skipped",
@@ -94,6 +95,11 @@ def gpus(pytestconfig):
         missing("simulator", str(reason))
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    spare_the_collector()
+
+
 @pytest.fixture(autouse=True)
 def process_env(request):
     """The variables that this test's process starts with, or None to run it here."""
@@ -113,6 +119,8 @@ def process_env(request):
         if count < needed:
             pytest.skip(f"needs {needed} GPUs")
         env |= variables | {"DEVCTX_TEST_GPUS": str(count)}
+    if mark("imports"):
+        env["DEVCTX_TEST_IMPORTS"] = " ".join(filter(installed, mark("imports").args))
     if mark("isolated") and (extra := mark("isolated").kwargs.get("env")):
         for name, value in extra().items():
             earlier = env.get(name, os.environ.get(name)) if name == "PYTHONPATH" else None

@@ -88,6 +88,7 @@ def surroundings():
     return here, here.xp, gpu_of(cupy.empty(1)), on_one_stream, cupy.cuda.get_allocator()
 
 
+@pytest.mark.imports("torch._dynamo")
 @pytest.mark.parametrize("inner", INNER)
 @pytest.mark.parametrize(
     ("form", "start"),
@@ -152,6 +153,7 @@ def test_a_captured_pass_has_cupys_work_in_its_graph():
     assert streams.download(found).tolist() == VALUES.tolist()
 
 
+@pytest.mark.imports("torch._dynamo")
 def test_torchs_compiler_still_takes_a_backward_pass():
     def step(x):
         return torch.autograd.grad((x * x).sum(), x)[0]

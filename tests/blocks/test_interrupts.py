@@ -11,7 +11,7 @@ import pytest
 
 import devctx
 
-from ..support import driver, need
+from ..support import driver, need, spare_the_collector
 from ..support.driver import gpu_of
 from ..support.interrupts import at_line
 
@@ -48,6 +48,7 @@ def test_at_every_line_of_entering_and_leaving(state, body):
     if state == "in a block":
         devctx.set_device(1)
     outer = devctx.current_device()
+    spare_the_collector()
 
     def attempt(line):
         if not (interrupted := at_line(line, body)):

@@ -39,6 +39,7 @@ def floats(value):
 @pytest.mark.usefixtures("forgetful")
 @pytest.mark.parametrize("how", ["eager", "compiled"])
 @pytest.mark.parametrize("readonly", [False, True])
+@pytest.mark.imports("torch._dynamo")
 def test_device_sharing_and_contexts(readonly, how):
     identity = Identity(readonly=readonly, out_like=lambda x: x)
     function = identity.bridged
@@ -172,6 +173,7 @@ def test_the_scatter_example_runs_on_its_inputs_gpu(case):
 
 @pytest.mark.hardware
 @pytest.mark.parametrize("case", scatter.CASES)
+@pytest.mark.imports("torch._dynamo")
 def test_the_scatter_examples_values(case):
     operation, keywords, shape, index = scatter.CASES[case]
     function = example.by_hand(cupy)[operation]

@@ -21,12 +21,17 @@ def python_in(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
 
 
+def first_imports(code):
+    """The mark for the frameworks that an example imports before it does anything else."""
+    start = re.match(r"(import .*\n+)*", code)[0]
+    return pytest.mark.imports(*[x for x in ("cupy", "jax", "torch") if x in start])
+
+
 def examples():
     for page in PAGES:
         for number, code in enumerate(python_in(page) if page != RECIPES else []):
-            marks = [
-                pytest.mark.isolated(env=installs.custom_cpu if "custom_cpu" in code else None)
-            ]
+            env = installs.custom_cpu if "custom_cpu" in code else None
+            marks = [pytest.mark.isolated(env=env), first_imports(code)]
             if "cuda:" in code or "raw_cuda" in code:
                 marks.append(pytest.mark.gpu(2 if "cuda:1" in code else 1))
             yield pytest.param(code, id=f"{page.stem}-{number}", marks=marks)
@@ -171,11 +176,12 @@ def public_names():
             if name not in ("API_VERSION", "DeviceLike"):  # Constants cannot have docstrings.
                 text = getattr(module, name).__doc__
                 on_gpu = re.search(r"(>>>|\.\.\.) .*(cuda:0|cuda_core)", text)
-                marks = [pytest.mark.isolated, *([pytest.mark.gpu] if on_gpu else [])]
+                imports = first_imports("".join(re.findall(r">>> (.*\n)", text)))
+                marks = [pytest.mark.isolated, imports, *([pytest.mark.gpu] if on_gpu else [])]
                 yield pytest.param(module.__name__, name, marks=marks, id=name)
 
 
-@pytest.mark.parametrize(("module", "name"), sorted(public_names(), key=lambda x: len(x.marks)))
+@pytest.mark.parametrize(("module", "name"), list(public_names()))
 def test_a_docstring_has_its_parameters_a_word_on_contexts_and_a_true_example(module, name):
     value = getattr(importlib.import_module(module), name)
     text = inspect.getdoc(value)

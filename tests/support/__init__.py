@@ -1,5 +1,6 @@
 """What the tests have in common."""
 
+import gc
 import importlib.util
 import os
 import subprocess
@@ -43,6 +44,12 @@ def paddle_or_none():
     Each of them has "paddle" in its name or its parameters, and is then skipped without Paddle.
     """
     return need("paddle") if installed("paddle") else None
+
+
+def spare_the_collector():
+    """Have it pass over all that exists now. With the frameworks loaded, a look takes a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def python(*arguments, env=(), check=True, cwd=ROOT):

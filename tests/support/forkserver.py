@@ -6,6 +6,7 @@ A test that aborts or hangs takes only its own fork down.
 
 import ast
 import faulthandler
+import gc
 import importlib.util
 import os
 import pickle
@@ -17,38 +18,42 @@ import warnings
 
 import pytest
 
-from . import ROOT
+from . import ROOT, spare_the_collector
 
 
 class ForkServer:
+    """It has a process for each set of variables that the running module's tests need."""
+
     def __init__(self, timeout):
         self.timeout = timeout
-        self.key = self.process = None
+        self.module, self.processes = None, {}
 
     def run(self, module, env, *request):
         """Run one test, and return its outcome with a text.
 
         That is "passed" and what it returned, "skipped" and the reason, or "failed" and its output.
         """
-        if self.key != (module, env):
+        if module != self.module:
             self.stop()
-            self.key = module, env
-            self.process = subprocess.Popen(
+            self.module = module
+        if (key := frozenset(env.items())) not in self.processes:
+            self.processes[key] = subprocess.Popen(
                 [sys.executable, "-m", __name__, module, str(self.timeout)],
                 cwd=ROOT,
                 env=os.environ | env,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
             )
-        pickle.dump(request, self.process.stdin)
-        self.process.stdin.flush()
-        return pickle.load(self.process.stdout)
+        process = self.processes[key]
+        pickle.dump(request, process.stdin)
+        process.stdin.flush()
+        return pickle.load(process.stdout)
 
     def stop(self):
-        if self.process:
-            self.process.kill()
-            self.process.communicate()
-        self.key = self.process = None
+        while self.processes:
+            _, process = self.processes.popitem()
+            process.kill()
+            process.communicate()
 
 
 def _import_with_readable_asserts(name):
@@ -89,7 +94,12 @@ def _serve(name, timeout):
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    gc.disable()
+    for framework in os.environ.pop("DEVCTX_TEST_IMPORTS", "").split():
+        importlib.import_module(framework)
     module = _import_with_readable_asserts(name)
+    gc.enable()
+    spare_the_collector()
     while requests.peek(1):
         function, arguments, env = pickle.load(requests)
         with (
