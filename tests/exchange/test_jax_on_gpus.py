@@ -8,7 +8,7 @@ import pytest
 import devctx
 from devctx import to
 
-from ..support import driver, installs, need, streams
+from ..support import driver, eventually, installs, need, streams
 from ..support.arrays import assert_same, sample
 from ..support.driver import FAR, gpu_of, pointer
 from ..support.gpu_jax import jax, put
@@ -80,8 +80,7 @@ def test_lent_memory_goes_back_when_jax_is_done_with_it():
         view = to(streams.empty("torch"), "jax")
         assert torch.cuda.memory_allocated() > 0
         del view
-        gc.collect()
-        assert torch.cuda.memory_allocated() == 0
+        assert eventually(lambda: torch.cuda.memory_allocated() == 0)
 
 
 @pytest.mark.gpu(3)

@@ -14,7 +14,7 @@ import devctx
 from devctx import ExchangeError, to
 from devctx._exchange import transfer
 
-from ..support import arrays, need, paddle_or_none
+from ..support import arrays, eventually, need, paddle_or_none
 from ..support.arrays import HOST_FRAMEWORKS, address, assert_same, make, sample
 
 torch, jax, paddle = need("torch"), need("jax"), paddle_or_none()
@@ -254,8 +254,7 @@ def test_the_source_lives_exactly_as_long_as_its_views(first, second, layout):
     assert alive() is not None
     assert_same(view, sample("float32").T if layout == "transposed" else sample("float32"))
     del view
-    gc.collect()
-    assert alive() is None
+    assert eventually(lambda: alive() is None)
 
 
 @pytest.mark.isolated
@@ -272,8 +271,7 @@ def test_paddle_lets_go_after_any_number_of_round_trips(through):
         assert_same(to(p, "numpy"), expected)
         del p
     del x
-    gc.collect()
-    assert alive() is None
+    assert eventually(lambda: alive() is None)
 
 
 def resident_bytes():

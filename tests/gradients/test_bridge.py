@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 import devctx
 from devctx import DevctxError, bridge
 
-from ..support import need, paddle_or_none
+from ..support import eventually, need, paddle_or_none
 from ..support.arrays import address, framework_of, make, read, sample
 
 torch, jax, paddle = need("torch"), need("jax"), paddle_or_none()
@@ -168,8 +168,7 @@ def test_the_callees_graph_is_freed_with_torchs():
     gc.collect()
     assert alive() is not None
     loss.backward()
-    gc.collect(), gc.collect()
-    assert alive() is None
+    assert eventually(lambda: alive() is None)
 
 
 def test_integers_are_narrowed_for_jax_only_when_nothing_is_lost():

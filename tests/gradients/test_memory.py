@@ -9,7 +9,7 @@ import pytest
 import devctx
 from devctx import bridge
 
-from ..support import need, paddle_or_none
+from ..support import eventually, need, paddle_or_none
 from ..support.arrays import sample
 from .test_random_and_stateful import IN_JAX, ONES, scanned, with_gradient
 
@@ -32,6 +32,9 @@ class Counted:
     def alive(self):
         gc.collect(), gc.collect()  # JAX lets go of an array in the first.
         return sum(each() is not None for each in self.arrays)
+
+    def keeps_at_most(self, count):
+        return eventually(lambda: self.alive() <= count)
 
 
 def frozen(f):
@@ -57,7 +60,7 @@ def test_jax_keeps_at_most_the_graphs_of_its_latest_run(name):
     step = FROM_JAX[name](counted.bridge)
     for _ in range(12):
         jax.block_until_ready(step(ONES))
-    assert len(counted.arrays) >= 12 and counted.alive() <= len(ONES)
+    assert len(counted.arrays) >= 12 and counted.keeps_at_most(len(ONES))
 
 
 def test_the_graphs_of_a_program_for_other_shapes_are_dropped():
@@ -65,7 +68,7 @@ def test_the_graphs_of_a_program_for_other_shapes_are_dropped():
     step = jax.jit(with_gradient(counted.bridge))
     for rows in range(1, 5):
         jax.block_until_ready(step(ONES[:rows]))
-    assert counted.alive() <= 1
+    assert counted.keeps_at_most(1)
 
 
 def test_a_long_loop_runs_the_function_once_for_each_step():
@@ -95,7 +98,7 @@ def test_a_graph_goes_with_torchs(name, callee, has_backward):
         y.sum().backward()
     else:
         del y
-    assert not counted.alive()
+    assert counted.keeps_at_most(0)
 
 
 @pytest.mark.parametrize("has_backward", [False, True])
@@ -107,7 +110,7 @@ def test_a_graph_goes_with_paddles(callee, has_backward):
     if has_backward:
         y.sum().backward()
     del y
-    assert not counted.alive()
+    assert counted.keeps_at_most(0)
 
 
 def test_a_jitted_bridge_that_a_program_uses_in_several_places_runs_once_for_each():
@@ -121,4 +124,4 @@ def test_a_jitted_bridge_that_a_program_uses_in_several_places_runs_once_for_eac
     step = jax.jit(with_gradient(program))
     for _ in range(3):
         jax.block_until_ready(step(ONES))
-    assert len(counted.arrays) == 3 * 13 and counted.alive() <= 13
+    assert len(counted.arrays) == 3 * 13 and counted.keeps_at_most(13)

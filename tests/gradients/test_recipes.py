@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import devctx
 
-from ..support import ROOT, need
+from ..support import ROOT, eventually, need
 
 torch, jax = need("torch"), need("jax")
 pytestmark = pytest.mark.isolated
@@ -35,7 +35,7 @@ def assert_memory_stays_flat(step):
     before = arrays_alive()
     for _ in range(200):
         step()
-    assert arrays_alive() <= before
+    assert eventually(lambda: arrays_alive() <= before)
 
 
 def test_a_hugging_face_model_with_checkpointing_from_a_jitted_optax_loop():

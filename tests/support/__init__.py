@@ -5,6 +5,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,16 @@ def spare_the_collector():
     """Have it pass over all that exists now. With the frameworks loaded, a look takes a second."""
     gc.collect()
     gc.freeze()
+
+
+def eventually(condition):
+    """Whether it holds after a collection. XLA's threads let go only after a result is ready."""
+    for _ in range(50):
+        gc.collect()
+        if condition():
+            return True
+        time.sleep(0.05)
+    return False
 
 
 def python(*arguments, env=(), check=True, cwd=ROOT):
