@@ -349,3 +349,12 @@ def test_a_numpy_scalar_is_a_label(kind):
     seen = []
     devctx.bridge(lambda x, label: seen.append(label) or x, "jax")(torch.ones(1), label)
     assert seen[0] is label
+
+
+def test_device_of_rebuilds_no_container():
+    class Holder:
+        batch = {"x": numpy.ones(1)}
+
+    rebuilt = []
+    devctx.register_container(Holder, lambda x: ([x.batch], None), lambda _, xs: rebuilt.append(xs))
+    assert device_of(Holder()) == "cpu" and not rebuilt

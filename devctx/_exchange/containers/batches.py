@@ -80,13 +80,8 @@ class ArrayWalk(Walk, ABC):
         return node
 
     def _is_renewed(self, node: Any, branch: Branch) -> bool:
-        """A caller may change the batch that it gets, whether or not anything had to move."""
-        is_mutable = type(node) in _MUTABLE or isinstance(node, UserDict)
-        if not is_mutable or self._cyclic or self._too_deep:
-            return False
-        within = [branch] if self.open else [each for _, each, _ in self.levels]
-        children = (child for each in within for child in each.children)
-        return self.options.copy or any(registry.owners.get(type(x)) for x in children)
+        """Whether to rebuild a container in which nothing has changed."""
+        return False
 
 
 class Converting(ArrayWalk):
@@ -127,6 +122,15 @@ class Converting(ArrayWalk):
             f"container of them, not {shorten(node)}. devctx.register_container adds a "
             f"container.{hint}"
         )
+
+    def _is_renewed(self, node: Any, branch: Branch) -> bool:
+        """A caller may change the batch that it gets, whether or not anything had to move."""
+        is_mutable = type(node) in _MUTABLE or isinstance(node, UserDict)
+        if not is_mutable or self._cyclic or self._too_deep:
+            return False
+        within = [branch] if self.open else [each for _, each, _ in self.levels]
+        children = (child for each in within for child in each.children)
+        return self.options.copy or any(registry.owners.get(type(x)) for x in children)
 
     def _move_the_rest(self, moved: Any) -> Any:
         if not (isinstance(moved, Mapping) and (branch := branch_of(moved))):
