@@ -33,7 +33,7 @@ def assert_memory_stays_flat(step):
     for _ in range(20):
         step()
     before = arrays_alive()
-    for _ in range(200):
+    for _ in range(1000):
         step()
     assert eventually(lambda: arrays_alive() <= before)
 
