@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .. import cuda
+from .._base.loading import loading
 from .._base.private import require_private_apis
 
 
@@ -14,7 +15,8 @@ class Adapter(cuda.Library):
 
     def hooks(self) -> list[cuda.Hook]:
         require_private_apis()
-        from cuda.core._device import Device  # cuda.core itself may not have it yet.
+        with loading:
+            from cuda.core._device import Device  # cuda.core itself may not have it yet.
 
         return [
             cuda.Hook(

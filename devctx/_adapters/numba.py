@@ -10,12 +10,12 @@ import numpy
 from numba.cuda.cudadrv.devicearray import DeviceNDArrayBase
 
 from .. import cuda
-from .._base.buffer import Buffer
+from .._base.buffer import Buffer, gpu_buffer
 from .._base.framework import Framework
 from .._base.hooks import lasting
+from .._base.loading import loading
 from .._base.locations import Location, Stream, gpu_at
 from .._base.private import require_private_apis
-from .._cuda.array_interface import describe
 
 
 class Adapter(Framework, cuda.Library):
@@ -29,8 +29,9 @@ class Adapter(Framework, cuda.Library):
     def hooks(self) -> list[cuda.Hook]:
         """Nearly all of Numba's calls begin by asking its runtime for a context."""
         require_private_apis()
-        from numba.cuda import current_context, device_array  # `numba` may not have `cuda` yet.
-        from numba.cuda.cudadrv import devices
+        with loading:
+            from numba.cuda import current_context, device_array  # `numba` may not have `cuda` yet.
+            from numba.cuda.cudadrv import devices
 
         # Its guards lose a context whether or not a switch is pending.
         lasting.add([cuda.Hook(devices._Runtime, "_activate_context_for", _keeps_the_stack)])
@@ -77,7 +78,7 @@ class Adapter(Framework, cuda.Library):
     def export(self, array: Any, consumer: Stream | None) -> Buffer:
         """Describe the array by its attributes. The loan puts it in order with the consumer."""
         gpu = consumer.gpu if consumer else self.locate(array).index
-        return describe(array, self._address(array), array.shape, array.strides, array.dtype, gpu)
+        return gpu_buffer(array, self._address(array), array.shape, array.strides, array.dtype, gpu)
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         """The new array names the legacy stream, which is the one that the loan has made wait."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from .. import cuda
+from .._base.loading import loading
 from .._base.private import confirm, require_private_apis
 from .._cuda.wrappers import is_in_a_block, only_if
 
@@ -17,9 +18,10 @@ class Adapter(cuda.Library):
 
     def hooks(self) -> list[cuda.Hook]:
         require_private_apis()
-        from triton import JITFunction
-        from triton.compiler import CompiledKernel
-        from triton.runtime import driver
+        with loading:
+            from triton import JITFunction
+            from triton.compiler import CompiledKernel
+            from triton.runtime import driver
 
         confirm(isinstance(type(driver).active, property), "its active driver is not a property")
         # Whoever else asks for the driver may want only its facts, which need no context on GPU 0.
@@ -32,6 +34,7 @@ class Adapter(cuda.Library):
 
     def helpers(self) -> list[str]:
         """Triton compiles its own module for the driver, and its launchers, into its cache."""
-        from triton import knobs
+        with loading:
+            from triton import knobs
 
         return [os.path.join(os.path.normpath(knobs.cache.dir), "")]

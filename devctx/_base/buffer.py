@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from .errors import CopyNeeded, ExchangeError
-from .loading import part
+from .loading import loading, part
 
 #: DLPack's device type and index for the host.
 HOST = (1, 0)
@@ -205,7 +205,8 @@ class Buffer:
 
         Its elements may be read only if the memory is on the host.
         """
-        import numpy
+        with loading:
+            import numpy
 
         pointer = self.pointer if self.size else _ALIGNMENT  # NumPy allocates for a null pointer.
         interface = {
@@ -220,7 +221,8 @@ class Buffer:
 
     def copy_on_host(self) -> Buffer:
         """A compact, writable, well-aligned copy of host memory."""
-        import numpy
+        with loading:
+            import numpy
 
         block = numpy.empty(self.size * self.itemsize + _ALIGNMENT, "u1")
         address, source = block.ctypes.data, self.raw()
@@ -309,3 +311,16 @@ def host_buffer(array: Any) -> Buffer:
 def plain_device_type(device_type: int) -> int:
     """Pinned memory counts as the host's, and managed memory as its GPU's."""
     return _PINNED_OR_MANAGED.get(device_type, device_type)
+
+
+def gpu_buffer(
+    owner: object,
+    pointer: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None,
+    dtype: Any,
+    gpu: int,
+) -> Buffer:
+    """Describe GPU memory that has one of NumPy's dtypes. Swapped bytes are refused."""
+    name = dtype_name(dtype) if dtype.isnative else dtype.str
+    return Buffer(pointer, shape, strides, name, owner=owner, device=(2, gpu))

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from .loading import part
+from .loading import loading, part
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -51,9 +51,10 @@ class EntryPoints:
 
 def _installed() -> list[EntryPoint]:
     """Runtimes come first. Listing them imports none."""
-    from importlib import metadata
+    with loading:
+        from importlib import metadata
 
-    select = metadata.entry_points().select
+        select = metadata.entry_points().select
     return [*select(group="devctx.runtimes"), *select(group=LIBRARIES)]
 
 
@@ -64,6 +65,7 @@ def half_imported(module: str) -> bool:
 
 def when_imported(module: str, callback: Callable[[], object]) -> None:
     """Call back as the module's import ends, or at once if it has been imported."""
-    import wrapt
+    with loading:
+        import wrapt
 
-    wrapt.register_post_import_hook(lambda _: callback(), module)
+        wrapt.register_post_import_hook(lambda _: callback(), module)

@@ -7,6 +7,8 @@ import sys
 import warnings
 from collections.abc import Iterable
 
+from .loading import loading
+
 
 class DevctxError(Exception):
     """The base of every error that devctx defines. Its one argument is the message.
@@ -130,7 +132,8 @@ def shorten(value: object) -> str:
 
 def suggest(word: str, choices: Iterable[str], suffix: str = "") -> str:
     """A sentence that offers the nearest of ``choices``, or nothing if none is near."""
-    import difflib
+    with loading:
+        import difflib
 
     nearest = difflib.get_close_matches(word[:40], list(choices), n=1, cutoff=0.5)
     if not nearest:

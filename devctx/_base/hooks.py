@@ -54,9 +54,10 @@ class Hooks:
 
         Of two hooks on one attribute, the first counts.
         """
-        from .patches import Patch
+        with loading:
+            from .patches import Patch, try_out
 
-        hooks = list(hooks)  # Making them may import a module, which no lock is held for.
+            hooks = list(hooks)  # Making them may import a module, which no lock is held for.
         with loading, self._lock:
             patches = self.patches.copy()
             for owner, names, wrap, reached_by, only_in_blocks in hooks:
@@ -64,7 +65,7 @@ class Hooks:
                     if (key := (id(owner), name)) not in patches:
                         patches[key] = Patch(owner, name, wrap, ALL if only_in_blocks else SOME)
                 if reached_by:
-                    _try_out(owner, names.split()[0], reached_by)
+                    try_out(owner, names.split()[0], reached_by)
             self.unsure += list(patches.values())[len(self.patches) :]
             self.patches = patches
             self.install(self.level)
@@ -92,33 +93,3 @@ class Hooks:
 #: Those that stay for the rest of the process.
 lasting = Hooks()
 lasting.level = ALL
-
-
-class _Reached(BaseException):
-    """It stops a trial call at the hook, past any handler of the library's."""
-
-
-def _try_out(owner: Any, name: str, call: Callable[[], object]) -> None:
-    """Raise unless the call goes through the attribute. The call is stopped there."""
-    from .patches import Patch
-
-    thread = threading.get_ident()
-
-    def trap(original: Callable[..., Any]) -> Callable[..., Any]:
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() == thread:
-                raise _Reached
-            return original(*args, **kwargs)
-
-        return stand_in
-
-    patch = Patch(owner, name, trap)
-    try:
-        if not patch.install():  # It is mocked, so the call would show nothing.
-            return
-        call()
-    except _Reached:
-        return
-    finally:
-        patch.way.remove()
-    raise RuntimeError(f"a call got past the hook on {owner.__name__}.{name}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from .loading import loading
 from .locations import Location, Stream
 
 #: The version of the plug-in interface.
@@ -49,9 +50,10 @@ class Build(NamedTuple):
 
 def installed_version(distribution: str) -> str | None:
     """The version of a distribution, or None if it is not installed."""
-    from importlib import metadata
+    with loading:
+        from importlib import metadata
 
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
+        try:
+            return metadata.version(distribution)
+        except metadata.PackageNotFoundError:
+            return None

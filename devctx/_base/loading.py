@@ -1,12 +1,13 @@
 """Keeping a fork out of the moments in which another thread is loading a part of devctx.
 
-The child would inherit that thread's import locks, and hang at its first block. So a fork waits.
-It has to do that before other modules' handlers for forks run, since those take locks that loading
+The child would inherit that thread's import locks, and hang at its first block. So each function
+that imports does it in ``with loading``, which a fork waits for, and which waits for a fork.
+
+A fork has to wait before other modules' handlers for forks run, since those take locks that loading
 may need, as ``logging``'s does. So while something is loading, ``os.fork`` itself is wrapped.
 """
 
 import os
-import sys
 import time
 from _thread import RLock, get_ident
 from importlib import import_module
@@ -49,22 +50,10 @@ class _Loading:
         """
         deadline = time.monotonic() + _LONGEST_WAIT
         while self.gate.acquire() and time.monotonic() < deadline:
-            if not (set(self.threads) - {get_ident()} or _is_importing()):
+            if set(self.threads) <= {get_ident()}:
                 return
             self.gate.release()  # An import that is under way may need to pass it.
             time.sleep(0.001)
-
-
-def _is_importing() -> bool:
-    """Whether another thread is in an ``import`` statement of one of devctx's functions."""
-    for thread, innermost in sys._current_frames().items():
-        frame, callee = innermost, ""
-        while frame and thread != get_ident():
-            caller = str(frame.f_globals.get("__name__"))
-            if caller.startswith("devctx") and callee.startswith("importlib"):
-                return True
-            frame, callee = frame.f_back, caller  # type: ignore[assignment]
-    return False
 
 
 def _fork_when_loaded() -> int:
@@ -82,6 +71,16 @@ at_fork(
     after_in_parent=loading.gate.release,
     after_in_child=loading.gate.release,
 )
+
+
+def brief_lock() -> RLock:
+    """A lock for code that imports nothing, and runs too often to be in ``with loading``.
+
+    A child finds it free, by the call that ``logging`` makes for its own locks.
+    """
+    lock = RLock()
+    at_fork(after_in_child=lambda: lock._at_fork_reinit())  # type: ignore[attr-defined]
+    return lock
 
 
 def part(name: str) -> "Any":

@@ -6,6 +6,8 @@ import os
 import sys
 from collections.abc import Callable
 
+from .loading import loading
+
 
 class FileLock:
     """It is held until it is given up, or is dropped, or its process ends."""
@@ -49,10 +51,12 @@ class FileLock:
 def _lock(descriptor: int, unlock: bool = False) -> None:
     """Take the lock without waiting, or release it. Raises `OSError` if it is taken."""
     if sys.platform == "win32":
-        import msvcrt
+        with loading:
+            import msvcrt
 
         msvcrt.locking(descriptor, msvcrt.LK_UNLCK if unlock else msvcrt.LK_NBLCK, 1)
     else:
-        import fcntl
+        with loading:
+            import fcntl
 
         fcntl.flock(descriptor, fcntl.LOCK_UN if unlock else fcntl.LOCK_EX | fcntl.LOCK_NB)

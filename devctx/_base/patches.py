@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -124,3 +125,31 @@ class Replacement:
 def _package(x: Any) -> str:
     name = x.__name__ if isinstance(x, ModuleType) else x.__module__
     return str(name).partition(".")[0]
+
+
+class _Reached(BaseException):
+    """It stops a trial call at the hook, past any handler of the library's."""
+
+
+def try_out(owner: Any, name: str, call: Callable[[], object]) -> None:
+    """Raise unless the call goes through the attribute. The call is stopped there."""
+    thread = threading.get_ident()
+
+    def trap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread:
+                raise _Reached
+            return original(*args, **kwargs)
+
+        return stand_in
+
+    patch = Patch(owner, name, trap)
+    try:
+        if not patch.install():  # It is mocked, so the call would show nothing.
+            return
+        call()
+    except _Reached:
+        return
+    finally:
+        patch.way.remove()
+    raise RuntimeError(f"a call got past the hook on {owner.__name__}.{name}")

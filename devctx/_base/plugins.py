@@ -10,6 +10,7 @@ from .errors import DevctxError, shorten, warn
 from .framework import Framework
 from .library import API_VERSION, Library
 from .listings import CORE, Listing
+from .loading import loading
 from .locations import GPU, GPU_ALIASES
 from .registry import registry
 from .runtime import Runtime
@@ -42,7 +43,7 @@ def register(plugin: T) -> T:
     """
     new = _checked(plugin)
     cls, names = type(new), (new.kind, *new.aliases) if isinstance(new, Runtime) else (new.name,)
-    with registry.lock:
+    with loading, registry.lock:
         if any(plugin is each or plugin is type(each) for each in _registered):
             return plugin
         for name in names:
@@ -119,7 +120,8 @@ def load(points: list[EntryPoint]) -> None:
         label = f"{point.name} ({point.value})"
         if states.get(label, "ok") == "ok":
             try:
-                register(point.load())
+                with loading:
+                    register(point.load())
             except Exception as error:
                 states[label] = f"{type(error).__name__}: {error}"
                 faults.append(label)

@@ -12,6 +12,8 @@ import os
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from .loading import loading
+
 T = TypeVar("T")
 
 #: Those of the adapters that have been loaded, by name.
@@ -22,7 +24,7 @@ class PrivateApi(Generic[T]):
     """Calling it gives what its trial returned, or None if the trial failed.
 
     Threads that come at the same time each run the trial, since a lock could deadlock with an
-    import or be inherited by a fork.
+    import.
     """
 
     def __init__(self, name: str, fallback: str, trial: Callable[[], T]) -> None:
@@ -36,7 +38,8 @@ class PrivateApi(Generic[T]):
         if not self.tried:
             try:
                 require_private_apis()
-                self.value = self.trial()
+                with loading:
+                    self.value = self.trial()
             except Exception as error:
                 self.give_up(describe(error))
             self.tried = True
@@ -78,7 +81,8 @@ def in_a_new_thread(trial: Callable[[], T]) -> Callable[[], T]:
 
     @functools.wraps(trial)
     def run() -> T:
-        from concurrent.futures import ThreadPoolExecutor
+        with loading:
+            from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(trial).result()

@@ -135,7 +135,7 @@ class Registry:
         """Return each runtime once, after adding those that only an imported framework knows."""
         for framework in self.frameworks():
             for runtime in framework.runtimes():
-                with self.lock:
+                with loading, self.lock:
                     if self.runtimes.is_free(runtime.kind):
                         self.runtimes.add(runtime)
                 self._teach(runtime)
@@ -210,29 +210,29 @@ class Registry:
         if name in self.libraries:
             return self.libraries[name]
         path, library, _, _ = self.listings[name]
-        module = importlib.import_module(path)  # It waits for another thread's import.
-        if isinstance(library, str):
-            if message := listings.too_old(name, str(getattr(module, "__version__", ""))):
-                self.outdated[name] = message
-                self.note_change()
-                raise OldFrameworkError(message)
-            with loading:
+        with loading:
+            module = importlib.import_module(path)  # It waits for another thread's import.
+            if isinstance(library, str):
+                if message := listings.too_old(name, str(getattr(module, "__version__", ""))):
+                    self.outdated[name] = message
+                    self.note_change()
+                    raise OldFrameworkError(message)
                 library = cast(Library, part(f"_adapters.{library}").Adapter())
-        elif library is None:  # All that is known of it is that it follows the current GPU.
-            library = Library()
-            library.name, library.module, library.follows = name, name, (GPU,)
-        with self.lock:
-            if name in self.libraries:
-                return self.libraries[name]
-            if isinstance(library, Framework):
-                for function in self._eager:
-                    library.keep_eager(function)
-            self.libraries[name] = library
-        if GPU in self.runtimes:
-            self.gpu.note_imports()
-        self.note_change()
-        for subscriber in self.subscribers.copy():
-            subscriber(library)
+            elif library is None:  # All that is known of it is that it follows the current GPU.
+                library = Library()
+                library.name, library.module, library.follows = name, name, (GPU,)
+            with self.lock:
+                if name in self.libraries:
+                    return self.libraries[name]
+                if isinstance(library, Framework):
+                    for function in self._eager:
+                        library.keep_eager(function)
+                self.libraries[name] = library
+            if GPU in self.runtimes:
+                self.gpu.note_imports()
+            self.note_change()
+            for subscriber in self.subscribers.copy():
+                subscriber(library)
         return library
 
     def expect_a_compiler(self) -> None:
@@ -311,7 +311,8 @@ class Registry:
         """Return a module that has ``from_dlpack``, given it or its name, or else None."""
         if isinstance(spec, str):
             try:
-                spec = importlib.import_module(spec.strip())
+                with loading:
+                    spec = importlib.import_module(spec.strip())
             except (ImportError, TypeError, ValueError):
                 return None
         return spec if callable(getattr(spec, "from_dlpack", None)) else None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numbers
+
 from .errors import InvalidDeviceError
 from .loading import part
 from .locations import ANY, GPU, Location
@@ -23,8 +25,6 @@ def parse(spec: object) -> Location:
         return _parsed[type(spec), spec]
     except (KeyError, TypeError):
         where = None
-    import numbers
-
     if isinstance(spec, str):
         where = _parse_text(spec.strip().lower())
     elif not isinstance(spec, numbers.Integral):

@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .loading import loading
+
 _IMMUTABLE_TYPE, _BASE_TYPE, _HAVE_VECTORCALL = 1 << 8, 1 << 10, 1 << 11
 #: Positions in PyTypeObject, in words after the object's header.
 _VECTORCALL_OFFSET, _FLAGS, _NEW = 5, 19, 37
@@ -42,7 +44,8 @@ def mutable(cls: Any) -> Iterator[None]:
     Two bits of ``tp_flags`` are all that makes CPython refuse. Without them, the interpreter makes
     its usual checks, and updates the type's slots and caches as for any class.
     """
-    with _lock:  # All functions have one type, whose flags another thread must not put back.
+    # All functions have one type, whose flags another thread must not put back.
+    with loading, _lock:
         if not (isinstance(cls, type) and cls.__flags__ & _IMMUTABLE_TYPE):
             yield
             return

@@ -16,6 +16,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
 from .._base.errors import shorten
+from .._base.loading import loading
 from .opener import Opener, eager
 from .plan import Plan
 from .stack import INNER, Block, local
@@ -158,7 +159,8 @@ class _Portable(functools.partial[Any]):
         if not has_its_name(self):
             return self._guard, (self.func.__wrapped__,)  # type: ignore[attr-defined]
         if protocol < 4:  # These would write a dotted name by way of this object, without end.
-            import pkgutil
+            with loading:
+                import pkgutil
 
             return pkgutil.resolve_name, (f"{self.__module__}:{self.__qualname__}",)
         # It has taken the name since, and its wrapper is found through it.

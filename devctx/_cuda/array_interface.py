@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._base.buffer import Buffer, dtype_name
+import numpy
+
+from .._base.buffer import Buffer, gpu_buffer
 from .._base.errors import ExchangeError
 from .._base.registry import registry
-from . import driver
+from . import driver, streams
 
 
 def read(x: Any) -> Buffer:
     """Describe the memory, and the stream that a consumer has to wait for."""
-    import numpy
-
-    from . import streams
-
     facts, what = x.__cuda_array_interface__, f"this {type(x).__name__}"
     try:
         (pointer, readonly), shape = facts["data"], tuple(facts["shape"])
@@ -30,22 +28,9 @@ def read(x: Any) -> Buffer:
         gpu, in_use = registry.gpu.current(), registry.gpu.in_use()
         if in_use and gpu not in in_use:
             gpu = in_use[0]
-    buffer = describe(x, pointer or 0, shape, strides and tuple(strides), dtype, gpu)
+    buffer = gpu_buffer(x, pointer or 0, shape, strides and tuple(strides), dtype, gpu)
     buffer.readonly = bool(readonly)
     if (handle := facts.get("stream")) is not None:
         producer = streams.from_protocol(gpu, handle)
         buffer.make_ready = lambda then: streams.order(producer, streams.from_protocol(gpu, then))
     return buffer
-
-
-def describe(
-    owner: object,
-    pointer: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...] | None,
-    dtype: Any,
-    gpu: int,
-) -> Buffer:
-    """Describe GPU memory that has one of NumPy's dtypes. Swapped bytes are refused."""
-    name = dtype_name(dtype) if dtype.isnative else dtype.str
-    return Buffer(pointer, shape, strides, name, owner=owner, device=(2, gpu))

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import tempfile
+import uuid
 
 from .._base.availability import runtime_of, unavailable
 from .._base.errors import InvalidDeviceError, shorten
@@ -35,8 +36,6 @@ _gpu = registry.gpu
 
 def _uuids(*, may_start: bool = True) -> list[str]:
     """Return the visible GPUs' UUIDs, by index. If NVML cannot tell their order, the driver can."""
-    import uuid
-
     if not driver.started():
         found = gpu_facts.uuids_in_cudas_order()
         if found is not None or not (may_start and driver.api()):

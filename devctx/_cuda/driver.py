@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._base.errors import DeviceUnavailableError
-from .._base.loading import at_fork
+from .._base.loading import at_fork, loading
 
 FORKED = (
     "this process was forked after the CUDA driver had started "
@@ -71,7 +71,8 @@ class Fork:
 def api() -> Any:
     """NVIDIA's bindings, or None if this system has none, or no driver."""
     try:
-        from cuda.bindings import driver
+        with loading:
+            from cuda.bindings import driver
 
         driver.cuDriverGetVersion()
     except (ImportError, RuntimeError, OSError):

@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from .._base.loading import loading
+
 T = TypeVar("T")
 
 
@@ -22,7 +24,8 @@ class Gpu(NamedTuple):
 
 def ask(question: Callable[[Any], T]) -> T | None:
     """The answer, or None if NVML has none. NVML is shut down again, which keeps forks safe."""
-    import pynvml
+    with loading:
+        import pynvml
 
     try:
         pynvml.nvmlInit()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import Any
 
 from .._base.buffer import Buffer
@@ -157,11 +156,11 @@ class Cuda(Runtime):
 
     # Streams and memory
 
-    @cached_property
+    @property
     def shared(self) -> Any:
         return part("_cuda.shared_stream")
 
-    @cached_property
+    @property
     def pool(self) -> Any:
         return part("_cuda.pool")
 

@@ -14,6 +14,7 @@ from functools import cache, partial
 from typing import Any
 
 from .._base.buffer import PLAIN_DTYPES, Buffer, host_buffer
+from .._base.loading import loading
 from .._base.locations import Stream
 from .._base.undo import Undo
 from . import driver
@@ -175,7 +176,8 @@ def read(target: int, source: int, size: int, stream: Stream) -> None:
 
 def download(buffer: Buffer, stream: Stream) -> Buffer:
     """A compact copy on the host, of GPU memory in any layout, after the work on a stream."""
-    import numpy
+    with loading:
+        import numpy
 
     if buffer.c_ordered and buffer.dtype in PLAIN_DTYPES:
         host = host_buffer(numpy.empty(buffer.shape, buffer.dtype))

@@ -9,7 +9,7 @@ from typing import Any
 from .._base import availability
 from .._base.errors import UnknownFrameworkError, shorten
 from .._base.framework import Framework
-from .._base.loading import part
+from .._base.loading import loading, part
 from .._base.locations import ANY, DeviceLike, Location
 from .._base.registry import registry
 from .options import XP, Options
@@ -163,7 +163,8 @@ def _target(spec: object) -> Framework:
         return registry.framework(spec)
     except UnknownFrameworkError as error:
         if module := registry.dlpack_module(spec):
-            from .foreign import Consumer
+            with loading:
+                from .foreign import Consumer
 
             return Consumer(module)
         if runtime := registry.runtime(word.split(":")[0]):
@@ -176,9 +177,10 @@ def _target(spec: object) -> Framework:
 
 def _like(like: Any) -> tuple[Framework, Location]:
     """The framework and the device of a sparse matrix, or of another library's array."""
-    from .foreign import Consumer
-    from .leaves import sparse_owner
-    from .locating import device_of
+    with loading:
+        from .foreign import Consumer
+        from .leaves import sparse_owner
+        from .locating import device_of
 
     target = registry.owner(type(like)) or sparse_owner(like)
     if target is None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 from typing import Any
 
 from .._base.errors import DevctxError
+from .._base.loading import loading
 from .._blocks.device import device, set_device
 from .report import info
 
@@ -19,7 +21,8 @@ def load_ipython_extension(shell: Any) -> None:
         >>> from IPython.core.interactiveshell import InteractiveShell
         >>> devctx.load_ipython_extension(InteractiveShell.instance())
     """
-    from IPython.core.error import UsageError
+    with loading:
+        from IPython.core.error import UsageError
 
     def devctx(line: str, cell: str | None = None) -> Any:
         """``%devctx DEVICE`` sets the device for later cells; alone, it shows ``devctx.info()``.
@@ -47,8 +50,6 @@ def load_ipython_extension(shell: Any) -> None:
 
 def _run(shell: Any, cell: str) -> Any:
     """Run a cell's code and return its last expression, leaving errors to the outer cell."""
-    import ast
-
     source = shell.transform_cell(cell)
     name = shell.compile.cache(source)
     body = shell.transform_ast(ast.parse(source, name)).body

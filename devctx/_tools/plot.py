@@ -5,13 +5,16 @@ from __future__ import annotations
 from numbers import Real
 from typing import Any
 
+from .._base.loading import loading
+
 #: A case's value, and the three quartiles of its times.
 Point = tuple[Any, float, float, float]
 
 
 def draw(lines: dict[str, list[Point]], name: str, ax: Any) -> Any:
     """Draw each labelled line with its band, and return the axes."""
-    from matplotlib import pyplot
+    with loading:
+        from matplotlib import pyplot
 
     ax = ax or pyplot.subplots(layout="constrained")[1]
     values = [point[0] for points in lines.values() for point in points]

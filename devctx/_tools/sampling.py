@@ -22,6 +22,7 @@ from typing import Any
 from .._base import availability
 from .._base.errors import DevctxError
 from .._base.framework import Framework
+from .._base.loading import loading
 from .._base.locations import CPU, GPU
 from .._base.registry import registry
 from .._blocks.device import current_device, device_at
@@ -48,7 +49,8 @@ def progress(cases: int) -> Iterator[Callable[[float], object]]:
     in_a_notebook = "ipykernel" in sys.modules
     screen = sys.stdout if in_a_notebook else sys.stderr  # There, stderr would leave a red strip.
     if (in_a_notebook or (screen and screen.isatty())) and find_spec("tqdm"):
-        from tqdm import tqdm  # type: ignore[import-untyped, import-not-found, unused-ignore]
+        with loading:
+            from tqdm import tqdm  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
         layout = "benchmark: {percentage:3.0f}%|{bar}| {elapsed}"
         with tqdm(total=cases, file=screen, delay=2, leave=False, bar_format=layout) as bar:

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from .._base import availability
+from .._base.loading import loading
 from .._base.locations import DeviceLike
 from .._base.registry import registry
 from .._blocks.device import device, devices
@@ -88,7 +89,8 @@ def check_framework(framework: str | ModuleType, make: Callable[[], Any] | None 
         >>> "check_copies_are_separate" in passed
         True
     """
-    from . import arrays, stream_order  # These import NumPy.
+    with loading:
+        from . import arrays, stream_order  # These import NumPy.
 
     def use() -> DeviceLike:
         if make is None:

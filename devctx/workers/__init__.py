@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from .._base.loading import loading
 from .pools import initializer
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name != "DaskPlugin":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .dask_plugin import DaskPlugin  # Only this one needs Dask.
+        with loading:
+            from .dask_plugin import DaskPlugin  # Only this one needs Dask.
 
         return DaskPlugin

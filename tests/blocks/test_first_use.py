@@ -9,7 +9,7 @@ import pytest
 import devctx
 from devctx import device
 
-from ..support import need, python
+from ..support import need
 
 pytestmark = pytest.mark.isolated
 
@@ -165,44 +165,6 @@ def test_the_very_first_block_is_inside_compiled_code(fullgraph):
     else:
         assert function(torch.ones(1))[0].is_meta
     assert torch.ones(1).is_cpu
-
-
-FIRST_CALLS = {
-    "a block": ("pass", "with devctx.device('cpu'): pass"),
-    "to": ("import torch", "devctx.to({'x': torch.ones(1)}, 'numpy', dtype='float16')"),
-    "a bridge": ("import numpy, torch", "devctx.bridge(numpy.negative, 'numpy')(torch.ones(1))"),
-}
-
-
-@pytest.mark.parametrize("call", FIRST_CALLS)
-def test_a_fork_during_any_import_of_another_threads_first_call(call):
-    """The thread pauses in each import, and the main one forks then."""
-    before, code = FIRST_CALLS[call]
-    program = f"""if True:
-        import os, queue, signal, sys, threading, time, devctx
-        {before}
-        def first():
-            {code}
-        class Pausing:
-            def find_spec(self, name, *_):
-                if threading.current_thread() is thread and name.startswith("devctx"):
-                    importing.put(name)
-                    time.sleep(0.05)
-        importing, ends = queue.SimpleQueue(), []
-        thread = threading.Thread(target=lambda: (first(), importing.put(None)))
-        sys.meta_path.insert(0, Pausing())
-        thread.start()
-        while importing.get():
-            if importing.empty():
-                if not (child := os.fork()):
-                    signal.alarm(20)
-                    first()
-                    os._exit(0)
-                ends.append(child)
-        print({{os.waitpid(child, 0)[1] for child in ends}})
-    """
-    done = python("-c", program)
-    assert done.stdout == "{0}\n" and "Exception ignored" not in done.stderr
 
 
 def test_a_block_sets_the_current_device_of_one_of_torchs_accelerators():

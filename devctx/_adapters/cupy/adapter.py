@@ -17,13 +17,13 @@ import cupy
 import numpy
 
 from ... import cuda
-from ..._base.buffer import PLAIN_DTYPES, Buffer, dtype_name, host_buffer
+from ..._base.buffer import PLAIN_DTYPES, Buffer, dtype_name, gpu_buffer, host_buffer
 from ..._base.capabilities import Shortcut
 from ..._base.errors import ExchangeError
 from ..._base.framework import Framework
+from ..._base.loading import loading
 from ..._base.locations import Location, Stream, gpu_at
 from ..._base.undo import entered
-from ..._cuda.array_interface import describe
 from ..numpy import dtypes
 from .gpu import ROCM, Gpu, borrowed_allocators, current_stream
 
@@ -52,7 +52,8 @@ class Adapter(Gpu, Framework):
         return bool(sys.modules["cupyx.scipy.sparse"].issparse(x))
 
     def sparse(self) -> SparseFormats:
-        from .sparse import Cupyx
+        with loading:
+            from .sparse import Cupyx
 
         return Cupyx()
 
@@ -77,7 +78,7 @@ class Adapter(Gpu, Framework):
             buffer.readonly = False
             return buffer
         data = array.data
-        return describe(array, data.ptr, array.shape, array.strides, array.dtype, data.device_id)
+        return gpu_buffer(array, data.ptr, array.shape, array.strides, array.dtype, data.device_id)
 
     def wrap(self, buffer: Buffer, where: Location) -> Any:
         """CuPy takes negative strides, so its memory object has to begin at the lowest address."""

@@ -12,7 +12,7 @@ import cupy
 from cupy.cuda import runtime
 
 from ... import cuda
-from ..._base.loading import part
+from ..._base.loading import loading, part
 from ..._base.locations import ANY, Location, Stream
 from ..._base.private import require_private_apis
 from ..._base.undo import Step, Undo, entered
@@ -38,7 +38,8 @@ class Gpu(cuda.Library):
 
     def hooks(self) -> Iterable[cuda.Hook]:
         require_private_apis()
-        from . import allocation, hooks, memos
+        with loading:
+            from . import allocation, hooks, memos
 
         vars(self).update(_gate=allocation.gate, note_caches=memos.note)
         return hooks.hooks()

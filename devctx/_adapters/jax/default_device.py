@@ -14,6 +14,7 @@ from typing import Any
 import jax
 
 from ..._base.hooks import Hook, lasting
+from ..._base.loading import loading
 from ..._base.locations import CPU, Location
 from ..._base.private import confirm, private_api
 from ..._base.registry import registry
@@ -123,7 +124,8 @@ def state(where: Location, platform: str, native: Callable[[Location], Any]) -> 
         registry.note_change()  # Later blocks need no stand-in.
         return device
 
-    from jax._src.interpreters import pxla
+    with loading:
+        from jax._src.interpreters import pxla
 
     # The hook stays, since another thread may have a stand-in when JAX starts.
     lasting.add([Hook(pxla, "get_default_device", partial(_resolve_first, setting))])

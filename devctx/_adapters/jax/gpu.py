@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 
 from ..._base.errors import ExchangeError
+from ..._base.loading import brief_lock
 
 _TARGET = "devctx_find_stream"
 _CustomCall = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_size_t, ctypes.c_void_p)
 
 
-_lock = threading.Lock()
+_lock = brief_lock()
 _seen: list[int] = []
 _note_stream = _CustomCall(lambda stream, *_: _seen.append(stream or 0))
 
@@ -47,8 +48,6 @@ def compute_stream(device: Any) -> int:
     XLA lets go of a buffer as soon as the kernels that read it are queued there. So that is the
     stream that a lender has to wait for, and that has to wait for a borrower.
     """
-    from concurrent.futures import ThreadPoolExecutor
-
     try:
         with ThreadPoolExecutor(1) as thread:  # A new thread is in no trace, mesh or block.
             return thread.submit(_find, device).result()

@@ -13,6 +13,7 @@ from ..._base.buffer import Buffer, dtype_name
 from ..._base.capabilities import CAPSULE, RandomState, Shortcut
 from ..._base.errors import CopyNeeded, ExchangeError
 from ..._base.framework import HostFramework
+from ..._base.loading import loading, part
 from ..._base.locations import CPU, Location, Stream
 from . import dtypes
 
@@ -44,7 +45,8 @@ class Adapter(HostFramework):
         return bool(sys.modules["scipy.sparse"].issparse(x))
 
     def sparse(self) -> SparseFormats:
-        from .sparse import Scipy
+        with loading:
+            from .sparse import Scipy
 
         return Scipy()
 
@@ -97,19 +99,13 @@ class Adapter(HostFramework):
         return dtypes.exists(old) and dtypes.exists(new)
 
     def cast_array(self, array: Any, dtype: str) -> Any:
-        from . import values
-
-        return values.cast(array, dtype)
+        return part("_adapters.numpy.values").cast(array, dtype)
 
     def cast_checked(self, array: Any, dtype: str, *, exact: bool) -> Any:
-        from . import values
-
-        return values.cast_checked(array, dtype, exact)
+        return part("_adapters.numpy.values").cast_checked(array, dtype, exact)
 
     def view_of(self, data: object, *, copy: bool | None) -> Any:
-        from . import values
-
-        return values.view_of(data, copy)
+        return part("_adapters.numpy.values").view_of(data, copy)
 
     def random_state(self, where: Location) -> RandomState:
         state = numpy.random.get_state(legacy=False)

@@ -10,6 +10,7 @@ import numpy
 
 from ..._base.buffer import PLAIN_DTYPES
 from ..._base.errors import ExchangeError
+from ..._base.loading import loading
 
 PLAIN = frozenset(map(numpy.dtype, PLAIN_DTYPES))
 
@@ -29,7 +30,8 @@ def named(name: str, framework: str) -> Any:
     if hasattr(numpy, name):
         return numpy.dtype(name)
     try:
-        import ml_dtypes
+        with loading:
+            import ml_dtypes
 
         return numpy.dtype(getattr(ml_dtypes, name))
     except (ImportError, AttributeError):

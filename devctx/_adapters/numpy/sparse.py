@@ -6,6 +6,7 @@ import importlib
 from typing import Any
 
 from ..._base.errors import CopyNeeded, ExchangeError
+from ..._base.loading import loading
 from ..._base.locations import CPU, Location
 from ..._base.sparse import Parts, SparseFormats
 
@@ -73,6 +74,7 @@ class Scipy(SparseFormats):
     def library(self) -> Any:
         """Import the module only now, since devctx does not depend on it."""
         try:
-            return importlib.import_module(self.module)
+            with loading:
+                return importlib.import_module(self.module)
         except ImportError as error:
             raise ExchangeError(f"a sparse matrix needs {self.module}: {error}") from None

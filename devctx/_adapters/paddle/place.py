@@ -16,6 +16,7 @@ import paddle
 from paddle.base import core
 
 from ..._base.errors import DeviceUnavailableError, warn
+from ..._base.loading import brief_lock
 from ..._base.undo import Step, Undo, undoing
 
 _set = paddle.device.set_device
@@ -93,7 +94,7 @@ class _Claims:
     """The open blocks of every thread, the latest last."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = brief_lock()
         self.open: list[_Claim] = []
         #: The place before the first of them.
         self.before: Any = None

@@ -19,6 +19,7 @@ from ..._base.capabilities import Branch, Indices, RandomState
 from ..._base.errors import CopyNeeded, ExchangeError
 from ..._base.framework import Framework
 from ..._base.library import Library
+from ..._base.loading import loading, part
 from ..._base.locations import ANY, CPU, Location, Stream, gpu_at
 from ..._base.registry import registry
 from ..._base.runtime import Runtime
@@ -49,7 +50,8 @@ class Adapter(Framework):
 
     @functools.cache  # noqa: B019
     def _on_gpus(self) -> Library:
-        from .gpu import Gpu
+        with loading:
+            from .gpu import Gpu
 
         return Gpu()
 
@@ -66,12 +68,14 @@ class Adapter(Framework):
         return self._on_gpus().stream(where)
 
     def meter_memory(self, where: Location) -> Callable[[], int]:
-        from .memory import meter_memory
+        with loading:
+            from .memory import meter_memory
 
         return meter_memory(where)
 
     def flatten_node(self, node: object) -> Branch | None:
-        from .containers import flatten_node
+        with loading:
+            from .containers import flatten_node
 
         return flatten_node(node)
 
@@ -82,7 +86,8 @@ class Adapter(Framework):
         return None
 
     def module_arrays(self, node: object) -> dict[str, Any] | None:
-        from .containers import module_arrays
+        with loading:
+            from .containers import module_arrays
 
         return module_arrays(node)
 
@@ -91,7 +96,8 @@ class Adapter(Framework):
         return callable(getattr(node, "to", None)) and not isinstance(node, torch.nn.Module)
 
     def _watch_memory(self, arrays: list[Any]) -> Callable[[], bool]:
-        from .containers import watch_memory
+        with loading:
+            from .containers import watch_memory
 
         return watch_memory(arrays)
 
@@ -111,7 +117,8 @@ class Adapter(Framework):
         return isinstance(x, torch.Tensor) and x.layout in _SPARSE
 
     def sparse(self) -> SparseFormats:
-        from .sparse import TorchSparse
+        with loading:
+            from .sparse import TorchSparse
 
         return TorchSparse(self.locate)
 
@@ -136,18 +143,21 @@ class Adapter(Framework):
         return Location(self._kind_of(device.type), ANY if device.index is None else device.index)
 
     def runtimes(self) -> Iterator[Runtime]:
-        from .runtime import runtimes
+        with loading:
+            from .runtime import runtimes
 
         return runtimes()
 
     def guard(self, where: Location) -> State:
-        from . import default_device
+        with loading:
+            from . import default_device
 
         return default_device.state(self.native(where))
 
     def current(self) -> Location | None:
         """A default device without an index means the current one of its kind."""
-        from . import default_device
+        with loading:
+            from . import default_device
 
         where = self.parse(default_device.current())
         assert where is not None
@@ -221,9 +231,7 @@ class Adapter(Framework):
         if array.is_meta and device.type != "meta":
             raise ExchangeError("a meta tensor has no data to copy.")
         if array.is_cuda or device.type == "cuda":
-            from . import copies
-
-            return copies.copy(array, device)
+            return part("_adapters.torch.copies").copy(array, device)
         return array.to(device, copy=True)
 
     def _normalize(self, array: Any) -> Any:

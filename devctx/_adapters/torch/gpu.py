@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ... import cuda
-from ..._base.loading import part
+from ..._base.loading import loading, part
 from ..._base.locations import Location, Stream
 from ..._base.patches import unhooked
 from ..._base.private import confirm, private_api, require_private_apis
@@ -41,7 +41,8 @@ class Gpu(cuda.Library):
         confirm(_accessors(), "its accessors of the current GPU cannot be used")
         if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
             raise RuntimeError("it allocates on whichever GPU is current when it does not cache")
-        from .hooks import hooks
+        with loading:
+            from .hooks import hooks
 
         return hooks()
 
@@ -106,7 +107,8 @@ class Gpu(cuda.Library):
         return None if everywhere else backward.without_threads()
 
     def allocator(self) -> cuda.Allocator:
-        from .memory import ALLOCATOR
+        with loading:
+            from .memory import ALLOCATOR
 
         return ALLOCATOR
 

@@ -20,6 +20,7 @@ import torch
 
 from ... import cuda
 from ..._base.hooks import ALL
+from ..._base.loading import loading
 from ..._cuda.switch import local
 from ..._cuda.wrappers import is_in_a_block, only_if
 from ...cuda import Hook
@@ -83,7 +84,8 @@ def _hooks_for_blocks() -> Iterator[Hook]:
     yield Hook(torch.cuda.MemPool, "__init__", _uses_in_a_block)
     yield Hook(torch.Stream, "__new__", only_if(_is_not_for_the_host, _starts))
     if torch.distributed.is_available():
-        from torch.distributed.device_mesh import DeviceMesh
+        with loading:
+            from torch.distributed.device_mesh import DeviceMesh
 
         # A mesh picks a GPU itself if torch has not started CUDA, and NCCL takes the current one.
         yield Hook(DeviceMesh, "__init__", _if_it_names("cuda"))

@@ -15,6 +15,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from ..._base.buffer import PLAIN_DTYPES
 from ..._base.capabilities import CAPSULE, Shortcut
+from ..._base.loading import loading
 from ..._base.locations import CPU, Location
 from ..._base.private import confirm, private_api
 from . import forward_mode, shared_memory, storages
@@ -96,9 +97,10 @@ def _plain_address(x: Any) -> int:
 
 def _from_numpy() -> Shortcut:
     """NumPy is imported here, since torch does not need it."""
-    from numpy import ndarray
+    with loading:
+        from numpy import ndarray
 
-    from ..numpy.dtypes import PLAIN
+        from ..numpy.dtypes import PLAIN
 
     def shortcut(x: Any) -> Any:
         if type(x) is ndarray and x.flags.behaved and (dtype := x.dtype) in PLAIN:
@@ -116,7 +118,8 @@ def _from_numpy() -> Shortcut:
 
 def downloader() -> Shortcut:
     """Copies into an array that NumPy owns, which can be resized as any other can."""
-    from numpy import ndarray
+    with loading:
+        from numpy import ndarray
 
     def shortcut(x: Any) -> Any:
         if not (x.dtype in _NAMES and _plain_address(x)):
@@ -152,11 +155,12 @@ def _to_numpy(x: Any) -> Any:
 
 def _to_cupy() -> Shortcut:
     """Return the shortcut to CuPy. It declines unless the two have the same current stream."""
-    from cupy import ndarray
-    from cupy.cuda import MemoryPointer, UnownedMemory, get_current_stream
+    with loading:
+        from cupy import ndarray
+        from cupy.cuda import MemoryPointer, UnownedMemory, get_current_stream
 
-    from ..numpy.dtypes import exists, named
-    from .gpu import streams
+        from ..numpy.dtypes import exists, named
+        from .gpu import streams
 
     names = _NAMES | {torch.bfloat16: "bfloat16"}
     dtypes = {own: named(name, "cupy") for own, name in names.items() if exists(name)}
@@ -179,11 +183,12 @@ def _to_cupy() -> Shortcut:
 
 def _from_cupy() -> Shortcut:
     """Return the shortcut from CuPy. It declines unless the two have the same current stream."""
-    from cupy import ndarray
-    from cupy.cuda import get_current_stream
+    with loading:
+        from cupy import ndarray
+        from cupy.cuda import get_current_stream
 
-    from ..numpy.dtypes import PLAIN
-    from .gpu import streams
+        from ..numpy.dtypes import PLAIN
+        from .gpu import streams
 
     def shortcut(x: Any) -> Any:
         if type(x) is ndarray and x.dtype in PLAIN:

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import ctypes
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
 
+from ..._base.loading import brief_lock
 from ..._base.private import confirm, private_api
 
 #: The flag is among the first fields of ``c10::StorageImpl``, which is longer than this.
@@ -51,7 +51,7 @@ def _flag_offset() -> int:
 
 #: By the address of each flag that devctx has cleared, how many holds need it so.
 _counts: dict[int, int] = {}
-_lock = threading.RLock()
+_lock = brief_lock()
 
 
 class Hold:

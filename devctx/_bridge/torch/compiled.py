@@ -140,8 +140,7 @@ def _trace(bridge: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if bridge.framework == "torch" and not bridge.is_by_hand:
         return [bridge.fn(*args, **kwargs)]
     if bridge.out_like is None:  # The graph then holds for these sizes and numbers only.
-        from torch.fx.experimental.symbolic_shapes import guard_scalar
-
+        guard_scalar = torch.fx.experimental.symbolic_shapes.guard_scalar  # The compiler loads it.
         ints, floats = [guard_scalar(x) for x in ints], [guard_scalar(x) for x in floats]
         specs = [(tuple([guard_scalar(n) for n in x.shape]), f"{x.dtype}") for x in tensors]
         outline = _outline(bridge.key, inputs, specs, ints, floats)

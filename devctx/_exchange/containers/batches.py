@@ -13,7 +13,6 @@ import re
 from abc import ABC, abstractmethod
 from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Mapping
-from functools import cached_property
 from numbers import Number
 from typing import Any
 
@@ -42,14 +41,11 @@ class ArrayWalk(Walk, ABC):
 
     options = Options()
 
-    @cached_property
-    def leftovers(self) -> Leftovers:
-        return Leftovers()
-
-    @cached_property
-    def search(self) -> Leftovers:
-        """For the objects that move themselves. None of their arrays may be missed."""
-        return Leftovers(reach=math.inf)
+    def __init__(self) -> None:
+        super().__init__()
+        self.leftovers = Leftovers()
+        #: For the objects that move themselves. None of their arrays may be missed.
+        self.search = Leftovers(reach=math.inf)
 
     @abstractmethod
     def array(self, node: Any, x: Any, source: Framework) -> Any:

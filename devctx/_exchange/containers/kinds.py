@@ -9,6 +9,8 @@ constructor, which may take other arguments or have side effects.
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import operator
 from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Mapping
@@ -144,8 +146,6 @@ def shallow_copy(node: Any) -> Any:
     Raises `TypeError` if there can be none. Some classes share their ``__dict__`` with a copy, or
     are their own ``__dict__``, so `copy.copy` alone is not enough.
     """
-    import copy
-
     twin = copy.copy(node)
     if twin is node:
         raise TypeError(f"a {type(node).__name__} is its own copy, so it cannot be rebuilt")
@@ -176,8 +176,6 @@ def _mapping(node: Any, keys: list[Any], old: list[Any], new: list[Any]) -> Any:
     A shallow copy could share the mapping's store, and writing to it would change the input. So
     each attempt makes a new store, and counts only if the result is seen to hold the new values.
     """
-    import copy
-
     if len(set(keys)) < len(keys):
         raise ExchangeError(f"this {type(node).__name__} would lose its repeated keys.")
     if isinstance(node, UserDict):
@@ -209,8 +207,6 @@ def _dataclass(node: Any) -> Branch:
 
     Rebuilding runs neither its constructor nor a setter, so it works for a frozen one too.
     """
-    import dataclasses
-
     state = {x.name: getattr(node, x.name, None) for x in dataclasses.fields(node)}
     state |= {k: x for k, x in getattr(node, "__dict__", {}).items() if registry.owner(type(x))}
 
