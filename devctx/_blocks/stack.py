@@ -68,6 +68,8 @@ class Block:
 in_context: ContextVar[tuple[Block, ...] | None] = ContextVar("devctx_blocks", default=None)
 #: The open blocks of generators and coroutines, by their frames. They may be suspended.
 held: dict[FrameType, list[Block]] = {}
+#: Those of the frames whose steps only a profile or trace function hears of.
+traced: set[FrameType] = set()
 #: Each gives the plan of a block that the calling thread works for, as torch's threads do.
 employers: list[Callable[[], Plan | None]] = []
 
@@ -157,9 +159,12 @@ class Stack:
         if first is not block or block.plan.device is None or (first.holders and not was_in_force):
             first.is_void = True
         for frame in first.holders:
-            held[frame] = [x for x in held.get(frame, ()) if (x.origin or x) is not first]
+            blocks = held.get(frame, ())
+            first.is_void |= first not in blocks  # Other tasks have stepped the generator.
+            held[frame] = [x for x in blocks if (x.origin or x) is not first]
             if not held[frame]:
                 del held[frame]
+                traced.discard(frame)
         first.entry, first.holders = None, ()  # A context may keep the block, but not their locals.
         if block.owner:
             self.publish()

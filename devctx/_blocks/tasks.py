@@ -19,10 +19,11 @@ from functools import cache, partial
 from types import AsyncGeneratorType, CodeType, FrameType
 from typing import Any
 
+from .._base.errors import DevctxError
 from .._base.hooks import Hook, Hooks, lasting
 from .._base.settings import Values
 from .opener import CONTEXTLIB
-from .stack import Block, Stack, held, in_context, local
+from .stack import Block, Stack, held, in_context, local, traced
 from .suspension import resume, suspend
 
 Function = Callable[..., Any]
@@ -46,26 +47,30 @@ def follow(loop: Any, stack: Stack, block: Block | None) -> Any:
     if holder and holder.f_code.co_flags & _GENERATORS and not _monitor(holder):
         if holder.f_code.co_flags & inspect.CO_ASYNC_GENERATOR:
             _wrap_steps()
+        elif not _is_a_context_manager(holder):
+            _trace_steps(holder)
     return weakref.ref(task)
 
 
 def _holder_of(block: Block) -> FrameType | None:
-    """Return a new block's frame, or that of an async generator whose context manager opens it."""
+    """Return a new block's frame, or that of a generator whose context manager opens it."""
     frame: Any = block.entry or sys._getframe(5)  # That has the `with` statement.
     while (
         frame.f_code.co_name in ("__enter__", "__aenter__")
         or frame.f_globals is CONTEXTLIB
-        or (
-            frame.f_code.co_flags & _GENERATORS
-            and getattr(frame.f_back, "f_globals", 0) is CONTEXTLIB
-        )
+        or _is_a_context_manager(frame)
     ):
         if not (frame := frame.f_back):  # A greenlet begins here.
             return block.entry
-    if frame is block.entry or not frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR:
+    if frame is block.entry or not frame.f_code.co_flags & _GENERATORS:
         return block.entry
     block.hold(frame)
     return frame  # type: ignore[no-any-return]
+
+
+def _is_a_context_manager(frame: FrameType) -> bool:
+    is_a_generator = frame.f_code.co_flags & _GENERATORS
+    return bool(is_a_generator) and getattr(frame.f_back, "f_globals", 0) is CONTEXTLIB
 
 
 @cache
@@ -264,6 +269,29 @@ def _for_a_step(original: Function) -> Function:
         return (in_its_blocks if generator.ag_frame in held else original)(generator, *args)
 
     return hook
+
+
+def _trace_steps(generator: FrameType) -> None:
+    """A wrapper on plain generators would slow them for good. This lasts as long as the block."""
+    traced.add(generator)
+    if _on_a_call not in (sys.getprofile(), sys.gettrace()):
+        if sys.getprofile() and sys.gettrace():
+            raise DevctxError(
+                "under both a profiler and a tracer, a generator's block cannot follow it from "
+                "task to task. Use the device as a decorator."
+            )
+        (sys.settrace if sys.getprofile() else sys.setprofile)(_on_a_call)
+
+
+def _on_a_call(
+    frame: FrameType, event: str, _: object, _is_finalizing: Function = sys.is_finalizing
+) -> None:
+    if _is_finalizing():  # This module's names may be gone.
+        return
+    if frame in traced and event == "call":
+        _adopt(frame)
+    elif not traced:
+        (sys.setprofile if sys.getprofile() is _on_a_call else sys.settrace)(None)
 
 
 def _monitor(frame: FrameType | None) -> bool:

@@ -14,7 +14,7 @@ import pytest
 import devctx
 from devctx import device
 
-from ..support import need
+from ..support import need, python
 
 torch, jax = need("torch"), need("jax")
 META, SECOND = device("meta"), device("cpu:1")
@@ -656,3 +656,98 @@ def test_what_a_coroutine_has_scheduled_in_a_block_does_not_keep_its_variables(r
         return is_freed
 
     assert run(main())
+
+
+def batches(guard, count=6):
+    with guard:
+        for _ in range(count):
+            yield seen()
+
+
+async def work_through(steps):
+    found = []
+    for each in steps:
+        found.append(each)
+        await asyncio.sleep(0)
+    await asyncio.sleep(0)
+    return found, seen()
+
+
+@pytest.mark.parametrize("first", [False, pytest.param(True, marks=pytest.mark.isolated)])
+@pytest.mark.parametrize("through", [device, by_a_generator, ByAClass])
+def test_workers_that_share_a_plain_generator_each_step_it_in_its_block(run, through, first):
+    async def main():
+        if not first:
+            await in_a_block(SECOND)
+        steps = batches(through(META))
+        return await asyncio.gather(*(work_through(steps) for _ in range(3)), looks(20))
+
+    assert run(main()) == [([META, META], "cpu")] * 3 + [{"cpu"}]
+    assert sys.getprofile() is None
+
+
+@pytest.mark.isolated
+def test_a_shared_plain_generator_under_a_profiler():
+    async def main():
+        steps = batches(META)
+        return await asyncio.gather(work_through(steps), work_through(steps))
+
+    with cProfile.Profile() as profiler:
+        assert asyncio.run(main()) == [([META] * 3, "cpu")] * 2
+        assert sys.gettrace() is None
+        if sys.version_info < (3, 12):
+            assert sys.getprofile() is profiler
+            sys.settrace(lambda *_: None)
+            with pytest.raises(devctx.DevctxError, match="as a decorator"):
+                asyncio.run(main())
+    assert seen() == "cpu" and not devctx._blocks.stack.traced
+
+
+def test_nothing_is_traced_for_a_context_manager_or_a_decorated_generator(run):
+    @META
+    def decorated():
+        yield sys.getprofile()
+
+    async def main():
+        with by_a_generator(META):
+            return sys.getprofile(), *decorated()
+
+    assert run(main()) == (None, None)
+
+
+def test_a_program_may_end_with_a_tasks_generator_in_its_block():
+    program = """if True:
+        import asyncio, devctx, torch
+        def steps():
+            with devctx.device("meta"):
+                yield torch.empty(1).is_meta
+        async def main():
+            return next(kept)
+        kept = steps()
+        print(asyncio.run(main()), torch.empty(1).is_meta)
+    """
+    done = python("-c", program)
+    assert (done.stdout, done.stderr) == ("True False\n", "")
+
+
+@pytest.mark.parametrize("held_by", TOKENS)
+def test_a_task_that_has_stepped_a_generator_leaves_its_block_when_the_first_ends_it(run, held_by):
+    async def main():
+        steps, turns = TOKENS[held_by](META), asyncio.Queue()
+
+        async def step():
+            await turns.get()
+            found = await anext(steps)
+            turns.task_done()
+            await turns.get()
+            return found, seen()
+
+        other = asyncio.ensure_future(step())
+        await anext(steps)
+        turns.put_nowait("step")
+        await turns.join()
+        await steps.aclose()
+        turns.put_nowait("look")
+        return await other
+
+    assert run(main()) == (META, "cpu")
