@@ -180,6 +180,17 @@ def test_columns_and_tables_of_text_dates_or_objects_are_labels():
         to(pandas.Series(["a"]), "torch")
 
 
+@pytest.mark.parametrize("framework", [None, "torch"])
+def test_a_copy_of_a_batch_has_its_own_tables_and_columns_of_text(framework):
+    polars, columns = need("polars"), {"a": ["x"], "b": [1]}
+    labels = [pandas.DataFrame(columns), pandas.Series(["x"]), polars.DataFrame(columns)]
+    labels += [polars.Series(["x"]), pyarrow.table(columns), pyarrow.array(["x"])]
+    copies = to(labels, framework, copy=True)
+    assert [x.equals(y) for x, y in zip(copies, labels, strict=True)] == [True] * 6
+    labels[0].loc[0, "b"], labels[1][0], labels[2][0, "b"], labels[3][0] = 2, "y", 2, "y"
+    assert [x.equals(y) for x, y in zip(copies[:4], labels, strict=False)] == [False] * 4
+
+
 def test_numeric_tables_convert():
     polars, columns = need("polars"), {"a": [1, 2], "b": [0.5, 1.5], "c": [True, False]}
     tables = [pandas.DataFrame(columns), polars.DataFrame(columns), pyarrow.table(columns)]
@@ -351,7 +362,8 @@ def test_a_table_with_labels_is_refused_by_itself_and_passes_in_a_batch(library,
     table = make({"a": [1.0, 2.0], "b": column})
     with pytest.raises(ExchangeError, match="Select its numeric columns"):
         to(table, **asked)
-    assert to([table], **asked)[0] is table
+    (passed,) = to([table], **asked)
+    assert passed.equals(table) and (passed is table) != ("copy" in asked)
 
 
 @pytest.mark.parametrize("asked", [{"detach": True}, {"dtype": {"floating": "float16"}}])

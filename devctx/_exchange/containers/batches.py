@@ -7,6 +7,7 @@ converted once, so that they stay tied. Under ``copy=True``, each place gets a c
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 import re
@@ -57,15 +58,18 @@ class ArrayWalk(Walk, ABC):
         try:
             found = read(node, self.options.copy)
         except NotNumbers:
-            return node
+            return self._label(node)
         except Unreadable:
             found = None
         if found is None:
             if self.open:
                 self.leftovers.check(node, self.path)
-        elif not found[1]._is_label(found[0]):
-            return self.array(node, *found)
-        return node
+            return node
+        return self._label(node) if found[1]._is_label(found[0]) else self.array(node, *found)
+
+    def _label(self, node: Any) -> Any:
+        """A column or a table of text is not converted, but a copy of its batch needs its own."""
+        return copy.copy(node) if self.options.copy else node
 
     def combine(self, node: Any, branch: Branch, results: list[Any]) -> Any:
         """Rebuild a container only if need be, so that one of labels stays itself."""
