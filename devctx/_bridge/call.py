@@ -119,7 +119,7 @@ class Call:
         """Call the function on protected inputs, and return the arrays in its result."""
         given = self.protect(inputs)
         outputs = self.over(batched, self._function, given)
-        if given is not inputs and not (self.callee.keeps_readonly or self.callee.immutable):
+        if given is not inputs and not self.callee.immutable:
             writes.check(self, given, inputs)
         return outputs
 

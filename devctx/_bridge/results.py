@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._base.capabilities import Branch
-from .._base.errors import DevctxError, shorten
+from .._base.errors import DevctxError, ExchangeError, shorten
 from .._base.framework import Framework
 from .._base.registry import registry
 from .._exchange.containers.kinds import branch_of
@@ -47,7 +47,7 @@ class Results:
         arrays: list[Any] = []
 
         def take(leaf: Any, _: object = None) -> Any:
-            array = callee.adopt(leaf)
+            array = adopt(leaf, callee)
             if not is_array(array):
                 return leaf
             arrays.append(array)
@@ -133,6 +133,18 @@ class Results:
 
 def _children(branch: Branch) -> dict[Any, Any]:
     return dict(zip(branch.keys or itertools.count(), branch.children, strict=False))
+
+
+def adopt(result: Any, callee: Framework) -> Any:
+    """Return a scalar as an array, and refuse an array whose graph the bridge would cut."""
+    owner = registry.owner(type(result))
+    if owner and owner is not callee and owner.requires_grad(result):
+        if owner._is_recording(result):
+            raise ExchangeError(
+                f"a bridge to {callee.name} returned a {owner.name} array that requires "
+                "gradients, which would be lost. Pass its parameters as arguments, or detach it."
+            )
+    return callee.adopt(result)
 
 
 def is_array(x: Any) -> bool:

@@ -45,6 +45,8 @@ def check(call: Call, copies: Sequence[Any], originals: Sequence[Any]) -> None:
     """Raise if the function has written to one of the copies."""
     callee, bridge, is_compared_on_gpu = call.callee, call.bridge, False
     for copy, original in zip(copies, originals, strict=True):
+        if callee.keeps_readonly and not callee.is_sparse(original):
+            continue  # It is a read-only view.
         is_marked = call.autodiff and call.autodiff.is_marked_as_written(copy)
         where = callee.locate(original)
         if is_marked:
@@ -71,9 +73,14 @@ def check(call: Call, copies: Sequence[Any], originals: Sequence[Any]) -> None:
 
 def _bytes_of(array: Any) -> bytes | None:
     try:
-        return on_host(array).tobytes()  # type: ignore[no-any-return]
-    except (ExchangeError, AttributeError):  # It has no memory to look at, or is sparse.
+        array = on_host(array)
+    except ExchangeError:  # It has no memory to look at.
         return None
+    if not hasattr(array, "tocsr"):
+        return bytes(array.tobytes())
+    matrix = array.tocsr(copy=True)
+    matrix.sum_duplicates()  # SciPy may have done that to one of the two, just to read it.
+    return b"".join([matrix.data, matrix.indices, matrix.indptr])
 
 
 def raise_for_earlier() -> None:

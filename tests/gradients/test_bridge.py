@@ -478,6 +478,17 @@ def test_a_parameter_of_the_callers_does_not_lose_its_gradient_in_the_function(w
         assert_allclose(read(scale(make(caller, X))), X * X)
 
 
+@pytest.mark.parametrize("options", [{}, RULES["adjoint"][1], RULES["backward"][1]])
+@pytest.mark.parametrize("caller", ["torch", "paddle"])
+def test_a_result_that_is_in_the_callers_graph_is_not_cut_from_it(caller, options):
+    weight = make(caller, X).requires_grad_()
+    scale = bridge(lambda x: make(caller, x.copy()) * weight, "numpy", **options)
+    with pytest.raises(devctx.ExchangeError, match="gradients, which would be lost"):
+        scale(make(caller, X))
+    with XP[caller].no_grad():
+        assert_allclose(read(scale(make(caller, X))), X * X)
+
+
 @pytest.mark.parametrize("caller", ["torch", "jax", "paddle"])
 def test_a_python_number_beside_an_array_is_not_taken_for_its_own_cotangent(caller):
     seen = []

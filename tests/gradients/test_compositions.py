@@ -155,6 +155,26 @@ def test_a_sparse_tensor_reaches_numpy_as_scipys(checkpointed):
     assert x.grad.tolist() == [2, 3]
 
 
+@pytest.mark.filterwarnings("ignore:Changing the sparsity")
+@pytest.mark.parametrize("options", [{}, {"backward": lambda g, x, a: (g, None)}])
+@pytest.mark.parametrize("write", ["a.data *= 2", "a.data = -a.data", "a[0, 0] = 1"])
+def test_a_write_to_a_sparse_argument_raises(write, options):
+    need("scipy.sparse")
+    matrix = torch.tensor([[0.0, 3], [2, 0]]).to_sparse_csr()
+    writing = devctx.bridge(lambda x, a: exec(write, {"a": a}) or -x, "numpy", **options)
+    with pytest.raises(devctx.DevctxError, match="wrote to one of its arguments"):
+        writing(torch.ones(2), matrix)
+    assert matrix.to_dense().tolist() == [[0, 3], [2, 0]]
+
+
+def test_scipy_may_sort_a_sparse_argument_to_read_it():
+    need("scipy.sparse")
+    parts = torch.tensor([0, 2]), torch.tensor([1, 0]), torch.tensor([-1.0, 2])
+    unsorted = torch.sparse_csr_tensor(*parts, check_invariants=False)
+    product = devctx.bridge(lambda a, x: abs(a) @ x, "numpy")
+    assert product(unsorted, torch.tensor([1.0, 10])).tolist() == [12]
+
+
 def test_a_typed_key_is_an_argument_in_a_checkpoint():
     drop = devctx.bridge(lambda x, key: x * jax.random.bernoulli(key, shape=x.shape), "jax")
     x = torch.ones(64, requires_grad=True)

@@ -26,7 +26,7 @@ from ..call import Call, callee_of
 from ..crossing import Crossing, crossing
 from ..interface import Slot, Spec, differentiable, with_gaps
 from ..ops import Op, Pass
-from ..results import Results
+from ..results import Results, adopt
 from . import eager
 
 _torch = registry.framework("torch")
@@ -35,7 +35,7 @@ _owners = registry.owners
 
 def apply(bridge: Any, bound: tuple[Any, ...], args: tuple[Any, ...]) -> list[Any] | None:
     """Return the result in a list, or None to decline."""
-    if type(args[0]) not in ORDINARY or torch.jit.is_tracing() or not eager.is_plain():
+    if not _is_dense(args[0]) or torch.jit.is_tracing() or not eager.is_plain():
         return None
     where = _torch.locate(args[0])
     if not (way := _way(bridge.framework, bridge.readonly, where)):
@@ -47,13 +47,17 @@ def apply(bridge: Any, bound: tuple[Any, ...], args: tuple[Any, ...]) -> list[An
             raise Results(bridge).not_one_array(y)
         return [_apply_linear((way, bridge, bound, y), *args)]
     for x in args[1:]:
-        if not (type(x) in ATOMS or (type(x) in ORDINARY and _torch.locate(x) == where)):
+        if not (type(x) in ATOMS or (_is_dense(x) and _torch.locate(x) == where)):
             return None
     if bound or reruns.is_second_in_checkpoint() is not None:
         return None
     results = Results(bridge)
     ys = way.run(_forward, way, results, args)
     return [results.pack(_apply_with_backward((way, results, ys), *args))]
+
+
+def _is_dense(x: Any) -> bool:
+    return type(x) in ORDINARY and x.layout is torch.strided
 
 
 @registry.cached
@@ -68,9 +72,11 @@ def _way(framework: str, readonly: bool, where: Location) -> Crossing | None:
 
 def _across(way: Crossing, function: Any, bound: tuple[Any, ...], x: Any) -> Any:
     """A result is copied, unless it is NumPy's, owns its memory, and has no other reference."""
-    y, unshared = way.callee.adopt(function(*bound, way.lend_protected(x))), object()
-    if getrefcount(y) == getrefcount(unshared) and not getweakrefcount(y):
-        if _owners.get(type(y)) is way.callee and way.callee.keeps_readonly and y.flags.owndata:
+    y, unshared = function(*bound, way.lend_protected(x)), object()
+    if _owners.get(type(y)) is not way.callee:
+        y = adopt(y, way.callee)
+    elif getrefcount(y) == getrefcount(unshared) and not getweakrefcount(y):
+        if way.callee.keeps_readonly and y.flags.owndata:
             return way.hand_back(y)
     return way.give_back(y)
 
