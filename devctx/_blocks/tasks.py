@@ -48,7 +48,12 @@ def follow(loop: Any, stack: Stack, block: Block | None) -> Any:
         if holder.f_code.co_flags & inspect.CO_ASYNC_GENERATOR:
             _wrap_steps()
         elif not _is_a_context_manager(holder):
-            _trace_steps(holder)
+            traced.add(holder)
+            if not _trace_steps():
+                raise DevctxError(
+                    "under both a profiler and a tracer, a generator's block cannot follow it from "
+                    "task to task. Use the device as a decorator."
+                )
     return weakref.ref(task)
 
 
@@ -156,6 +161,8 @@ def _run(context: Context, callback: object, function: Function, args: Any) -> N
             _suspend_idle(stack)
             # What is left is of a task that runs a nested loop, as with nest_asyncio.
             set_aside = suspend(stack, _depth_of_the_thread(blocks))
+        if traced:  # A profiler may have taken its place.
+            _trace_steps()
         if in_context in context:
             _resume(context, callback, stack)
         function(*args)
@@ -271,16 +278,16 @@ def _for_a_step(original: Function) -> Function:
     return hook
 
 
-def _trace_steps(generator: FrameType) -> None:
-    """A wrapper on plain generators would slow them for good. This lasts as long as the block."""
-    traced.add(generator)
+def _trace_steps() -> bool:
+    """Listen for the steps of the `traced` generators, and return whether that can be had.
+
+    A wrapper on plain generators would slow all of them for good. This ends with their blocks.
+    """
     if _on_a_call not in (sys.getprofile(), sys.gettrace()):
         if sys.getprofile() and sys.gettrace():
-            raise DevctxError(
-                "under both a profiler and a tracer, a generator's block cannot follow it from "
-                "task to task. Use the device as a decorator."
-            )
+            return False
         (sys.settrace if sys.getprofile() else sys.setprofile)(_on_a_call)
+    return True
 
 
 def _on_a_call(

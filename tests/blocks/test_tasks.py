@@ -703,6 +703,20 @@ def test_a_shared_plain_generator_under_a_profiler():
     assert seen() == "cpu" and not devctx._blocks.stack.traced
 
 
+def test_a_shared_plain_generator_after_a_profiler_has_come_and_gone(run):
+    async def main():
+        next(steps := batches(META, 2))
+        with cProfile.Profile():
+            pass
+        return steps
+
+    async def later():
+        steps = await asyncio.ensure_future(main())
+        return await work_through(steps)
+
+    assert run(later()) == ([META], "cpu")
+
+
 def test_nothing_is_traced_for_a_context_manager_or_a_decorated_generator(run):
     @META
     def decorated():
