@@ -68,8 +68,6 @@ class Block:
 in_context: ContextVar[tuple[Block, ...] | None] = ContextVar("devctx_blocks", default=None)
 #: The open blocks of generators and coroutines, by their frames. They may be suspended.
 held: dict[FrameType, list[Block]] = {}
-#: Those of the frames whose steps only a profile or trace function hears of.
-traced: set[FrameType] = set()
 #: Each gives the plan of a block that the calling thread works for, as torch's threads do.
 employers: list[Callable[[], Plan | None]] = []
 
@@ -164,7 +162,6 @@ class Stack:
             held[frame] = [x for x in blocks if (x.origin or x) is not first]
             if not held[frame]:
                 del held[frame]
-                traced.discard(frame)
         first.entry, first.holders = None, ()  # A context may keep the block, but not their locals.
         if block.owner:
             self.publish()

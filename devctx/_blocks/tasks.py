@@ -19,11 +19,10 @@ from functools import cache, partial
 from types import AsyncGeneratorType, CodeType, FrameType
 from typing import Any
 
-from .._base.errors import DevctxError
 from .._base.hooks import Hook, Hooks, lasting
 from .._base.settings import Values
 from .opener import CONTEXTLIB
-from .stack import Block, Stack, held, in_context, local, traced
+from .stack import Block, Stack, held, in_context, local
 from .suspension import resume, suspend
 
 Function = Callable[..., Any]
@@ -47,13 +46,6 @@ def follow(loop: Any, stack: Stack, block: Block | None) -> Any:
     if holder and holder.f_code.co_flags & _GENERATORS and not _monitor(holder):
         if holder.f_code.co_flags & inspect.CO_ASYNC_GENERATOR:
             _wrap_steps()
-        elif not _is_a_context_manager(holder):
-            traced.add(holder)
-            if not _trace_steps():
-                raise DevctxError(
-                    "under both a profiler and a tracer, a generator's block cannot follow it from "
-                    "task to task. Use the device as a decorator."
-                )
     return weakref.ref(task)
 
 
@@ -63,7 +55,10 @@ def _holder_of(block: Block) -> FrameType | None:
     while (
         frame.f_code.co_name in ("__enter__", "__aenter__")
         or frame.f_globals is CONTEXTLIB
-        or _is_a_context_manager(frame)
+        or (
+            frame.f_code.co_flags & _GENERATORS
+            and getattr(frame.f_back, "f_globals", 0) is CONTEXTLIB
+        )
     ):
         if not (frame := frame.f_back):  # A greenlet begins here.
             return block.entry
@@ -71,11 +66,6 @@ def _holder_of(block: Block) -> FrameType | None:
         return block.entry
     block.hold(frame)
     return frame  # type: ignore[no-any-return]
-
-
-def _is_a_context_manager(frame: FrameType) -> bool:
-    is_a_generator = frame.f_code.co_flags & _GENERATORS
-    return bool(is_a_generator) and getattr(frame.f_back, "f_globals", 0) is CONTEXTLIB
 
 
 @cache
@@ -161,8 +151,6 @@ def _run(context: Context, callback: object, function: Function, args: Any) -> N
             _suspend_idle(stack)
             # What is left is of a task that runs a nested loop, as with nest_asyncio.
             set_aside = suspend(stack, _depth_of_the_thread(blocks))
-        if traced:  # A profiler may have taken its place.
-            _trace_steps()
         if in_context in context:
             _resume(context, callback, stack)
         function(*args)
@@ -263,7 +251,11 @@ def _adopt(generator: FrameType) -> None:
 
 @cache
 def _wrap_steps() -> None:
-    """Without `sys.monitoring`, this is the way to hear that an async generator goes on."""
+    """Without `sys.monitoring`, this is the way to hear that an async generator goes on.
+
+    For a plain one, a wrapper would slow most loops. A profile function lets Ctrl-C into a block's
+    exit, and can lose writes to closures: https://github.com/python/cpython/issues/74929
+    """
     lasting.add([Hook(AsyncGeneratorType, "__anext__ asend athrow aclose", _for_a_step)])
 
 
@@ -276,29 +268,6 @@ def _for_a_step(original: Function) -> Function:
         return (in_its_blocks if generator.ag_frame in held else original)(generator, *args)
 
     return hook
-
-
-def _trace_steps() -> bool:
-    """Listen for the steps of the `traced` generators, and return whether that can be had.
-
-    A wrapper on plain generators would slow all of them for good. This ends with their blocks.
-    """
-    if _on_a_call not in (sys.getprofile(), sys.gettrace()):
-        if sys.getprofile() and sys.gettrace():
-            return False
-        (sys.settrace if sys.getprofile() else sys.setprofile)(_on_a_call)
-    return True
-
-
-def _on_a_call(
-    frame: FrameType, event: str, _: object, _is_finalizing: Function = sys.is_finalizing
-) -> None:
-    if _is_finalizing():  # This module's names may be gone.
-        return
-    if frame in traced and event == "call":
-        _adopt(frame)
-    elif not traced:
-        (sys.setprofile if sys.getprofile() is _on_a_call else sys.settrace)(None)
 
 
 def _monitor(frame: FrameType | None) -> bool:

@@ -673,6 +673,7 @@ async def work_through(steps):
     return found, seen()
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs Python 3.12")
 @pytest.mark.parametrize("first", [False, pytest.param(True, marks=pytest.mark.isolated)])
 @pytest.mark.parametrize("through", [device, by_a_generator, ByAClass])
 def test_workers_that_share_a_plain_generator_each_step_it_in_its_block(run, through, first):
@@ -683,50 +684,14 @@ def test_workers_that_share_a_plain_generator_each_step_it_in_its_block(run, thr
         return await asyncio.gather(*(work_through(steps) for _ in range(3)), looks(20))
 
     assert run(main()) == [([META, META], "cpu")] * 3 + [{"cpu"}]
-    assert sys.getprofile() is None
 
 
-@pytest.mark.isolated
-def test_a_shared_plain_generator_under_a_profiler():
+def test_workers_may_share_a_decorated_generator(run):
     async def main():
-        steps = batches(META)
-        return await asyncio.gather(work_through(steps), work_through(steps))
+        steps = META(batches)(contextlib.nullcontext())
+        return await asyncio.gather(*(work_through(steps) for _ in range(3)), looks(20))
 
-    with cProfile.Profile() as profiler:
-        assert asyncio.run(main()) == [([META] * 3, "cpu")] * 2
-        assert sys.gettrace() is None
-        if sys.version_info < (3, 12):
-            assert sys.getprofile() is profiler
-            sys.settrace(lambda *_: None)
-            with pytest.raises(devctx.DevctxError, match="as a decorator"):
-                asyncio.run(main())
-    assert seen() == "cpu" and not devctx._blocks.stack.traced
-
-
-def test_a_shared_plain_generator_after_a_profiler_has_come_and_gone(run):
-    async def main():
-        next(steps := batches(META, 2))
-        with cProfile.Profile():
-            pass
-        return steps
-
-    async def later():
-        steps = await asyncio.ensure_future(main())
-        return await work_through(steps)
-
-    assert run(later()) == ([META], "cpu")
-
-
-def test_nothing_is_traced_for_a_context_manager_or_a_decorated_generator(run):
-    @META
-    def decorated():
-        yield sys.getprofile()
-
-    async def main():
-        with by_a_generator(META):
-            return sys.getprofile(), *decorated()
-
-    assert run(main()) == (None, None)
+    assert run(main()) == [([META, META], "cpu")] * 3 + [{"cpu"}]
 
 
 def test_a_program_may_end_with_a_tasks_generator_in_its_block():
