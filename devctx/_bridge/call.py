@@ -20,7 +20,7 @@ from .._exchange.places import landing_place, one_device, xp_of
 from . import template, writes
 from .autodiffs import autodiff_of
 from .crossing import Crossing, crossing, widths_between
-from .results import Results
+from .results import Results, uncut
 from .template import Tree
 
 if TYPE_CHECKING:
@@ -119,9 +119,9 @@ class Call:
         """Call the function on protected inputs, and return the arrays in its result."""
         given = self.protect(inputs)
         outputs = self.over(batched, self._function, given)
-        if given is not inputs and not self.callee.immutable:
+        if not (self.bridge.readonly or self.callee.immutable):
             writes.check(self, given, inputs)
-        return outputs
+        return [uncut(y, self.callee) for y in outputs]
 
     def over(
         self, batched: Sequence[bool], function: Callable[..., list[Any]], inputs: Sequence[Any]

@@ -47,7 +47,7 @@ class Results:
         arrays: list[Any] = []
 
         def take(leaf: Any, _: object = None) -> Any:
-            array = adopt(leaf, callee)
+            array = callee.adopt(leaf)
             if not is_array(array):
                 return leaf
             arrays.append(array)
@@ -135,8 +135,8 @@ def _children(branch: Branch) -> dict[Any, Any]:
     return dict(zip(branch.keys or itertools.count(), branch.children, strict=False))
 
 
-def adopt(result: Any, callee: Framework) -> Any:
-    """Return a scalar as an array, and refuse an array whose graph the bridge would cut."""
+def uncut(result: Any, callee: Framework) -> Any:
+    """Return one of the function's results, unless the bridge would cut it from a graph."""
     owner = registry.owner(type(result))
     if owner and owner is not callee and owner.requires_grad(result):
         if owner._is_recording(result):
@@ -144,7 +144,7 @@ def adopt(result: Any, callee: Framework) -> Any:
                 f"a bridge to {callee.name} returned a {owner.name} array that requires "
                 "gradients, which would be lost. Pass its parameters as arguments, or detach it."
             )
-    return callee.adopt(result)
+    return result
 
 
 def is_array(x: Any) -> bool:

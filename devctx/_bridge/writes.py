@@ -54,7 +54,7 @@ def check(call: Call, copies: Sequence[Any], originals: Sequence[Any]) -> None:
         if where.kind == GPU and registry.gpu.capturing(where.index):
             continue  # Nothing has run yet, and a wait would spoil the capture.
         if where.kind != GPU or callee.name not in _QUEUEING or callee.is_sparse(original):
-            is_written = _bytes_of(copy) != _bytes_of(original)
+            is_written = all(_state(copy, x) != _state(original, x) for x in (False, True))
         else:
             raise_for_earlier()
             comparison = part(_QUEUEING[callee.name]).compare(copy, original)
@@ -71,16 +71,19 @@ def check(call: Call, copies: Sequence[Any], originals: Sequence[Any]) -> None:
         bridge.has_run_on_gpu = True
 
 
-def _bytes_of(array: Any) -> bytes | None:
+def _state(array: Any, is_tidied: bool) -> object:
+    """Return an array's bytes. SciPy may tidy a sparse matrix, just to read it."""
     try:
         array = on_host(array)
+        if not hasattr(array, "tocsr"):
+            return array.tobytes()
+        if is_tidied:
+            array = array.copy()
+            array.sum_duplicates()
+        parts = part("_adapters.numpy.sparse").Scipy().split(array, may_copy=True)
     except ExchangeError:  # It has no memory to look at.
         return None
-    if not hasattr(array, "tocsr"):
-        return bytes(array.tobytes())
-    matrix = array.tocsr(copy=True)
-    matrix.sum_duplicates()  # SciPy may have done that to one of the two, just to read it.
-    return b"".join([matrix.data, matrix.indices, matrix.indptr])
+    return parts.shape, [x.tobytes() for x in (parts.values, *parts.indices)]
 
 
 def raise_for_earlier() -> None:

@@ -191,6 +191,13 @@ def test_a_copy_of_a_batch_has_its_own_tables_and_columns_of_text(framework):
     assert [x.equals(y) for x, y in zip(copies[:4], labels, strict=False)] == [False] * 4
 
 
+def test_a_copy_of_a_batch_has_its_own_categories_and_passes_what_cannot_be_copied():
+    labels = [pandas.Categorical(["a", "b"]), memoryview(b"ab").cast("c")]
+    categories, view = to(labels, copy=True)
+    labels[0][0] = "b"
+    assert list(categories) == ["a", "b"] and view is labels[1]
+
+
 def test_numeric_tables_convert():
     polars, columns = need("polars"), {"a": [1, 2], "b": [0.5, 1.5], "c": [True, False]}
     tables = [pandas.DataFrame(columns), polars.DataFrame(columns), pyarrow.table(columns)]
@@ -363,7 +370,7 @@ def test_a_table_with_labels_is_refused_by_itself_and_passes_in_a_batch(library,
     with pytest.raises(ExchangeError, match="Select its numeric columns"):
         to(table, **asked)
     (passed,) = to([table], **asked)
-    assert passed.equals(table) and (passed is table) != ("copy" in asked)
+    assert passed.equals(table) and (passed is table) != ("copy" in asked and library != "pyarrow")
 
 
 @pytest.mark.parametrize("asked", [{"detach": True}, {"dtype": {"floating": "float16"}}])

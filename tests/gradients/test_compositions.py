@@ -157,7 +157,9 @@ def test_a_sparse_tensor_reaches_numpy_as_scipys(checkpointed):
 
 @pytest.mark.filterwarnings("ignore:Changing the sparsity")
 @pytest.mark.parametrize("options", [{}, {"backward": lambda g, x, a: (g, None)}])
-@pytest.mark.parametrize("write", ["a.data *= 2", "a.data = -a.data", "a[0, 0] = 1"])
+@pytest.mark.parametrize(
+    "write", ["a.data *= 2", "a.data = -a.data", "a[0, 0] = 1", "a.resize(2, 5)"]
+)
 def test_a_write_to_a_sparse_argument_raises(write, options):
     need("scipy.sparse")
     matrix = torch.tensor([[0.0, 3], [2, 0]]).to_sparse_csr()
@@ -167,12 +169,22 @@ def test_a_write_to_a_sparse_argument_raises(write, options):
     assert matrix.to_dense().tolist() == [[0, 3], [2, 0]]
 
 
-def test_scipy_may_sort_a_sparse_argument_to_read_it():
+@pytest.mark.parametrize("layout", ["coo", "csr"])
+def test_scipy_may_tidy_a_sparse_argument_to_read_it(layout):
     need("scipy.sparse")
-    parts = torch.tensor([0, 2]), torch.tensor([1, 0]), torch.tensor([-1.0, 2])
-    unsorted = torch.sparse_csr_tensor(*parts, check_invariants=False)
+    torch.manual_seed(0)
+    values, indices = torch.randn(400).relu(), torch.randint(4, (2, 400))
+    a = torch.sparse_coo_tensor(indices, values, check_invariants=False)
+    if layout == "csr":
+        a = torch.sparse_csr_tensor([0, 400], indices[0], values, check_invariants=False)
     product = devctx.bridge(lambda a, x: abs(a) @ x, "numpy")
-    assert product(unsorted, torch.tensor([1.0, 10])).tolist() == [12]
+    assert product(a, torch.ones(4)).sum().item() == pytest.approx(values.sum().item(), rel=1e-5)
+
+
+def test_out_like_may_give_a_parameter_of_another_frameworks():
+    weight = torch.ones(2, requires_grad=True)
+    double = devctx.bridge(lambda x: 2 * x, "numpy", out_like=lambda x: weight)
+    assert jax.jit(double)(jnp.ones(2)).tolist() == [2, 2]
 
 
 def test_a_typed_key_is_an_argument_in_a_checkpoint():

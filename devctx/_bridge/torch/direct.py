@@ -26,7 +26,7 @@ from ..call import Call, callee_of
 from ..crossing import Crossing, crossing
 from ..interface import Slot, Spec, differentiable, with_gaps
 from ..ops import Op, Pass
-from ..results import Results, adopt
+from ..results import Results, uncut
 from . import eager
 
 _torch = registry.framework("torch")
@@ -74,7 +74,7 @@ def _across(way: Crossing, function: Any, bound: tuple[Any, ...], x: Any) -> Any
     """A result is copied, unless it is NumPy's, owns its memory, and has no other reference."""
     y, unshared = function(*bound, way.lend_protected(x)), object()
     if _owners.get(type(y)) is not way.callee:
-        y = adopt(y, way.callee)
+        y = way.callee.adopt(uncut(y, way.callee))
     elif getrefcount(y) == getrefcount(unshared) and not getweakrefcount(y):
         if way.callee.keeps_readonly and y.flags.owndata:
             return way.hand_back(y)
@@ -132,7 +132,7 @@ def _lend(way: Crossing, args: Sequence[Any]) -> list[Any]:
 
 def _forward(way: Crossing, results: Results, args: Sequence[Any]) -> tuple[Any, ...]:
     result = results.bridge.fn(*_lend(way, args))
-    return tuple(map(way.give_back, results.unpack(result, way.callee)))
+    return tuple([way.give_back(uncut(y, way.callee)) for y in results.unpack(result, way.callee)])
 
 
 def _backward(way: Crossing, results: Any, args: Sequence[Any], needs: Sequence[bool]) -> list[Any]:

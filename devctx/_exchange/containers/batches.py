@@ -7,7 +7,6 @@ converted once, so that they stay tied. Under ``copy=True``, each place gets a c
 
 from __future__ import annotations
 
-import copy
 import math
 import operator
 import re
@@ -69,7 +68,8 @@ class ArrayWalk(Walk, ABC):
 
     def _label(self, node: Any) -> Any:
         """A column or a table of text is not converted, but a copy of its batch needs its own."""
-        return copy.copy(node) if self.options.copy else node
+        copy = getattr(node, "copy", None) or getattr(node, "clone", None)  # Arrow's never change.
+        return copy() if copy and self.options.copy else node
 
     def combine(self, node: Any, branch: Branch, results: list[Any]) -> Any:
         """Rebuild a container only if need be, so that one of labels stays itself."""
