@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from .errors import CopyNeeded, ExchangeError
-from .loading import loading, part
+from .loading import load, part
 
 #: DLPack's device type and index for the host.
 HOST = (1, 0)
@@ -205,9 +205,7 @@ class Buffer:
 
         Its elements may be read only if the memory is on the host.
         """
-        with loading:
-            import numpy
-
+        numpy = load("numpy")
         pointer = self.pointer if self.size else _ALIGNMENT  # NumPy allocates for a null pointer.
         interface = {
             "version": 3,
@@ -221,9 +219,7 @@ class Buffer:
 
     def copy_on_host(self) -> Buffer:
         """A compact, writable, well-aligned copy of host memory."""
-        with loading:
-            import numpy
-
+        numpy = load("numpy")
         block = numpy.empty(self.size * self.itemsize + _ALIGNMENT, "u1")
         address, source = block.ctypes.data, self.raw()
         padding = -address % _ALIGNMENT

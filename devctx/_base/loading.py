@@ -16,6 +16,7 @@ TYPE_CHECKING = False  # Importing typing would take longer than all the rest.
 if TYPE_CHECKING:
     from typing import Any
 
+_modules: "dict[str, Any]" = {}
 _parts: "dict[str, Any]" = {}
 #: After this many seconds a fork goes ahead, since the loading thread may be waiting for it.
 _LONGEST_WAIT = 10
@@ -83,9 +84,16 @@ def brief_lock() -> RLock:
     return lock
 
 
+def load(name: str) -> "Any":
+    """Return a module, for code that runs often. Only the first call has to wait for a fork."""
+    if name not in _modules:
+        with loading:
+            _modules[name] = import_module(name)
+    return _modules[name]
+
+
 def part(name: str) -> "Any":
     """Return a module of devctx's that few programs need. It is imported the first time."""
     if name not in _parts:
-        with loading:
-            _parts[name] = import_module(f"devctx.{name}")
+        _parts[name] = load(f"devctx.{name}")
     return _parts[name]

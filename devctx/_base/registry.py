@@ -27,7 +27,7 @@ from .errors import (
 from .framework import Framework
 from .library import Build, Library
 from .listings import Listing
-from .loading import at_fork, loading, part
+from .loading import at_fork, load, loading, part
 from .locations import GPU, GPU_ALIASES
 from .runtime import Runtime
 from .simple_runtimes import Placeholder
@@ -135,9 +135,10 @@ class Registry:
         """Return each runtime once, after adding those that only an imported framework knows."""
         for framework in self.frameworks():
             for runtime in framework.runtimes():
-                with loading, self.lock:
-                    if self.runtimes.is_free(runtime.kind):
-                        self.runtimes.add(runtime)
+                if self.runtimes.is_free(runtime.kind):
+                    with loading, self.lock:
+                        if self.runtimes.is_free(runtime.kind):
+                            self.runtimes.add(runtime)
                 self._teach(runtime)
         return list(dict.fromkeys([self.runtimes["cpu"], self.gpu, *self.runtimes.values()]))
 
@@ -311,8 +312,7 @@ class Registry:
         """Return a module that has ``from_dlpack``, given it or its name, or else None."""
         if isinstance(spec, str):
             try:
-                with loading:
-                    spec = importlib.import_module(spec.strip())
+                spec = load(spec.strip())
             except (ImportError, TypeError, ValueError):
                 return None
         return spec if callable(getattr(spec, "from_dlpack", None)) else None

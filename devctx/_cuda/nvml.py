@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from .._base.loading import loading
+from .._base.loading import load
 
 T = TypeVar("T")
 
@@ -24,9 +24,7 @@ class Gpu(NamedTuple):
 
 def ask(question: Callable[[Any], T]) -> T | None:
     """The answer, or None if NVML has none. NVML is shut down again, which keeps forks safe."""
-    with loading:
-        import pynvml
-
+    pynvml = load("pynvml")
     try:
         pynvml.nvmlInit()
         try:

@@ -14,7 +14,7 @@ from functools import cache, partial
 from typing import Any
 
 from .._base.buffer import PLAIN_DTYPES, Buffer, host_buffer
-from .._base.loading import loading
+from .._base.loading import load
 from .._base.locations import Stream
 from .._base.undo import Undo
 from . import driver
@@ -176,9 +176,7 @@ def read(target: int, source: int, size: int, stream: Stream) -> None:
 
 def download(buffer: Buffer, stream: Stream) -> Buffer:
     """A compact copy on the host, of GPU memory in any layout, after the work on a stream."""
-    with loading:
-        import numpy
-
+    numpy = load("numpy")
     if buffer.c_ordered and buffer.dtype in PLAIN_DTYPES:
         host = host_buffer(numpy.empty(buffer.shape, buffer.dtype))
         read(host.pointer, buffer.pointer, host.size * host.itemsize, stream)

@@ -9,7 +9,7 @@ from typing import Any
 from .._base import availability
 from .._base.errors import UnknownFrameworkError, shorten
 from .._base.framework import Framework
-from .._base.loading import loading, part
+from .._base.loading import part
 from .._base.locations import ANY, DeviceLike, Location
 from .._base.registry import registry
 from .options import XP, Options
@@ -163,10 +163,7 @@ def _target(spec: object) -> Framework:
         return registry.framework(spec)
     except UnknownFrameworkError as error:
         if module := registry.dlpack_module(spec):
-            with loading:
-                from .foreign import Consumer
-
-            return Consumer(module)
+            return part("_exchange.foreign").Consumer(module)  # type: ignore[no-any-return]
         if runtime := registry.runtime(word.split(":")[0]):
             error.args = (
                 f"{shorten(spec)} is not a framework, but a {runtime.kind} device. "
@@ -177,16 +174,11 @@ def _target(spec: object) -> Framework:
 
 def _like(like: Any) -> tuple[Framework, Location]:
     """The framework and the device of a sparse matrix, or of another library's array."""
-    with loading:
-        from .foreign import Consumer
-        from .leaves import sparse_owner
-        from .locating import device_of
-
-    target = registry.owner(type(like)) or sparse_owner(like)
+    target = registry.owner(type(like)) or part("_exchange.leaves").sparse_owner(like)
     if target is None:
         if not hasattr(like, "__array_namespace__"):
             raise TypeError(f"like= takes an array of a known framework, not {shorten(like)}")
         target = _target(like.__array_namespace__())
-    if isinstance(target, Consumer):
+    if isinstance(target, part("_exchange.foreign").Consumer):
         target.device = getattr(like, "device", None)
-    return target, availability.locate(device_of(like))
+    return target, availability.locate(part("_exchange.locating").device_of(like))

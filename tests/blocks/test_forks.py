@@ -161,3 +161,29 @@ def test_each_function_that_imports_holds_off_forks():
         for node in unguarded(ast.parse(path.read_text(encoding="utf-8")))
     ]
     assert not found
+
+
+AGAIN = [
+    "with devctx.device('meta'): pass",
+    "devctx.devices(), devctx.device('auto').resolve(), devctx.device_of(torch.nn.Linear(1, 1))",
+    "devctx.to([types.SimpleNamespace(x=torch.ones(1, dtype=torch.bfloat16))], 'numpy')",
+    "devctx.to(torch.eye(2).to_sparse(), like=devctx.to(torch.eye(2).to_sparse(), 'numpy'))",
+    "devctx.to(devctx.to(torch.ones(2), 'numpy')[::-1], 'torch')",
+]
+
+
+@pytest.mark.isolated
+def test_a_call_that_has_been_made_before_does_not_wait_for_a_fork():
+    """Another library's handler for forks may be waiting for a lock that the caller holds."""
+    program = f"""if True:
+        import os, signal, threading, types
+        forking, done = threading.Event(), threading.Event()
+        os.register_at_fork(before=lambda: (forking.set(), print(done.wait(20), flush=True)))
+        import devctx, torch, scipy.sparse, ml_dtypes
+        code = compile({chr(10).join(AGAIN)!r}, "again", "exec")
+        exec(code), exec(code)
+        again = lambda: (forking.wait(), exec(code, globals()), done.set())
+        threading.Thread(target=again).start()
+        os.fork() or os._exit(0)
+    """
+    assert python("-c", program).stdout == "True\n"

@@ -21,7 +21,7 @@ from ..._base.buffer import PLAIN_DTYPES, Buffer, dtype_name, gpu_buffer, host_b
 from ..._base.capabilities import Shortcut
 from ..._base.errors import ExchangeError
 from ..._base.framework import Framework
-from ..._base.loading import loading
+from ..._base.loading import part
 from ..._base.locations import Location, Stream, gpu_at
 from ..._base.undo import entered
 from ..numpy import dtypes
@@ -52,10 +52,7 @@ class Adapter(Gpu, Framework):
         return bool(sys.modules["cupyx.scipy.sparse"].issparse(x))
 
     def sparse(self) -> SparseFormats:
-        with loading:
-            from .sparse import Cupyx
-
-        return Cupyx()
+        return part("_adapters.cupy.sparse").Cupyx()  # type: ignore[no-any-return]
 
     def _view_key(self, array: Any) -> Hashable:
         return array.data.ptr, array.data.device_id, array.shape, array.strides, array.dtype

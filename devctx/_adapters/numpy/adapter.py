@@ -13,7 +13,7 @@ from ..._base.buffer import Buffer, dtype_name
 from ..._base.capabilities import CAPSULE, RandomState, Shortcut
 from ..._base.errors import CopyNeeded, ExchangeError
 from ..._base.framework import HostFramework
-from ..._base.loading import loading, part
+from ..._base.loading import part
 from ..._base.locations import CPU, Location, Stream
 from . import dtypes
 
@@ -45,10 +45,7 @@ class Adapter(HostFramework):
         return bool(sys.modules["scipy.sparse"].issparse(x))
 
     def sparse(self) -> SparseFormats:
-        with loading:
-            from .sparse import Scipy
-
-        return Scipy()
+        return part("_adapters.numpy.sparse").Scipy()  # type: ignore[no-any-return]
 
     def _view_key(self, array: Any) -> Hashable:
         return array.__array_interface__["data"], array.shape, array.strides, array.dtype

@@ -10,7 +10,7 @@ import numpy
 
 from ..._base.buffer import PLAIN_DTYPES
 from ..._base.errors import ExchangeError
-from ..._base.loading import loading
+from ..._base.loading import load
 
 PLAIN = frozenset(map(numpy.dtype, PLAIN_DTYPES))
 
@@ -30,10 +30,7 @@ def named(name: str, framework: str) -> Any:
     if hasattr(numpy, name):
         return numpy.dtype(name)
     try:
-        with loading:
-            import ml_dtypes
-
-        return numpy.dtype(getattr(ml_dtypes, name))
+        return numpy.dtype(getattr(load("ml_dtypes"), name))
     except (ImportError, AttributeError):
         raise ExchangeError(
             f"{framework} has no dtype {name} without a recent ml_dtypes. "

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import Any
 
 from ..._base.errors import CopyNeeded, ExchangeError
-from ..._base.loading import loading
+from ..._base.loading import load
 from ..._base.locations import CPU, Location
 from ..._base.sparse import Parts, SparseFormats
 
@@ -74,7 +73,6 @@ class Scipy(SparseFormats):
     def library(self) -> Any:
         """Import the module only now, since devctx does not depend on it."""
         try:
-            with loading:
-                return importlib.import_module(self.module)
+            return load(self.module)
         except ImportError as error:
             raise ExchangeError(f"a sparse matrix needs {self.module}: {error}") from None

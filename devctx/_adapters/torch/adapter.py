@@ -68,16 +68,10 @@ class Adapter(Framework):
         return self._on_gpus().stream(where)
 
     def meter_memory(self, where: Location) -> Callable[[], int]:
-        with loading:
-            from .memory import meter_memory
-
-        return meter_memory(where)
+        return part("_adapters.torch.memory").meter_memory(where)  # type: ignore[no-any-return]
 
     def flatten_node(self, node: object) -> Branch | None:
-        with loading:
-            from .containers import flatten_node
-
-        return flatten_node(node)
+        return part("_adapters.torch.containers").flatten_node(node)  # type: ignore[no-any-return]
 
     def index_children(self, node: tuple[Any, ...]) -> Indices | None:
         """As in ``PackedSequence.to``, the batch sizes stay on the host, and only data is cast."""
@@ -86,20 +80,14 @@ class Adapter(Framework):
         return None
 
     def module_arrays(self, node: object) -> dict[str, Any] | None:
-        with loading:
-            from .containers import module_arrays
-
-        return module_arrays(node)
+        return part("_adapters.torch.containers").module_arrays(node)  # type: ignore[no-any-return]
 
     def _moves_itself(self, node: object) -> bool:
         """A module's ``to`` moves its parameters in place, which an optimiser relies on."""
         return callable(getattr(node, "to", None)) and not isinstance(node, torch.nn.Module)
 
     def _watch_memory(self, arrays: list[Any]) -> Callable[[], bool]:
-        with loading:
-            from .containers import watch_memory
-
-        return watch_memory(arrays)
+        return part("_adapters.torch.containers").watch_memory(arrays)  # type: ignore[no-any-return]
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, torch.Tensor)
@@ -117,10 +105,7 @@ class Adapter(Framework):
         return isinstance(x, torch.Tensor) and x.layout in _SPARSE
 
     def sparse(self) -> SparseFormats:
-        with loading:
-            from .sparse import TorchSparse
-
-        return TorchSparse(self.locate)
+        return part("_adapters.torch.sparse").TorchSparse(self.locate)  # type: ignore[no-any-return]
 
     def _view_key(self, array: Any) -> Hashable:
         try:
@@ -143,23 +128,14 @@ class Adapter(Framework):
         return Location(self._kind_of(device.type), ANY if device.index is None else device.index)
 
     def runtimes(self) -> Iterator[Runtime]:
-        with loading:
-            from .runtime import runtimes
-
-        return runtimes()
+        return part("_adapters.torch.runtime").runtimes()  # type: ignore[no-any-return]
 
     def guard(self, where: Location) -> State:
-        with loading:
-            from . import default_device
-
-        return default_device.state(self.native(where))
+        return part("_adapters.torch.default_device").state(self.native(where))  # type: ignore[no-any-return]
 
     def current(self) -> Location | None:
         """A default device without an index means the current one of its kind."""
-        with loading:
-            from . import default_device
-
-        where = self.parse(default_device.current())
+        where = self.parse(part("_adapters.torch.default_device").current())
         assert where is not None
         if where.index != ANY:
             return where

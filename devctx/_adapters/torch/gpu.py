@@ -107,10 +107,7 @@ class Gpu(cuda.Library):
         return None if everywhere else backward.without_threads()
 
     def allocator(self) -> cuda.Allocator:
-        with loading:
-            from .memory import ALLOCATOR
-
-        return ALLOCATOR
+        return part("_adapters.torch.memory").ALLOCATOR  # type: ignore[no-any-return]
 
 
 @private_api(
