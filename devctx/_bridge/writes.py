@@ -16,6 +16,7 @@ from .._base.loading import part
 from .._base.locations import GPU
 from .._base.registry import registry
 from .._blocks import sharing
+from .._exchange.places import host_framework
 from .crossing import on_host
 
 if TYPE_CHECKING:
@@ -74,13 +75,13 @@ def check(call: Call, copies: Sequence[Any], originals: Sequence[Any]) -> None:
 def _state(array: Any, is_tidied: bool) -> object:
     """Return an array's bytes. SciPy may tidy a sparse matrix, just to read it."""
     try:
-        array = on_host(array)
-        if not hasattr(array, "tocsr"):
+        array, host = on_host(array), host_framework()
+        if not (host.is_sparse(array) and (formats := host.sparse())):
             return array.tobytes()
         if is_tidied:
             array = array.copy()
             array.sum_duplicates()
-        parts = part("_adapters.numpy.sparse").Scipy().split(array, may_copy=True)
+        parts = formats.split(array, may_copy=True)
     except ExchangeError:  # It has no memory to look at.
         return None
     return parts.shape, [x.tobytes() for x in (parts.values, *parts.indices)]
