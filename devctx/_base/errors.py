@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterable
 
-from .loading import loading
+from .loading import load
 
 
 class DevctxError(Exception):
@@ -132,10 +132,7 @@ def shorten(value: object) -> str:
 
 def suggest(word: str, choices: Iterable[str], suffix: str = "") -> str:
     """A sentence that offers the nearest of ``choices``, or nothing if none is near."""
-    with loading:
-        import difflib
-
-    nearest = difflib.get_close_matches(word[:40], list(choices), n=1, cutoff=0.5)
+    nearest = load("difflib").get_close_matches(word[:40], list(choices), n=1, cutoff=0.5)
     if not nearest:
         return ""
     return f" Did you mean {nearest[0] + suffix!r}?"

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from .loading import loading
+from .loading import load
 
 
 class FileLock:
@@ -51,12 +51,8 @@ class FileLock:
 def _lock(descriptor: int, unlock: bool = False) -> None:
     """Take the lock without waiting, or release it. Raises `OSError` if it is taken."""
     if sys.platform == "win32":
-        with loading:
-            import msvcrt
-
+        msvcrt = load("msvcrt")
         msvcrt.locking(descriptor, msvcrt.LK_UNLCK if unlock else msvcrt.LK_NBLCK, 1)
     else:
-        with loading:
-            import fcntl
-
+        fcntl = load("fcntl")
         fcntl.flock(descriptor, fcntl.LOCK_UN if unlock else fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -169,17 +169,19 @@ AGAIN = [
     "devctx.to([types.SimpleNamespace(x=torch.ones(1, dtype=torch.bfloat16))], 'numpy')",
     "devctx.to(torch.eye(2).to_sparse(), like=devctx.to(torch.eye(2).to_sparse(), 'numpy'))",
     "devctx.to(devctx.to(torch.ones(2), 'numpy')[::-1], 'torch')",
+    "devctx.to(torch.ones(2), like=array_api_strict.ones(2))",
 ]
 
 
 @pytest.mark.isolated
 def test_a_call_that_has_been_made_before_does_not_wait_for_a_fork():
     """Another library's handler for forks may be waiting for a lock that the caller holds."""
+    need("array_api_strict")
     program = f"""if True:
         import os, signal, threading, types
         forking, done = threading.Event(), threading.Event()
         os.register_at_fork(before=lambda: (forking.set(), print(done.wait(20), flush=True)))
-        import devctx, torch, scipy.sparse, ml_dtypes
+        import devctx, torch, scipy.sparse, ml_dtypes, array_api_strict
         code = compile({chr(10).join(AGAIN)!r}, "again", "exec")
         exec(code), exec(code)
         again = lambda: (forking.wait(), exec(code, globals()), done.set())
