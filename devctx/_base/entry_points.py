@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from threading import get_ident
 from typing import TYPE_CHECKING
 
 from .loading import loading, part
@@ -26,6 +27,8 @@ class EntryPoints:
         #: Each plug-in's label, with "ok" or what is wrong with it.
         self.states: dict[str, str] = {}
         self.all_loaded = self._watching = False
+        #: The threads that have begun `watch`. A plug-in's import may call it again.
+        self._watchers: set[int] = set()
 
     def load_all(self) -> None:
         """Load every installed plug-in, once. A faulty one is left out with a warning."""
@@ -36,10 +39,11 @@ class EntryPoints:
 
     def watch(self) -> None:
         """From now on, load each plug-in with its package or its library."""
-        if not (self._watching or self.all_loaded):
-            self._watching = True
+        if not (self._watching or self.all_loaded or get_ident() in self._watchers):
+            self._watchers.add(get_ident())
             if points := _installed():
                 part("_base.plugins").watch(points)
+            self._watching = True
 
     def faults(self) -> str:
         """A sentence on the plug-ins that were left out, for errors that they might explain."""

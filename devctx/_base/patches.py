@@ -56,7 +56,9 @@ class InPlace:
         self.plain = plain = type(function)
         # A class has these two of its own, which would hide the function's.
         members = {name: vars(plain).get(name) for name in ("__doc__", "__module__")}
-        members |= {"__slots__": (), "__call__": staticmethod(wrap(unhooked(function)))}
+        earlier = vars(plain).get("__call__")  # A hook that it has already stays in force.
+        inner = earlier if isinstance(earlier, staticmethod) else unhooked(function)
+        members |= {"__slots__": (), "__call__": staticmethod(wrap(inner))}
         if plain is FunctionType:  # pickle knows a function by its exact class.
             members["__reduce__"] = lambda self: self.__qualname__
         # type() would call the metaclass's tp_new, which is null for a function of Cython 3.2.

@@ -80,7 +80,7 @@ def _list(library: Library) -> None:
     for name, old in registry.listings.items():
         if _gives_way(name) and (name == library.name or old.module == library.module):
             del listings[name]
-            registry.libraries.pop(name, None)
+            registry.libraries = {key: x for key, x in registry.libraries.items() if key != name}
             registry.watched.discard(name)
     listings[library.name] = Listing(library.module, library, (library.module.partition(".")[0],))
     registry.listings = listings

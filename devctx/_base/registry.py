@@ -78,7 +78,7 @@ class Registry:
             self.runtimes.add(runtime)
         #: Every library that has a name, imported or not. It is replaced, and never changed.
         self.listings = listings.BUILT_IN
-        #: The adapters of those that are imported.
+        #: The adapters of those that are imported. It too is replaced, so its identity dates it.
         self.libraries: dict[str, Library] = {}
         self.entry_points = EntryPoints()
         #: Counts the changes. What was worked out in an earlier generation may be out of date.
@@ -187,6 +187,8 @@ class Registry:
                         when_imported(sign, partial(self._load_or_warn, name))
                     self.watched.add(name)
                 self._load_if_imported(name, listing)
+        if GPU in self.runtimes:  # Another thread may have loaded one, and be yet to say so.
+            self.gpu.note_imports()
         return list(self.libraries.values())
 
     def _load_if_imported(self, name: str, listing: Listing) -> None:
@@ -228,7 +230,7 @@ class Registry:
                 if isinstance(library, Framework):
                     for function in self._eager:
                         library.keep_eager(function)
-                self.libraries[name] = library
+                self.libraries = self.libraries | {name: library}
             if GPU in self.runtimes:
                 self.gpu.note_imports()
             self.note_change()
@@ -249,7 +251,7 @@ class Registry:
             # torch's compiler looks for these, and may see the function before any adapter does.
             function._torchdynamo_disable, function._torchdynamo_disable_msg = True, reason
             self._eager.append(function)
-            for library in list(self.libraries.values()):
+            for library in self.libraries.values():
                 if isinstance(library, Framework):
                     library.keep_eager(function)
             return function

@@ -14,6 +14,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import cache, partial
 from types import AsyncGeneratorType, CodeType, FrameType
@@ -296,8 +297,9 @@ def _monitoring_tool() -> int | None:
             _adopt(sys._getframe(1))
 
     for tool in (3, 4):  # The others are meant for debuggers, coverage, profilers and optimisers.
-        if _monitoring.get_tool(tool) is None:
+        with suppress(ValueError):  # It is taken, perhaps by another thread that is here too.
             _monitoring.use_tool_id(tool, "devctx")
+        if _monitoring.get_tool(tool) == "devctx":
             register, events = partial(_monitoring.register_callback, tool), _monitoring.events
             register(events.PY_YIELD, on_yield)
             register(events.PY_RESUME, on_resume)

@@ -11,7 +11,7 @@ context current, as JAX does.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from .._base.cuda_library import Library, OwnGpu, overrides
 from .._base.hooks import Hooks
@@ -40,22 +40,24 @@ class CudaLibraries:
         #: Of those that keep a current GPU of their own and have started.
         self.own_gpus: tuple[OwnGpu, ...] = ()
         #: Of those that can capture a graph, what gives the handle of their stream on a GPU.
-        self.stream_handles: list[Callable[[int], int]] = []
+        self.stream_handles: Sequence[Callable[[int], int]] = []
         #: The one of `own_gpus`, while it and the hooks are all that a switch has to think of.
         self.sole: OwnGpu | None = None
         #: Whether `update` has anything to do.
-        self.outdated = False
-        self._imported: list[AnyLibrary] = []
-        self._examined: list[AnyLibrary] | None = None
+        self.outdated = True
+        #: Whether the GPUs are AMD's. No library is then examined.
+        self.is_rocm = False
+        #: The registry's libraries, as they were when they were last examined.
+        self._examined: object = None
         self.started: dict[str, OwnGpu] = {}
         self._by_method: dict[str, list[Library]] = {}
         self._hooked: dict[str, Library] = {}
         #: The threads that are in `_examine`.
         self._examining: set[int] = set()
 
-    def set_imported(self, libraries: Iterable[AnyLibrary]) -> None:
-        """Take note of all the libraries that are imported now. They are examined when needed."""
-        self._imported, self.outdated, self.sole = list(libraries), True, None
+    def note_imports(self) -> None:
+        """Take note that the registry has other libraries. They are examined when needed."""
+        self.outdated, self.sole = True, None
         if self._examined is not None:  # A switch may be waiting in some thread.
             self.update(start=False)
 
@@ -73,7 +75,7 @@ class CudaLibraries:
                     self.started[each.name] = own
         self.own_gpus = tuple(self.started.values())
         # Another thread may have imported one meanwhile.
-        self.outdated = len(self.started) < len(keepers) or self._examined is not self._imported
+        self.outdated = len(self.started) < len(keepers) or self._examined is not registry.libraries
         is_plain = len(self.own_gpus) == 1 and not (self.outdated or self.unhooked or self.broken)
         self.sole = self.own_gpus[0] if is_plain else None
 
@@ -82,7 +84,7 @@ class CudaLibraries:
 
         It can be, since making them may import another library, or call this one.
         """
-        if self._examined is self._imported:
+        if self._examined is registry.libraries:
             return True
         if (thread := threading.get_ident()) in self._examining:
             return False
@@ -90,20 +92,19 @@ class CudaLibraries:
             self._examining.add(thread)
             with loading:
                 registry.watch()
-                while self._examined is not self._imported:
-                    self._examine(self._imported)
+                while self._examined is not registry.libraries:
+                    self._examine(registry.libraries)
         finally:
             self._examining.discard(thread)
         return True
 
-    def _examine(self, imported: list[AnyLibrary]) -> None:
+    def _examine(self, imported: dict[str, AnyLibrary]) -> None:
         """Sort the libraries by what they can do, and make the hooks of those that are new."""
         libraries = []
-        for each in imported:
+        for each in (x._on_gpus() for x in imported.values() if not self.is_rocm):
             if ("cuda" in each.follows or isinstance(each, Library)) and not each.lacks("cuda"):
                 libraries.append(each)
         adapters = [each for each in libraries if isinstance(each, Library)]
-        self.leaving_contexts = [each for each in adapters if each.leaves_context]
         for adapter in adapters:
             if adapter.name in self._hooked or adapter.name in self.broken:
                 continue
@@ -113,14 +114,17 @@ class CudaLibraries:
                     self._hooked = self._hooked | {adapter.name: adapter}
             except Exception as error:
                 self.broken[adapter.name] = describe(error)
-        self.gates = [each._gate for each in self._hooked.values() if overrides(each, "_gate")]
         # One that the program had imported first stays its own, if it becomes a helper too.
         excused = {*self._hooked, *self.broken} | ({*self.helpers()} - {*self.unhooked})
-        self.unhooked = [x.name for x in libraries if "cuda" in x.follows and x.name not in excused]
-        self.stream_handles = [x.stream_handle for x in adapters if overrides(x, "use_stream")]
-        self.libraries = libraries
-        self._by_method = {}
-        self._examined = imported
+        followers = [each.name for each in libraries if "cuda" in each.follows]
+        handles = [each.stream_handle for each in adapters if overrides(each, "use_stream")]
+        with registry.lock:
+            if imported is registry.libraries:  # If not, another thread may know better by now.
+                self.leaving_contexts = [each for each in adapters if each.leaves_context]
+                self.gates = [x._gate for x in self._hooked.values() if overrides(x, "_gate")]
+                self.unhooked = [name for name in followers if name not in excused]
+                self.libraries, self.stream_handles, self._by_method = libraries, handles, {}
+                self._examined = imported
 
     def helpers(self) -> list[str]:
         """Return the libraries and the folders that the hooked libraries have for their own use."""
@@ -136,7 +140,7 @@ class CudaLibraries:
 
     def with_method(self, method: str) -> list[Library]:
         """The libraries that have taken up an optional method."""
-        if self._examined is not self._imported:
+        if self._examined is not registry.libraries:
             self.update(start=False)
         known = self._by_method  # Another thread may replace it meanwhile.
         if method not in known:

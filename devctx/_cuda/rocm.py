@@ -13,6 +13,7 @@ from .._base.framework import Framework
 from .._base.locations import Stream
 from .._base.settings import Setting, State
 from .._base.undo import Undo
+from .libraries import cuda_libraries
 from .runtime import Cuda
 
 
@@ -21,7 +22,7 @@ def take_over(runtime: Any, hip: Hip) -> None:
     if type(runtime) is not Rocm:
         runtime.hip, runtime.selected, runtime.setting = hip, set(), Setting(hip.get, hip.set)
         runtime.current, runtime.count, runtime.synchronize = hip.get, hip.count, hip.synchronize
-        runtime.__class__ = Rocm
+        runtime.__class__, cuda_libraries.is_rocm = Rocm, True
 
 
 class Rocm(Cuda):

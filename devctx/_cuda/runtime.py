@@ -37,7 +37,7 @@ class Cuda(Runtime):
     live = live
 
     def __init__(self) -> None:
-        self._libraries: list[Library] = []
+        self._noted: object = None
         #: By the value of CUDA_VISIBLE_DEVICES.
         self._counts: dict[object, int] = registry.new_cache()
         #: The one GPU that this process has been given, as a rank or a worker.
@@ -46,15 +46,14 @@ class Cuda(Runtime):
     # The libraries
 
     def note_imports(self) -> None:
-        """Take note of all the libraries that are imported now."""
-        libraries = [each._on_gpus() for each in list(registry.libraries.values())]
-        self._libraries = [each for each in libraries if isinstance(each, Library)]
-        if hip := next(filter(None, (each.hip() for each in self._libraries)), None):
-            part("_cuda.rocm").take_over(self, hip)
-            libraries = []
-        shared_objects.look_again()
-        cuda_libraries.set_imported(libraries)
-        self._prepare_starts()
+        """Take note of the libraries that are imported. Several threads may do so at once."""
+        if (imported := registry.libraries) is not self._noted:
+            if hip := next(filter(None, (each.hip() for each in _adapters())), None):
+                part("_cuda.rocm").take_over(self, hip)
+            self._prepare_starts()
+            self._noted = imported
+            shared_objects.look_again()
+            cuda_libraries.note_imports()
 
     def assign(self, index: int) -> None:
         """Take note that this GPU is the process's own, so that no library starts on the others."""
@@ -64,8 +63,8 @@ class Cuda(Runtime):
 
     def _prepare_starts(self) -> None:
         """Tell each library of the others and of the process's GPU, in case it is yet to start."""
-        for library in self._libraries:
-            others = [each for each in self._libraries if each is not library]
+        for library in (adapters := _adapters()):
+            others = [each for each in adapters if each is not library]
             library.prepare_start(others, self._assigned)
 
     # The current GPU
@@ -217,6 +216,10 @@ class Cuda(Runtime):
     def download(self, buffer: Buffer) -> Buffer:
         """A copy on the host, of memory that is in order with the legacy stream."""
         return part("_cuda.streams").download(buffer, Stream(buffer.device[1], 0))  # type: ignore[no-any-return]
+
+
+def _adapters() -> list[Library]:
+    return [x for each in registry.libraries.values() if isinstance(x := each._on_gpus(), Library)]
 
 
 # `os.environ.get` takes half as long as a whole block, when the variable is not set.

@@ -11,7 +11,6 @@ from itertools import product
 from .._base.availability import locate
 from .._base.library import Library
 from .._base.locations import GPU, DeviceLike, Location
-from .._base.registry import registry
 from .._base.spelling import spell
 from .._blocks.device import Device, device_guard
 from .._cuda import driver
@@ -27,7 +26,6 @@ def _without_hooks(devices: list[Device]) -> list[str]:
     """Return the libraries for whose sake blocks on these devices defer nothing."""
     if all(each.kind != GPU for each in devices):
         return []
-    registry.gpu.note_imports()
     cuda_libraries.update(start=False)
     return [*cuda_libraries.unhooked, *cuda_libraries.broken]
 

@@ -9,7 +9,7 @@ from ..support import ROOT, python
 from .size import size_of
 
 #: In nodes. Lower these as the package shrinks.
-PACKAGE, ON_A_GPU, ON_THE_HOST = 66_900, 23_000, 11_000
+PACKAGE, ON_A_GPU, ON_THE_HOST = 66_950, 23_000, 11_050
 
 LIST = """
 import sys

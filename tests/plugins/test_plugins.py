@@ -2,6 +2,8 @@
 
 import json
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -51,6 +53,24 @@ def test_an_installed_framework_follows_blocks_unasked(when, tmp_path):
         __import__("adapter" if when == "by its adapter" else "mylib")
         assert sys.modules["mylib"].state.index == 1
     assert not hasattr(sys.modules["mylib"].state, "index")
+
+
+def test_a_framework_follows_a_block_while_another_thread_is_loading_its_plug_in(tmp_path):
+    (tmp_path / "mylib.py").write_text(LIBRARY)
+    (tmp_path / "adapter.py").write_text(f"import mylib; mylib.pause(){ADAPTER}")
+    announce(tmp_path, "[devctx.frameworks]\nmylib = adapter:Adapter\n")
+    mylib, loading, used = __import__("mylib"), threading.Event(), threading.Event()
+    mylib.pause = lambda: (loading.set(), used.wait(0.5))
+
+    def use():
+        with device("cpu:1"):
+            found = vars(mylib.state).get("index")
+            used.set()
+            return found
+
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(use)
+        assert loading.wait(60) and use() == first.result() == 1
 
 
 def test_a_plug_in_keeps_a_name_that_devctx_took_up_later():

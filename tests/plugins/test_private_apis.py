@@ -7,6 +7,7 @@ import operator
 import os
 import pkgutil
 import re
+import threading
 from unittest import mock
 
 import pytest
@@ -282,6 +283,23 @@ def test_the_public_routes_conform_too(name):
 def test_a_hook_on_a_constructor_that_a_vectorcall_bypasses_is_refused(cls, name):
     with pytest.raises(AttributeError, match="vectorcall"):
         Hooks().add([Hook(cls, name, lambda original: original)])
+
+
+def test_a_hook_serves_other_threads_during_a_second_trial():
+    hooks, found = Hooks(), []
+
+    def trial():
+        thread = threading.Thread(target=lambda: found.append(operator.neg(1)))
+        thread.start(), thread.join()
+        operator.neg(1)
+
+    hooks.add([Hook(operator, "neg", lambda original: lambda x: "hooked")])
+    try:
+        hooks.install()
+        hooks.add([Hook(operator, "neg", gives(0), reached_by=trial)])
+    finally:
+        hooks.reduce(lambda: 0)
+    assert found == ["hooked"] and operator.neg(1) == -1
 
 
 def test_a_hook_that_its_trial_call_does_not_reach_is_refused():
