@@ -1,7 +1,8 @@
 """The runtimes and libraries that this process knows, built in or plugged in.
 
 No lock is held while anything is imported. A library's own import ends in a call to `_load`,
-and would deadlock with a thread that held the lock and waited for that import.
+and would deadlock with a thread that held the lock and waited for that import. So a thread that
+finds another's work half done does that work too, and each step has to bear being repeated.
 """
 
 from __future__ import annotations
@@ -160,6 +161,17 @@ class Registry:
 
     # Libraries
 
+    def whole(self) -> dict[str, Library]:
+        """Return `libraries`, once no other thread is still ending the import of one.
+
+        To load a part of its adapter before then could deadlock with that thread.
+        """
+        for library in (libraries := self.libraries).values():
+            if half_imported(library.module):
+                with loading:
+                    __import__(library.module)  # Unlike import_module, it gives way in a deadlock.
+        return libraries
+
     def imported(self, packages: set[str] | None = None) -> list[Library]:
         """The libraries that the program has imported.
 
@@ -168,7 +180,7 @@ class Registry:
         for name, listing in self.listings.items():
             if packages is None or packages.intersection(listing.packages):
                 self._load_if_imported(name, listing)
-        return list(self.libraries.values())
+        return list(self.whole().values())
 
     def frameworks(self, packages: set[str] | None = None) -> list[Framework]:
         """Return the imported libraries that have arrays."""
@@ -189,7 +201,7 @@ class Registry:
                 self._load_if_imported(name, listing)
         if GPU in self.runtimes:  # Another thread may have loaded one, and be yet to say so.
             self.gpu.note_imports()
-        return list(self.libraries.values())
+        return list(self.whole().values())
 
     def _load_if_imported(self, name: str, listing: Listing) -> None:
         if name not in self.libraries and sys.modules.get(listing.module):

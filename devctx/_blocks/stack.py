@@ -107,6 +107,8 @@ class Stack:
                 self.open(Block(INNER, part("_blocks.sharing").follow_torch(plan.index)))
         elif plan.rest:
             block.apply(plan.rest)
+        if plan.generation != registry.generation:  # Another thread's import has not seen it.
+            part("_blocks.late_imports").catch_up(self)
         if block.owner:
             self.publish()
 

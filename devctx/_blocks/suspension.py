@@ -43,10 +43,10 @@ def resume(stack: Stack, left: Iterable[Block]) -> None:
         for block in left:
             # A guard's exit will go back to the block's stream, so the block has to outlast it.
             if not (block.origin or block).is_void or has_a_guard_open(block.own):
+                block.saved = []
+                stack.blocks.append(block)  # From here on, another thread's import sees it.
                 if block.plan.generation != registry.generation:
                     refresh(block)
-                block.saved = []
-                stack.blocks.append(block)
                 block.apply(block.own or block.plan.values)
     except BaseException:
         _abandon(stack, depth)

@@ -115,15 +115,17 @@ def _for_a_new_task(original: Function) -> Function:
     """A task starts with the values that its maker's blocks have now, whatever they have later."""
 
     def hook(*args: Any, **kwargs: Any) -> Any:
-        stack = local.stack
-        if not (stack.blocks and stack.blocks[-1].owner):
-            return original(*args, **kwargs)
-        resume(stack, blocks := suspend(stack, _depth_of_the_thread(stack.blocks)))
-        token = in_context.set(tuple([_copy(x, None, x.own) for x in blocks]))
+        stack, token = local.stack, None
+        if stack.blocks and stack.blocks[-1].owner:
+            resume(stack, blocks := suspend(stack, _depth_of_the_thread(stack.blocks)))
+            token = in_context.set(tuple([_copy(x, None, x.own) for x in blocks]))
         try:
             return original(*args, **kwargs)
         finally:
-            in_context.reset(token)
+            if token:
+                in_context.reset(token)
+            if stack.blocks:  # An eager task may have ended inside a generator's block.
+                _suspend_idle(stack, running=_current_task())
 
     return hook
 
@@ -236,11 +238,11 @@ def _current_task() -> Any:
 
 
 def _adopt(generator: FrameType) -> None:
-    """Give the running task those blocks of a generator that it does not have.
+    """Give the running task or callback those blocks of a generator that it does not have.
 
     Each step may be another task's, as under ``wait_for`` before Python 3.12.
     """
-    if generator in held and (task := _current_task()):
+    if generator in held and (task := _current_task() or (local.stack.callback and local.stack)):
         stack, owner = local.stack, weakref.ref(task)
         present, blocks = [block.origin or block for block in stack.blocks], held[generator]
         for n, block in enumerate(blocks):
@@ -298,8 +300,8 @@ def _monitoring_tool() -> int | None:
 
     for tool in (3, 4):  # The others are meant for debuggers, coverage, profilers and optimisers.
         with suppress(ValueError):  # It is taken, perhaps by another thread that is here too.
-            _monitoring.use_tool_id(tool, "devctx")
-        if _monitoring.get_tool(tool) == "devctx":
+            _monitoring.use_tool_id(tool, __name__)
+        if _monitoring.get_tool(tool) == __name__:
             register, events = partial(_monitoring.register_callback, tool), _monitoring.events
             register(events.PY_YIELD, on_yield)
             register(events.PY_RESUME, on_resume)

@@ -93,7 +93,7 @@ class CudaLibraries:
             with loading:
                 registry.watch()
                 while self._examined is not registry.libraries:
-                    self._examine(registry.libraries)
+                    self._examine(registry.whole())
         finally:
             self._examining.discard(thread)
         return True

@@ -219,7 +219,7 @@ class Cuda(Runtime):
 
 
 def _adapters() -> list[Library]:
-    return [x for each in registry.libraries.values() if isinstance(x := each._on_gpus(), Library)]
+    return [x for each in registry.whole().values() if isinstance(x := each._on_gpus(), Library)]
 
 
 # `os.environ.get` takes half as long as a whole block, when the variable is not set.

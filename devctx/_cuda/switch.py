@@ -110,9 +110,9 @@ class Switch:
         can_wait = block is NO_BLOCK or not libraries.unhooked
         if block is BLOCK:
             can_wait = can_wait and is_cold and not shared_objects.unhooked()
+        is_told = bool(libraries.own_gpus)  # One that another thread starts next may be missed.
         if libraries.broken or not (can_wait and libraries.defer(index)):
             return self.activate(index)
-        is_told = bool(libraries.own_gpus)
         self.is_cold, self.is_held = is_cold and block is not NO_BLOCK, False
         self.is_told = is_told and not libraries.leaving_contexts
         if block is not BLOCK:

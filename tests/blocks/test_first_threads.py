@@ -68,3 +68,21 @@ def test_a_thread_may_overtake_the_first_at_any_call():
                 os._exit(FAILED)
         outcomes.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     assert outcomes.pop() == NEVER_HELD and set(outcomes) == {PASSED} and len(outcomes) > 20
+
+
+def test_another_thread_starts_torch_just_after_this_one_has_deferred_its_gpu():
+    from devctx._cuda.libraries import CudaLibraries
+
+    def start_torch(frame, event, _):
+        if frame.f_code is CudaLibraries.defer.__code__:
+            if event == "return":
+                sys.settrace(None)
+                pool.submit(allocate_on, 2).result()
+            return start_torch
+
+    with ThreadPoolExecutor(1) as pool:
+        sys.settrace(start_torch)
+        with devctx.device_guard(1, lazy=True):
+            assert driver.contexts() == [2]
+            assert driver.gpu_of(cupy.zeros(3)) == driver.gpu_of(torch.zeros(3)) == 1
+    assert driver.contexts() == [1, 2]

@@ -1,5 +1,6 @@
 """Blocks that are opened before a framework is imported or has started."""
 
+import asyncio
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,30 @@ def test_another_thread_imports_jax_while_this_one_is_in_a_block():
         jnp = pool.submit(need, "jax.numpy").result()
         assert devctx.device_of(jnp.ones(1)) is device("cpu:1")
     assert type(jnp) is type(sys.modules["jax"]) is type(sys)
+
+
+@pytest.mark.parametrize("form", ["with", "a decorated generator"])
+def test_another_threads_import_ends_just_as_a_block_opens(form):
+    from devctx._blocks.stack import Stack
+
+    def import_torch(frame, *_):
+        if frame.f_code is Stack.running.__code__:  # The plan is made, and the block is unseen.
+            sys.settrace(None)
+            pool.submit(need, "torch").result()
+
+    def steps():
+        yield sys.modules["torch"].ones(1).is_meta
+
+    async def main():
+        sys.settrace(import_torch)
+        if form == "with":
+            with device("meta"):
+                return next(steps())
+        return next(device("meta")(steps)())
+
+    with ThreadPoolExecutor(1) as pool:
+        assert asyncio.run(main())
+    assert need("torch").ones(1).is_cpu
 
 
 CALLS = {

@@ -174,3 +174,49 @@ def test_a_device_from_before_torchs_import_is_first_entered_in_compiled_code():
 
     assert set(map(driver.gpu_of, torch.compile(function, backend="eager")())) == {2}
     assert cupy.cuda.Device().id == torch.cuda.current_device() == 0
+
+
+def test_cupy_joins_later_streams_if_its_import_overtakes_the_first():
+    import torch
+
+    from devctx._blocks.plan import Plan
+
+    def import_cupy(frame, event, _):
+        if frame.f_code is Plan.adding.__code__:
+            if event == "return":
+                sys.settrace(None)
+                pool.submit(__import__, "cupy").result()
+            return import_cupy
+
+    with ThreadPoolExecutor(1) as pool, torch.cuda.stream(side := torch.cuda.Stream()):
+        x = torch.empty(1, device="cuda")
+        sys.settrace(import_cupy)
+        for _ in range(2):
+            with devctx.stream(x):
+                assert sys.modules["cupy"].cuda.get_current_stream().ptr == side.cuda_stream
+
+
+@pytest.mark.gpu(3)
+def test_a_first_allocation_just_as_another_threads_import_of_cupy_ends():
+    import torch
+
+    from devctx._cuda.libraries import CudaLibraries
+
+    ending, allocated = threading.Event(), threading.Event()
+
+    def pause(frame, *_):
+        if frame.f_code is CudaLibraries.update.__code__:
+            sys.settrace(None)
+            ending.set()
+            allocated.wait(1)
+
+    def import_cupy():
+        sys.settrace(pause)
+        return __import__("cupy")
+
+    with ThreadPoolExecutor(1) as pool, devctx.device(2):
+        cupy = pool.submit(import_cupy)
+        assert ending.wait(60) and driver.gpu_of(torch.zeros(1)) == 2
+        allocated.set()
+        assert driver.gpu_of(cupy.result().zeros(1)) == 2
+    assert driver.contexts() == [2]

@@ -686,6 +686,24 @@ def test_workers_that_share_a_plain_generator_each_step_it_in_its_block(run, thr
     assert run(main()) == [([META, META], "cpu")] * 3 + [{"cpu"}]
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs Python 3.12")
+def test_a_callback_steps_a_generator_in_its_block(run):
+    async def first_step(steps):
+        return next(steps)
+
+    async def main():
+        await in_a_block(SECOND)
+        steps, loop = batches(META, 3), asyncio.get_running_loop()
+        found = [await asyncio.ensure_future(first_step(steps))]
+        for _ in range(3):
+            loop.call_soon(lambda: found.append(next(steps, "ended")))
+            loop.call_soon(lambda: found.append(seen()))
+            found.extend(await looks(1))
+        return found
+
+    assert run(main()) == [META, *[META, "cpu", "cpu"] * 2, "ended", "cpu", "cpu"]
+
+
 def test_workers_may_share_a_decorated_generator(run):
     async def main():
         steps = META(batches)(contextlib.nullcontext())

@@ -9,7 +9,7 @@ from ..support import ROOT, python
 from .size import size_of
 
 #: In nodes. Lower these as the package shrinks.
-PACKAGE, ON_A_GPU, ON_THE_HOST = 66_950, 23_000, 11_050
+PACKAGE, ON_A_GPU, ON_THE_HOST = 67_050, 23_000, 11_100
 
 LIST = """
 import sys

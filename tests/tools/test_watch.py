@@ -1,5 +1,6 @@
 """`watch` names the line that made each context."""
 
+import asyncio
 import bdb
 import contextlib
 import ctypes
@@ -93,6 +94,17 @@ def test_the_line_is_named(maker):
         globals()[maker]()
     assert_found(seen, maker)
     assert_nothing_is_left()
+
+
+def test_a_tasks_first_block_leaves_the_watch_its_monitoring():
+    async def main():
+        with devctx.device("cpu"):
+            await asyncio.sleep(0)
+
+    with watch() as seen:
+        asyncio.run(main())
+        by_torch()
+    assert_found(seen, "by_torch")
 
 
 def once_the_main_thread_waits(maker):

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..._base.hooks import Hook, lasting
 from ..._base.locations import CPU
+from ..._base.registry import registry
 from ..._blocks.decorator import Body
 from ..._blocks.opener import Opener
 from ..._blocks.plan import Plan, Request
@@ -26,10 +27,11 @@ class _Unnamed(Opener[None]):
     """A block on the host for some frameworks, which leaves `current_device` as it is."""
 
     def __init__(self, *names: str) -> None:
-        self.plan = Plan(Request(CPU, None, frozenset(names)), None, None)
+        self.request = Request(CPU, None, frozenset(names))
 
+    @registry.cached
     def _plan(self) -> Plan:
-        return self.plan
+        return Plan(self.request, None, None)
 
 
 _ON_HOST, _IDLE = _Unnamed("torch"), _Unnamed()
