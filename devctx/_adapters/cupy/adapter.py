@@ -23,9 +23,8 @@ from ..._base.errors import ExchangeError
 from ..._base.framework import Framework
 from ..._base.loading import part
 from ..._base.locations import Location, Stream, gpu_at
-from ..._base.undo import entered
 from ..numpy import dtypes
-from .gpu import ROCM, Gpu, borrowed_allocators, current_stream
+from .gpu import ROCM, Gpu, current_stream
 
 if TYPE_CHECKING:
     from ..._base.sparse import SparseFormats
@@ -146,22 +145,7 @@ class Adapter(Gpu, Framework):
         return buffer
 
     def meter_memory(self, where: Location) -> Callable[[], int] | None:
-        """CuPy's pool keeps no peak, so a memory hook adds up its allocations.
-
-        No hook hears of any other allocator. One that draws on torch's pool is counted there.
-        """
-        allocator = cupy.cuda.get_allocator()
-        is_a_pool = isinstance(getattr(allocator, "__self__", None), cupy.cuda.MemoryPool)
-        if not (is_a_pool or allocator in borrowed_allocators):
-            return None
-        meter = _Meter(where.index)
-        leave = entered(meter)
-
-        def read() -> int:
-            leave()
-            return meter.peak
-
-        return read
+        return part("_adapters.cupy.memory").meter_memory(where)  # type: ignore[no-any-return]
 
     def empty_cache(self) -> None:
         """The pool frees only the current GPU's blocks, so each GPU in use is visited."""
@@ -173,24 +157,6 @@ class Adapter(Gpu, Framework):
                 for pool in pools:
                     if hasattr(pool, "free_all_blocks"):
                         pool.free_all_blocks()
-
-
-class _Meter(cupy.cuda.MemoryHook):  # type: ignore[misc]
-    """Follows what CuPy's pool gives out and takes back on one GPU."""
-
-    def __init__(self, index: int) -> None:
-        self.name = f"devctx {id(self)}"  # CuPy takes one hook of each name.
-        self.index = index
-        self.taken = self.peak = 0
-
-    def malloc_postprocess(self, device_id: int, mem_size: int, **_: object) -> None:
-        if device_id == self.index:
-            self.taken += mem_size
-            self.peak = max(self.peak, self.taken)
-
-    def free_postprocess(self, device_id: int, mem_size: int, **_: object) -> None:
-        if device_id == self.index:
-            self.taken -= mem_size
 
 
 def _is_plain(array: Any, cls: type[Any]) -> bool:
