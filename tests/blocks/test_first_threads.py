@@ -67,7 +67,7 @@ def test_a_thread_may_overtake_the_first_at_any_call():
                 traceback.print_exc()
                 os._exit(FAILED)
         outcomes.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-    assert outcomes.pop() == NEVER_HELD and set(outcomes) == {PASSED} and len(outcomes) > 20
+    assert outcomes == [PASSED] * (len(outcomes) - 1) + [NEVER_HELD] and len(outcomes) > 20
 
 
 def test_another_thread_starts_torch_just_after_this_one_has_deferred_its_gpu():

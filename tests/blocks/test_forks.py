@@ -46,7 +46,7 @@ def test_a_fork_during_any_import_of_another_threads_first_call(call):
         sys.meta_path.insert(0, Pausing())
         thread.start()
         while importing.get():
-            if importing.empty():
+            if importing.empty() or not ends:
                 if not (child := os.fork()):
                     signal.alarm(20)
                     first()

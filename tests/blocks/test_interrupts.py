@@ -1,5 +1,6 @@
 """An interrupt is an exception like any other, wherever it comes."""
 
+import gc
 import itertools
 import os
 import signal
@@ -113,6 +114,7 @@ def in_a_fork(function, argument):
 
 def test_real_signals_at_random_moments():
     signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    gc.disable()  # A finaliser would swallow the interrupt.
     block_that_is_used()
     for round_ in range(200):
         deadline = time.monotonic() + 20
@@ -129,6 +131,7 @@ def test_real_signals_at_random_moments():
 @pytest.mark.parametrize("inner", ["nothing", "a block", "a stream"])
 def test_a_signal_during_a_blocks_last_operation_leaves_no_block_open(inner):
     signal.signal(signal.SIGALRM, signal.default_int_handler)
+    gc.disable()
     make = {"a block": lambda: devctx.device(1), "a stream": devctx.stream}.get(inner, nullcontext)
     with devctx.device(2), make():
         c = cupy.zeros(4)

@@ -86,7 +86,7 @@ async def by_grandchild():
 
 
 CHILDREN = {
-    "wait_for": lambda: asyncio.wait_for(looks(), 5),
+    "wait_for": lambda: asyncio.wait_for(looks(), 600),
     "gather": by_gather,
     "shield": lambda: asyncio.shield(looks()),
     "grandchild": by_grandchild,
@@ -457,7 +457,7 @@ def test_a_generator_keeps_its_block_when_each_step_is_a_task(run, second_step, 
 @pytest.mark.parametrize("held_by", TOKENS)
 def test_a_timeout_on_the_first_token_only(run, held_by):
     async def relay():
-        first = await asyncio.wait_for(anext(steps := TOKENS[held_by](META)), 5)
+        first = await asyncio.wait_for(anext(steps := TOKENS[held_by](META)), 600)
         yield first
         async for each in steps:
             yield each

@@ -7,6 +7,7 @@ frameworks' own guards in place of devctx's blocks, which shows that they follow
 import asyncio
 import contextlib
 import ctypes
+import gc
 import random
 import signal
 import sys
@@ -265,11 +266,13 @@ class Program:
         with guard():  # An interrupted import is nothing that devctx could mend.
             self.finish(self.use(inner))
         signal.signal(signal.SIGALRM, signal.default_int_handler)
+        gc.disable()  # JAX's callback for a collection would swallow the interrupt.
         with contextlib.suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, self.random.uniform(1e-5, 2e-4))
             while True:
                 with guard():
                     pass
+        gc.enable()
 
     async def compiled(self, place):
         if place.kind == "cuda":

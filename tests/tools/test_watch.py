@@ -5,6 +5,7 @@ import bdb
 import contextlib
 import ctypes
 import inspect
+import linecache
 import sys
 import threading
 import time
@@ -108,8 +109,14 @@ def test_a_tasks_first_block_leaves_the_watch_its_monitoring():
 
 
 def once_the_main_thread_waits(maker):
-    while sys._current_frames()[threading.main_thread().ident].f_code.co_name != "wait":
+    """That is for the result. Its wait for a thread's start ends too soon."""
+    while True:
+        frame = sys._current_frames()[threading.main_thread().ident]
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+        if line.strip() == "waiter.acquire()" and frame.f_back.f_code.co_name == "result":
+            break
         time.sleep(0.001)
+    time.sleep(0.01)  # That line comes twice, and the first does not block.
     globals()[maker]()
 
 
@@ -417,10 +424,10 @@ def test_in_a_notebook():
 def test_a_thread_that_makes_a_context_while_the_driver_is_asked_keeps_its_line():
     """Asking the driver lets other threads run, for as long as a whole job takes."""
     module, jobs = sys.modules[devctx.Watch.__module__], []
-    is_used = module._is_used
+    is_used, main = module._is_used, threading.main_thread()
 
     def slowly(where):
-        if jobs and where == ("cuda", FAR):
+        if jobs and where == ("cuda", FAR) and threading.current_thread() is main:
             pool.submit(jobs.pop()).result()
             time.sleep(0.05)
         return is_used(where)
