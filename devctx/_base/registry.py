@@ -162,14 +162,14 @@ class Registry:
     # Libraries
 
     def whole(self) -> dict[str, Library]:
-        """Return `libraries`, once no other thread is still ending the import of one.
+        """Return `libraries`, once no other thread is still ending the import of a core one.
 
-        To load a part of its adapter before then could deadlock with that thread.
+        Their adapters have parts, and to load one before then could deadlock with that thread.
         """
-        for library in (libraries := self.libraries).values():
-            if half_imported(library.module):
-                with loading:
-                    __import__(library.module)  # Unlike import_module, it gives way in a deadlock.
+        libraries = self.libraries
+        for name in filter(half_imported, libraries.keys() & listings.CORE):
+            with loading:
+                __import__(name)  # Unlike import_module, this gives way in a deadlock.
         return libraries
 
     def imported(self, packages: set[str] | None = None) -> list[Library]:

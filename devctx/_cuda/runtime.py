@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from threading import get_ident
 from typing import Any
 
 from .._base.buffer import Buffer
@@ -38,6 +39,8 @@ class Cuda(Runtime):
 
     def __init__(self) -> None:
         self._noted: object = None
+        #: The threads that are in `note_imports`, from which a plug-in may open a block.
+        self._busy: set[int] = set()
         #: By the value of CUDA_VISIBLE_DEVICES.
         self._counts: dict[object, int] = registry.new_cache()
         #: The one GPU that this process has been given, as a rank or a worker.
@@ -46,14 +49,18 @@ class Cuda(Runtime):
     # The libraries
 
     def note_imports(self) -> None:
-        """Take note of the libraries that are imported. Several threads may do so at once."""
-        if (imported := registry.libraries) is not self._noted:
-            if hip := next(filter(None, (each.hip() for each in _adapters())), None):
-                part("_cuda.rocm").take_over(self, hip)
-            self._prepare_starts()
-            self._noted = imported
-            shared_objects.look_again()
-            cuda_libraries.note_imports()
+        """Take note of the libraries that are imported. A plug-in's fault is raised only once."""
+        while (imported := registry.libraries) is not self._noted and get_ident() not in self._busy:
+            try:
+                self._busy.add(get_ident())
+                if hip := next(filter(None, (each.hip() for each in _adapters())), None):
+                    part("_cuda.rocm").take_over(self, hip)
+                self._prepare_starts()
+            finally:
+                self._busy.discard(get_ident())
+                self._noted = imported
+                shared_objects.look_again()
+                cuda_libraries.note_imports()
 
     def assign(self, index: int) -> None:
         """Take note that this GPU is the process's own, so that no library starts on the others."""

@@ -1,5 +1,6 @@
 """Plug-ins: the installed example, faulty ones, and the conformance suites."""
 
+import contextlib
 import json
 import sys
 import threading
@@ -298,3 +299,48 @@ def test_register():
 def test_the_command_line_lists_plug_ins():
     listing = python("-m", "devctx").stdout
     assert "custom_cpu:1" in listing and "custom_cpu.plugin:CustomCpuRuntime)" in listing
+
+
+@pytest.mark.parametrize("conduct", ["raises", "opens a block"])
+def test_blocks_go_on_whatever_a_library_does_to_prepare(conduct, tmp_path):
+    (tmp_path / "extension.py").write_text("")
+    sys.path.append(str(tmp_path))
+    calls = []
+
+    @devctx.register
+    class Extension(devctx.cuda.Library):
+        api_version, name, module = 1, "extension", "extension"
+
+        def prepare_start(self, others, gpu):
+            calls.append(conduct)
+            if conduct == "raises":
+                raise RuntimeError("it cannot prepare")
+            with device("cpu:2"):
+                pass
+
+    with device("cpu"):
+        devctx.devices("cuda")
+    with pytest.warns(match="cannot prepare") if conduct == "raises" else contextlib.nullcontext():
+        __import__("extension")
+    with device("cpu:1") as entered:
+        assert entered == "cpu:1" and calls == [conduct]
+
+
+SELF_REGISTERING = """
+import threading, devctx
+
+@devctx.register
+class Own(devctx.cuda.Library):
+    api_version, name, module = 1, "own", __name__
+
+thread = threading.Thread(target=devctx.device("cpu:1")(dir), daemon=True)
+thread.start()
+thread.join(30)
+"""
+
+
+def test_a_library_that_registers_itself_may_wait_for_a_threads_block(tmp_path):
+    (tmp_path / "own.py").write_text(SELF_REGISTERING)
+    sys.path.append(str(tmp_path))
+    with device("cpu"):
+        assert not __import__("own").thread.is_alive()
