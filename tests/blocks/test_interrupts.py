@@ -112,16 +112,21 @@ def in_a_fork(function, argument):
         os._exit(1)
 
 
+def until_interrupted(body, timer, delay):
+    """In Python 3.13.0, an interrupt at a loop's jump back can miss a ``with`` in its function."""
+    deadline = time.monotonic() + 20
+    signal.setitimer(timer, delay)
+    while time.monotonic() < deadline:
+        body()
+
+
 def test_real_signals_at_random_moments():
     signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     gc.disable()  # A finaliser would swallow the interrupt.
     block_that_is_used()
     for round_ in range(200):
-        deadline = time.monotonic() + 20
         with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_VIRTUAL, 1e-4 + round_ * 1e-5)
-            while time.monotonic() < deadline:
-                block_that_is_used()
+            until_interrupted(block_that_is_used, signal.ITIMER_VIRTUAL, 1e-4 + round_ * 1e-5)
         with devctx.device(1):
             assert places() == (1, 1, 1)
     assert driver.contexts() == [1, 2]
@@ -136,13 +141,14 @@ def test_a_signal_during_a_blocks_last_operation_leaves_no_block_open(inner):
     with devctx.device(2), make():
         c = cupy.zeros(4)
         c + c
+
+    def add():
+        with devctx.device(2), make():
+            c + c
+
     for round_ in range(300):
-        deadline = time.monotonic() + 20
         with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 1e-4 + round_ * 1e-6)
-            while time.monotonic() < deadline:
-                with devctx.device(2), make():
-                    c + c
+            until_interrupted(add, signal.ITIMER_REAL, 1e-4 + round_ * 1e-6)
         assert devctx.current_device() == "cpu" and not torch._C._len_torch_function_stack()
         assert cupy.cuda.Device().id == torch.cuda.current_device() == 0
     assert 0 not in driver.contexts()
