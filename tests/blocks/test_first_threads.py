@@ -11,6 +11,7 @@ import pytest
 import devctx
 
 from ..support import driver, need
+from ..support.races import once_at
 
 torch, cupy = need("torch"), need("cupy")
 pytestmark = [pytest.mark.gpu(4), pytest.mark.isolated]
@@ -73,15 +74,8 @@ def test_a_thread_may_overtake_the_first_at_any_call():
 def test_another_thread_starts_torch_just_after_this_one_has_deferred_its_gpu():
     from devctx._cuda.libraries import CudaLibraries
 
-    def start_torch(frame, event, _):
-        if frame.f_code is CudaLibraries.defer.__code__:
-            if event == "return":
-                sys.settrace(None)
-                pool.submit(allocate_on, 2).result()
-            return start_torch
-
     with ThreadPoolExecutor(1) as pool:
-        sys.settrace(start_torch)
+        once_at(CudaLibraries.defer, "return", lambda: pool.submit(allocate_on, 2).result())
         with devctx.device_guard(1, lazy=True):
             assert driver.contexts() == [2]
             assert driver.gpu_of(cupy.zeros(3)) == driver.gpu_of(torch.zeros(3)) == 1

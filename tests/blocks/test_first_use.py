@@ -11,6 +11,7 @@ import devctx
 from devctx import device
 
 from ..support import need
+from ..support.races import once_at
 
 pytestmark = pytest.mark.isolated
 
@@ -30,16 +31,12 @@ def test_another_thread_imports_jax_while_this_one_is_in_a_block():
 def test_another_threads_import_ends_just_as_a_block_opens(form):
     from devctx._blocks.stack import Stack
 
-    def import_torch(frame, *_):
-        if frame.f_code is Stack.running.__code__:  # The plan is made, and the block is unseen.
-            sys.settrace(None)
-            pool.submit(need, "torch").result()
-
     def steps():
         yield sys.modules["torch"].ones(1).is_meta
 
     async def main():
-        sys.settrace(import_torch)
+        # By then the plan is made, and the block is yet to be seen.
+        once_at(Stack.running, "call", lambda: pool.submit(need, "torch").result())
         if form == "with":
             with device("meta"):
                 return next(steps())

@@ -9,6 +9,7 @@ import pytest
 import devctx
 
 from ..support import driver, python
+from ..support.races import once_at
 
 pytestmark = pytest.mark.gpu
 
@@ -181,16 +182,9 @@ def test_cupy_joins_later_streams_if_its_import_overtakes_the_first():
 
     from devctx._blocks.plan import Plan
 
-    def import_cupy(frame, event, _):
-        if frame.f_code is Plan.adding.__code__:
-            if event == "return":
-                sys.settrace(None)
-                pool.submit(__import__, "cupy").result()
-            return import_cupy
-
     with ThreadPoolExecutor(1) as pool, torch.cuda.stream(side := torch.cuda.Stream()):
         x = torch.empty(1, device="cuda")
-        sys.settrace(import_cupy)
+        once_at(Plan.adding, "return", lambda: pool.submit(__import__, "cupy").result())
         for _ in range(2):
             with devctx.stream(x):
                 assert sys.modules["cupy"].cuda.get_current_stream().ptr == side.cuda_stream
@@ -204,14 +198,8 @@ def test_a_first_allocation_just_as_another_threads_import_of_cupy_ends():
 
     ending, allocated = threading.Event(), threading.Event()
 
-    def pause(frame, *_):
-        if frame.f_code is CudaLibraries.update.__code__:
-            sys.settrace(None)
-            ending.set()
-            allocated.wait(1)
-
     def import_cupy():
-        sys.settrace(pause)
+        once_at(CudaLibraries.update, "call", lambda: (ending.set(), allocated.wait(1)))
         return __import__("cupy")
 
     with ThreadPoolExecutor(1) as pool, devctx.device(2):
